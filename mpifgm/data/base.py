@@ -1,0 +1,123 @@
+"""What every source of examples offers, and the schema that all ranks agree on."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from pydantic import BaseModel
+
+from mpifgm.data.config import DataConfig
+from mpifgm.errors import Refusal
+
+MAX_CLASSES = 10_000
+
+Batch = tuple[torch.Tensor, torch.Tensor]
+Summary = dict[str, Any]
+
+
+class Column(BaseModel):
+    """A table's input column: standardised if numeric, one-hot if it has categories."""
+
+    name: str
+    mean: float = 0.0
+    scale: float = 1.0
+    categories: list[str] | None = None
+
+
+class Schema(BaseModel):
+    """How raw data becomes tensors. Saved with the model, so that predictions are prepared alike."""
+
+    shape: list[int]
+    classes: list[str] = []  # none for regression
+    targets: int = 1
+    target_mean: float = 0.0
+    target_scale: float = 1.0
+    columns: list[Column] = []
+    label: str | None = None
+    header: bool = False
+
+    @property
+    def outputs(self) -> int:
+        return len(self.classes) or self.targets
+
+
+class Examples(Protocol):
+    def __len__(self) -> int: ...
+    def take(self, rows: np.ndarray) -> Batch: ...
+
+
+@dataclass
+class Arrays:
+    """Examples held in memory. Bytes are pixels, and stay bytes until they are used."""
+
+    x: np.ndarray
+    y: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    def take(self, rows: np.ndarray) -> Batch:
+        x = torch.from_numpy(self.x[rows])
+        return x / 255 if x.dtype == torch.uint8 else x.float(), torch.from_numpy(self.y[rows])
+
+
+class Reader(ABC):
+    """One file or folder. Opening it reads only the labels; `load` reads only the rows asked for."""
+
+    labels: np.ndarray  # one a row, equal for rows of one class
+
+    @abstractmethod
+    def summarize(self, rows: np.ndarray) -> Summary:
+        """What other ranks need in order to agree on a schema."""
+
+    @abstractmethod
+    def load(self, rows: np.ndarray, schema: Schema) -> Examples: ...
+
+    @staticmethod
+    def agree(summaries: dict[int, Summary], config: DataConfig) -> Schema:
+        """One schema from each site's summary."""
+        first, shape = next((site, summary["shape"]) for site, summary in summaries.items())
+        for site, summary in summaries.items():
+            if tuple(summary["shape"]) != tuple(shape):
+                raise Refusal(
+                    f"Examples have shape {tuple(shape)} at site {first} but {tuple(summary['shape'])} "
+                    f"at site {site}. Give every site examples of one shape."
+                )
+        classes = class_names(name for summary in summaries.values() for name in summary["classes"])
+        return Schema(shape=list(shape), classes=classes, targets=summaries[first].get("targets", 1))
+
+
+def key_of(text: str) -> str:
+    """Names and labels that differ only in case or spacing are the same."""
+    return " ".join(text.split()).casefold()
+
+
+def class_names(labels: Iterable[str]) -> list[str]:
+    """The distinct labels, each in the spelling met first, with numbers in numeric order."""
+    spellings: dict[str, str] = {}
+    for label in labels:
+        spellings.setdefault(key_of(label), " ".join(label.split()))
+    check_class_count(len(spellings))
+    numeric = all(key.removeprefix("-").isdecimal() for key in spellings)
+    return [spellings[key] for key in sorted(spellings, key=int if numeric else str)]
+
+
+def check_class_count(count: int) -> None:
+    if count > MAX_CLASSES:
+        raise Refusal(
+            f"The labels make {count:,} classes; the limit is {MAX_CLASSES:,}. "
+            'Check which column holds the label, or set data.task = "regression".'
+        )
+
+
+def class_indices(labels: Iterable[str], schema: Schema, where: object) -> np.ndarray:
+    index = {key_of(name): i for i, name in enumerate(schema.classes)}
+    try:
+        return np.array([index[key_of(label)] for label in labels], np.int64)
+    except KeyError as error:
+        raise Refusal(
+            f"{where} has the label {error}, which the training data lacks. Correct or remove those examples."
+        ) from None

@@ -1,0 +1,85 @@
+"""One rank's part of the data. Sites summarise theirs, rank 0 agrees a schema, then each loads its rows."""
+
+import importlib
+from pathlib import Path
+
+import numpy as np
+
+from mpifgm.data import embedded
+from mpifgm.data.base import Reader, Schema, Summary
+from mpifgm.data.config import EMBEDDED, SITE_MARK, DataConfig
+from mpifgm.data.partition import hold_out, partition
+from mpifgm.data.stream import Concepts, ShardStream, Stream
+from mpifgm.data.user import IterableStream, UserData
+from mpifgm.errors import Refusal
+from mpifgm.settings import load_function
+
+DEFAULT_HOLDOUT = 0.2
+_FILE_READERS = {"table": "Table", "images": "ImageFolder", "hdf5": "Hdf5File"}
+
+
+def reader_class(config: DataConfig) -> type[Reader]:
+    if config.name not in _FILE_READERS:
+        return embedded.Embedded if config.name in EMBEDDED else UserData
+    # Imported on demand, so that a rank loads only the parser that it uses.
+    return getattr(importlib.import_module(f"mpifgm.data.{config.name}"), _FILE_READERS[config.name])
+
+
+class Source:
+    """`rank` 0 gets the held-out rows, unless sites keep their own; the others get a shard."""
+
+    def __init__(self, config: DataConfig, seed: int, rank: int, sites: int) -> None:
+        self.config, self.seed, self.rank, self.sites = config, seed, rank, sites
+        self._has_test_set = bool(config.test_path) or (config.name == "mnist" and config.holdout is None)
+        self._reader: Reader | None = None
+        self._rows = self._held_rows = np.arange(0)
+        if rank or not config.per_site:
+            self._reader = self._open(config.path, "train")
+            share = DEFAULT_HOLDOUT if config.holdout is None else config.holdout
+            self._rows, self._held_rows = hold_out(len(self._reader.labels), 0 if self._has_test_set else share)
+            if rank and not config.per_site:
+                shards = partition(self._reader.labels[self._rows], sites, config, seed)
+                self._rows = np.sort(self._rows[shards[rank - 1]])
+
+    def summary(self) -> Summary:
+        assert self._reader
+        return self._reader.summarize(self._rows)
+
+    def stream(self, schema: Schema) -> Stream:
+        """A site's batches; on rank 0, batches of all the training data, for the warm-up."""
+        assert self._reader
+        if isinstance(self._reader, UserData) and self._reader.iterable:
+            return IterableStream(self._reader)
+        share = self.config.shares(self.sites)[self.rank - 1] if self.rank else float("inf")
+        return ShardStream(self._concepts(self._reader, self._rows, schema), self.rank, share)
+
+    def held_out(self, schema: Schema) -> Concepts | None:
+        """The held-out examples that this rank scores, if any."""
+        test_path = self.config.test_path
+        at_sites = SITE_MARK in test_path if test_path else self.config.per_site
+        if at_sites != bool(self.rank):
+            return None
+        reader, rows = self._reader, self._held_rows
+        if self._has_test_set:
+            reader = self._open(test_path, "t10k")
+            if isinstance(reader, UserData):
+                reader.materialize()
+            rows = np.arange(len(reader.labels))
+        return self._concepts(reader, rows, schema) if reader and len(rows) else None
+
+    def _concepts(self, reader: Reader, rows: np.ndarray, schema: Schema) -> Concepts:
+        return Concepts(reader.load(rows, schema), self.config, schema, self.seed)
+
+    def _open(self, path: str | None, part: str) -> Reader:
+        config = self.config
+        if config.name == "mnist":
+            return embedded.mnist(config, part)
+        if config.name in EMBEDDED:
+            return embedded.digits() if config.name == "digits" else embedded.breast_cancer()
+        if ":" in config.name:
+            reference, key = (config.name, "data.name") if part == "train" else (str(path), "data.test_path")
+            return UserData(load_function(reference, key), config, self.rank, self.sites, self.seed)
+        file = Path(str(path).replace(SITE_MARK, str(self.rank)))
+        if not file.exists():
+            raise Refusal(f"{file} does not exist. Check data.{'path' if part == 'train' else 'test_path'}.")
+        return reader_class(config)(file, config)  # type: ignore[call-arg]

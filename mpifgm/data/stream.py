@@ -1,0 +1,94 @@
+"""A site's stream of batches, and the held-out batches of the current concept."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+
+from mpifgm.data.base import Batch, Examples, Schema
+from mpifgm.data.concepts import Concept, concept_at
+from mpifgm.data.config import DataConfig
+from mpifgm.data.transforms import augment
+from mpifgm.errors import Refusal
+
+_EVALUATION_BATCH = 250
+_ORDER, _AUGMENTATION = range(2)
+
+
+class Stream(Protocol):
+    examples: int  # in one pass; 1 if unknown
+
+    def batch(self, number: int) -> Batch | None:
+        """This site's batch `number`, or None past the end. Numbers never go down."""
+
+
+class Concepts:
+    """A set of examples, seen through the concept of any point in the run."""
+
+    def __init__(self, examples: Examples, config: DataConfig, schema: Schema, seed: int) -> None:
+        self.source, self.config, self.schema, self.seed = examples, config, schema, seed
+        self._rows: dict[range | None, np.ndarray] = {None: np.arange(len(examples))}
+        wants_images = config.augment or config.augmented_test or config.drift in ("virtual", "hybrid")
+        if wants_images and len(schema.shape) != 3:
+            raise Refusal(
+                "data.augment, data.augmented_test and the virtual and hybrid drifts need images, "
+                f"but these examples have shape {tuple(schema.shape)}. Turn them off."
+            )
+        if config.drift != "none" and len(schema.classes) < 2:
+            raise Refusal('data.drift needs at least two classes. Set it to "none".')
+
+    def at(self, position: float) -> tuple[Concept, np.ndarray]:
+        concept = concept_at(position, self.config, len(self.schema.classes), self.seed)
+        if concept.classes not in self._rows:
+            parts = _chunks(self._rows[None])
+            labels = np.concatenate([self.source.take(rows)[1].numpy() for rows in parts])
+            self._rows[concept.classes] = concept.rows(labels)
+        return concept, self._rows[concept.classes]
+
+
+class ShardStream:
+    """Shuffled passes over a shard. A batch depends only on its number, so a resume needs nothing else."""
+
+    def __init__(self, concepts: Concepts, site: int, share: float) -> None:
+        self.concepts, self.site, self.share = concepts, site, share
+        self.examples = len(concepts.source)
+        self._shuffled: tuple[tuple[int, int], np.ndarray] = ((-1, 0), np.empty(0))
+        for position in (0, concepts.config.drift_at or 0):
+            if not len(concepts.at(position)[1]):
+                raise Refusal(
+                    f"Site {site} has no training examples{' after the drift' if position else ''}. "
+                    "Use fewer sites, more data or another data.partition."
+                )
+
+    def batch(self, number: int) -> Batch:
+        concept, rows = self.concepts.at(number / self.share)
+        size = min(self.concepts.config.batch_size, len(rows))
+        sweep, start = divmod(number * size, len(rows))
+        chosen = self._order(sweep, len(rows))[start : start + size]
+        if len(chosen) < size:
+            chosen = np.concatenate([chosen, self._order(sweep + 1, len(rows))[: size - len(chosen)]])
+        x, y = self.concepts.source.take(rows[chosen])
+        if self.concepts.config.augment:
+            x = augment(x, self._random(_AUGMENTATION, number))
+        return concept.present(x, y)
+
+    def _order(self, sweep: int, count: int) -> np.ndarray:
+        if self._shuffled[0] != (sweep, count):
+            self._shuffled = (sweep, count), self._random(_ORDER, sweep).permutation(count)
+        return self._shuffled[1]
+
+    def _random(self, purpose: int, number: int) -> np.random.Generator:
+        return np.random.default_rng([self.concepts.seed, self.site, purpose, number])
+
+
+def held_out_batches(concepts: Concepts, position: float) -> Iterator[Batch]:
+    concept, rows = concepts.at(position)
+    wanted = concepts.config.augmented_test
+    random = np.random.default_rng(0)
+    for part in _chunks(np.resize(rows, wanted) if wanted and len(rows) else rows):
+        x, y = concepts.source.take(part)
+        yield concept.present(augment(x, random) if wanted else x, y)
+
+
+def _chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
+    return (rows[start : start + _EVALUATION_BATCH] for start in range(0, len(rows), _EVALUATION_BATCH))

@@ -1,0 +1,1 @@
+"""Models, how they train, and how their state is measured and exchanged."""

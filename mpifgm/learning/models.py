@@ -1,0 +1,87 @@
+"""The built-in networks, the user's own, and the optimisers for them."""
+
+import difflib
+import inspect
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from mpifgm.errors import Refusal
+from mpifgm.learning.config import ModelConfig, OptimizerConfig
+from mpifgm.settings import load_function
+
+
+class MLP(nn.Module):
+    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
+        super().__init__()
+        self.fc1, self.fc2 = nn.Linear(inputs, hidden), nn.Linear(hidden, outputs)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.fc2(self.fc1(x.reshape(len(x), -1)).relu())
+
+
+class LeNet(nn.Module):
+    def __init__(self, shape: Sequence[int] = (1, 28, 28), hidden: int = 256, outputs: int = 10) -> None:
+        super().__init__()
+        channels, height, width = shape
+        self.conv1, self.conv2 = nn.Conv2d(channels, 32, 5, padding=2), nn.Conv2d(32, 64, 5, padding=2)
+        self.fc1, self.fc2 = nn.Linear(64 * (height // 4) * (width // 4), hidden), nn.Linear(hidden, outputs)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        # Channels-last is faster, and pooling before ReLU gives the same values for a quarter of the work.
+        x = x.to(memory_format=torch.channels_last)
+        x = functional.max_pool2d(self.conv1(x), 2).relu()
+        x = functional.max_pool2d(self.conv2(x), 2).relu()
+        return self.fc2(functional.dropout(self.fc1(x.flatten(1)).relu(), 0.5, self.training))
+
+
+def build_network(config: ModelConfig, shape: Sequence[int], outputs: int, seed: int) -> nn.Module:
+    """The same seed gives every rank the same weights, which spares the first broadcast."""
+    torch.default_generator.manual_seed(seed)
+    if config.name == "mlp":
+        return MLP(math.prod(shape), config.width, outputs)
+    if config.name == "lenet":
+        if len(shape) != 3:
+            raise Refusal(f'model.name = "lenet" needs images, not examples of shape {tuple(shape)}. Use "mlp".')
+        return LeNet(shape, config.width, outputs)
+    function = load_function(config.name, "model.name")
+    signature = inspect.signature(function)
+    offered = {"shape": tuple(shape), "inputs": math.prod(shape), "outputs": outputs}
+    arguments = {name: value for name, value in offered.items() if name in signature.parameters} | config.args
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise Refusal(f"model.args do not fit {config.name}{signature}: {error}.") from error
+    model = function(**arguments)
+    if not isinstance(model, nn.Module):
+        raise Refusal(f"model.name: {config.name} returned {type(model).__name__}. Return a torch.nn.Module.")
+    return model
+
+
+def build_optimizer(config: OptimizerConfig, model: nn.Module) -> torch.optim.Optimizer:
+    classes = {
+        name.lower(): value
+        for name, value in vars(torch.optim).items()
+        if isinstance(value, type) and issubclass(value, torch.optim.Optimizer) and name != "Optimizer"
+    }
+    if config.name not in classes:
+        nearest = difflib.get_close_matches(config.name, classes, 1, 0)[0]
+        raise Refusal(f'optimizer.name: torch.optim has no "{config.name}". Did you mean "{nearest}"?')
+    try:
+        return classes[config.name](model.parameters(), lr=config.lr, **config.args)  # type: ignore[call-arg]
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise Refusal(f"optimizer: {config.name} refused this model or optimizer.args: {error}.") from error
+
+
+def autocast(config: ModelConfig, device: torch.device) -> torch.autocast:
+    """Mixed precision for training. `auto` uses bfloat16 where the hardware has instructions for it."""
+    if config.precision != "auto":
+        enabled = config.precision == "bfloat16"
+    elif device.type == "cuda":
+        enabled = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        enabled = torch.cpu._is_avx512_bf16_supported()
+    return torch.autocast(device.type, torch.bfloat16, enabled)

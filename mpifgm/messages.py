@@ -1,0 +1,27 @@
+"""The base of every message, and the kinds that bytes are counted under."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar, Literal, NamedTuple, dataclass_transform
+
+COORDINATOR = 0
+
+Kind = Literal["model", "control", "runtime"]
+
+
+@dataclass_transform(frozen_default=True)
+class Message:
+    """Subclasses become frozen dataclasses: `class Poll(Message, kind="control")`."""
+
+    kind: ClassVar[Kind]
+
+    def __init_subclass__(cls, kind: Kind) -> None:
+        cls.kind = kind
+        dataclass(frozen=True)(cls)
+
+    def values(self) -> tuple[Any, ...]:
+        return tuple(vars(self).values())
+
+
+class Send(NamedTuple):
+    to: int
+    message: Message
