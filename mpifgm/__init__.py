@@ -1,0 +1,36 @@
+"""Train one model on many machines while sending almost nothing.
+
+The names in `__all__` are the public interface. They load on first use, so that importing this package
+starts neither MPI nor torch.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from mpifgm.errors import Refusal
+from mpifgm.version import VERSION as __version__
+
+if TYPE_CHECKING:
+    from mpifgm.records.reader import Run, read_runs
+    from mpifgm.runtime.join import coordinate, init, join
+    from mpifgm.runtime.monitor import MpiMonitor, SimulatedMonitor
+    from mpifgm.runtime.trained import load
+
+__all__ = [
+    "MpiMonitor", "Refusal", "Run", "SimulatedMonitor", "__version__",
+    "coordinate", "init", "join", "load", "read_runs",
+]  # fmt: skip
+
+_HOMES = {
+    "records.reader": ("Run", "read_runs"),
+    "runtime.join": ("coordinate", "init", "join"),
+    "runtime.monitor": ("MpiMonitor", "SimulatedMonitor"),
+    "runtime.trained": ("load",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for module, names in _HOMES.items():
+        if name in names:
+            return getattr(importlib.import_module(f"mpifgm.{module}"), name)
+    raise AttributeError(f"module 'mpifgm' has no attribute {name!r}")

@@ -4,7 +4,7 @@ import functools
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -35,6 +35,14 @@ Count = Annotated[int, BeforeValidator(_whole), Field(ge=1, lt=2**62)]
 Positive = Annotated[float, Field(gt=0)]
 AnyCase = BeforeValidator(_tidy)
 Name = Annotated[str, AnyCase]
+
+
+def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from flatten(value, f"{prefix}{key}.")
+        else:
+            yield prefix + key, value
 
 
 def builtin_or_function(name: str, builtins: tuple[str, ...]) -> str:

@@ -1,6 +1,7 @@
 """The data sets that come with mpifgm: scikit-learn's two tables, and MNIST."""
 
 import contextlib
+import fcntl
 import functools
 import gzip
 import os
@@ -56,22 +57,33 @@ def mnist(config: DataConfig, part: str) -> Embedded:
 
 
 def fetch_mnist(config: DataConfig) -> None:
-    """Download what is missing. Each file appears whole or not at all, so readers need no lock."""
+    """Download what is missing. Each file appears whole or not at all, so readers need no lock.
+
+    Rank 0 calls this before any site does. What a site then lacks is on its own host's disk.
+    """
     folder = _mnist_folder(config)
-    missing = [name for name in MNIST_FILES if not _find(folder, name).exists()]
-    if not missing:
-        return
+    if _missing(folder):
+        with Path(tempfile.gettempdir(), f"mpifgm-{os.getuid()}-download.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if missing := _missing(folder):
+                _download(folder, missing)
+
+
+def _missing(folder: Path) -> list[str]:
+    return [name for name in MNIST_FILES if not _find(folder, name).exists()]
+
+
+def _download(folder: Path, missing: list[str]) -> None:
     from torchvision.datasets import MNIST
 
+    existing = next(parent for parent in (folder, *folder.resolve().parents) if parent.is_dir())
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch, contextlib.redirect_stdout(sys.stderr):
+        with tempfile.TemporaryDirectory(dir=existing) as scratch, contextlib.redirect_stdout(sys.stderr):
             MNIST(scratch, download=True)
+            folder.mkdir(parents=True, exist_ok=True)
             for name in missing:
                 (Path(scratch, "MNIST", "raw", f"{name}.gz")).replace(folder / f"{name}.gz")
     except (OSError, RuntimeError) as error:
-        with contextlib.suppress(OSError):
-            os.removedirs(folder)
         raise Refusal(
             f"{folder / missing[0]}.gz is missing and could not be downloaded ({str(error).splitlines()[0]}) "
             "Set data.path to a folder that holds MNIST/raw."

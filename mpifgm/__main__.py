@@ -1,0 +1,5 @@
+import sys
+
+from mpifgm.cli import main
+
+sys.exit(main())

@@ -1,0 +1,290 @@
+"""A run's config: read from TOML or a preset, changed by overrides, checked, and written back whole."""
+
+import contextlib
+import copy
+import difflib
+import tomllib
+from collections.abc import Iterable, Mapping
+from importlib import resources
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import tomli_w
+from pydantic import Field, SerializeAsAny, ValidationError, model_validator
+
+from mpifgm.compression.config import SyncConfig
+from mpifgm.data.config import DataConfig
+from mpifgm.errors import Refusal
+from mpifgm.learning.config import ModelConfig, OptimizerConfig
+from mpifgm.protocols import PROTOCOLS
+from mpifgm.protocols.base import Definition, ProtocolConfig
+from mpifgm.protocols.consensus import NAMED_GRAPHS
+from mpifgm.settings import AnyCase, Count, Natural, Positive, Section, flatten
+
+FORMAT = 1
+DEFAULT_BATCHES = 2000
+PRESETS = resources.files("mpifgm") / "presets"
+
+# Keys that name a file, or a function that may be in one.
+PATH_KEYS = (
+    *("data.path", "data.test_path", "data.name", "model.name", "model.loss"),
+    *("protocol.graph", "protocol.safe_function"),
+)
+_MAY_CHANGE = ("stop.", "checkpoint.", "site_timeout", "device", "threads")
+
+Table = dict[str, Any]
+
+
+class NetworkConfig(Section):
+    delay: Natural = 0
+
+
+class StopConfig(Section):
+    batches: Count | None = None
+    accuracy: Annotated[float, Field(gt=0, le=1)] | None = None
+    seconds: Positive | None = None
+
+
+class CheckpointConfig(Section):
+    every: Annotated[float, Field(ge=0)] = 300.0
+
+
+class EvaluationConfig(Section):
+    every: Natural | None = None
+    shared_prequential: bool = False
+
+
+class RunConfig(Section):
+    format: Literal[1] = 1
+    seed: Natural = 0
+    device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
+    threads: Count | None = None
+    timing: Annotated[Literal["free", "lockstep", "serial"], AnyCase] = "free"
+    site_timeout: Positive = 600.0
+    fault_tolerance: bool = False
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    optimizer: OptimizerConfig = OptimizerConfig()
+    protocol: SerializeAsAny[ProtocolConfig] = PROTOCOLS["fgm"].config()  # type: ignore[call-arg]
+    sync: SyncConfig = SyncConfig()
+    network: NetworkConfig = NetworkConfig()
+    stop: StopConfig = StopConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    evaluation: EvaluationConfig = EvaluationConfig()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        protocol, elm = self.protocol, self.model.name == "elm"
+        own_zeta = getattr(protocol, "rebalance", "off") != "off" or ":" in getattr(protocol, "safe_function", "")
+        conflicts = {
+            'network.delay counts ticks, so it needs timing = "lockstep"': self.network.delay
+            and self.timing != "lockstep",
+            "an ELM runs under fgm, dms, gm or periodic; change protocol.name": elm
+            and protocol.name not in ("fgm", "dms", "gm", "periodic"),
+            "lossy sync settings would break an ELM's K; remove sync.bits, low_rank, momentum and outer_lr": elm
+            and self.sync.asks_for_lossy,
+            'model.merge = "exact" has its own safe function and cannot rebalance; remove those protocol keys': (
+                self.model.sums_exactly and own_zeta
+            ),
+            f'data.drift = "{self.data.drift}" adds features, which only model.name = "elm" can take': not elm
+            and self.data.drift in ("virtual", "hybrid"),
+            "data.drift needs data.drift_at or stop.batches": self.data.drift != "none"
+            and not (self.data.drift_at or self.stop.batches),
+            "sync.budget needs a run of known length; set stop.batches": self.sync.budget is not None
+            and not self.stop.batches,
+            f"sync.budget cannot steer {protocol.name}; use fgm, gm, fda or periodic": self.sync.budget is not None
+            and not self.definition.cheap_sync,
+            "sync.budget cannot foresee the messages of a model that grows; remove it": self.sync.budget is not None
+            and elm
+            and (self.model.grow_at or self.data.drift not in ("none", "relabel")),
+            "consensus cannot go on without a site; set fault_tolerance = false": self.fault_tolerance
+            and protocol.name == "consensus",
+        }
+        for message, found in conflicts.items():
+            if found:
+                raise ValueError(message)
+        return self
+
+    @property
+    def definition(self) -> Definition:
+        # Summed statistics have no partial averages, and DMS without them is plain GM.
+        return PROTOCOLS["gm" if self.protocol.name == "dms" and self.model.sums_exactly else self.protocol.name]
+
+    def check(self, sites: int) -> None:
+        """Refuse what cannot run on this many sites."""
+        self.data.shares(sites)
+        self.protocol.check(sites, self.seed)
+
+    def table(self) -> Table:
+        return self.model_dump(exclude_none=True)
+
+    def toml(self) -> str:
+        return tomli_w.dumps(self.table())
+
+    def with_drift_at(self, batch: int | None) -> Self:
+        return self.model_copy(update={"data": self.data.model_copy(update={"drift_at": batch})})
+
+    def settled(self, earlier: Table | None = None) -> Self:
+        """With the drift point fixed: where an earlier start of this run had it, or else at half."""
+        if self.data.drift == "none" or self.data.drift_at:
+            return self
+        half = max(1, (self.stop.batches or 0) // 2)
+        return self.with_drift_at((earlier or {}).get("data", {}).get("drift_at", half))
+
+
+def preset_names() -> list[str]:
+    return sorted(entry.name.removesuffix(".toml") for entry in PRESETS.iterdir())
+
+
+def load(source: str, overrides: Iterable[str] = ()) -> RunConfig:
+    table = overridden(read(source), dict(map(parse_override, overrides)))
+    if not table.get("stop"):
+        table["stop"] = {"batches": DEFAULT_BATCHES}
+    return validate(table)
+
+
+def read(source: str) -> Table:
+    path = Path(source)
+    if source in preset_names() and not path.is_file():
+        return tomllib.loads((PRESETS / f"{source}.toml").read_text())
+    try:
+        table = tomllib.loads(path.read_text("utf-8-sig"))
+    except OSError as error:
+        raise Refusal(
+            f"Cannot read {source} ({error.strerror}). Name a TOML file or a preset: {', '.join(preset_names())}."
+        ) from error
+    except UnicodeError as error:
+        raise Refusal(f"{source} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        raise Refusal(f"{source} is not valid TOML: {error}. Text needs straight quotes; decimals, a point.") from error
+    paths = {key: _anchored(key, value, path.parent) for key, value in flatten(table) if key in PATH_KEYS}
+    return _assigned(table, paths)
+
+
+def parse_override(text: str) -> tuple[str, Any]:
+    key, equals, value = (part.strip() for part in text.partition("="))
+    if not equals or not key:
+        raise Refusal(f"{text!r} is not an override. Write KEY=VALUE, such as protocol.name=dms.")
+    parsed: Any = value
+    with contextlib.suppress(ValueError):
+        parsed = float(value)  # takes ".5", which TOML does not
+    with contextlib.suppress(tomllib.TOMLDecodeError):
+        parsed = tomllib.loads(f"v = {value.lower() if value in ('True', 'False') else value}")["v"]
+    if key in PATH_KEYS:
+        return key, _anchored(key, parsed if isinstance(parsed, str) else value, Path.cwd())
+    return key, parsed
+
+
+def overridden(table: Table, changes: Mapping[str, Any]) -> Table:
+    """A change of protocol drops the keys that the new one lacks, and a change of optimiser its arguments."""
+    table = copy.deepcopy(table)
+    if "protocol.name" in changes and isinstance(table.get("protocol"), dict):
+        known = protocol_keys(changes["protocol.name"])
+        table["protocol"] = {key: value for key, value in table["protocol"].items() if key in known}
+    optimizer = table.get("optimizer")
+    if isinstance(optimizer, dict):
+        name = str(optimizer.get("name", "adam")).lower()
+        if str(changes.get("optimizer.name", name)).lower() != name:
+            optimizer.pop("args", None)
+    return _assigned(table, changes)
+
+
+def protocol_keys(name: Any) -> set[str]:
+    return set(_definition(name).config.model_fields)
+
+
+def validate(table: Table) -> RunConfig:
+    if isinstance(table.get("format"), int) and table["format"] > FORMAT:
+        raise Refusal(f"This config has format {table['format']}, from a newer mpifgm. Upgrade to read it.")
+    section = table.get("protocol", {})
+    if not isinstance(section, dict):
+        raise Refusal(f"protocol is a table, not a value. Write protocol.name={section}.")
+    name = str(section.get("name", "fgm")).strip().lower()
+    config_class = _definition(name).config
+    try:
+        protocol = config_class.model_validate(section | {"name": name})
+    except ValidationError as error:
+        raise Refusal(_explain(error, ("protocol",), config_class)) from None
+    try:
+        return RunConfig.model_validate(table | {"protocol": protocol})
+    except ValidationError as error:
+        raise Refusal(_explain(error, (), config_class)) from None
+
+
+def forbidden_change(earlier: Table, now: Table, also_free: tuple[str, ...] = ()) -> str | None:
+    """The first difference that makes two configs different runs."""
+    old, new = dict(flatten(earlier)), dict(flatten(now))
+    for key in {**old, **new}:
+        before, after = (_comparable(side.get(key)) for side in (old, new))
+        if before != after and not key.startswith(_MAY_CHANGE + also_free):
+            return f"{key} = {before!r}, not {after!r}"
+    return None
+
+
+def _comparable(value: Any) -> Any:
+    return [_comparable(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _definition(name: Any) -> Definition:
+    try:
+        return PROTOCOLS[str(name).strip().lower()]
+    except KeyError:
+        raise Refusal(f"protocol.name should be one of {', '.join(PROTOCOLS)}, not {name!r}.") from None
+
+
+def _assigned(table: Table, changes: Mapping[str, Any]) -> Table:
+    for key, value in changes.items():
+        *parents, last = key.split(".")
+        place = table
+        for parent in parents:
+            place = place.setdefault(parent, {})
+            if not isinstance(place, dict):
+                raise Refusal(f"{key} cannot be set, because {parent} is not a table. Set {parent} itself.")
+        place[last] = value
+    return table
+
+
+def _anchored(key: str, value: Any, base: Path) -> Any:
+    """`value`, with the file that it names made absolute."""
+    if not isinstance(value, str):
+        return value
+    file, colon, function = value.rpartition(":")
+    if colon and file.endswith(".py"):
+        return f"{(base / Path(file).expanduser()).resolve()}:{function}"
+    if key == "protocol.graph" and value.strip().lower() in NAMED_GRAPHS:
+        return value.strip().lower()
+    is_function = colon and function.isidentifier() and key == "data.test_path"
+    if key in ("data.path", "data.test_path", "protocol.graph") and not is_function:
+        return str((base / Path(value).expanduser()).resolve())
+    return value
+
+
+def _explain(error: ValidationError, prefix: tuple[str, ...], protocol: type[ProtocolConfig]) -> str:
+    valid = [f"protocol.{key}" for key in protocol.model_fields]
+    valid += [key for key, _ in flatten(_blank(RunConfig)) if not key.startswith("protocol.")]
+    first = error.errors()[0]
+    path = [str(part) for part in (*prefix, *first["loc"])]
+    key = next((key for size in (2, 1) if (key := ".".join(path[:size])) in valid), ".".join(path))
+    if first["type"] == "extra_forbidden":
+        key = next(flatten({key: first["input"]}), (key, None))[0]
+        owners = [name for name in PROTOCOLS if prefix and path[-1] in protocol_keys(name)]
+        if owners:
+            return f"{key} belongs to {', '.join(owners)}, not to {protocol.model_fields['name'].default}. Remove it."
+        same_name = [known for known in valid if known.split(".")[-1] == key.split(".")[-1].lower()]
+        nearest = difflib.get_close_matches(key.lower(), same_name or valid, 1, 0)[0]
+        return f"{key} is not a config key. Did you mean {nearest}?"
+    if first["type"] == "model_type":
+        return f"{key} is a table, not a value. Set one of its keys, such as {min(k for k in valid if k.startswith(key))}."
+    if key not in valid:  # a rule about several keys, which names them itself
+        return first["msg"].removeprefix("Value error, ") + "."
+    depth = key.count(".") + 1 - len(prefix)
+    reasons = [other["msg"] for other in error.errors() if other["loc"][:depth] == first["loc"][:depth]]
+    wanted = [r.removeprefix("Value error, ").removeprefix("Input ").removeprefix("should be ") for r in reasons]
+    return f"{key} should be {' or '.join(dict.fromkeys(wanted))}, not {first['input']!r}."
+
+
+def _blank(section: type[Section]) -> Table:
+    return {
+        name: _blank(type(field.default)) if isinstance(field.default, Section) else None
+        for name, field in section.model_fields.items()
+    }

@@ -1,0 +1,157 @@
+"""Exact merging for the ELM: sites sum HᵀH and HᵀY, and the coordinator adds the sums and solves."""
+
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn import functional
+
+from mpifgm.compression import codec
+from mpifgm.compression.codec import Packed
+from mpifgm.compression.config import Sync
+from mpifgm.compression.segments import Layout, Segment, State, digest, padded
+from mpifgm.errors import RunError
+from mpifgm.learning.config import ModelConfig
+from mpifgm.learning.elm import ELM
+from mpifgm.learning.tensors import Tensors, to_host
+
+BETA, GRAM, MOMENT, EXAMPLES = range(2, 6)  # after A and b
+
+
+def message_layout(nodes: int, classes: int) -> list[Segment]:
+    """What goes up. K is sent as its lower triangle, row by row, so new nodes only add to its end."""
+    shapes = {"K": (nodes * (nodes + 1) // 2,), "HtY": (nodes, classes), "examples": ()}
+    return [Segment(name, shape, "float32", "sum", compressible=False) for name, shape in shapes.items()]
+
+
+class SumReplica:
+    """The drift is what has been summed since the last capture, and its squared length is tr ΔK = ‖H‖²."""
+
+    def __init__(self, elm: ELM) -> None:
+        self.elm, self.tensors = elm, Tensors(elm)
+        self.gram = self.moment = torch.zeros(0, 0, dtype=torch.float64, device=elm.A.device)
+        self.examples = 0
+        self.regrow()
+
+    @property
+    def layout(self) -> list[Segment]:
+        return self.tensors.layout
+
+    def configure(self, sync: Sync) -> None:
+        """There is nothing lossy to configure."""
+
+    def add(self, hidden: torch.Tensor, y: torch.Tensor) -> None:
+        hidden = hidden.double()
+        self.gram.addmm_(hidden.T, hidden)
+        self.moment.addmm_(hidden.T, functional.one_hot(y, self.moment.shape[1]).double())
+        self.examples += len(y)
+
+    def drift_norm2(self) -> float:
+        trace = self.gram.trace().item() if self.examples else 0.0
+        if not math.isfinite(trace):
+            raise RunError("its sums are no longer finite. Check the data.")
+        return max(0.0, trace)
+
+    def capture(self) -> Packed:
+        if not self.examples:
+            return {}
+        gram, moment = self.gram.float(), self.moment.float()
+        # The rounding errors stay for the next message, so they never add up at the coordinator.
+        self.gram -= gram
+        self.moment -= moment
+        examples, self.examples = self.examples, 0
+        triangle = to_host(gram)[np.tril_indices(len(gram))]
+        return {GRAM: codec.raw(triangle), MOMENT: codec.raw(to_host(moment)), EXAMPLES: codec.raw(np.array(examples))}
+
+    def apply(self, step: Packed) -> None:
+        self.adopt({index: codec.decode(piece) for index, piece in step.items()})
+
+    def adopt(self, state: State) -> None:
+        self.tensors.load(state)
+        self.regrow()
+
+    def vectors(self) -> tuple[np.ndarray, np.ndarray]:
+        raise RunError("Exact merging has a safe function of its own.")
+
+    def anchor_arrays(self) -> Iterator[np.ndarray]:
+        return self.tensors.arrays()
+
+    def digest(self) -> bytes:
+        return digest(self.anchor_arrays())
+
+    def regrow(self) -> None:
+        nodes, classes = self.elm.beta.shape
+        if self.moment.shape != (nodes, classes):
+            more = nodes - len(self.gram)
+            self.gram = functional.pad(self.gram, (0, more, 0, more))
+            self.moment = functional.pad(self.moment, (0, classes - self.moment.shape[1], 0, more))
+        self.tensors.layout = self.tensors.describe()
+
+    def state_dict(self) -> dict[str, Any]:
+        weights = {index: self.tensors[index] for index in range(len(self.layout))}
+        return {"weights": weights, "gram": self.gram, "moment": self.moment, "examples": self.examples}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for index, weights in state["weights"].items():
+            self.tensors.write(index, weights)
+        self.gram, self.moment = (state[name].to(self.elm.A.device) for name in ("gram", "moment"))
+        self.examples = state["examples"]
+
+
+class Solver:
+    """The coordinator's side. The ridge is added at each solve, so forgetting never touches it."""
+
+    def __init__(self, config: ModelConfig, sites: int, layout: Layout, anchor: State) -> None:
+        self.config, self.sites = config, sites
+        self.sums: State = {}
+        self.balance: State = {}
+        self.reshape(layout, anchor)
+
+    def reshape(self, layout: Layout, anchor: State) -> None:
+        self.layout, self.anchor = layout, anchor
+        for index, segment in enumerate(message_layout(*anchor[BETA].shape), GRAM):
+            for state in (self.sums, self.balance):
+                state[index] = padded(state.get(index, np.zeros(segment.shape)), segment.shape)
+
+    def fold(self, drift: Packed) -> None:
+        for index, piece in drift.items():
+            self.balance[index] += padded(codec.decode(piece), self.balance[index].shape)
+
+    def step(self, contributors: int, final: bool) -> Packed:
+        if not self.balance[EXAMPLES]:
+            return {}
+        kept = self.config.forget ** float(self.balance[EXAMPLES])
+        for index, added in self.balance.items():
+            self.sums[index] *= kept
+            self.sums[index] += added
+            added[...] = 0
+        self.anchor[BETA] = np.linalg.solve(self.gram(), self.sums[MOMENT]).astype(np.float32)
+        return {BETA: codec.raw(self.anchor[BETA].copy())}
+
+    def gram(self) -> np.ndarray:
+        nodes = len(self.anchor[BETA])
+        lower = np.zeros((nodes, nodes))
+        lower[np.tril_indices(nodes)] = self.sums[GRAM]
+        return lower + np.tril(lower, -1).T + self.config.ridge * np.eye(nodes)
+
+    def threshold_unit(self) -> float:
+        nodes = len(self.anchor[BETA])
+        return (self._trace(self.sums) + self.config.ridge * nodes) / self.sites
+
+    def balance_norm2(self) -> float:
+        return self._trace(self.balance)
+
+    def vectors(self) -> tuple[np.ndarray, np.ndarray]:
+        raise RunError("Exact merging has a safe function of its own.")
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"anchor": self.anchor, "sums": self.sums, "balance": self.balance}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self.anchor, self.sums, self.balance = state["anchor"], state["sums"], state["balance"]
+
+    def _trace(self, state: State) -> float:
+        diagonal = np.arange(1, len(self.anchor[BETA]) + 1).cumsum() - 1
+        return float(state[GRAM][diagonal].sum())

@@ -1,0 +1,142 @@
+"""How each kind of model learns a batch. A batch is scored before it is learnt."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+from mpifgm.errors import Refusal, RunError
+from mpifgm.learning.config import ModelConfig, OptimizerConfig
+from mpifgm.learning.elm import ELM, check_widths
+from mpifgm.learning.exact import SumReplica
+from mpifgm.learning.models import autocast, build_network, build_optimizer
+from mpifgm.learning.replica import TensorReplica
+from mpifgm.learning.scoring import Score, evaluate, fit_input, loss_for, score
+
+
+class OneAgainstRest(nn.Module):
+    def __init__(self, inputs: int, classes: int) -> None:
+        super().__init__()
+        self.weight, self.bias = nn.Parameter(torch.zeros(classes, inputs)), nn.Parameter(torch.zeros(classes))
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return functional.linear(x.flatten(1), self.weight, self.bias)
+
+
+def build_module(config: ModelConfig, shape: Sequence[int], outputs: int, classifies: bool, seed: int) -> nn.Module:
+    if config.is_network:
+        return build_network(config, shape, outputs, seed)
+    if not classifies:
+        raise Refusal(f'model.name = "{config.name}" only classifies. Use "mlp" for regression.')
+    return ELM(config, shape, outputs, seed) if config.name == "elm" else OneAgainstRest(math.prod(shape), outputs)
+
+
+class Learner:
+    def __init__(self, module: Any, config: ModelConfig, optimizer: OptimizerConfig) -> None:
+        self.module, self.config, self.loss = module, config, loss_for(config)
+        self.replica: Any = SumReplica(module) if config.sums_exactly else TensorReplica(module)
+        self.stateful: dict[str, Any] = {}  # whatever else a checkpoint must hold
+
+    def train(self, x: torch.Tensor, y: torch.Tensor, number: int, quota: int | None, seed: Sequence[int]) -> Score:
+        x = fit_input(self.module, x)
+        result = self._learn(x, y.to(x.device), number, quota, seed)
+        if not math.isfinite(result.loss):
+            raise RunError(f"its loss is {result.loss}. Lower the learning rate, or check the data.")
+        return result
+
+    def score_shared(self, x: torch.Tensor, y: torch.Tensor) -> Score:
+        if isinstance(self.replica, SumReplica):  # it predicts with the shared β anyway
+            return evaluate(self.module, self.loss, [(x, y)])
+        self.replica.show_anchor()
+        result = evaluate(self.module, self.loss, [(x, y)])
+        self.replica.put_back()
+        return result
+
+    def widths_needed(self, x: torch.Tensor, y: torch.Tensor) -> tuple[int, int] | None:
+        """The features and classes that the model must grow to before it can take this batch, if any."""
+        return None
+
+    def _learn(self, x: torch.Tensor, y: torch.Tensor, number: int, quota: int | None, seed: Sequence[int]) -> Score:
+        raise NotImplementedError
+
+
+class NetworkLearner(Learner):
+    def __init__(self, module: nn.Module, config: ModelConfig, optimizer: OptimizerConfig) -> None:
+        super().__init__(module.train(), config, optimizer)
+        self.schedule = optimizer
+        self.optimizer = self.stateful["optimizer"] = build_optimizer(optimizer, module)
+        self._autocast = autocast(config, self.replica.device)
+
+    def _learn(self, x: torch.Tensor, y: torch.Tensor, number: int, quota: int | None, seed: Sequence[int]) -> Score:
+        # Dropout depends on the site and the batch alone: not on other simulated sites, nor on a resume.
+        generator = torch.cuda.default_generators[x.device.index] if x.is_cuda else torch.default_generator
+        generator.manual_seed(int(np.random.SeedSequence([*seed, number]).generate_state(1)[0]))
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.schedule.rate(number, quota)
+        scores = []
+
+        def closure() -> Any:
+            self.optimizer.zero_grad()
+            with self._autocast:
+                output = self.module(x)
+                loss = self.loss(output, y)
+            loss.backward()
+            scores.append(score(output, y, loss))
+            return loss
+
+        self.optimizer.step(closure)  # a closure suits every optimiser, L-BFGS too
+        self.replica.notice_thawed()
+        return scores[0]
+
+
+class ElmLearner(Learner):
+    module: ELM
+
+    def widths_needed(self, x: torch.Tensor, y: torch.Tensor) -> tuple[int, int] | None:
+        features, classes = x[0].numel(), int(y.max()) + 1
+        if features <= len(self.module.A) and classes <= self.module.beta.shape[1]:
+            return None
+        check_widths(features, classes)
+        return features, classes
+
+    @torch.no_grad()
+    def _learn(self, x: torch.Tensor, y: torch.Tensor, number: int, quota: int | None, seed: Sequence[int]) -> Score:
+        elm = self.module
+        hidden = elm.hidden(x).to(elm.beta.dtype)
+        output = hidden @ elm.beta
+        error = functional.one_hot(y, output.shape[1]) - output
+        if self.config.sums_exactly:
+            self.replica.add(hidden, y)
+        else:
+            elm.K.addmm_(hidden.T, hidden)
+            elm.beta += torch.linalg.solve(elm.K, hidden.T @ error)
+        return score(output, y, error.square().sum() / len(y))
+
+
+class PassiveAggressiveLearner(Learner):
+    """PA-I, one example at a time. The bias is the weight of a constant feature."""
+
+    @torch.no_grad()
+    def _learn(self, x: torch.Tensor, y: torch.Tensor, number: int, quota: int | None, seed: Sequence[int]) -> Score:
+        x = x.flatten(1)
+        output = self.module(x)
+        signs = (2 * functional.one_hot(y, output.shape[1]) - 1).cpu().numpy()
+        # Each update's effect on the later examples' margins comes from the batch's Gram matrix.
+        gram, margins = (x @ x.T + 1).cpu().numpy(), output.cpu().numpy()
+        steps = np.zeros_like(margins)
+        for i, sign in enumerate(signs):
+            margin = margins[i] + gram[i] @ steps
+            steps[i] = sign * np.clip((1 - sign * margin) / gram[i, i], 0, self.config.aggressiveness)
+        moves = torch.from_numpy(steps).to(x.device)
+        self.module.weight.addmm_(moves.T, x)
+        self.module.bias += moves.sum(0)
+        return score(output, y, self.loss(output, y))
+
+
+def build_learner(module: nn.Module, config: ModelConfig, optimizer: OptimizerConfig) -> Learner:
+    kinds = {"elm": ElmLearner, "passive-aggressive": PassiveAggressiveLearner}
+    return kinds.get(config.name, NetworkLearner)(module, config, optimizer)

@@ -1,0 +1,80 @@
+"""Loss and accuracy of a model's outputs."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from mpifgm.learning.config import ModelConfig
+from mpifgm.settings import load_function
+
+Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+
+
+class Score(NamedTuple):
+    """Sums over examples, so that scores add."""
+
+    examples: int = 0
+    loss: float = 0.0
+    classified: int = 0
+    correct: int = 0
+
+    def plus(self, other: "Score") -> "Score":
+        return Score(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))  # type: ignore[arg-type]
+
+    @property
+    def mean_loss(self) -> float:
+        return self.loss / self.examples if self.examples else float("nan")
+
+    @property
+    def accuracy(self) -> float:
+        return self.correct / self.classified if self.classified else float("nan")
+
+
+def standard_loss(output: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    if y.is_floating_point():
+        return functional.mse_loss(output.float().reshape(y.shape), y)
+    return functional.cross_entropy(output.float(), y)
+
+
+def one_hot_loss(output: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    """Squared error against one-hot labels. A class that the model lacks so far counts as an output of 0."""
+    hit = output.gather(1, y.clamp(max=output.shape[1] - 1)[:, None])[:, 0] * (y < output.shape[1])
+    return (output.square().sum(1) - 2 * hit + 1).mean()
+
+
+def hinge_loss(output: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    return (1 - (2 * functional.one_hot(y, output.shape[1]) - 1) * output).relu().sum(1).mean()
+
+
+def loss_for(config: ModelConfig) -> Loss:
+    if config.loss:
+        return load_function(config.loss, "model.loss")
+    return {"elm": one_hot_loss, "passive-aggressive": hinge_loss}.get(config.name, standard_loss)
+
+
+def score(output: torch.Tensor, y: torch.Tensor, loss: torch.Tensor) -> Score:
+    if y.is_floating_point() or not isinstance(output, torch.Tensor) or output.ndim != y.ndim + 1:
+        return Score(len(y), loss.item() * len(y))
+    return Score(len(y), loss.item() * len(y), y.numel(), int((output.argmax(1) == y).sum()))
+
+
+def fit_input(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
+    """Inputs go to the model's device, and floats to its precision."""
+    like = next(module.parameters())
+    return x.to(like.device, like.dtype if x.is_floating_point() and like.is_floating_point() else None)
+
+
+@torch.no_grad()
+def evaluate(module: nn.Module, loss: Loss, batches: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> Score:
+    training = module.training
+    module.eval()
+    total = Score()
+    for x, y in batches:
+        x = fit_input(module, x)
+        output, y = module(x), y.to(x.device)
+        total = total.plus(score(output, y, loss(output, y)))
+    module.train(training)
+    return total

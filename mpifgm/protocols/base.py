@@ -1,0 +1,204 @@
+"""What a protocol is: a `Site` and a `Coordinator` that turn events into messages, with no I/O or clock."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+
+from mpifgm.compression.codec import Packed
+from mpifgm.compression.config import Sync
+from mpifgm.compression.segments import Layout, State
+from mpifgm.errors import ProtocolError
+from mpifgm.messages import Message, Send
+from mpifgm.settings import Section
+
+
+class Replica(Protocol):
+    """What a site may ask of its learner. The drift is the weights minus the site's reference."""
+
+    def drift_norm2(self) -> float:
+        """The squared length of the drift; raises if it is not finite."""
+
+    def capture(self) -> Packed:
+        """Encode the drift, and move the reference to the weights. Empty if nothing has moved."""
+
+    def apply(self, step: Packed) -> None:
+        """anchor += step; weights = anchor + drift; reference = anchor."""
+
+    def vectors(self) -> tuple[np.ndarray, np.ndarray]:
+        """Host copies of the anchor and the drift, for a user's safe function."""
+
+
+class ModelReplica(Replica, Protocol):
+    """The further methods that DMS, the parameter server, FDA and consensus need."""
+
+    layout: Layout
+
+    def peek(self) -> Packed:
+        """The exact drift, leaving the reference where it is."""
+
+    def place(self, drift: Packed) -> None:
+        """Replace the drift."""
+
+    def export(self, weight: float = 1.0) -> State:
+        """reference + weight * drift, on the host."""
+
+    def adopt(self, state: State) -> None:
+        """Make `state` the anchor, the reference and the weights."""
+
+    def projection(self, direction: Packed) -> float:
+        """The drift's length along `direction`."""
+
+    def sketch(self, rows: int, width: int, seed: int) -> np.ndarray: ...
+
+
+class Merger(Protocol):
+    """The coordinator's side of a model: the anchor, and the balance of the drifts collected so far."""
+
+    def fold(self, drift: Packed) -> None: ...
+    def balance_norm2(self) -> float: ...
+    def vectors(self) -> tuple[np.ndarray, np.ndarray]: ...
+
+    def step(self, contributors: int, final: bool) -> Packed:
+        """Move the anchor by the balance, and return what moves the sites' anchors alike."""
+
+    def threshold_unit(self) -> float:
+        """What a configured threshold is multiplied by."""
+
+
+class Budget(NamedTuple):
+    bytes: int
+    largest_message: int
+    per_message: int  # headers, and the runtime's own cost of delivering one
+    runtime_bytes: Callable[[], int]  # set aside for everything that is not the protocol's
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What every machine of a run is told."""
+
+    shares: Sequence[float]  # of the batches, for sites 1 to k
+    seed: int = 0
+    sync: Sync = Sync()
+    batches: int | None = None  # in the whole run, if known
+    sums: bool = False  # drifts are summed, not averaged
+    examples: int = 1  # in this site's shard
+    budget: Budget | None = None
+
+    @property
+    def sites(self) -> range:
+        return range(1, len(self.shares) + 1)
+
+
+class Note(NamedTuple):
+    """A row for the log's `events` table."""
+
+    kind: str
+    value: float = float("nan")
+    threshold: float = float("nan")
+    site: int = 0
+
+
+class Stateful:
+    """Checkpoints the attributes listed in `saved`, of this class and its bases. The names are a format."""
+
+    saved: ClassVar[tuple[str, ...]] = ()
+
+    def state_dict(self) -> dict[str, Any]:
+        names = (name for cls in type(self).__mro__ for name in vars(cls).get("saved", ()))
+        values = {name: getattr(self, name) for name in names}
+        return {name: v.state_dict() if isinstance(v, Stateful) else v for name, v in values.items()}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            if isinstance(part := getattr(self, name), Stateful):
+                part.load_state_dict(value)
+            else:
+                setattr(self, name, value)
+
+
+class Machine(Stateful):
+    rank: int
+    round: int
+
+    def handle(self, sender: int, message: Message) -> list[Send]:
+        raise ProtocolError(
+            f"{type(self).__name__} on rank {self.rank}, in round {self.round}, "
+            f"cannot take {type(message).__name__} from rank {sender}"
+        )
+
+
+class Site(Machine):
+    saved: ClassVar[tuple[str, ...]] = ("round", "batches", "resting")
+
+    def __init__(self, rank: int, config: Any, setting: Setting, replica: Any) -> None:
+        self.rank, self.config, self.setting, self.replica = rank, config, setting, replica
+        self.round = self.batches = 0
+        self.resting = False
+        self.monitored = float("nan")  # the value last tested, for the log
+
+    @property
+    def waiting(self) -> bool:
+        """A waiting site does not train."""
+        raise NotImplementedError
+
+    def start(self) -> list[Send]:
+        return []
+
+    def after_batch(self) -> list[Send]:
+        raise NotImplementedError
+
+    def rest(self, resting: bool) -> list[Send]:
+        """The site trains no more, for now or for good. It keeps answering."""
+        self.resting = resting
+        return []
+
+
+class Coordinator(Machine):
+    saved: ClassVar[tuple[str, ...]] = ("round", "subrounds", "rebalances", "resting")
+    rank = 0
+
+    def __init__(self, config: Any, setting: Setting, merger: Any) -> None:
+        self.config, self.setting, self.merger = config, setting, merger
+        self.live = set(setting.sites)
+        self.resting: set[int] = set()
+        self.round = self.subrounds = self.rebalances = 0
+        self.concluding = self.concluded = False
+        self.notes: list[Note] = []
+
+    def start(self) -> list[Send]:
+        return []
+
+    def rest(self, site: int, resting: bool) -> list[Send]:
+        (self.resting.add if resting else self.resting.discard)(site)
+        return []
+
+    def lose(self, site: int) -> list[Send]:
+        """Go on without `site`. No more of its messages will be handed over."""
+        raise NotImplementedError
+
+    def conclude(self) -> list[Send]:
+        """All sites have stopped training: synchronise once more, then set `concluded`."""
+        raise NotImplementedError
+
+    def broadcast(self, message: Message) -> list[Send]:
+        return [Send(site, message) for site in sorted(self.live)]
+
+
+class ProtocolConfig(Section):
+    name: str
+
+    def check(self, sites: int, seed: int) -> None:
+        """Refuse now what could not run on this many sites."""
+
+
+class Definition(NamedTuple):
+    """A protocol, as its module offers it to the runtime."""
+
+    config: type[ProtocolConfig]
+    site: type[Site]
+    coordinator: type[Coordinator]
+    messages: tuple[type[Message], ...]
+    cheap_sync: bool = True  # takes the [sync] table
+    keeps_anchor: bool = True  # rank 0 knows the shared model; otherwise site 1's stands for it

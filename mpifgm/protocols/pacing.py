@@ -1,0 +1,98 @@
+"""Choosing each round's threshold: fixed, calibrated from the drift, or steered by a byte budget."""
+
+import math
+from typing import ClassVar, NamedTuple
+
+from mpifgm.protocols.base import Setting, Stateful
+
+FIRST_ROUND = 4  # batches a site; there is no drift yet to calibrate from
+LONGEST_ROUND = 500
+_LENGTH_FACTOR = 2.0  # rounds last this many times the root of the batches a site has seen
+_DRIFT_EXPONENT = 1.4  # squared drift grows with batches between diffusion (1) and a straight line (2)
+_PATIENCE = 2  # a round that outlasts its aim this many times is ended, and the threshold lowered
+_EXACT_FRACTION = 0.05
+_CONTROL_MESSAGES = 40  # a site, in one round; kept in hand under a budget
+
+
+class Terms(NamedTuple):
+    threshold: float  # infinite: do not monitor
+    patience: int  # batches after which a site asks for the round's end; 0 for never
+
+
+UNMONITORED = Terms(math.inf, 0)
+
+
+class Pacer(Stateful):
+    saved: ClassVar[tuple[str, ...]] = ("calibrated", "clock", "seen", "spent", "round_began", "round_cost")
+
+    def __init__(self, threshold: float | str, setting: Setting) -> None:
+        self.setting = setting
+        self.fixed = None if isinstance(threshold, str) else threshold
+        if self.fixed is None and setting.sums:
+            self.fixed = _EXACT_FRACTION
+        self.calibrated = 0.0
+        self.clock = 0  # batches that the fastest site of each round trained, summed
+        self.seen = 0  # batches of all sites
+        self.spent = self.round_began = self.round_cost = 0
+
+    def charge(self, payload: int, messages: int = 1) -> None:
+        if self.setting.budget:
+            self.spent += messages * (payload + self.setting.budget.per_message)
+
+    def can_afford_a_round(self) -> bool:
+        """Whether the budget covers another collection and step, and then the final ones, at their largest."""
+        return self.setting.budget is None or self._spare() >= largest_round(self.setting)
+
+    def first(self, unit: float) -> Terms:
+        if not self.can_afford_a_round():
+            return UNMONITORED
+        if self.fixed is not None:
+            return Terms(self.fixed * unit, 0)
+        return Terms(math.inf, round(self.length()) if self.setting.budget else FIRST_ROUND)
+
+    def next(self, measure: float, batches: list[int], unit: float) -> Terms:
+        """`measure` is the monitored value that the round reached, after `batches` at each site."""
+        longest = max(batches, default=0)
+        self.clock += longest
+        self.seen += sum(batches)
+        self.round_cost, self.round_began = self.spent - self.round_began, self.spent
+        if not self.can_afford_a_round():
+            return UNMONITORED
+        if self.fixed is not None and not self.setting.budget:
+            return Terms(self.fixed * unit, 0)
+        length = self.length()
+        if longest and measure > 0:
+            predicted = measure * (length / longest) ** (1 if self.setting.sums else _DRIFT_EXPONENT)
+            # Averaging with the old value lets a burst of drift end rounds early, as monitoring should.
+            # After a rise this large, though, the old value dates from a learning rate near zero.
+            trusted = predicted < 16 * self.calibrated
+            self.calibrated = math.sqrt(predicted * self.calibrated) if trusted else predicted
+        return Terms(self.calibrated or math.inf, math.ceil(length * (_PATIENCE if self.calibrated else 1)))
+
+    def length(self) -> float:
+        """The batches that the next round should last at the fastest site."""
+        if not self.setting.budget:
+            return min(LONGEST_ROUND, max(FIRST_ROUND, _LENGTH_FACTOR * math.sqrt(self.clock)))
+        assert self.setting.batches
+        rounds = 1 + self._spare() / (self.round_cost or largest_round(self.setting))
+        return max(1.0, (self.setting.batches - self.seen) * max(self.setting.shares) / rounds)
+
+    def _spare(self) -> int:
+        budget = self.setting.budget
+        assert budget
+        return budget.bytes - budget.runtime_bytes() - self.spent - largest_round(self.setting)
+
+
+def largest_round(setting: Setting) -> int:
+    budget = setting.budget
+    assert budget
+    return len(setting.shares) * (2 * budget.largest_message + _CONTROL_MESSAGES * budget.per_message)
+
+
+def stride(every: float, rank: int, setting: Setting) -> float:
+    """This site's part of `every` batches a site, when they are dealt by the rates."""
+    return every * len(setting.shares) * setting.shares[rank - 1]
+
+
+def reached(batches: int, due: float) -> bool:
+    return batches >= math.floor(due + 1e-6)

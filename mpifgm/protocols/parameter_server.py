@@ -1,0 +1,107 @@
+"""The asynchronous parameter server: each site trades its change for the shared model, on its own."""
+
+from typing import ClassVar, Literal
+
+from mpifgm.compression.codec import Packed
+from mpifgm.compression.segments import State
+from mpifgm.messages import COORDINATOR, Message, Send
+from mpifgm.protocols import base
+from mpifgm.protocols.base import Definition, ModelReplica, Note, ProtocolConfig, Setting
+from mpifgm.protocols.outer import Averager
+from mpifgm.settings import Count
+
+
+class Config(ProtocolConfig):
+    name: Literal["async"] = "async"
+    period: Count = 32
+
+
+class Push(Message, kind="model"):
+    version: int  # of the shared model that the change was made to
+    last: bool
+    packed: Packed
+
+
+class Pull(Message, kind="model"):
+    version: int
+    weights: State
+
+
+class Flush(Message, kind="control"):
+    pass
+
+
+class Site(base.Site):
+    saved: ClassVar[tuple[str, ...]] = ("pushed",)
+    replica: ModelReplica
+
+    def __init__(self, rank: int, config: Config, setting: Setting, replica: ModelReplica) -> None:
+        super().__init__(rank, config, setting, replica)
+        self.pushed = False
+
+    @property
+    def waiting(self) -> bool:
+        return self.pushed
+
+    def after_batch(self) -> list[Send]:
+        self.batches += 1
+        return [] if self.batches % self.config.period else self._push(last=False)
+
+    def handle(self, sender: int, message: Message) -> list[Send]:
+        match message:
+            case Pull(version, weights):
+                self.replica.adopt(weights)
+                self.round, self.pushed = version, False
+                return []
+            case Flush():
+                return self._push(last=True)
+        return super().handle(sender, message)
+
+    def _push(self, last: bool) -> list[Send]:
+        self.pushed = True
+        return [Send(COORDINATOR, Push(self.round, last, self.replica.capture()))]
+
+
+class Coordinator(base.Coordinator):
+    """Every change that it takes in counts as a round."""
+
+    merger: Averager
+
+    def __init__(self, config: Config, setting: Setting, merger: Averager) -> None:
+        super().__init__(config, setting, merger)
+        self._last_pushes: dict[int, Packed] = {}
+
+    def handle(self, sender: int, message: Message) -> list[Send]:
+        if not isinstance(message, Push):
+            return super().handle(sender, message)
+        if message.last:
+            self._last_pushes[sender] = message.packed
+            return self._finish()
+        self.notes.append(Note("staleness", self.round - message.version, site=sender))
+        return [Send(sender, self._take([message.packed]))]
+
+    def lose(self, site: int) -> list[Send]:
+        self.live.discard(site)
+        return self._finish()
+
+    def conclude(self) -> list[Send]:
+        self.concluding = True
+        return self.broadcast(Flush())
+
+    def _finish(self) -> list[Send]:
+        if self.concluded or not self.live <= self._last_pushes.keys():
+            return []
+        self.concluded = True
+        return self.broadcast(self._take([self._last_pushes[site] for site in sorted(self._last_pushes)]))
+
+    def _take(self, changes: list[Packed]) -> Pull:
+        for change in changes:
+            self.merger.fold(change)
+        self.merger.step(len(self.live), final=True)
+        self.round += 1
+        anchor, layout = self.merger.anchor, self.merger.layout
+        assert anchor is not None
+        return Pull(self.round, {index: anchor[index].copy() for index in anchor if not layout[index].frozen})
+
+
+DEFINITION = Definition(Config, Site, Coordinator, (Push, Pull, Flush), cheap_sync=False)

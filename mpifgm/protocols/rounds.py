@@ -1,0 +1,234 @@
+"""The synchronisation that most protocols share: collect the drifts, then send everyone one step.
+
+A subclass decides when. A site may train on meanwhile, until it is `sync.max_lag` batches ahead.
+"""
+
+import math
+from typing import Annotated, Any, ClassVar, Literal
+
+from mpifgm.compression.codec import Packed, size_of
+from mpifgm.messages import COORDINATOR, Message, Send
+from mpifgm.protocols.base import Coordinator, Merger, Note, ProtocolConfig, Replica, Setting, Site
+from mpifgm.protocols.pacing import Pacer, Terms
+from mpifgm.settings import AnyCase, Count, Positive
+
+
+class MonitorConfig(ProtocolConfig):
+    threshold: Annotated[Literal["auto"], AnyCase] | Positive = "auto"
+    check_every: Count = 1
+
+
+class Begin(Message, kind="control"):
+    """The terms of the first round. Later ones come with the step."""
+
+    threshold: float
+    patience: int
+
+
+class Overdue(Message, kind="control"):
+    round: int
+
+
+class Collect(Message, kind="control"):
+    round: int
+
+
+class Drift(Message, kind="model"):
+    round: int
+    batches: int
+    norm2: float
+    packed: Packed
+
+
+class Step(Message, kind="model"):
+    round: int
+    threshold: float
+    patience: int
+    packed: Packed
+
+
+MESSAGES = (Begin, Overdue, Collect, Drift, Step)
+
+
+class RoundSite(Site):
+    saved: ClassVar[tuple[str, ...]] = ("threshold", "patience", "began", "captured_at", "held_at", "sent")
+    replica: Replica
+
+    def __init__(self, rank: int, config: Any, setting: Setting, replica: Replica) -> None:
+        super().__init__(rank, config, setting, replica)
+        self.threshold = math.nan  # until the first terms arrive
+        self.patience = self.began = self.captured_at = 0
+        self.held_at: int | None = None  # the batch at which an exchange, still under way, began
+        self.sent = False  # a drift has gone, and the coordinator has not answered
+
+    @property
+    def waiting(self) -> bool:
+        lagging = self.held_at is not None and self.batches - self.held_at >= self.setting.sync.max_lag
+        return lagging or math.isnan(self.threshold)
+
+    def after_batch(self) -> list[Send]:
+        self.batches += 1
+        if self.sent:
+            return []
+        if self.patience and self.batches - self.began >= self.patience:
+            self.patience = 0
+            self.hold()
+            return [Send(COORDINATOR, Overdue(self.round))]
+        return self.test() if self.due_for_a_test() else []
+
+    def due_for_a_test(self) -> bool:
+        return self.threshold < math.inf and self.batches % self.config.check_every == 0
+
+    def test(self) -> list[Send]:
+        raise NotImplementedError
+
+    def handle(self, sender: int, message: Message) -> list[Send]:
+        match message:
+            case Begin(threshold, patience):
+                return self._enter(threshold, patience)
+            case Collect(self.round):
+                return [] if self.sent else self.send_drift()  # it may have crossed the drift
+            case Step(self.round, threshold, patience, packed):
+                self.replica.apply(packed)
+                self.round += 1
+                return self._enter(threshold, patience)
+        return super().handle(sender, message)
+
+    def begin_round(self) -> list[Send]:
+        return []
+
+    def hold(self) -> None:
+        if self.held_at is None:
+            self.held_at = self.batches
+
+    def send_drift(self) -> list[Send]:
+        batches, norm2 = self.batches - self.captured_at, self.replica.drift_norm2()
+        self.sent, self.captured_at = True, self.batches
+        self.hold()
+        return [Send(COORDINATOR, Drift(self.round, batches, norm2, self.replica.capture()))]
+
+    def _enter(self, threshold: float, patience: int) -> list[Send]:
+        self.threshold, self.patience, self.began = threshold, patience, self.captured_at
+        self.held_at, self.sent = None, False
+        return self.begin_round()
+
+
+class RoundCoordinator(Coordinator):
+    saved: ClassVar[tuple[str, ...]] = (
+        *("pacer", "threshold", "expected", "arrived", "collecting"),
+        *("contributors", "lengths", "norms"),
+    )
+    merger: Merger
+
+    def __init__(self, config: Any, setting: Setting, merger: Merger) -> None:
+        super().__init__(config, setting, merger)
+        self.pacer = Pacer(getattr(config, "threshold", "auto"), setting)
+        self.threshold = math.nan
+        self.collecting = False
+        self.expected: tuple[int, ...] = ()  # the order in which drifts are folded
+        self.arrived: dict[int, Packed] = {}  # those that came before their turn
+        self.contributors: set[int] = set()  # U: sites that have sent a non-zero drift in this round
+        self.lengths: dict[int, int] = {}
+        self.norms: dict[int, float] = {}
+        self._final = False
+        self._folded = 0
+
+    # What the runtime calls.
+
+    def start(self) -> list[Send]:
+        terms = self.first_terms()
+        self.threshold = terms.threshold
+        return self.broadcast(Begin(*terms)) + self.begin_round()
+
+    def handle(self, sender: int, message: Message) -> list[Send]:
+        self.pacer.charge(size_of(message.packed) if isinstance(message, Drift) else 0)
+        if getattr(message, "round", self.round) < self.round:
+            return []
+        match message:
+            case Overdue(self.round):
+                return self.collect()
+            case Drift(self.round) if self.collecting and sender not in self.arrived:
+                self.lengths[sender] = self.lengths.get(sender, 0) + message.batches
+                self.norms[sender] = self.norms.get(sender, 0.0) + math.sqrt(message.norm2)
+                self.arrived[sender] = message.packed
+                return self._fold()
+        return self.monitor(sender, message)
+
+    def lose(self, site: int) -> list[Send]:
+        self.live.discard(site)
+        if not self.collecting:
+            return self.collect()
+        self.arrived.setdefault(site, {})
+        return self._fold()
+
+    def conclude(self) -> list[Send]:
+        self.concluding = True
+        return self.collect()
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"expected": self.expected[self._folded :]}
+
+    # What a protocol may replace.
+
+    def monitor(self, sender: int, message: Message) -> list[Send]:
+        """A message of the protocol's own, from this round."""
+        return super().handle(sender, message)
+
+    def begin_round(self) -> list[Send]:
+        return []
+
+    def collected(self) -> list[Send]:
+        return self.end_round()
+
+    def first_terms(self) -> Terms:
+        return self.pacer.first(self.merger.threshold_unit())
+
+    def next_terms(self) -> Terms:
+        return self.pacer.next(self.measure(), list(self.lengths.values()), self.merger.threshold_unit())
+
+    def measure(self) -> float:
+        """The monitored value at the round's end, in the threshold's units."""
+        return max(self.norms.values(), default=0.0) ** 2
+
+    # The synchronisation.
+
+    def broadcast(self, message: Message) -> list[Send]:
+        self.pacer.charge(0, len(self.live))
+        return super().broadcast(message)
+
+    def collect(self) -> list[Send]:
+        """Ask every site for its drift, unless that has been done."""
+        if self.collecting:
+            return []
+        self.expect(sorted(self.live))
+        self._final = self.concluding
+        return self.broadcast(Collect(self.round))
+
+    def expect(self, sites: list[int]) -> None:
+        self.collecting, self.expected, self._folded = True, tuple(sites), 0
+
+    def end_round(self) -> list[Send]:
+        final, self._final = self._final, False
+        packed = self.merger.step(max(1, len(self.contributors)), final)
+        self.pacer.charge(size_of(packed), len(self.live))
+        self.notes.append(Note("round", self.measure(), self.threshold))
+        terms = self.next_terms()
+        sends = super().broadcast(Step(self.round, *terms, packed))
+        self.round += 1
+        self.threshold, self.contributors, self.lengths, self.norms = terms.threshold, set(), {}, {}
+        self.concluded = final
+        sends += self.begin_round()
+        # A synchronisation that was under way when training ended may have left batches behind.
+        return sends + (self.collect() if self.concluding and not final else [])
+
+    def _fold(self) -> list[Send]:
+        """Fold in a fixed order, so that the order of arrival cannot change a bit."""
+        while self._folded < len(self.expected) and (site := self.expected[self._folded]) in self.arrived:
+            if packed := self.arrived.pop(site):
+                self.merger.fold(packed)
+                self.contributors.add(site)
+            self._folded += 1
+        if self._folded < len(self.expected):
+            return []
+        self.collecting, self.expected, self.arrived, self._folded = False, (), {}, 0
+        return self.collected()

@@ -1,0 +1,1 @@
+"""A run's folder: the HDF5 logs, the checkpoints, and the claim that keeps other jobs out."""

@@ -1,0 +1,112 @@
+"""A run's logs as pandas tables. Works on live and killed runs, and needs neither MPI nor torch."""
+
+import math
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from mpifgm.errors import Refusal
+from mpifgm.records.files import about, last_row, open_log
+from mpifgm.records.schema import BYTE_COLUMNS, TABLES, find_logs
+
+
+class Run:
+    """One run's folder. Rank 0's log alone gives the summary."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = Path(path)
+        self._logs = find_logs(self.path)
+        if 0 not in self._logs:
+            raise Refusal(f"{self.path} has no rank-0.h5, so it is not a run. Name the --out folder of one.")
+        self._attempt = max(self._logs[0])
+        self._abouts = {}
+        for attempt, log in self._logs[0].items():
+            with open_log(log) as file:
+                self._abouts[attempt] = about(file)
+        self.config: dict[str, Any] = self._abouts[self._attempt]["config"]
+        self.sites: int = self._abouts[self._attempt]["sites"]
+
+    def about(self, rank: int = 0) -> dict[str, Any]:
+        """The rank's host, device, threads and library versions."""
+        with open_log(self._logs[rank][max(self._logs[rank])]) as file:
+            return about(file)
+
+    def table(self, name: str, rank: int | None = None, most: int | None = None) -> pd.DataFrame:
+        """A table of every rank whose log is here, or of one; thinned to about `most` rows a rank if given.
+
+        Rows that a resumed run trained again appear once. `messages` keeps every attempt's, as all were sent.
+        """
+        if name not in TABLES:
+            raise Refusal(f"A log has no table {name!r}. Choose from {', '.join(TABLES)}.")
+        ranks = [rank] if rank is not None else [0] if name in ("progress", "events", "evaluations") else sorted(self._logs)
+        parts = [(rank, attempt, rows) for rank in ranks for attempt, rows in self._read(name, rank, most)]
+        frame = pd.DataFrame(np.concatenate([np.empty(0, TABLES[name]), *(rows for *_, rows in parts)]))
+        for position, column in enumerate(("rank", "attempt")):
+            values = np.array([part[position] for part in parts], np.int64)
+            frame.insert(position, column, np.repeat(values, [len(rows) for *_, rows in parts]))
+        for column in TABLES[name].names or ():
+            if TABLES[name][column].kind == "S":
+                frame[column] = [value.decode(errors="replace") for value in frame[column]]
+        if name == "progress":
+            frame["bytes_total"] = frame[list(BYTE_COLUMNS)].sum(axis=1)
+        return frame
+
+    def summary(self) -> dict[str, Any]:
+        with open_log(self._logs[0][self._attempt]) as file:
+            outcome = last_row(file, "outcome")  # first: once it is there, the other rows are final
+            progress, evaluation = last_row(file, "progress"), last_row(file, "evaluations")
+            events = file["events"][:] if self.config.get("fault_tolerance") else np.empty(0, TABLES["events"])
+        byte_counts = {column: progress.get(column, 0) for column in BYTE_COLUMNS}
+        summary = {
+            "path": str(self.path),
+            "status": outcome.get("status", "incomplete"),
+            "stop_reason": outcome.get("reason"),
+            "lost_sites": sorted(set(events["site"][events["kind"] == b"lost"].tolist())),
+            "protocol": self.config["protocol"]["name"],
+            "sites": self.sites,
+            "parameters": self._abouts[self._attempt]["parameters"],
+            **{name: progress.get(name, 0) for name in ("batches", "rounds", "subrounds", "rebalances")},
+            **byte_counts,
+            "bytes_total": sum(byte_counts.values()),
+            "accuracy": evaluation.get("accuracy"),
+            "loss": evaluation.get("loss"),
+            **{name: progress.get(name) for name in ("prequential_accuracy", "shared_prequential_accuracy")},
+            **{name: progress.get(name, 0.0) for name in ("seconds", "train_seconds")},
+            "config": self.config,
+        }
+        return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in summary.items()}
+
+    def _read(self, name: str, rank: int, most: int | None) -> list[tuple[int, np.ndarray]]:
+        """Follows the chain of resumes back, taking from each attempt the rows that its checkpoint covers."""
+        logs = self._logs.get(rank, {})
+        chain: list[tuple[int, int | None]] = []
+        attempt: int | None = self._attempt
+        limit = None
+        while attempt in self._abouts:
+            assert attempt is not None
+            chain.insert(0, (attempt, limit))
+            continues = self._abouts[attempt].get("continues") or {}
+            attempt, limit = continues.get("attempt"), continues.get("rows", {}).get(str(rank), {}).get(name)
+        if name in ("messages", "outcome"):
+            chain = [(attempt, None) for attempt in sorted(logs)]
+        parts = []
+        for attempt, limit in chain:
+            if attempt in logs:
+                with open_log(logs[attempt]) as file:
+                    rows = file[name][:limit]
+                step = max(1, len(rows) * len(chain) // most) if most else 1
+                parts.append((attempt, rows[(len(rows) - 1) % step :: step]))
+        return parts
+
+
+def read_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:
+    """The runs in these folders. A sweep's folder stands for all of its runs."""
+    runs = []
+    for path in map(Path, paths):
+        inside = [] if 0 in find_logs(path) else sorted({log.parent for log in path.glob("*/rank-0*.h5")})
+        runs += [Run(folder) for folder in inside or [path]]
+    return runs

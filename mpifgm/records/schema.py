@@ -1,0 +1,49 @@
+"""Version 1 of the log format. docs/logs.md explains each column."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+FORMAT = 1
+BYTE_COLUMNS = ("bytes_up", "bytes_down", "bytes_peer", "bytes_control", "bytes_runtime")
+TIME_COLUMNS = ("compute_seconds", "transfer_seconds", "wait_seconds")
+
+
+def _table(**columns: str) -> np.dtype:
+    return np.dtype(list(columns.items()))
+
+
+_TIMES = dict.fromkeys(TIME_COLUMNS, "f8")
+
+TABLES = {
+    "batches": _table(
+        batch="i8", seconds="f8", round="i8", examples="i4", loss="f4", accuracy="f4", shared_accuracy="f4",
+        monitored="f8", **_TIMES,
+    ),
+    "progress": _table(
+        seconds="f8", train_seconds="f8", batches="i8", rounds="i8", subrounds="i8", rebalances="i8",
+        **dict.fromkeys(BYTE_COLUMNS, "i8"), prequential_accuracy="f8", shared_prequential_accuracy="f8",
+        training_loss="f8", **_TIMES,
+    ),
+    "events": _table(seconds="f8", batches="i8", round="i8", kind="S12", value="f8", threshold="f8", site="i4"),
+    "evaluations": _table(seconds="f8", batches="i8", round="i8", bytes_total="i8", accuracy="f8", loss="f8"),
+    "messages": _table(peer="i4", sent="?", message="S16", kind="S8", count="i8", bytes="i8"),
+    "outcome": _table(seconds="f8", status="S12", reason="S1000"),
+}  # fmt: skip
+
+_NAME = re.compile(r"rank-(\d+)(?:\.(\d+))?\.h5")
+
+
+def log_path(folder: Path, rank: int, attempt: int) -> Path:
+    """Each start of a run writes new files, so that a killed one's are never opened for writing."""
+    return folder / (f"rank-{rank}.{attempt}.h5" if attempt else f"rank-{rank}.h5")
+
+
+def find_logs(folder: Path) -> dict[int, dict[int, Path]]:
+    """Paths by rank and attempt."""
+    found: dict[int, dict[int, Path]] = {}
+    for path in folder.glob("rank-*.h5"):
+        if match := _NAME.fullmatch(path.name):
+            found.setdefault(int(match[1]), {})[int(match[2] or 0)] = path
+    return found

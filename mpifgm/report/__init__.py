@@ -1,0 +1,1 @@
+"""Tables, figures and pages made from logs. Nothing here needs MPI or torch."""

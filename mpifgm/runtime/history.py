@@ -1,0 +1,84 @@
+"""What a run's folder holds already, and so whether to start, resume, report or refuse."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mpifgm.config import RunConfig, forbidden_change
+from mpifgm.errors import Refusal
+from mpifgm.learning.storage import MODEL_FILE
+from mpifgm.records.checkpoints import Checkpoints
+from mpifgm.records.claim import next_attempt
+from mpifgm.records.files import about, last_row, open_log
+from mpifgm.records.schema import find_logs
+from mpifgm.runtime.node import FINISHED, Ended, say
+
+CONFIG_FILE = "config.toml"
+
+
+@dataclass
+class Resume:
+    number: int
+    state: dict[str, Any]
+    whole: bool
+
+
+class History:
+    """Reads, and never writes: a refusal leaves the folder as it was."""
+
+    def __init__(self, out: Path, config: RunConfig) -> None:
+        self.out = out
+        if out.exists() and not out.is_dir():
+            raise Refusal(f"{out} is a file. Name a folder for --out.")
+        logs = find_logs(out).get(0, {})
+        self.attempt = next_attempt(out, max(logs, default=-1))
+        self.progress: dict[str, Any] = {}
+        earlier, outcome = None, {}
+        for attempt in sorted(logs):
+            with open_log(logs[attempt]) as file:
+                earlier, outcome = about(file)["config"], last_row(file, "outcome")
+                self.progress = last_row(file, "progress") or self.progress
+        self.config = config.settled(earlier)
+        if earlier is None:
+            for name in (CONFIG_FILE, MODEL_FILE):
+                if not self.attempt and (out / name).exists():
+                    raise Refusal(f"{out / name} is not from a run, and would be overwritten. Choose another --out.")
+        elif change := forbidden_change(earlier, self.config.table()):
+            raise Refusal(f"{out} holds a run with {change}. Use the same config to resume it, or another --out.")
+        elif outcome.get("status") == "finished":
+            self._check_extension(earlier["stop"])
+
+    def _check_extension(self, earlier: dict[str, Any]) -> None:
+        stop = self.config.table()["stop"]
+        if stop == earlier or stop.get("batches", float("inf")) <= self.progress["batches"]:
+            raise Ended(FINISHED, f"{self.out} has finished already; a larger stop.batches extends it")
+        if not Checkpoints(self.out, 0).numbers():
+            raise Refusal(f"{self.out} has finished and has no checkpoint to extend. Choose another --out.")
+
+    def resume(self, at_sites: dict[int, tuple[int, ...]]) -> Resume | None:
+        """The newest checkpoint that every rank has intact; or else the newest shared model."""
+        own = Checkpoints(self.out, 0)
+        intact = own.intact()
+        fallback = None
+        for number in own.numbers():
+            damaged = [0] if number not in intact else []
+            if not damaged:
+                state = own.load(number)
+                fallback = fallback or Resume(number, state, whole=False)
+                if not state["sites"] == len(state["members"]) == len(at_sites):
+                    break
+                damaged = [site for site, numbers in at_sites.items() if number not in numbers]
+                if not damaged:
+                    say(f"resuming from batch {state['batches']:,}")
+                    return Resume(number, state, whole=True)
+            say(f"warning: checkpoint {number} is damaged or missing at rank {damaged[0]}; trying the one before")
+        if fallback:
+            saved = fallback.state
+            say(
+                f"continuing on {len(at_sites)} sites from the shared model at batch {saved['batches']:,}, saved with "
+                f"{len(saved['members'])}. Not kept: what each site learnt since its last round, its place in its "
+                "data, and the protocol's round in progress. A site that is new also starts a new optimiser."
+            )
+        elif self.progress:
+            say(f"warning: {self.out} has no usable checkpoint; starting again from the first batch")
+        return fallback

@@ -1,0 +1,60 @@
+"""The protocol's messages at one rank, held until the timing says to deliver them."""
+
+from collections import Counter, deque
+from collections.abc import Iterable
+from typing import Any
+
+from mpifgm.messages import Message, Send
+from mpifgm.runtime.messages import MAIL
+from mpifgm.transport.wire import Wire
+
+_BY_NAME = {cls.__name__: cls for cls in MAIL}
+assert len(_BY_NAME) == len(MAIL), "checkpoints tell held messages apart by name"
+
+
+class Mail:
+    def __init__(self, wire: Wire) -> None:
+        self._wire = wire
+        self._held: dict[int, deque[Message]] = {}
+        self.sent: Counter[int] = Counter()
+        self.received = 0
+        self.conducted = False  # under a deterministic timing, rank 0 must learn of every message
+        self._unreported: list[int] = []
+
+    def post(self, sends: list[Send]) -> None:
+        if sends:
+            self._wire.send(sends)
+            self.sent.update(send.to for send in sends)
+            if self.conducted:
+                self._unreported += [send.to for send in sends]
+
+    def report(self) -> tuple[int, ...]:
+        """Who was sent a message since the last call."""
+        destinations, self._unreported = tuple(self._unreported), []
+        return destinations
+
+    def hold(self, sender: int, message: Message) -> None:
+        self._held.setdefault(sender, deque()).append(message)
+        self.received += 1
+
+    def has(self, senders: Iterable[int]) -> bool:
+        return all(len(self._held.get(sender, ())) >= count for sender, count in Counter(senders).items())
+
+    def take(self, sender: int) -> Message:
+        message = self._held[sender].popleft()
+        if not self._held[sender]:
+            del self._held[sender]
+        return message
+
+    def next_sender(self) -> int | None:
+        return next(iter(self._held), None)
+
+    def discard(self, sender: int) -> None:
+        self._held.pop(sender, None)
+
+    def state_dict(self) -> list[tuple[int, str, tuple[Any, ...]]]:
+        return [(sender, type(m).__name__, m.values()) for sender, queue in self._held.items() for m in queue]
+
+    def load_state_dict(self, held: Iterable[tuple[int, str, tuple[Any, ...]]]) -> None:
+        for sender, name, values in held:
+            self._held.setdefault(sender, deque()).append(_BY_NAME[name](*values))

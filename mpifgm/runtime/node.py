@@ -1,0 +1,154 @@
+"""What every rank has: a wire, mail, a log and a clock.
+
+A rank's work is a generator, so that MPI, the simulator and a user's loop can each drive it. It yields
+True after training a batch, and False when it can do nothing until a message arrives.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import sys
+import time
+from collections.abc import Generator, Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import Any, TypeVar
+
+from mpifgm.config import PATH_KEYS, RunConfig
+from mpifgm.errors import Refusal, RunError
+from mpifgm.messages import Message, Send
+from mpifgm.records.writer import Log
+from mpifgm.runtime import messages
+from mpifgm.runtime.mail import Mail
+from mpifgm.settings import flatten
+from mpifgm.transport.wire import Transport, Wire
+from mpifgm.version import VERSION
+
+T = TypeVar("T")
+Steps = Generator[bool, None, T]
+
+FINISHED, FAILED, REFUSED, INTERRUPTED = 0, 1, 2, 75
+_LONGEST_HEARTBEAT = 15.0
+_IMMEDIATE = frozenset(messages.IMMEDIATE)
+
+
+class Ended(BaseException):
+    """The run is over before its time, for a reason that has been put into words already."""
+
+    def __init__(self, exit_status: int, text: str) -> None:
+        super().__init__(text)
+        self.exit_status, self.text = exit_status, text
+
+
+def say(text: str) -> None:
+    sys.stderr.write(f"mpifgm: {text}\n")  # one write, so that ranks' lines do not interleave
+    sys.stderr.flush()
+
+
+class Node:
+    def __init__(self, transport: Transport, simulated: bool) -> None:
+        self.wire = Wire(transport, messages.ALL)
+        self.rank, self.sites, self.simulated = transport.rank, transport.size - 1, simulated
+        self.mail = Mail(self.wire)
+        self.config = RunConfig()  # until the run's own is known
+        self.log: Log | None = None
+        self.about: dict[str, Any] = {}
+        self.born = self.active_at = time.monotonic()  # `born` moves back by the length of earlier attempts
+        self.heard: dict[int, float] = {}
+        self.times = {"compute": 0.0, "transfer": 0.0}
+        self.quiet = False  # no more heartbeats: the byte counts are about to be final
+        self._beat_at = self.born
+
+    def configure(self, config: RunConfig) -> None:
+        self.config = config
+        self.mail.conducted = config.timing != "free"
+        self.heard = dict.fromkeys(self.heard, time.monotonic())
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self.born
+
+    @property
+    def heartbeat_seconds(self) -> float:
+        return min(_LONGEST_HEARTBEAT, self.config.site_timeout / 4)
+
+    def send(self, to: int, message: Message) -> None:
+        self.wire.send([Send(to, message)])
+
+    def take_in(self) -> None:
+        now = self.active_at = time.monotonic()
+        for sender, message in self.wire.receive():
+            self.heard[sender] = now
+            if type(message) in _IMMEDIATE:
+                self.react(sender, message)
+            else:
+                self.mail.hold(sender, message)
+
+    def react(self, sender: int, message: Message) -> None:
+        raise NotImplementedError
+
+    def tend(self) -> None:
+        """Called a few times a second from another thread, under MPI."""
+        with self.wire.lock:
+            if not self.quiet and time.monotonic() - self._beat_at > self.heartbeat_seconds:
+                sends = [Send(rank, messages.Heartbeat()) for rank in self.listeners(self._beat_at)]
+                self.wire.send(sends)
+                self._beat_at = time.monotonic() if sends else self._beat_at
+
+    def listeners(self, last_beat: float) -> list[int]:
+        """Who should hear now that this rank is alive."""
+        raise NotImplementedError
+
+    def fall_quiet(self) -> None:
+        with self.wire.lock:
+            self.quiet = True
+
+    @contextlib.contextmanager
+    def timed(self, activity: str) -> Iterator[None]:
+        start = time.monotonic()
+        yield
+        self.times[activity] += time.monotonic() - start
+
+    def time_columns(self, elapsed: float) -> tuple[float, float, float]:
+        compute, transfer = self.times["compute"], self.times["transfer"]
+        return compute, transfer, max(0.0, elapsed - compute - transfer)
+
+    def open_log(self, folder: Path, attempt: int, **about: Any) -> None:
+        about |= {"config": self.config.table(), "sites": self.sites, "simulated": self.simulated}
+        self.log = Log(folder, self.rank, attempt, self.about | about | {"versions": _versions()})
+
+    def close(self, status: str, reason: str) -> None:
+        log, self.log = self.log, None
+        if log:
+            for row in self.wire.rows():
+                log.add("messages", *row)
+            log.close(self.seconds, status, reason)
+
+    def explain(self, error: BaseException) -> Ended:
+        if isinstance(error, Ended):
+            return error
+        if isinstance(error, Refusal):
+            return Ended(REFUSED, str(error))
+        cause = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
+        return Ended(FAILED, f"rank {self.rank} failed{self.whereabouts()}: {cause}")
+
+    def whereabouts(self) -> str:
+        return ""
+
+
+def needs_traceback(error: BaseException) -> bool:
+    return not isinstance(error, Ended | Refusal | RunError | OSError)
+
+
+def fingerprint(config: RunConfig) -> bytes:
+    """Equal for ranks that mean the same run, wherever each host keeps its files."""
+    local = (*PATH_KEYS, "device", "threads")
+    shared = [(key, value) for key, value in sorted(flatten(config.table())) if key not in local]
+    return hashlib.sha256(json.dumps(shared).encode()).digest()[:8]
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    libraries = {name: metadata.version(name) for name in ("torch", "numpy", "mpi4py", "h5py")}
+    return {"mpifgm": VERSION, "python": sys.version.split()[0]} | libraries

@@ -1,0 +1,188 @@
+"""Rank 0's start-up: place the sites, agree on the data and the model, claim the folder, and resume."""
+
+import time
+import tomllib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mpifgm import config as configs
+from mpifgm.compression.config import Sync
+from mpifgm.compression.feedback import largest_message
+from mpifgm.compression.segments import Layout, Segment, digest, first_difference, trained_size
+from mpifgm.config import RunConfig
+from mpifgm.data.config import deal
+from mpifgm.data.embedded import fetch_mnist, forget_files
+from mpifgm.data.source import Source, reader_class
+from mpifgm.errors import Refusal
+from mpifgm.learning.exact import BETA, Solver, message_layout
+from mpifgm.messages import Send
+from mpifgm.protocols.base import Coordinator, Setting
+from mpifgm.protocols.outer import Averager
+from mpifgm.records.claim import Claim
+from mpifgm.records.files import replacing
+from mpifgm.records.schema import BYTE_COLUMNS
+from mpifgm.runtime import messages as m
+from mpifgm.runtime import placement
+from mpifgm.runtime.budget import Allowance
+from mpifgm.runtime.history import CONFIG_FILE, History, Resume
+from mpifgm.runtime.hub import Hub
+from mpifgm.runtime.node import Steps, fingerprint, say
+from mpifgm.runtime.shared_model import SharedModel
+
+
+@dataclass
+class Opened:
+    out: Path
+    attempt: int
+    machine: Coordinator
+    merger: Any
+    model: SharedModel | None
+    resume: Resume | None
+
+
+def open_run(hub: Hub, config: RunConfig | None, out: Path | None) -> Steps[Opened]:
+    """With no `config`, the sites run a user's loop, and site 1 supplies it."""
+    history = model = None
+    if config and out:
+        history = _read_history(hub, config, out)
+        if hub.config.data.name == "mnist":
+            fetch_mnist(hub.config.data)
+    yield from _place_sites(hub)
+    if history:
+        model = yield from _agree_on_data(hub)
+    readies = yield from hub.gather(m.Ready)
+    forget_files()
+    if not history:
+        history = _read_history(hub, configs.validate(tomllib.loads(str(readies[1].config))), Path(str(readies[1].out)))
+    config = hub.config
+    layout = _agree_on_model(config, readies, model)
+    if config.stop.accuracy and not (model and model.held_out and model.schema.classes):
+        raise Refusal("stop.accuracy needs classes, and held-out data on rank 0. Set data.test_path, or remove it.")
+
+    sync = _choose_sync(config, layout)
+    anchor = model.state() if model else None
+    merger: Any = Averager(layout, sync, anchor)
+    sent_layout = layout
+    if config.model.sums_exactly and anchor:
+        merger, sent_layout = Solver(config.model, hub.sites, layout, anchor), message_layout(*anchor[BETA].shape)
+    shares = config.data.shares(hub.sites)
+    allowance = Allowance(hub, layout, largest_message(sent_layout, sync), sends_model_file=model is None)
+    setting = Setting(shares, config.seed, sync, config.stop.batches, config.model.sums_exactly, 1, allowance.budget)
+    machine = config.definition.coordinator(config.protocol, setting, merger)
+    resume = history.resume({site: ready.checkpoints for site, ready in readies.items()})
+    if resume:
+        _restore_model(resume, merger, model, history.out)
+    elif model:
+        model.warm_up(merger)
+    allowance.check(machine, fresh=not resume)
+
+    parameters = sum(s.size for s in layout if s.monitored)
+    _claim(hub, history, resume, parameters=parameters, sync=sync._asdict())
+    digests = yield from _start_sites(hub, history.attempt, sync, resume)
+    allowance.sends_model_file &= not digests[1].shares_folder
+    if not (resume and resume.whole):
+        yield from _equalise(hub, merger, digests, resumed=bool(resume))
+        allowance.check(machine, fresh=not resume)
+    hub.broadcast(m.Go())
+    return Opened(history.out, history.attempt, machine, merger, model, resume)
+
+
+def _read_history(hub: Hub, config: RunConfig, out: Path) -> History:
+    hub.configure(config)
+    config.check(hub.sites)
+    history = History(out, config)
+    hub.configure(history.config)
+    return history
+
+
+def _place_sites(hub: Hub) -> Steps[None]:
+    here = placement.arrival()
+    places = placement.share_hosts({0: here} | (yield from hub.gather(m.Arrival)))
+    threads = placement.use_threads(hub.config.threads, places[0][1])
+    hub.about |= {"host": here.host, "device": "cpu", "threads": threads}
+    default_out = time.strftime("runs/%Y%m%d-%H%M%S")
+    for site in sorted(hub.live):
+        hub.send(site, m.Place(*places[site], hub.config.data.drift_at, default_out))
+
+
+def _agree_on_data(hub: Hub) -> Steps[SharedModel]:
+    config = hub.config
+    source = Source(config.data, config.seed, 0, hub.sites)
+    offers = yield from hub.gather(m.Offer)
+    schema = reader_class(config.data).agree({site: offer.summary for site, offer in offers.items()}, config.data)
+    hub.broadcast(m.Agreement(schema.model_dump_json(exclude_defaults=True)))
+    return SharedModel(config, schema, source)
+
+
+def _agree_on_model(config: RunConfig, readies: dict[int, m.Ready], model: SharedModel | None) -> Layout:
+    layouts = {site: [Segment(*values) for values in ready.layout] for site, ready in readies.items()}
+    first, layout = (0, model.tensors.layout) if model else (1, layouts[1])
+    expected = fingerprint(config)
+    for site, ready in readies.items():
+        if difference := first_difference(layout, layouts[site]):
+            raise Refusal(
+                f"The models differ: rank {first} has {difference[0]} where rank {site} has {difference[1]}. "
+                "Build the same model on every rank."
+            )
+        if ready.fingerprint != expected:
+            raise Refusal(f"Rank {site} has another config than rank {first}. Give every rank the same one.")
+    return layout
+
+
+def _choose_sync(config: RunConfig, layout: Layout) -> Sync:
+    if config.definition.cheap_sync:
+        return config.sync.resolve(trained_size(layout), config.model.is_network)
+    if config.sync.asks_for_lossy or config.sync.max_lag not in ("auto", 0):
+        say(f"{config.protocol.name} exchanges whole models and waits for them, so [sync] is left out")
+    return Sync()
+
+
+def _restore_model(resume: Resume, merger: Any, model: SharedModel | None, out: Path) -> None:
+    saved = [Segment(*values) for values in resume.state["layout"]]
+    grows = model and model.config.model.name == "elm"
+    if not grows and (difference := first_difference(saved, merger.layout)):
+        raise Refusal(f"{out} was trained with {difference[0]}, not {difference[1]}. Use the same model, or another --out.")
+    merger.load_state_dict(resume.state["merger"])
+    if model:
+        model.show(merger.anchor)
+        merger.reshape(model.tensors.layout, merger.anchor)
+
+
+def _claim(hub: Hub, history: History, resume: Resume | None, **about: Any) -> None:
+    hub.claim = Claim(history.out, history.attempt)
+    with replacing(history.out / CONFIG_FILE) as draft:
+        draft.write_text(hub.config.toml(), "utf-8")
+    if resume:
+        hub.born -= resume.state["seconds"]
+        # Work that was lost after the checkpoint is done again, but its bytes were sent all the same.
+        logged = (history.progress.get(column, 0) for column in BYTE_COLUMNS)
+        hub.unseen_bytes.update(dict(zip(BYTE_COLUMNS, map(max, resume.state["bytes"], logged), strict=True)))
+        about["continues"] = {"attempt": resume.state["attempt"], "rows": resume.state["rows"]}
+    hub.open_log(history.out, history.attempt, **about)
+
+
+def _start_sites(hub: Hub, attempt: int, sync: Sync, resume: Resume | None) -> Steps[dict[int, m.Digest]]:
+    assert hub.claim
+    done = deal(resume.state["batches"] if resume else 0, hub.config.data.shares(hub.sites))
+    number, whole = (resume.number, resume.whole) if resume else (None, False)
+    for site in sorted(hub.live):
+        batches = resume.state["site_batches"][site] if resume and whole else done[site - 1]
+        hub.count_batches(site, batches)
+        hub.send(site, m.Start(attempt, hub.claim.token, tuple(sync), number, whole, batches))
+    return (yield from hub.gather(m.Digest))
+
+
+def _equalise(hub: Hub, merger: Any, digests: dict[int, m.Digest], resumed: bool) -> Steps[None]:
+    """Send the weights only to a site whose own differ. Where rank 0 has none, site 1's count."""
+    config = hub.config
+    known = merger.anchor is not None and (config.definition.keeps_anchor or not resumed)
+    expected = digest(merger.anchor[i] for i in sorted(merger.anchor)) if known else digests[1].value
+    differing = [site for site in digests if digests[site].value != expected]
+    uses_anchor = config.protocol.name == "async" or ":" in getattr(config.protocol, "safe_function", "")
+    if not known and (differing or uses_anchor):
+        hub.send(1, m.Donate())
+        merger.anchor = (yield from hub.gather(m.Weights, [1]))[1].state
+    if differing:
+        weights = m.Weights(merger.anchor)
+        hub.wire.send(Send(site, weights) for site in differing)

@@ -1,0 +1,150 @@
+"""Driving one rank under MPI, and ending every rank when one fails."""
+
+import contextlib
+import os
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+from mpifgm.config import RunConfig
+from mpifgm.messages import COORDINATOR
+from mpifgm.runtime import messages as m
+from mpifgm.runtime.coordinator import coordinate
+from mpifgm.runtime.hub import Hub
+from mpifgm.runtime.launch import Launcher
+from mpifgm.runtime.node import FAILED, FINISHED, Ended, Node, Steps, needs_traceback, say
+from mpifgm.runtime.site import SiteNode
+from mpifgm.runtime.worker import work
+from mpifgm.transport.mpi import MpiTransport, library
+
+T = TypeVar("T")
+
+_WAIT_SECONDS = 0.1
+_TEND_SECONDS = 0.1
+_GRACE_SECONDS = 4.0  # for the other ranks to close their logs before an abort
+
+
+class Rank:
+    """A second thread keeps transfers and heartbeats moving while this one computes."""
+
+    def __init__(self, node: Node, transport: MpiTransport, launcher: Launcher | None = None) -> None:
+        self.node, self.transport, self.launcher = node, transport, launcher
+        node.about["mpi"] = library()
+        self.while_away: Callable[[], None] = lambda: None
+        self._parent = os.getppid()
+        self._over = threading.Event()
+        self._heard_at, self._frames = time.monotonic(), 0
+        self._minder = threading.Thread(target=self._mind, name="mpifgm", daemon=True)
+        self._minder.start()
+
+    def drive(self, steps: Steps[T]) -> T:
+        try:
+            while True:
+                if not next(steps):
+                    self.transport.wait(_WAIT_SECONDS)
+        except StopIteration as stop:
+            return stop.value
+
+    def run(self, steps: Steps[int]) -> int:
+        try:
+            exit_status = self.drive(steps)
+        except BaseException as error:
+            exit_status = self.fail(error)
+        return self.leave(exit_status)
+
+    def leave(self, exit_status: int) -> int:
+        self._over.set()
+        if self.launcher and self.node.rank == COORDINATOR:
+            self.launcher.report(exit_status)
+        self.transport.close()
+        if self.transport.lost and not self.transport.tolerant:  # finalising would wait for the silent site
+            os._exit(FINISHED if self.launcher else exit_status)
+        return exit_status
+
+    def fail(self, error: BaseException, show: bool = True) -> int:
+        """Rank 0 says why, once. Returns only if every rank has stopped, so that MPI can finalise."""
+        node = self.node
+        if show and needs_traceback(error):
+            traceback.print_exception(error)
+        ended = node.explain(error)
+        node.fall_quiet()
+        if isinstance(node, Hub):
+            say(ended.text)
+            node.broadcast(m.Halt(ended.exit_status, ended.text))
+            self._close(ended)
+            if self._await(m.Gone, set(node.live), _GRACE_SECONDS) is None:
+                self._abort(ended.exit_status)
+            return ended.exit_status
+        self._close(ended)
+        if not isinstance(error, Ended):
+            node.send(COORDINATOR, m.Trouble(ended.exit_status, ended.text))
+            halt = self._await(m.Halt, {COORDINATOR}, _GRACE_SECONDS if ended.exit_status == FAILED else 60)
+            if halt is None:
+                say(ended.text)
+                self._abort(ended.exit_status)
+            ended = Ended(halt.exit_status, halt.text)
+        node.send(COORDINATOR, m.Gone())
+        return ended.exit_status
+
+    def _close(self, ended: Ended) -> None:
+        with contextlib.suppress(OSError):
+            self.node.close("failed", ended.text)
+
+    def _await(self, kind: type[T], ranks: set[int], seconds: float) -> T | None:
+        deadline, found = time.monotonic() + seconds, None
+        while ranks - self.transport.lost and time.monotonic() < deadline:
+            for sender, message in self.node.wire.receive():
+                if isinstance(message, kind):
+                    ranks.discard(sender)
+                    found = message
+            self.transport.wait(0.01)
+        return None if ranks else found
+
+    def _abort(self, exit_status: int) -> NoReturn:
+        if self.launcher and self.node.rank == COORDINATOR:
+            self.launcher.report(exit_status)
+        self.transport.abort(exit_status)
+
+    def _mind(self) -> None:
+        tended = 0.0
+        try:
+            while not self._over.wait(0.001 if self.transport.pump() else 0.01):
+                if time.monotonic() - tended > _TEND_SECONDS:
+                    tended = time.monotonic()
+                    self._check_company()
+                    self.node.tend()
+                self.while_away()
+        except BaseException as error:  # the main thread may be anywhere, so the process ends here
+            exit_status = self.fail(error)
+            self.transport.flush(1)
+            os._exit(exit_status)
+
+    def _check_company(self) -> None:
+        """Never outlive the launcher or the coordinator."""
+        node, now = self.node, time.monotonic()
+        if os.getppid() != self._parent or (self.launcher and self.launcher.has_died()):
+            os._exit(FAILED)
+        if node.rank == COORDINATOR or node.quiet:
+            return
+        if self._frames != self.transport.frames_from[COORDINATOR]:
+            self._heard_at, self._frames = now, self.transport.frames_from[COORDINATOR]
+        if COORDINATOR in self.transport.lost or now - self._heard_at > 2 * node.config.site_timeout:
+            say(f"site {node.rank} has lost the coordinator. Run the same command again to resume.")
+            self._abort(FAILED)
+
+
+def run_rank(
+    load: Callable[[], RunConfig], out: Path, launcher: Launcher | None = None, **transport_options: Any
+) -> int:
+    """This process's part in a run of the command line."""
+    transport = MpiTransport(**transport_options)
+    node = SiteNode(transport) if transport.rank else Hub(transport)
+
+    def steps() -> Steps[int]:
+        config = load()
+        return (yield from work(node, config, out) if isinstance(node, SiteNode) else coordinate(node, config, out))
+
+    return Rank(node, transport, launcher).run(steps())

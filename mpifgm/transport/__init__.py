@@ -1,0 +1,1 @@
+"""Moving messages between ranks, in order for each pair, and counting their bytes."""
