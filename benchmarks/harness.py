@@ -15,6 +15,7 @@ from statistics import mean
 from typing import Any
 
 RESULTS = Path(__file__).parent / "results"
+IMAGES = Path(__file__).parent.parent / "docs" / "img"
 SEEDS = (0, 1, 2)
 VALIDATION = 1 / 6  # of MNIST's training set; every setting is chosen on it
 

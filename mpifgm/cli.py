@@ -88,9 +88,9 @@ def _summary(options: argparse.Namespace) -> int:
 
 
 def _predict(options: argparse.Namespace) -> int:
-    from mpifgm.runtime.trained import load
+    from mpifgm.runtime.trained import load, write_csv
 
-    load(options.folder).write_csv(options.data, sys.stdout)
+    write_csv(load(options.folder).predict(options.data), sys.stdout)
     return 0
 
 

@@ -19,7 +19,7 @@ from mpifgm.learning.config import ModelConfig, OptimizerConfig
 from mpifgm.protocols import PROTOCOLS
 from mpifgm.protocols.base import Definition, ProtocolConfig
 from mpifgm.protocols.consensus import NAMED_GRAPHS
-from mpifgm.settings import AnyCase, Count, Natural, Positive, Section, flatten
+from mpifgm.settings import EXTERNAL, AnyCase, Count, Natural, Positive, Section, flatten
 
 FORMAT = 1
 DEFAULT_BATCHES = 2000
@@ -140,7 +140,10 @@ def load(source: str, overrides: Iterable[str] = ()) -> RunConfig:
     table = overridden(read(source), dict(map(parse_override, overrides)))
     if not table.get("stop"):
         table["stop"] = {"batches": DEFAULT_BATCHES}
-    return validate(table)
+    config = validate(table)
+    if EXTERNAL in (config.model.name, config.data.name):
+        raise Refusal(f"{source} comes from a script that calls mpifgm.join. Run that script again instead.")
+    return config
 
 
 def read(source: str) -> Table:

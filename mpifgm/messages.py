@@ -18,7 +18,7 @@ class Message:
         cls.kind = kind
         dataclass(frozen=True)(cls)
 
-    def values(self) -> tuple[Any, ...]:
+    def fields(self) -> tuple[Any, ...]:
         return tuple(vars(self).values())
 
 

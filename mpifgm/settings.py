@@ -12,6 +12,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from mpifgm.errors import Refusal
 
+EXTERNAL = "external"  # as a model's or data's name: they belong to a user's own loop
+
 
 class Section(BaseModel):
     """A table of the config: frozen, strictly typed, with no unknown keys."""
@@ -46,14 +48,16 @@ def flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, A
 
 
 def builtin_or_function(name: str, builtins: tuple[str, ...]) -> str:
-    if name not in builtins and ":" not in name:
+    if name not in (*builtins, EXTERNAL) and ":" not in name:
         raise ValueError(f"should be {', '.join(builtins)}, module:function or file.py:function")
     return name
 
 
 @functools.cache
 def _run_file(path: Path) -> Any:
-    spec = importlib.util.spec_from_file_location(f"mpifgm_user_{path.stem}", path)
+    # Under its own name where that is free, so that a DataLoader's workers can import it too.
+    name = f"mpifgm_user_{path.stem}" if "." in path.stem or importlib.util.find_spec(path.stem) else path.stem
+    spec = importlib.util.spec_from_file_location(name, path)
     assert spec and spec.loader
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.append(str(path.parent))  # as for a script, its neighbours can be imported

@@ -49,7 +49,7 @@ class SyncConfig(Section):
     def resolve(self, parameters: int, network: bool) -> Sync:
         automatic = Sync()
         if network and parameters >= _WORTH_FACTORING:
-            automatic = Sync(4, 16, 0.5, max_lag=16)
+            automatic = Sync(3, 32, 0.5, max_lag=24)
         elif network:
             automatic = Sync(8 if parameters >= _WORTH_QUANTISING else 32, 0, 0.5, max_lag=2)
         chosen = self.model_dump(exclude={"budget"})

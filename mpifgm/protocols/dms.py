@@ -74,7 +74,7 @@ class Coordinator(RoundCoordinator):
             return super().handle(sender, message)
         self.violations += 1
         if sender in self.group:  # it crossed the request for that site's model
-            return super().handle(sender, Drift(*message.values()))
+            return super().handle(sender, Drift(*message.fields()))
         self.waiting[sender] = message.batches, message.norm2, message.packed
         return [] if self.group else self._widen()
 

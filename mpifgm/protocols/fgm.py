@@ -5,6 +5,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, field_validator
 
+from mpifgm.errors import RunError
 from mpifgm.messages import COORDINATOR, Message, Send
 from mpifgm.protocols import rounds, safe
 from mpifgm.protocols.base import Definition, Merger, Note, Replica, Setting
@@ -125,11 +126,9 @@ class Coordinator(RoundCoordinator):
         self.subround, self.own_term, self.polling = 0, 0.0, False
         if self.threshold == math.inf:
             return []
-        full = self._full_psi()
-        return self._start_subround(full) if full > 0 else self.unsafe_at_anchor()
-
-    def unsafe_at_anchor(self) -> list[Send]:
-        raise ValueError("The safe function must be positive at the shared model, where x equals e.")
+        if (full := self._full_psi()) <= 0:
+            raise RunError("the safe function must be positive at the shared model, where x equals e.")
+        return self._start_subround(full)
 
     def monitor(self, sender: int, message: Message) -> list[Send]:
         match message:

@@ -30,6 +30,7 @@ class Pacer(Stateful):
         self.fixed = None if isinstance(threshold, str) else threshold
         if self.fixed is None and setting.sums:
             self.fixed = _EXACT_FRACTION
+        self._largest_share = max(setting.shares)
         self.calibrated = 0.0
         self.clock = 0  # batches that the fastest site of each round trained, summed
         self.seen = 0  # batches of all sites
@@ -67,15 +68,20 @@ class Pacer(Stateful):
             # After a rise this large, though, the old value dates from a learning rate near zero.
             trusted = predicted < 16 * self.calibrated
             self.calibrated = math.sqrt(predicted * self.calibrated) if trusted else predicted
+        if not self.setting.budget and self._batches_left() < 1.5 * length:
+            return Terms(math.inf, math.ceil(_PATIENCE * length))  # the final synchronisation is near enough
         return Terms(self.calibrated or math.inf, math.ceil(length * (_PATIENCE if self.calibrated else 1)))
 
     def length(self) -> float:
         """The batches that the next round should last at the fastest site."""
         if not self.setting.budget:
             return min(LONGEST_ROUND, max(FIRST_ROUND, _LENGTH_FACTOR * math.sqrt(self.clock)))
-        assert self.setting.batches
         rounds = 1 + self._spare() / (self.round_cost or largest_round(self.setting))
-        return max(1.0, (self.setting.batches - self.seen) * max(self.setting.shares) / rounds)
+        return max(1.0, self._batches_left() / rounds)
+
+    def _batches_left(self) -> float:
+        """At the fastest site."""
+        return ((self.setting.batches or math.inf) - self.seen) * self._largest_share
 
     def _spare(self) -> int:
         budget = self.setting.budget

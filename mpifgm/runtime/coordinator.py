@@ -240,7 +240,8 @@ class Coordination:
             self._unpause()
         state = (yield from self._shared_state()) if model else None
         quota_met = hub.batches >= (self.config.stop.batches or float("inf"))
-        reason = self._reason or ("batches" if quota_met or len(hub.live) < hub.sites else "end of data")
+        asked = hub.request.reason if hub.request and not hub.request.interrupt else None
+        reason = self._reason or asked or ("batches" if quota_met or len(hub.live) < hub.sites else "end of data")
         farewells = yield from self._dismiss("finished", reason)
 
         digests = {farewell.digest for farewell in farewells.values()}

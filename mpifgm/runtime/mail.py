@@ -53,7 +53,7 @@ class Mail:
         self._held.pop(sender, None)
 
     def state_dict(self) -> list[tuple[int, str, tuple[Any, ...]]]:
-        return [(sender, type(m).__name__, m.values()) for sender, queue in self._held.items() for m in queue]
+        return [(sender, type(m).__name__, m.fields()) for sender, queue in self._held.items() for m in queue]
 
     def load_state_dict(self, held: Iterable[tuple[int, str, tuple[Any, ...]]]) -> None:
         for sender, name, values in held:

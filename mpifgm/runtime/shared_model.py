@@ -72,7 +72,7 @@ class SharedModel:
         if features <= len(self.module.A) and classes <= self.module.beta.shape[1] and not nodes:
             return None
         growth = Growth(max(classes, self.module.beta.shape[1]), *self.module.draw(features, nodes))
-        self.module.grow(*growth.values())
+        self.module.grow(*growth.fields())
         state = self.state()
         merger.reshape(self.tensors.layout, state)
         return growth

@@ -14,11 +14,11 @@ def _note(number: int, frame: Any) -> None:
     received = signal.Signals(number).name
 
 
-def listen() -> dict[signal.Signals, Any]:
+def listen(numbers: tuple[signal.Signals, ...] = STOPPING) -> dict[signal.Signals, Any]:
     """Returns the handlers that were replaced."""
     if threading.current_thread() is not threading.main_thread():
         return {}
-    return {number: signal.signal(number, _note) for number in STOPPING}
+    return {number: signal.signal(number, _note) for number in numbers}
 
 
 def restore(handlers: dict[signal.Signals, Any]) -> None:

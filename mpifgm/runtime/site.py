@@ -43,7 +43,7 @@ class SiteNode(Node):
         self.finish: m.Finish | None = None
         self.score_held_out: Callable[[], Score] | None = None
         self._orders: deque[Message] = deque()
-        self._paused = self._granted = self._asked = False
+        self.paused = self._granted = self._asked = False
         self._needed: tuple[int, int] | None = None  # widths that the model must reach
         self._own, self._shared = Score(), Score()
         self._reported: Counter[str] = Counter()
@@ -112,7 +112,9 @@ class SiteNode(Node):
             self.serve()
             if self.done:
                 return False
-            if self._granted or (not self.mail.conducted and not self._paused and self._able()):
+            if self.machine.resting and not self.paused:  # a user's loop, back from validating
+                self.rest(done=False)
+            if self._granted or (not self.mail.conducted and not self.paused and self._able()):
                 return True
             yield False
 
@@ -172,7 +174,7 @@ class SiteNode(Node):
         if signals.received and not self.finish:
             self.request_end(signals.received, interrupt=True)
         while not self._granted and not self.finish:
-            while not self.mail.conducted and not self._paused and (sender := self.mail.next_sender()) is not None:
+            while not self.mail.conducted and not self.paused and (sender := self.mail.next_sender()) is not None:
                 self._deliver(sender)
             if not self._orders or not self._obey(self._orders[0]):
                 break
@@ -181,6 +183,10 @@ class SiteNode(Node):
             self.log.flush_if_due()
 
     # What the drivers ask.
+
+    def has_news(self) -> bool:
+        self.take_in()
+        return bool(self._orders or signals.received) or self.mail.next_sender() is not None
 
     def react(self, sender: int, message: Message) -> None:
         if isinstance(message, m.Halt):
@@ -236,7 +242,7 @@ class SiteNode(Node):
             case m.Fetch():
                 self.send(COORDINATOR, m.Snapshot(dict(enumerate(self.replica.anchor_arrays()))))
             case m.Pause():
-                self._paused = True
+                self.paused = True
                 self._report_progress()
                 self.send(COORDINATOR, m.Paused(dict(self.mail.sent)))
             case m.Save(number, expected):
@@ -244,7 +250,7 @@ class SiteNode(Node):
                     return False
                 self._save(number)
             case m.Continue(keep):
-                self._paused = False
+                self.paused = False
                 self._checkpoints.keep_only(keep)
             case m.Finish():
                 self._say_farewell(order)

@@ -43,7 +43,7 @@ class Wire:
         frame = bytearray()
         for to, message in sends:
             if message is not framed:  # a broadcast is framed once, and held once
-                framed, frame = message, serial.dumps((self._codes[type(message)], *message.values()))
+                framed, frame = message, serial.dumps((self._codes[type(message)], *message.fields()))
             self._count(to, True, message, len(frame))
             self.transport.send(to, frame)
 

@@ -1,0 +1,172 @@
+"""The figures of a report. Long tables are thinned first, so a figure's size does not grow with its run."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from matplotlib.ticker import EngFormatter, PercentFormatter
+
+from mpifgm.records.reader import Run
+from mpifgm.records.schema import BYTE_COLUMNS, TIME_COLUMNS
+from mpifgm.report.summary import differing_keys
+
+Named = tuple[str, Figure]
+
+_POINTS = 600
+_MOST_LINES, _MOST_RANKS = 12, 64
+_TIME_COLOURS = np.array([(0.20, 0.45, 0.70), (0.95, 0.60, 0.15), (0.90, 0.90, 0.90)])
+_BYTES = EngFormatter(unit="B")
+STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # a dollar sign in a user's value is a dollar sign
+    "axes.spines.top": False, "axes.spines.right": False, "axes.grid": True, "grid.alpha": 0.25,
+    "legend.fontsize": 8, "legend.frameon": False, "font.size": 9,
+}  # fmt: skip
+
+
+def new_axes(x: str, y: str) -> Axes:
+    axes = Figure(figsize=(6.4, 3.8), layout="constrained").subplots()
+    axes.set(xlabel=x, ylabel=y)
+    return axes
+
+
+def _done(title: str, axes: Axes, beside: bool = False) -> Named:
+    for axis in (axes.xaxis, axes.yaxis):
+        label = axis.get_label_text()
+        if "bytes" in label or "accuracy" in label:
+            axis.set_major_formatter(_BYTES if "bytes" in label else PercentFormatter(1))
+        elif axis.get_scale() == "log":
+            axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter("")
+    if axes.get_legend_handles_labels()[0]:
+        axes.legend(**{"loc": "upper center", "bbox_to_anchor": (0.5, -0.18), "ncols": 2} if beside else {})
+    axes.set_title(title, loc="left")
+    assert isinstance(axes.figure, Figure)
+    return title, axes.figure
+
+
+def of_one_run(run: Run) -> Iterator[Named]:
+    progress, evaluations = run.table("progress", most=_POINTS), run.table("evaluations", most=_POINTS)
+    ranks = np.unique(np.linspace(1, run.sites, min(run.sites, _MOST_RANKS)).round().astype(int))
+    batches = {rank: table for rank in ranks if len(table := run.table("batches", int(rank), most=4 * _POINTS))}
+    for column in ("accuracy", "loss"):
+        axes = new_axes("batches, all sites", column)
+        if batches and not progress.empty:
+            rank, site = next(iter(batches.items()))
+            smooth = site[column].rolling(max(1, len(site) // 50), min_periods=1).mean()
+            position = np.interp(site["seconds"], progress["seconds"], progress["batches"])
+            axes.plot(position, smooth, color="0.6", linewidth=1, label=f"site {rank}, before learning each batch")
+        axes.plot(evaluations["batches"], evaluations[column], "o-", markersize=3, label="shared model, held out")
+        yield _done(column.capitalize(), axes)
+
+    axes = new_axes("batches, all sites", "bytes so far")
+    if kinds := [column for column in BYTE_COLUMNS if progress[column].any()]:
+        labels = [kind.removeprefix("bytes_") for kind in kinds]
+        axes.stackplot(progress["batches"], progress[kinds].T, labels=labels, step="post")
+    yield _done("Bytes by kind", axes)
+    if run.config["protocol"]["name"] == "fgm":
+        yield _psi(run.table("events"))
+    if batches:
+        yield _timeline(batches)
+
+
+def _psi(events: pd.DataFrame) -> Named:
+    axes = new_axes("batches, all sites", "ψ at each poll")
+    polls = _thinned(events[events["kind"].isin(["subround", "spent"])], 4 * _POINTS)
+    axes.plot(polls["batches"], polls["value"], ".-", markersize=2, linewidth=0.7, label="ψ")
+    for kind, colour, height in (("round", "tab:red", 0.06), ("rebalance", "tab:green", 0.03)):
+        if len(at := _thinned(events[events["kind"] == kind], _POINTS)):
+            axes.vlines(at["batches"], 0, height, colour, transform=axes.get_xaxis_transform(), label=kind)
+    return _done("ψ, rounds and rebalances", axes)
+
+
+def _timeline(batches: dict[Any, pd.DataFrame]) -> Named:
+    """Each cell blends the colours of what that site spent the time on. White is after its last batch."""
+    axes = new_axes("seconds", "site")
+    start = min(table["seconds"].iloc[0] for table in batches.values())
+    edges = np.linspace(start, max(start + 1e-3, *(table["seconds"].iloc[-1] for table in batches.values())), 200)
+    image = np.ones((len(batches), len(edges) - 1, 3))
+    for row, table in enumerate(batches.values()):
+        totals = table[list(TIME_COLUMNS)].diff().clip(lower=0).fillna(0).cumsum()  # they restart at a resume
+        spent = np.diff([np.interp(edges, table["seconds"], totals[column]) for column in TIME_COLUMNS]).T
+        active = spent.sum(1) > 0
+        image[row, active] = spent[active] / spent[active].sum(1, keepdims=True) @ _TIME_COLOURS
+    axes.imshow(image.clip(0, 1), aspect="auto", interpolation="nearest", extent=(edges[0], edges[-1], len(image), 0))
+    ticks = np.arange(len(batches))[:: -(-len(batches) // 16)]
+    axes.set_yticks(ticks + 0.5, [str(list(batches)[tick]) for tick in ticks])
+    axes.grid(False)
+    keys = [Patch(color=tuple(c), label=name) for c, name in zip(_TIME_COLOURS, ("computing", "exchanging", "waiting"), strict=True)]
+    axes.figure.legend(handles=keys, loc="outside lower center", ncols=3)
+    return _done("Where each site's time went", axes)
+
+
+def of_many_runs(runs: Sequence[Run], summaries: Sequence[dict[str, Any]]) -> Iterator[Named]:
+    settings = pd.DataFrame(differing_keys(summaries), index=range(len(runs)), dtype=object)
+    results = pd.DataFrame(summaries).astype({"accuracy": float})
+    results["threshold"] = pd.to_numeric([run.config["protocol"].get("threshold") for run in runs], errors="coerce")
+    for x, y, title in (
+        ("sites", "accuracy", "Accuracy against sites"),
+        ("sites", "bytes_total", "Bytes against sites"),
+        ("threshold", "bytes_total", "Bytes against threshold"),
+        ("sites", "rounds", "Rounds against sites"),
+    ):
+        if results[x].nunique() > 1:
+            axes = new_axes(x, y)
+            groups = results.groupby(_labels(settings, ("seed", x, f"protocol.{x}")), sort=False)
+            for label, group in list(groups)[:_MOST_LINES]:
+                if len(means := group.groupby(x)[y].mean().dropna()):
+                    axes.plot(means, "o-", markersize=4, label=label, **_look(len(axes.lines)))
+            axes.set(xscale="log", yscale="linear" if y == "accuracy" else "log")
+            axes.set_xticks(results[x].dropna().unique())
+            yield _done(title + _first_of(groups.ngroups), axes, beside=True)
+
+    labels = _labels(settings, ("seed",))
+    distinct = labels.drop_duplicates()
+    for table, y, title in (("progress", "bytes_total", "Bytes as the run goes"), ("evaluations", "accuracy", "Accuracy as the run goes")):
+        axes = new_axes("batches, all sites", y)
+        for number, (index, label) in enumerate(distinct[:_MOST_LINES].items()):
+            rows = runs[index].table(table, most=_POINTS)
+            axes.plot(rows["batches"], rows[y], linewidth=1.2, label=label, **_look(number))
+        for point in {run.config["data"].get("drift_at") for run in runs} - {None}:
+            axes.axvline(point, color="0.5", linestyle=":")
+        yield _done(title + _first_of(len(distinct)), axes, beside=True)
+
+    axes = new_axes("bytes_total", "accuracy")
+    for protocol, group in results[results["bytes_total"] > 0].groupby("protocol"):
+        axes.scatter(group["bytes_total"], group["accuracy"], 18, label=protocol)
+    axes.set_xscale("log")
+    yield _done("Accuracy against bytes", axes)
+    if "seed" in settings:
+        axes = new_axes("accuracy", "")
+        shown = labels.isin(distinct[: 2 * _MOST_LINES])
+        axes.scatter(results["accuracy"][shown], labels[shown], 18, alpha=0.6)
+        axes.tick_params(axis="y", labelsize=7)
+        yield _done("Spread over seeds" + _first_of(len(distinct), 2 * _MOST_LINES), axes)
+
+
+def _labels(settings: pd.DataFrame, apart_from: Sequence[str]) -> pd.Series:
+    def label(row: dict[Any, Any]) -> str:
+        kept = {key: value for key, value in row.items() if key not in apart_from and value is not None}
+        if "protocol.name" in settings:  # what one protocol has and another lacks says nothing more
+            kept = {key: v for key, v in kept.items() if key == "protocol.name" or key in varying}
+        parts = [str(v) if key == "protocol.name" else f"{key.split('.')[-1]}={v}" for key, v in kept.items()]
+        return ", ".join(parts)[:70].lstrip("_") or "all runs"
+
+    varying = {key for key in settings if settings[key].dropna().map(repr).nunique() > 1}
+    return pd.Series([label(dict(settings.loc[index])) for index in settings.index])
+
+
+def _look(number: int) -> dict[str, Any]:
+    return {"color": matplotlib.colormaps["Paired"]((2 * number + 1 + number // 6) % 12)}
+
+
+def _first_of(count: int, most: int = _MOST_LINES) -> str:
+    return f" (the first {most} of {count} settings)" if count > most else ""
+
+
+def _thinned(table: pd.DataFrame, most: int) -> pd.DataFrame:
+    return table.iloc[:: max(1, len(table) // most)]

@@ -1,0 +1,144 @@
+"""A grid of runs. Each is an ordinary run in a folder of its own, so each resumes as any run does."""
+
+import hashlib
+import itertools
+import re
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mpifgm import config as configs
+from mpifgm.errors import Refusal
+from mpifgm.protocols import PROTOCOLS
+from mpifgm.records.files import about, last_row, open_log
+from mpifgm.records.schema import find_logs
+from mpifgm.runtime import signals
+
+_FAILED, _INTERRUPTED = 1, 75
+_LONGEST_NAME = 120
+_TOKEN = re.compile(r"""("(?:\\.|[^"\\])*"|'[^']*'|[\[\]{},])""")
+
+
+@dataclass(frozen=True)
+class Cell:
+    name: str
+    source: str
+    overrides: tuple[str, ...]
+    sites: int
+    config: configs.RunConfig
+
+
+def split_values(text: str) -> list[str]:
+    """Commas inside brackets or quotes do not split."""
+    values, depth = [""], 0
+    for token in _TOKEN.split(text):
+        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        if token == "," and not depth:
+            values.append("")
+        else:
+            values[-1] += token
+    return [value.strip() for value in values]
+
+
+def plan(source: str, overrides: Sequence[str], site_counts: Sequence[int]) -> list[Cell]:
+    """Every cell is checked before any runs. Cells that come out equal are merged."""
+    axes = {}
+    for override in overrides:
+        key = configs.parse_override(override)[0]
+        axes[key] = split_values(override.partition("=")[2])
+    base = configs.load(source, []).protocol.name if "protocol.name" not in axes else ""
+    protocols = [configs.parse_override(f"k={name}")[1] for name in axes.get("protocol.name", [base])]
+    known = {f"protocol.{key}" for name in protocols for key in configs.protocol_keys(name)}
+
+    cells: dict[tuple[str, int], Cell] = {}
+    for *values, sites in itertools.product(*axes.values(), site_counts):
+        chosen = dict(zip(axes, values, strict=True))
+        protocol = configs.parse_override(f"k={chosen.get('protocol.name', base)}")[1]
+        own = {f"protocol.{key}" for key in PROTOCOLS[protocol.lower()].config.model_fields}
+        chosen = {key: value for key, value in chosen.items() if key in own or key not in known}
+        words = tuple(f"{key}={value}" for key, value in chosen.items())
+        config = configs.load(source, words)
+        config.check(sites)
+        cells.setdefault((config.toml(), sites), Cell(_name(chosen, sites), source, words, sites, config))
+    return list(cells.values())
+
+
+def _name(chosen: dict[str, str], sites: int) -> str:
+    """A cell's folder depends on that cell alone, so a grid can be widened later."""
+    parts = [f"{key.removeprefix('protocol.')}={value}" for key, value in sorted(chosen.items()) if key not in configs.PATH_KEYS]
+    exact = hashlib.sha256(repr(sorted(chosen.items())).encode()).hexdigest()[:6]
+    readable = re.sub(r"[^\w.=+-]+", "_", "_".join([f"sites={sites}", *parts]))
+    return f"{readable[:_LONGEST_NAME]}_{exact}"
+
+
+def run(cells: Sequence[Cell], out: Path, simulate: bool, jobs: int, index: int | None) -> int:
+    if index is not None:
+        if not 0 <= index < len(cells):
+            raise Refusal(f"--index should be from 0 to {len(cells) - 1} for this grid, not {index}.")
+        cells = [cells[index]]
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise Refusal(f"Cannot write to {out} ({error.strerror}). Choose another --out.") from error
+    return _Sweep(cells, out, simulate).run(jobs)
+
+
+class _Sweep:
+    def __init__(self, cells: Sequence[Cell], out: Path, simulate: bool) -> None:
+        self.cells, self.out, self.simulate = cells, out, simulate
+        self._running: set[subprocess.Popen[bytes]] = set()
+        self._stopping = False
+        self._ended = 0
+        self._lock = threading.Lock()
+
+    def run(self, jobs: int) -> int:
+        handlers = {number: signal.signal(number, self._stop) for number in signals.STOPPING}
+        with ThreadPoolExecutor(jobs) as pool:
+            statuses = list(pool.map(self._run_cell, self.cells))
+        signals.restore(handlers)
+        if self._stopping or _INTERRUPTED in statuses:
+            print("mpifgm: stopped; run the same command again to go on", file=sys.stderr)
+            return _INTERRUPTED
+        return _FAILED if any(statuses) else 0
+
+    def _stop(self, number: int, frame: Any) -> None:
+        self._stopping = True
+        for process in list(self._running):
+            process.send_signal(signal.SIGUSR1)
+
+    def _run_cell(self, cell: Cell) -> int:
+        if self._stopping:
+            return _INTERRUPTED
+        folder, log = self.out / cell.name, self.out / f"{cell.name}.log"
+        status = 0
+        if not _has_finished(folder, cell):
+            command = [sys.executable, "-m", "mpifgm", "run", cell.source, *cell.overrides, "--out", str(folder)]
+            command += ["--sites", str(cell.sites), *["--simulate"] * self.simulate]
+            with log.open("ab") as file:
+                process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True)
+            self._running.add(process)
+            status = process.wait()
+            self._running.discard(process)
+        verdict = {0: "finished", _INTERRUPTED: "stopped"}.get(status, f"failed, see {log}")
+        with self._lock:
+            self._ended += 1
+            print(f"[{self._ended}/{len(self.cells)}] {cell.name}: {verdict}", file=sys.stderr, flush=True)
+        return status
+
+
+def _has_finished(folder: Path, cell: Cell) -> bool:
+    """Spares a finished cell the start of a process. In any doubt, the run itself decides."""
+    logs = find_logs(folder).get(0)
+    if not logs:
+        return False
+    try:
+        with open_log(logs[max(logs)]) as file:
+            return last_row(file, "outcome").get("status") == "finished" and about(file)["config"] == cell.config.settled().table()
+    except Refusal:
+        return False

@@ -1,0 +1,89 @@
+"""Ways to run mpifgm from a test."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from safetensors.torch import load_file
+
+import mpifgm
+from mpifgm import config as configs
+from mpifgm.runtime.launch import mpirun_command
+from mpifgm.runtime.simulator import Simulator
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+TOYS = TESTS / "toys.py"
+PROGRAM = [sys.executable, "-m", "mpifgm"]
+SMALL = "model.hidden=8 data.batch_size=16 stop.batches=120 threads=1 device=cpu"
+
+# One entry for each way of synchronising.
+PROTOCOLS = {
+    "fgm": "",
+    "fgm-quadratic": "protocol.safe_function=quadratic protocol.threshold=0.3 protocol.check_every=2",
+    "fgm-safe": "protocol.rebalance=safe protocol.cutoff=0.05 protocol.threshold=0.3",
+    "fgm-published": "protocol.rebalance=published protocol.threshold=0.3 sync.max_lag=0",
+    "fgm-compressed": "sync.bits=4 sync.low_rank=2 sync.max_lag=3",
+    "dms": "protocol.name=dms protocol.threshold=0.3",
+    "gm": "protocol.name=gm",
+    "periodic": "protocol.name=periodic protocol.period=5 sync.bits=8",
+    "async": "protocol.name=async protocol.period=3",
+    "fda-linear": "protocol.name=fda",
+    "fda-sketch": "protocol.name=fda protocol.estimate=sketch protocol.check_every=2",
+    "consensus": "protocol.name=consensus protocol.period=3",
+    "consensus-exact": "protocol.name=consensus protocol.iterations=exact protocol.period=4 protocol.graph=grid",
+    "elm-exact": "model.name=elm data.drift=hybrid model.grow_at=[[30,3]] protocol.threshold=0.3",
+    "elm-average": "model.name=elm model.merge=average data.drift=hybrid model.grow_at=[[30,3]] protocol.name=dms",
+    "passive-aggressive": "model.name=passive-aggressive protocol.name=dms",
+}
+
+
+def configure(words=""):
+    return configs.load("demo", f"{SMALL} {words}".split())
+
+
+def simulator(out, words="", sites=3, conditions=None):
+    return Simulator(configure(words), Path(out), sites, conditions)
+
+
+def simulate(out, words="", sites=3, conditions=None):
+    assert simulator(out, words, sites, conditions).run() == 0
+    return mpifgm.Run(out)
+
+
+def weights(out):
+    return load_file(Path(out, "model.safetensors"))
+
+
+def same_model(first, second):
+    ours, theirs = weights(first), weights(second)
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+
+
+def cli(*words, **options):
+    return subprocess.run([*PROGRAM, *map(str, words)], capture_output=True, text=True, timeout=120, **options)
+
+
+def mpirun(ranks, *words, environment=None, timeout=180, **options):
+    command, base = mpirun_command(ranks)
+    base |= {"PYTHONPATH": os.pathsep.join([str(TESTS), base.get("PYTHONPATH", "")])} | (environment or {})
+    command += ["--timeout", str(timeout), *map(str, words)]
+    return subprocess.run(command, env=base, capture_output=True, text=True, timeout=timeout + 20, **options)
+
+
+def wait_until(condition, seconds=90):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.05)
+    return result
+
+
+def ranks_of(process):
+    """The processes of a job that this test started, by rank."""
+    members = psutil.Process(process.pid).children(recursive=True)
+    return {int(p.environ()["OMPI_COMM_WORLD_RANK"]): p for p in members if "OMPI_COMM_WORLD_RANK" in p.environ()}

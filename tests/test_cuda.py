@@ -1,0 +1,68 @@
+"""What must hold on a GPU. Skipped without one."""
+
+import sys
+
+import numpy as np
+import pytest
+import torch
+import toys
+from support import PROTOCOLS, mpirun, simulate, weights
+
+from mpifgm.compression import codec
+from mpifgm.compression.config import Sync
+from mpifgm.learning.replica import TensorReplica
+from mpifgm.runtime import placement
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+
+
+def test_placement():
+    assert placement.choose_device("cuda", torch.cuda.device_count()) == torch.device("cuda", 0)
+
+
+def test_the_drift_test_makes_no_copy_of_the_model():
+    replica = TensorReplica(model := toys.linear(4096, 4096).cuda())
+    model.weight.data += 0.01
+    torch.cuda.reset_peak_memory_stats()
+    assert replica.drift_norm2() == pytest.approx(4096**2 * 1e-4, rel=1e-3)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < model.weight.nbytes / 10
+
+
+def test_the_codec_encodes_on_the_device():
+    replica = TensorReplica(model := toys.linear(300, 200).cuda())
+    replica.configure(Sync(8, 4))
+    change = torch.randn(200, 2) @ torch.randn(2, 300)
+    model.weight.data += change.cuda()
+    assert np.allclose(codec.decode(replica.capture()[0]), change, atol=0.3) and replica.encoder.residuals[0].is_cuda
+
+
+@pytest.mark.parametrize("name", PROTOCOLS)
+def test_every_protocol_and_learner(out, name):
+    run = simulate(out, f"{PROTOCOLS[name]} device=cuda model.hidden=64 stop.batches=300")
+    assert run.about(1)["device"].startswith("cuda") and run.summary()["accuracy"] > 0.8
+
+
+def test_the_elm_matches_the_cpu(tmp_path):
+    on = [weights(simulate(tmp_path / device, f"model.name=elm timing=lockstep device={device}").path) for device in ("cpu", "cuda")]
+    assert torch.allclose(on[0]["beta"], on[1]["beta"], atol=1e-2)
+
+
+def test_join(tmp_path):
+    (tmp_path / "loop.py").write_text("""
+import mpifgm, torch, toys
+me = mpifgm.init(device="cuda")
+model = toys.Awkward().to(me.device)
+optimizer, scaler = torch.optim.Adam(model.parameters(), 0.02), torch.amp.GradScaler()
+x, y = (part.to(me.device) for part in toys.blobs(me.index)[:])
+with mpifgm.join(model, optimizer, out="run"):
+    for _ in range(60):
+        optimizer.zero_grad()
+        with torch.autocast("cuda"):
+            loss = torch.nn.functional.cross_entropy(model(x), y)
+        scaler.scale(loss).backward()
+        scaler.step(optimizer)
+        scaler.update()
+assert (model.eval()(x).argmax(1) == y).float().mean() > 0.9
+""")
+    done = mpirun(3, sys.executable, "loop.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr

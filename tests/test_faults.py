@@ -1,0 +1,60 @@
+"""Signals and kills, on real processes."""
+
+import signal
+import subprocess
+
+import psutil
+import pytest
+from support import PROGRAM, SMALL, TOYS, cli, ranks_of, same_model, simulate, wait_until
+
+import mpifgm
+
+LONG = "timing=lockstep stop.batches=1200 checkpoint.every=0.3 sync.bits=4 sync.low_rank=2"
+
+
+def start(out, words, sites=2):
+    command = [*PROGRAM, "run", "demo", *f"{SMALL} {words}".split(), "--sites", str(sites), "--out", str(out)]
+    return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
+
+
+def wait_for_a_checkpoint(out, attempt=0):
+    wait_until(lambda: any(int(path.name.split(".")[0]) > attempt * 10**6 for path in out.glob("checkpoints/*.rank-0.ckpt")))
+
+
+def test_f7_f8_f28_f29_signals_and_kills_lose_nothing(tmp_path):
+    out = tmp_path / "run"
+    with start(out, LONG) as job:
+        wait_for_a_checkpoint(out)
+        assert mpifgm.Run(out).summary()["status"] == "incomplete"  # read while it is being written
+        ranks_of(job)[2].send_signal(signal.SIGTERM)
+        assert job.wait(60) == 75 and "stopped by SIGTERM" in job.stderr.read()
+    with start(out, LONG) as job:
+        wait_for_a_checkpoint(out, 1)
+        ranks = ranks_of(job)
+        ranks[0].kill()
+        assert job.wait(60) == 1 and not psutil.wait_procs(ranks.values(), 10)[1]
+    killed = mpifgm.Run(out)
+    assert killed.summary()["status"] == "incomplete" and len(killed.table("batches")) > 0
+    with start(out, LONG) as job:
+        assert job.wait(90) == 0
+    assert same_model(out, simulate(tmp_path / "unbroken", f"{LONG} checkpoint.every=0", 2).path)
+    assert mpifgm.Run(out).table("batches")["batch"].tolist() == 2 * list(range(1, 601))
+
+
+def test_f5_a_stuck_site_is_named_and_ends_the_run_with_a_checkpoint(out):
+    done = cli("run", "demo", f"data.name={TOYS}:stream", "data.args.hang_at=130", "site_timeout=3", "--sites", 2, "--out", out)
+    assert done.returncode == 1 and "waiting for site 2" in done.stderr and "site 2 has been silent" in done.stderr
+    assert list(out.glob("checkpoints/*.rank-0.ckpt")) and mpifgm.Run(out).summary()["status"] == "failed"
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
+def test_the_run_goes_on_without_a_lost_site(out, how):
+    words = "model.hidden=128 stop.batches=3000 checkpoint.every=0.3 fault_tolerance=true site_timeout=4"
+    with start(out, words, sites=3) as job:
+        wait_for_a_checkpoint(out)
+        ranks = ranks_of(job)
+        ranks[2].send_signal(how)
+        assert job.wait(90) == 0 and "going on without it" in job.stderr.read()
+    summary = mpifgm.Run(out).summary()
+    assert (summary["status"], summary["lost_sites"]) == ("finished", [2]) and summary["accuracy"] > 0.96
+    assert not psutil.wait_procs(ranks.values(), 10)[1]

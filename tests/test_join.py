@@ -1,0 +1,62 @@
+import difflib
+import subprocess
+import sys
+
+import pytest
+import torch
+import toys
+from safetensors.torch import load_file
+from support import ROOT, TESTS, mpirun, same_model, weights
+
+import mpifgm
+
+
+@pytest.fixture(scope="module")
+def loops(tmp_path_factory):
+    root = tmp_path_factory.mktemp("loops")
+    done = mpirun(4, sys.executable, "-m", "mpi4py", TESTS / "loops.py", root)
+    assert done.returncode == 0, done.stderr[-4000:]
+    (root / "stderr").write_text(done.stderr)
+    return root
+
+
+@pytest.mark.parametrize("name", ["uneven", "fgm", "periodic", "consensus", "by-hand"])
+def test_every_site_ends_with_the_saved_model(loops, name):
+    saved = weights(loops / name)
+    for index in range(2):
+        own = load_file(loops / f"{name}-{index}.safetensors")
+        assert own.keys() == saved.keys() and all(torch.equal(own[key], saved[key]) for key in own)
+
+
+def test_unequal_loops_learn(loops):
+    model, (x, y) = toys.Awkward().eval(), toys.blobs(9)[:]
+    model.load_state_dict(weights(loops / "uneven"))
+    assert (model(x).argmax(1) == y).float().mean() > 0.9 and mpifgm.Run(loops / "uneven").summary()["batches"] == 85
+
+
+def test_one_site_stops_all(loops):
+    assert mpifgm.Run(loops / "by-hand").summary()["stop_reason"] == "site.stop()"
+    assert 0.9 < weights(loops / "by-hand")["bias"].item() < 2
+
+
+def test_a_resumed_loop_equals_an_unbroken_one(loops):
+    assert same_model(loops / "broken", loops / "unbroken")
+
+
+def test_failures_are_named(loops):
+    said = (loops / "stderr").read_text()
+    assert "rank 1 has weight float32[2, 3] where rank 2 has weight float32[3, 3]" in said
+    assert "rank 2 failed at its batch 7: KeyError: 'a bug'" in said and not (loops / "mismatched").exists()
+
+
+def test_the_example_differs_in_five_lines_and_runs_either_way(tmp_path):
+    plain, joined = ((ROOT / "examples" / name).read_text().splitlines()[1:] for name in ("plain.py", "joined.py"))
+    assert sum(line.startswith("+ ") and len(line) > 2 for line in difflib.ndiff(plain, joined)) == 5
+    alone, single = (
+        subprocess.run([sys.executable, ROOT / "examples" / name], cwd=tmp_path, capture_output=True, text=True)
+        for name in ("joined.py", "plain.py")
+    )
+    assert alone.stdout == single.stdout and "training alone" in alone.stderr
+    together = mpirun(3, sys.executable, ROOT / "examples/joined.py", cwd=tmp_path)
+    first, second = together.stdout.splitlines()
+    assert together.returncode == 0 and first == second and float(first.split()[1]) > 0.95

@@ -1,0 +1,72 @@
+"""Sweeps, summaries, reports and the analysis scripts."""
+
+import csv
+import io
+import json
+import runpy
+import sys
+
+import pytest
+from support import ROOT, SMALL, simulate
+
+import mpifgm
+from mpifgm import cli, sweep
+
+HOSTILE = "=<script>$x^{$"
+
+
+@pytest.fixture(scope="module")
+def grid(tmp_path_factory):
+    root = tmp_path_factory.mktemp("grid")
+    for number, (words, sites) in enumerate([("", 2), ("seed=1", 2), ("protocol.threshold=0.1", 3), ("protocol.name=dms protocol.threshold=1", 4)]):
+        simulate(root / f"{HOSTILE}{number}", f"{words} data.args.note={HOSTILE}{number // 2}", sites)
+    return root
+
+
+def test_a_key_applies_to_the_protocols_that_have_it_and_equal_cells_merge():
+    words = ["protocol.name=fgm,periodic", "protocol.threshold=1,1.0,2", "protocol.period=3", "data.rates=[1,2],uniform"]
+    cells = sweep.plan("demo", words, [2])
+    assert [cell.config.protocol.name for cell in cells] == ["fgm"] * 4 + ["periodic"] * 2
+    assert len({cell.name for cell in cells}) == 6 and sweep.split_values('"a,b", c') == ['"a,b"', "c"]
+    with pytest.raises(mpifgm.Refusal, match="belongs to periodic"):
+        sweep.plan("demo", ["protocol.name=fgm,dms", "protocol.period=3"], [2])
+
+
+def test_a_sweep_outlives_a_failed_cell_and_resumes(out, capsys):
+    command = ["sweep", "demo", *SMALL.split(), "optimizer.name=nonesuch,sgd", "--simulate", "--out", str(out), "--jobs", "2"]
+    assert cli.main(command) == 1 and "failed, see" in capsys.readouterr().err
+    (run,) = mpifgm.read_runs([out])
+    log = run.path.with_name(f"{run.path.name}.log").read_text()
+    assert cli.main([*command, "--index", "1"]) == 0 and run.path.with_name(f"{run.path.name}.log").read_text() == log
+
+
+def test_summaries(grid, capsys, monkeypatch):
+    monkeypatch.chdir(grid)
+    assert cli.main(["summary", f"{HOSTILE}0", "--csv"]) == 0
+    (row,) = csv.DictReader(io.StringIO(capsys.readouterr().out))
+    assert row["path"] == row["config.data.args.note"] == f"'{HOSTILE}0"
+    assert cli.main(["summary", ".", "--json"]) == 0
+    assert [summary["sites"] for summary in json.loads(capsys.readouterr().out)] == [2, 2, 3, 4]
+    assert cli.main(["summary", "."]) == 0 and capsys.readouterr().out.count("finished") == 4
+    assert cli.main(["summary", "nowhere"]) == 2
+
+
+@pytest.mark.parametrize(("folder", "figures"), [(f"{HOSTILE}2", 5), ("", 8)])
+def test_a_page_is_self_contained_and_keeps_text_as_text(grid, tmp_path, folder, figures):
+    assert cli.main(["report", str(grid / folder), "--out", str(tmp_path / "a.html")]) == 0
+    page = (tmp_path / "a.html").read_text()
+    assert page.count("data:image/png") == figures and "&lt;script&gt;" in page
+    assert "<script" not in page and "http:" not in page
+
+
+def test_figures_as_files(grid, tmp_path):
+    for name in ("a.pdf", "a.png"):
+        assert cli.main(["report", str(grid / f"{HOSTILE}3"), "--out", str(tmp_path / name)]) == 0
+    assert (tmp_path / "a.pdf").read_bytes().startswith(b"%PDF") and (tmp_path / "a-bytes-by-kind.png").exists()
+
+
+def test_the_analysis_scripts(grid, tmp_path, monkeypatch, capsys):
+    for script, *more in (["summarize.py"], ["plot.py", "--out", str(tmp_path / "a.png")]):
+        monkeypatch.setattr(sys, "argv", [script, str(grid), *more])
+        runpy.run_path(str(ROOT / "analysis" / script))
+    assert "Increment" in capsys.readouterr().out and (tmp_path / "a.png").exists()

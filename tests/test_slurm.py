@@ -1,0 +1,59 @@
+"""The shipped job scripts, against whichever Slurm answers."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT, SMALL, same_model, simulate, wait_until
+
+import mpifgm
+
+
+def slurm_answers():
+    try:
+        return bool(shutil.which("sbatch")) and not subprocess.run(["sinfo"], capture_output=True, timeout=5).returncode
+    except subprocess.TimeoutExpired:
+        return False
+
+
+pytestmark = pytest.mark.skipif(not slurm_answers(), reason="no Slurm is running")
+
+
+def submit(folder, options, script, words, **variables):
+    """F10: from a folder that holds neither the script nor the package."""
+    environment = os.environ | variables | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+    command = ["sbatch", "--parsable", "--cpus-per-task=1", *options.split(), script, *words.split()]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=True).stdout.strip()
+
+
+def wait_for(job):
+    wait_until(lambda: not subprocess.run(["squeue", "-h", "-j", job], capture_output=True).stdout, 240)
+
+
+@pytest.mark.parametrize("launcher", ["mpirun", "srun"])
+def test_a_signalled_job_requeues_itself_and_loses_no_batch(tmp_path, launcher):
+    words = "timing=lockstep checkpoint.every=0.3 stop.batches=1500"
+    job = submit(tmp_path, "--ntasks=3", ROOT / "slurm/cpu.sbatch", f"demo --out run {SMALL} {words}", LAUNCHER=launcher)
+    wait_until(lambda: list(tmp_path.glob("run/checkpoints/*.rank-0.ckpt")))
+    subprocess.run(["scancel", "--batch", "--signal=USR1", job], check=True)
+    wait_for(job)
+    run = mpifgm.Run(tmp_path / "run")
+    assert run.table("outcome", 0)["status"].tolist() == ["interrupted", "finished"]
+    assert run.table("batches")["batch"].tolist() == 2 * list(range(1, 751))
+    assert same_model(run.path, simulate(tmp_path / "unbroken", f"{words} checkpoint.every=0", 2).path)
+
+
+def test_the_gpu_scripts_placement_on_cpus(tmp_path):
+    script = tmp_path / "job.sbatch"
+    script.write_text((ROOT / "slurm/gpu.sbatch").read_text().replace("#SBATCH --gpus-per-node=4\n", ""))
+    wait_for(submit(tmp_path, "--nodes=1 --ntasks-per-node=3", script, f"demo --out run {SMALL}", DEVICE="cpu"))
+    summary = mpifgm.Run(tmp_path / "run").summary()
+    assert (summary["status"], summary["sites"]) == ("finished", 2)
+
+
+def test_a_sweep_as_a_job_array(tmp_path):
+    wait_for(submit(tmp_path, "--array=0-1", ROOT / "slurm/sweep.sbatch", f"demo seed=0,1 --simulate --out grid {SMALL}"))
+    assert [run.summary()["status"] for run in mpifgm.read_runs([tmp_path / "grid"])] == ["finished"] * 2
