@@ -23,7 +23,12 @@ figure = Figure(layout="constrained")
 axes = figure.subplots()
 for run in runs:
     evaluations = run.table("evaluations")
-    axes.plot(evaluations["bytes_total"] / 1e6, evaluations["accuracy"], ".-", label=run.path.name.replace("$", r"\$"))
+    axes.plot(
+        evaluations["bytes_total"] / 1e6,
+        evaluations["accuracy"],
+        ".-",
+        label=run.path.name.replace("$", r"\$"),
+    )
 axes.set(xscale="log", xlabel="MB sent", ylabel="held-out accuracy")
 axes.legend()
 figure.savefig(options.out)

@@ -20,7 +20,9 @@ SEEDS = (0, 1, 2)
 VALIDATION = 1 / 6  # of MNIST's training set; every setting is chosen on it
 
 # glibc otherwise returns each activation's pages to the kernel, which slows every method alike by a third.
-ENVIRONMENT = os.environ | {"MALLOC_TRIM_THRESHOLD_": "1000000000", "MALLOC_MMAP_THRESHOLD_": "1000000000"}
+# Every process that a benchmark starts inherits this, unless it measures memory.
+ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": "1000000000", "MALLOC_MMAP_THRESHOLD_": "1000000000"}
+os.environ.update(ALLOCATOR)
 
 Result = dict[str, Any]
 
@@ -54,9 +56,9 @@ class Ledger:
         return result
 
 
-def execute(command: Sequence[str], wrapper: str | None = None) -> tuple[str, Result]:
+def execute(command: Sequence[str], wrapper: str | None = None, environment: dict[str, str] | None = None) -> tuple[str, Result]:
     """The command's output, and the bytes on the link if the wrapper prints `link bytes: N`."""
-    done = subprocess.run([*shlex.split(wrapper or ""), *command], env=ENVIRONMENT, capture_output=True, text=True)
+    done = subprocess.run([*shlex.split(wrapper or ""), *command], env=environment, capture_output=True, text=True)
     if done.returncode:
         sys.exit(f"{shlex.join(command)} failed:\n{done.stderr[-3000:]}")
     counted = re.search(r"link bytes: (\d+)", done.stderr)
@@ -68,10 +70,11 @@ def train(
     data: str | None = None,
     wrapper: str | None = None,
     inspect: Callable[[Path], Result] | None = None,
+    within: str | None = None,
 ) -> Result:
     """`mpifgm run ARGUMENTS` in a scratch folder; returns its summary and what `inspect` finds there."""
     program = [sys.executable, "-m", "mpifgm"]
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(dir=within) as scratch:
         out = Path(scratch, "run")
         path = [f"data.path={data}"] if data else []
         _, link = execute([*program, "run", *shlex.split(arguments), *path, "--out", str(out)], wrapper)

@@ -65,17 +65,26 @@ def long(options: argparse.Namespace) -> None:
 
 def auto(options: argparse.Namespace) -> None:
     """The sweep is centred on the thresholds that `auto` chose. The demo is cheap, so its sweep is finer."""
-    for preset, rates, factors in (("demo", (1e-2, 1e-3), (1 / 16, 1 / 4, 1, 4, 16)), ("mnist", (4e-3, 4e-4), (1 / 4, 1, 4))):
+    for preset, rates, factors in (
+        ("demo", (1e-2, 1e-3), (1 / 16, 1 / 4, 1, 4, 16)),
+        ("mnist", (4e-3, 4e-4), (1 / 4, 1, 4)),
+    ):
         for rate in rates:
             base = f"{preset} optimizer.lr={rate}"
             centre = simulate(options, seeded(options, base))[0]["median_threshold"]
-            simulate(options, [case for f in factors for case in seeded(options, f"{base} protocol.threshold={centre * f:.2g}")])
+            simulate(
+                options,
+                [case for f in factors for case in seeded(options, f"{base} protocol.threshold={centre * f:.2g}")],
+            )
 
 
 def period(options: argparse.Namespace) -> None:
     cases = [f"mnist protocol.name=periodic protocol.period={length}" for length in (16, 28)]
     scores = simulate(options, [f"{case} data.holdout={VALIDATION:.4f}" for case in cases])
-    simulate(options, seeded(options, max(zip(cases, scores, strict=True), key=lambda pair: pair[1]["accuracy"])[0]))
+    simulate(
+        options,
+        seeded(options, max(zip(cases, scores, strict=True), key=lambda pair: pair[1]["accuracy"])[0]),
+    )
 
 
 def protocols(options: argparse.Namespace) -> None:
@@ -86,10 +95,15 @@ def protocols(options: argparse.Namespace) -> None:
 def slow_site(options: argparse.Namespace) -> None:
     model = f"model.name={Path(__file__).with_name('slow_site.py')}:lenet"
     for case in seeded(options, "mnist"):
-        LEDGER.measure(f"{case} slow-site", lambda case=case: train(f"{case} {model} evaluation.every=0 --sites 4", options.data))
+        LEDGER.measure(
+            f"{case} slow-site",
+            lambda case=case: train(f"{case} {model} evaluation.every=0 --sites 4", options.data),
+        )
 
 
-PARTS = {part.__name__.replace("_", "-"): part for part in (delay, skew, sixteen, long, auto, period, protocols, slow_site)}
+PARTS = {
+    part.__name__.replace("_", "-"): part for part in (delay, skew, sixteen, long, auto, period, protocols, slow_site)
+}
 
 if __name__ == "__main__":
     command_line = parser(__doc__, PARTS)

@@ -25,7 +25,10 @@ parser.add_argument("--block", type=int, default=128, help="tokens in an example
 options = parser.parse_args()
 
 me = mpifgm.init()  # before TrainingArguments: it hides MPI's variables, so the Trainer stays on one process
-tokenizer, model = AutoTokenizer.from_pretrained(MODEL), AutoModelForCausalLM.from_pretrained(MODEL).to(me.device)
+tokenizer, model = (
+    AutoTokenizer.from_pretrained(MODEL),
+    AutoModelForCausalLM.from_pretrained(MODEL).to(me.device),
+)
 tokens = torch.tensor(tokenizer(options.text.read_text("utf-8"), verbose=False)["input_ids"])
 if len(tokens) < (HELD_OUT_BLOCKS + me.count) * options.block:
     parser.error(f"{options.text} has only {len(tokens)} tokens; use a longer text or a smaller --block")

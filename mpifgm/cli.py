@@ -141,7 +141,13 @@ def _parser() -> argparse.ArgumentParser:
     sweep = add("sweep", _sweep, "run a grid of configs; start it again to resume", statuses)
     for sub, value, example in ((run, "VALUE", "dms"), (sweep, "V1,V2", "fgm,dms")):
         sub.add_argument("config", metavar="CONFIG", help=f"a TOML file, or a preset: {presets}")
-        sub.add_argument("overrides", metavar=f"KEY={value}", nargs="*", default=[], help=f"such as protocol.name={example}")
+        sub.add_argument(
+            "overrides",
+            metavar=f"KEY={value}",
+            nargs="*",
+            default=[],
+            help=f"such as protocol.name={example}",
+        )
         sub.add_argument("--out", metavar="DIR", type=Path, help="the folder for logs, checkpoints and models")
         sub.add_argument("--simulate", action="store_true", help="run all ranks in one process, without MPI")
     run.add_argument("--sites", metavar="K", type=_positive, help="start mpirun with K + 1 ranks; not needed under one")
@@ -166,5 +172,7 @@ def _parser() -> argparse.ArgumentParser:
 
     predict = add("predict", _predict, "print a trained model's predictions as CSV, one row an example")
     predict.add_argument("folder", metavar="DIR", type=Path, help="a finished run")
-    predict.add_argument("data", metavar="DATA", type=Path, help="a table, an image, a folder of images, or an HDF5 file")
+    predict.add_argument(
+        "data", metavar="DATA", type=Path, help="a table, an image, a folder of images, or an HDF5 file"
+    )
     return parser

@@ -277,7 +277,9 @@ def _explain(error: ValidationError, prefix: tuple[str, ...], protocol: type[Pro
         nearest = difflib.get_close_matches(key.lower(), same_name or valid, 1, 0)[0]
         return f"{key} is not a config key. Did you mean {nearest}?"
     if first["type"] == "model_type":
-        return f"{key} is a table, not a value. Set one of its keys, such as {min(k for k in valid if k.startswith(key))}."
+        return (
+            f"{key} is a table, not a value. Set one of its keys, such as {min(k for k in valid if k.startswith(key))}."
+        )
     if key not in valid:  # a rule about several keys, which names them itself
         return first["msg"].removeprefix("Value error, ") + "."
     depth = key.count(".") + 1 - len(prefix)

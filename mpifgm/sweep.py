@@ -57,7 +57,7 @@ def plan(source: str, overrides: Sequence[str], site_counts: Sequence[int]) -> l
     known = {f"protocol.{key}" for name in protocols for key in configs.protocol_keys(name)}
 
     cells: dict[tuple[str, int], Cell] = {}
-    for *values, sites in itertools.product(*axes.values(), site_counts):
+    for values, sites in itertools.product(itertools.product(*axes.values()), site_counts):
         chosen = dict(zip(axes, values, strict=True))
         protocol = configs.parse_override(f"k={chosen.get('protocol.name', base)}")[1]
         own = {f"protocol.{key}" for key in PROTOCOLS[protocol.lower()].config.model_fields}
@@ -71,7 +71,11 @@ def plan(source: str, overrides: Sequence[str], site_counts: Sequence[int]) -> l
 
 def _name(chosen: dict[str, str], sites: int) -> str:
     """A cell's folder depends on that cell alone, so a grid can be widened later."""
-    parts = [f"{key.removeprefix('protocol.')}={value}" for key, value in sorted(chosen.items()) if key not in configs.PATH_KEYS]
+    parts = [
+        f"{key.removeprefix('protocol.')}={value}"
+        for key, value in sorted(chosen.items())
+        if key not in configs.PATH_KEYS
+    ]
     exact = hashlib.sha256(repr(sorted(chosen.items())).encode()).hexdigest()[:6]
     readable = re.sub(r"[^\w.=+-]+", "_", "_".join([f"sites={sites}", *parts]))
     return f"{readable[:_LONGEST_NAME]}_{exact}"
@@ -118,10 +122,21 @@ class _Sweep:
         folder, log = self.out / cell.name, self.out / f"{cell.name}.log"
         status = 0
         if not _has_finished(folder, cell):
-            command = [sys.executable, "-m", "mpifgm", "run", cell.source, *cell.overrides, "--out", str(folder)]
+            command = [
+                sys.executable,
+                "-m",
+                "mpifgm",
+                "run",
+                cell.source,
+                *cell.overrides,
+                "--out",
+                str(folder),
+            ]
             command += ["--sites", str(cell.sites), *["--simulate"] * self.simulate]
             with log.open("ab") as file:
-                process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True)
+                process = subprocess.Popen(
+                    command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
+                )
             self._running.add(process)
             status = process.wait()
             self._running.discard(process)
@@ -139,6 +154,9 @@ def _has_finished(folder: Path, cell: Cell) -> bool:
         return False
     try:
         with open_log(logs[max(logs)]) as file:
-            return last_row(file, "outcome").get("status") == "finished" and about(file)["config"] == cell.config.settled().table()
+            return (
+                last_row(file, "outcome").get("status") == "finished"
+                and about(file)["config"] == cell.config.settled().table()
+            )
     except Refusal:
         return False

@@ -31,7 +31,10 @@ def learn(model, optimizer, data, number):
 
 
 def keep(model, name, me):
-    save_file({key: value.clone() for key, value in model.state_dict().items()}, ROOT / f"{name}-{me.index}.safetensors")
+    save_file(
+        {key: value.clone() for key, value in model.state_dict().items()},
+        ROOT / f"{name}-{me.index}.safetensors",
+    )
 
 
 def uneven(me):
@@ -124,7 +127,9 @@ if WORLD.rank == 0:
 else:
     for scenario, arguments, expected in SCENARIOS:
         try:
-            status = mpifgm.coordinate(group) if group.rank == 0 else scenario(mpifgm.init(group, "cpu"), *arguments) or 0
+            status = (
+                mpifgm.coordinate(group) if group.rank == 0 else scenario(mpifgm.init(group, "cpu"), *arguments) or 0
+            )
         except SystemExit as exit_:
             status = exit_.code
         except KeyError:

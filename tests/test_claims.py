@@ -77,7 +77,10 @@ class Network:
 
     def walk(self, seed, steps=400):
         random = np.random.default_rng(seed)
-        pulls, rates = random.normal(0, 0.03, (len(self.sites), SIZE)), random.dirichlet([1] * len(self.sites))
+        pulls, rates = (
+            random.normal(0, 0.03, (len(self.sites), SIZE)),
+            random.dirichlet([1] * len(self.sites)),
+        )
         for index in random.choice(len(self.sites), steps, p=rates):
             self.move(index, pulls[index] + random.normal(0, 0.08, SIZE))
             yield np.array([walker.collected + walker.drift for walker in self.walkers])

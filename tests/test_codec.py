@@ -67,7 +67,13 @@ def test_small_models_are_not_compressed_unless_asked():
 
 
 def test_serial_round_trip_and_no_objects():
-    value = {"a": (1, None, "é"), (1, 2): {3, 4}, 5: np.arange(3, dtype="i1"), 6: noise((2, 3)).T, 7: "x" * 300}
+    value = {
+        "a": (1, None, "é"),
+        (1, 2): {3, 4},
+        5: np.arange(3, dtype="i1"),
+        6: noise((2, 3)).T,
+        7: "x" * 300,
+    }
     back = serial.loads(serial.dumps(value))
     assert all(np.array_equal(back[key], value[key]) for key in value) and back[6].flags.aligned
     with pytest.raises(TypeError):

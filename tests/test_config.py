@@ -14,7 +14,9 @@ from mpifgm.settings import flatten
 def test_f33_numbers_are_numbers(tmp_path):
     (tmp_path / "a.toml").write_text("[protocol]\nthreshold = 8e-4\n[stop]\nbatches = 1e3")
     assert configs.load(str(tmp_path / "a.toml")).protocol.threshold == 8e-4
-    config = configs.load("demo", ["protocol.threshold=8e-4", "optimizer.lr=.5", "stop.batches=1e3", "protocol.name=DMS"])
+    config = configs.load(
+        "demo", ["protocol.threshold=8e-4", "optimizer.lr=.5", "stop.batches=1e3", "protocol.name=DMS"]
+    )
     assert (config.protocol.threshold, config.optimizer.lr, config.stop.batches) == (8e-4, 0.5, 1000)
 
 
@@ -70,7 +72,10 @@ def test_f10_paths_follow_the_config_file_as_windows_saves_it(tmp_path):
     text = '\ufeff[data]\r\nname = "Table"\r\npath = "in/{site}.csv"\r\n[model]\r\nname = "net.py:build"\r\n'
     (tmp_path / "a.toml").write_text(text, newline="")
     config = configs.load(str(tmp_path / "a.toml"))
-    assert (config.data.path, config.model.name) == (f"{tmp_path}/in/{{site}}.csv", f"{tmp_path}/net.py:build")
+    assert (config.data.path, config.model.name) == (
+        f"{tmp_path}/in/{{site}}.csv",
+        f"{tmp_path}/net.py:build",
+    )
 
 
 def test_every_key_is_documented():

@@ -14,7 +14,8 @@ from mpifgm.runtime.shared_model import initial_module
 @pytest.mark.parametrize("graph", ["ring", "grid", "random"])
 def test_exact_consensus_on_full_batches_is_central_training(out, graph):
     words = (
-        f"protocol.name=consensus protocol.iterations=exact protocol.graph={graph} stop.batches=120 data.batch_size=5000 "
+        f"protocol.name=consensus protocol.iterations=exact protocol.graph={graph} stop.batches=120 "
+        "data.batch_size=5000 "
         "data.partition=dirichlet data.alpha=0.01 optimizer.name=sgd optimizer.lr=0.5 optimizer.schedule=constant"
     )
     sim = simulator(out, words, 6)
@@ -53,7 +54,10 @@ def test_linear_consensus_contracts_as_its_spectrum_predicts(name):
 @pytest.mark.parametrize("sites", [1, 2, 3, 7, 16, 32, 64])
 def test_every_graph_reaches_the_mean_in_float32_along_its_edges(sites):
     trees = [nx.random_labeled_tree(sites, seed=seed) for seed in range(3)]
-    drawn = [nx.convert_node_labels_to_integers(graph, 1) for graph in (*trees, nx.path_graph(sites), nx.star_graph(sites - 1))]
+    drawn = [
+        nx.convert_node_labels_to_integers(graph, 1)
+        for graph in (*trees, nx.path_graph(sites), nx.star_graph(sites - 1))
+    ]
     for graph in drawn + [graphs.generate(name, sites, 1) for name in ("ring", "grid", "complete", "random")]:
         values = start = np.random.default_rng(1).normal(size=(sites, 500)).astype("f4")
         allowed = nx.to_numpy_array(graph, sorted(graph)) + np.eye(sites)

@@ -43,7 +43,10 @@ def test_every_protocol_and_learner(out, name):
 
 
 def test_the_elm_matches_the_cpu(tmp_path):
-    on = [weights(simulate(tmp_path / device, f"model.name=elm timing=lockstep device={device}").path) for device in ("cpu", "cuda")]
+    on = [
+        weights(simulate(tmp_path / device, f"model.name=elm timing=lockstep device={device}").path)
+        for device in ("cpu", "cuda")
+    ]
     assert torch.allclose(on[0]["beta"], on[1]["beta"], atol=1e-2)
 
 

@@ -23,7 +23,9 @@ def write_mnist(folder):
     for name in embedded.MNIST_FILES:
         shape = (40, 28, 28) if "images" in name else (40,)
         values = np.random.default_rng(0).integers(10, size=shape, dtype="u1")
-        (folder / f"{name}.gz").write_bytes(gzip.compress(bytes([0, 0, 8, len(shape)]) + np.array(shape, ">u4").tobytes() + values.tobytes()))
+        (folder / f"{name}.gz").write_bytes(
+            gzip.compress(bytes([0, 0, 8, len(shape)]) + np.array(shape, ">u4").tobytes() + values.tobytes())
+        )
 
 
 @pytest.mark.parametrize("kind", ["iid", "by-label", "dirichlet"])
@@ -107,6 +109,10 @@ def test_f14_a_loaders_workers_are_spawned_not_forked():
 def test_iterables_of_examples_or_of_batches(form):
     data = toys.blobs(1, 24)
     loader = torch.utils.data.DataLoader(data, 8)
-    given = {"examples": ((x.numpy(), int(y)) for x, y in data), "loader": loader, "list of batches": list(loader)}[form]
+    given = {
+        "examples": ((x.numpy(), int(y)) for x, y in data),
+        "loader": loader,
+        "list of batches": list(loader),
+    }[form]
     x, y = next(UserData(lambda: given, DataConfig(batch_size=8), 1, 1, 0).batches)
     assert torch.equal(x, data[:8][0]) and torch.equal(y, data[:8][1])

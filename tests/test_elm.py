@@ -27,7 +27,10 @@ class Direct:
     def add(self, elm, x, y, kept=1.0):
         hidden = np.zeros((len(x), 40))
         hidden[:, : len(elm.b)] = elm.hidden(x).numpy()
-        self.gram, self.moment = kept * self.gram + hidden.T @ hidden, kept * self.moment + hidden.T @ np.eye(10)[y]
+        self.gram, self.moment = (
+            kept * self.gram + hidden.T @ hidden,
+            kept * self.moment + hidden.T @ np.eye(10)[y],
+        )
 
     def beta(self, elm):
         nodes, classes = elm.beta.shape
@@ -36,7 +39,10 @@ class Direct:
 
 @pytest.mark.parametrize("size", [16, 2000], ids=["small", "two-million"])
 def test_sequential_training_is_the_ridge_solution_through_every_growth(size):
-    config, random = ModelConfig(name="elm", hidden=20, merge="average", features="uniform"), np.random.default_rng(0)
+    config, random = (
+        ModelConfig(name="elm", hidden=20, merge="average", features="uniform"),
+        np.random.default_rng(0),
+    )
     elm, direct = ELM(config, (6,), 3, 0), Direct()
     learner = build_learner(elm, config, None)
     for features, classes, nodes in ((6, 3, 0), (9, 3, 0), (9, 5, 0), (9, 5, 7), (12, 6, 4)):
@@ -68,7 +74,9 @@ def test_exact_merging_is_one_machine(forget, size):
     assert np.allclose(solver.anchor[BETA], direct.beta(elm), atol=1e-3) and np.linalg.eigvalsh(solver.gram()).min() > 0
 
 
-@pytest.mark.parametrize("words", ["", "protocol.name=dms data.rates=skewed", "protocol.name=periodic data.drift=hybrid"])
+@pytest.mark.parametrize(
+    "words", ["", "protocol.name=dms data.rates=skewed", "protocol.name=periodic data.drift=hybrid"]
+)
 def test_a_whole_exact_run_is_one_machine_on_the_same_examples(out, words):
     sim = simulator(out, f"model.name=elm model.hidden=40 stop.batches=300 {words}", 4)
     assert sim.run() == 0
@@ -81,18 +89,31 @@ def test_a_whole_exact_run_is_one_machine_on_the_same_examples(out, words):
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize("words", ["protocol.threshold=0.02", "protocol.name=periodic protocol.period=2", "model.merge=average protocol.name=dms", "model.merge=average protocol.rebalance=safe sync.max_lag=2"])
+@pytest.mark.parametrize(
+    "words",
+    [
+        "protocol.threshold=0.02",
+        "protocol.name=periodic protocol.period=2",
+        "model.merge=average protocol.name=dms",
+        "model.merge=average protocol.rebalance=safe sync.max_lag=2",
+    ],
+)
 def test_sites_that_meet_new_widths_at_any_time_end_alike(out, words, seed):
     timing, sites, conditions = rough_conditions(seed + len(words))
     random = np.random.default_rng(seed)
     moments = random.integers(1, 4, sites) if seed % 2 else [2] * sites
-    changes = [[site, int(at), int(random.integers(4, 9)), int(random.integers(2, 6))] for site, at in enumerate(moments, 1)]
+    changes = [
+        [site, int(at), int(random.integers(4, 9)), int(random.integers(2, 6))] for site, at in enumerate(moments, 1)
+    ]
     length = f"stop.batches={135 * sites} model.grow_at=[[5,2],[{100 * sites},1]]"
     data = f"data.name={TOYS}:widening data.args.changes={str(changes).replace(' ', '')}"
     sim = simulator(out, f"model.name=elm {length} {data} {words} {timing} data.rates=uniform", sites, conditions)
     assert sim.run() == 0
     final = weights(out)
-    assert final["A"].shape == (max(c[2] for c in changes), 11) and final["beta"].shape == (11, max(c[3] for c in changes))
+    assert final["A"].shape == (max(c[2] for c in changes), 11) and final["beta"].shape == (
+        11,
+        max(c[3] for c in changes),
+    )
     assert all(torch.equal(site.replica.tensors.module.A, final["A"]) for site in sim.sites)
 
 
@@ -114,7 +135,10 @@ def test_held_out_accuracy_follows_the_concept(out, drift):
 
 
 def test_a_network_under_relabelling_is_scored_by_the_shared_model_too(out):
-    run = simulate(out, "model.hidden=32 stop.batches=900 data.drift=relabel data.drift_at=300 evaluation.shared_prequential=true")
+    run = simulate(
+        out,
+        "model.hidden=32 stop.batches=900 data.drift=relabel data.drift_at=300 evaluation.shared_prequential=true",
+    )
     summary, site = run.summary(), run.table("batches", 1)["accuracy"]
     assert summary["accuracy"] > 0.7 and 0.2 < summary["shared_prequential_accuracy"] < summary["prequential_accuracy"]
     assert site[95:100].mean() > 0.7 > 0.4 > site[100:102].mean()

@@ -18,7 +18,9 @@ def start(out, words, sites=2):
 
 
 def wait_for_a_checkpoint(out, attempt=0):
-    wait_until(lambda: any(int(path.name.split(".")[0]) > attempt * 10**6 for path in out.glob("checkpoints/*.rank-0.ckpt")))
+    wait_until(
+        lambda: any(int(path.name.split(".")[0]) > attempt * 10**6 for path in out.glob("checkpoints/*.rank-0.ckpt"))
+    )
 
 
 def test_f7_f8_f28_f29_signals_and_kills_lose_nothing(tmp_path):
@@ -42,7 +44,17 @@ def test_f7_f8_f28_f29_signals_and_kills_lose_nothing(tmp_path):
 
 
 def test_f5_a_stuck_site_is_named_and_ends_the_run_with_a_checkpoint(out):
-    done = cli("run", "demo", f"data.name={TOYS}:stream", "data.args.hang_at=130", "site_timeout=3", "--sites", 2, "--out", out)
+    done = cli(
+        "run",
+        "demo",
+        f"data.name={TOYS}:stream",
+        "data.args.hang_at=130",
+        "site_timeout=3",
+        "--sites",
+        2,
+        "--out",
+        out,
+    )
     assert done.returncode == 1 and "waiting for site 2" in done.stderr and "site 2 has been silent" in done.stderr
     assert list(out.glob("checkpoints/*.rank-0.ckpt")) and mpifgm.Run(out).summary()["status"] == "failed"
 

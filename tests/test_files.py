@@ -41,7 +41,9 @@ SAME = {
     "title": "Animals, 2024\n\n" + CLEAN,
     "padded title": "Animals,,,\n,,,\n" + CLEAN,
     "trailing delimiter": CLEAN.replace("\n", ",\n"),
-    "case and spaces": "\n".join([" SIZE , Colour,legs ,Kind", *LINES[1:60], *(line.upper() + " " for line in LINES[60:])]),
+    "case and spaces": "\n".join(
+        [" SIZE , Colour,legs ,Kind", *LINES[1:60], *(line.upper() + " " for line in LINES[60:])]
+    ),
     "another order": frame()[["legs", "colour", "size", "kind"]].to_csv(index=False),
     "NA": frame().to_csv(index=False, na_rep="NA"),
 }
@@ -52,6 +54,7 @@ REFUSED = {
     "line 9, column 'kind': the label is empty": "\n".join([*LINES[:8], "1.5,red,2,", *LINES[8:]]),
     "line 2: '1,234' could be a decimal": "a;b\n1,234;x\n2,345;y\n",
     "2 columns named 'size'": CLEAN.replace("legs", "Size"),
+    "column 4 has values but no name": CLEAN.replace("size,", "", 1),
     "has no rows": "\n\n",
     "a header but no rows": LINES[0],
     "over 1,000 categories": "id,y\n" + "".join(f"row{n},{n % 2}\n" for n in range(1200)),
@@ -137,11 +140,18 @@ def test_an_image_folder_as_it_really_is(tmp_path, out, capsys):
     for name, level in (("dark", 40), ("Light", 200)):
         (folder := tmp_path / "images" / name).mkdir(parents=True)
         for number, (mode, suffix) in enumerate(kinds * 3):
-            image = Image.new(mode, (9 + number, 30), level << 8) if mode == "I;16" else Image.new("L", (9 + number, 30), level).convert(mode)
+            image = (
+                Image.new(mode, (9 + number, 30), level << 8)
+                if mode == "I;16"
+                else Image.new("L", (9 + number, 30), level).convert(mode)
+            )
             image.save(folder / f"{number}.{suffix}")
         for stray in ("Thumbs.db", "._0.JPG", "notes.txt"):
             (folder / stray).write_text("stray")
-    words = f"data.name=images data.path={tmp_path}/images data.image_size=8 model.name=lenet model.hidden=32 optimizer.lr=3e-3"
+    words = (
+        f"data.name=images data.path={tmp_path}/images data.image_size=8 model.name=lenet model.hidden=32 "
+        "optimizer.lr=3e-3"
+    )
     assert simulate(out, words, 2).summary()["accuracy"] == 1
     rows = predicted(capsys, out, tmp_path / "images/dark")
     assert rows["prediction"].tolist() == ["dark"] * 18 and rows["file"][0].endswith("0.JPG")

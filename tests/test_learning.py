@@ -52,7 +52,9 @@ def test_f18_nan_is_never_inside_the_safe_zone():
 
 @pytest.mark.parametrize("protocol", ["fgm", "periodic", "consensus"])
 def test_f18_nan_stops_the_run_and_keeps_the_last_checkpoint(out, capsys, protocol):
-    words = f"data.name={TOYS}:stream data.args.poison_at=9 protocol.name={protocol} timing=lockstep checkpoint.every=1e-9"
+    words = (
+        f"data.name={TOYS}:stream data.args.poison_at=9 protocol.name={protocol} timing=lockstep checkpoint.every=1e-9"
+    )
     assert simulator(out, words).run() == 1
     assert "rank 2 failed at its batch 10: its loss is nan" in capsys.readouterr().err
     assert mpifgm.Run(out).summary()["status"] == "failed" and list(out.glob("checkpoints/*.rank-0.ckpt"))
@@ -60,7 +62,14 @@ def test_f18_nan_stops_the_run_and_keeps_the_last_checkpoint(out, capsys, protoc
 
 @pytest.mark.parametrize(
     "words",
-    ["", "sync.bits=4", "protocol.name=dms", "protocol.name=async", "protocol.name=consensus", "protocol.name=fda"]
+    [
+        "",
+        "sync.bits=4",
+        "protocol.name=dms",
+        "protocol.name=async",
+        "protocol.name=consensus",
+        "protocol.name=fda",
+    ]
     + [f"model.args.dtype={dtype}" for dtype in ("bfloat16", "float64")]
     + ["model.args.dtype=float16 optimizer.name=sgd optimizer.lr=0.1"],
 )
@@ -94,7 +103,9 @@ def test_f21_only_what_moved_is_sent_and_thawed_parameters_join_in():
 
 @pytest.mark.parametrize("loss", ["", f"model.loss={TOYS}:absolute_error"])
 def test_f24_loss_falls_on_a_convex_problem(out, loss):
-    words = f"data.name={TOYS}:line model.name={TOYS}:linear optimizer.name=SGD optimizer.lr=0.1 stop.batches=300 {loss}"
+    words = (
+        f"data.name={TOYS}:line model.name={TOYS}:linear optimizer.name=SGD optimizer.lr=0.1 stop.batches=300 {loss}"
+    )
     summary = simulate(out, words).summary()
     assert summary["accuracy"] is None and summary["loss"] < 0.02
     assert weights(out)["weight"][0].tolist() == pytest.approx([1, -2, 0.5], abs=0.03)
@@ -113,15 +124,22 @@ def test_the_schedule():
 def test_passive_aggressive_follows_its_rule():
     x, y = toys.blobs(1)[:30]
     module = learners.OneAgainstRest(6, 3)
-    learners.build_learner(module, ModelConfig(name="passive-aggressive", aggressiveness=0.1), None).train(x, y, 0, None, ())
+    learners.build_learner(module, ModelConfig(name="passive-aggressive", aggressiveness=0.1), None).train(
+        x, y, 0, None, ()
+    )
     expected = torch.zeros(3, 7)
     for example, label in zip(torch.cat([x, torch.ones(30, 1)], 1), y, strict=True):
         signs = 2.0 * (torch.arange(3) == label) - 1
-        expected += (((1 - signs * (expected @ example)) / example.square().sum()).clamp(0, 0.1) * signs)[:, None] * example
+        expected += (((1 - signs * (expected @ example)) / example.square().sum()).clamp(0, 0.1) * signs)[
+            :, None
+        ] * example
     assert torch.allclose(torch.cat([module.weight, module.bias[:, None]], 1), expected, atol=1e-5)
 
 
-@pytest.mark.parametrize(("words", "reason"), [("stop.accuracy=0.6 evaluation.every=30", "accuracy"), ("stop.seconds=0.2", "seconds")])
+@pytest.mark.parametrize(
+    ("words", "reason"),
+    [("stop.accuracy=0.6 evaluation.every=30", "accuracy"), ("stop.seconds=0.2", "seconds")],
+)
 @pytest.mark.parametrize("mode", ["", "timing=serial", "protocol.name=consensus"])
 def test_f6_a_run_stops_early_and_says_why(out, words, reason, mode):
     summary = simulate(out, f"stop.batches=5000 {words} {mode}").summary()
@@ -136,7 +154,10 @@ def test_the_warm_up_is_broadcast_and_a_seeded_start_is_not(tmp_path):
 
 def test_a_users_safe_function(out):
     words = f"protocol.safe_function={TOYS}:box protocol.rebalance=safe protocol.threshold="
-    assert simulate(out / "a", f"{words}0.02").summary()["rounds"] > 2 * simulate(out / "b", f"{words}0.2").summary()["rounds"]
+    assert (
+        simulate(out / "a", f"{words}0.02").summary()["rounds"]
+        > 2 * simulate(out / "b", f"{words}0.2").summary()["rounds"]
+    )
 
 
 @pytest.mark.parametrize("protocol", ["fgm", "dms", "fda"])
@@ -149,7 +170,14 @@ def test_auto_finds_a_like_number_of_rounds_at_any_learning_rate_and_schedule(tm
 
 @pytest.mark.parametrize(
     "words",
-    ["", "timing=lockstep", "protocol.name=periodic", "protocol.name=gm data.rates=skewed", "protocol.name=fda", "model.name=elm model.hidden=64"]
+    [
+        "",
+        "timing=lockstep",
+        "protocol.name=periodic",
+        "protocol.name=gm data.rates=skewed",
+        "protocol.name=fda",
+        "model.name=elm model.hidden=64",
+    ]
     + ["protocol.rebalance=safe sync.bits=32"],
 )
 def test_a_budget_is_mostly_used_and_never_exceeded(out, words):
@@ -167,12 +195,19 @@ def test_the_smallest_budget_buys_the_final_synchronisation(tmp_path, capsys):
 
 @pytest.mark.parametrize("lag", [0, 5])
 def test_a_site_trains_at_most_max_lag_batches_through_a_synchronisation(out, lag):
-    run = simulate(out, f"protocol.name=periodic protocol.period=10 sync.max_lag={lag} timing=lockstep network.delay=20")
+    run = simulate(
+        out, f"protocol.name=periodic protocol.period=10 sync.max_lag={lag} timing=lockstep network.delay=20"
+    )
     assert (run.table("batches", 1)["round"] == 0).sum() == 10 + lag
 
 
 def test_async_is_not_slowed_by_a_slow_site(out):
-    sim = simulator(out, "protocol.name=async protocol.period=4 stop.batches=600 model.hidden=32", 3, Conditions(lambda s: 10 if s == 3 else 1))
+    sim = simulator(
+        out,
+        "protocol.name=async protocol.period=4 stop.batches=600 model.hidden=32",
+        3,
+        Conditions(lambda s: 10 if s == 3 else 1),
+    )
     finished, add = {}, sim._wake
     sim._wake = lambda rank, when: (finished.update({rank: when} if when > sim.now else {}), add(rank, when))
     assert sim.run() == 0 and finished == {1: 200, 2: 200, 3: 2000}

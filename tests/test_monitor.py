@@ -21,7 +21,9 @@ def test_a_summary_that_returns_to_zero_and_idle_sites():
     for amount in [1] * 50 + [-1] * 50 + [1] * 5:
         monitor.update(0, 1, amount)
         total[1] += amount / 4
-        assert 0.9 * (monitor.estimate @ monitor.estimate) <= total @ total <= 1.1 * (monitor.estimate @ monitor.estimate)
+        assert (
+            0.9 * (monitor.estimate @ monitor.estimate) <= total @ total <= 1.1 * (monitor.estimate @ monitor.estimate)
+        )
 
 
 def test_the_example_under_mpirun_ends_with_the_exact_moment():

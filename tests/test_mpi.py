@@ -15,7 +15,11 @@ from mpifgm.runtime.launch import mpirun_command
 from mpifgm.transport.memory import instant_network
 
 SITES = 3
-REPEATABLE = {f"{name}-{timing}": f"{words} timing={timing} stop.batches=60" for name, words in PROTOCOLS.items() for timing in ("lockstep", "serial")}
+REPEATABLE = {
+    f"{name}-{timing}": f"{words} timing={timing} stop.batches=60"
+    for name, words in PROTOCOLS.items()
+    for timing in ("lockstep", "serial")
+}
 REPEATABLE["delayed"] = "timing=lockstep network.delay=4 data.rates=skewed data.warmup=50"
 FREE = {f"{name}-free": f"{words} checkpoint.every=0.05" for name, words in PROTOCOLS.items()}
 BALLAST = f"model.name={TOYS}:ballast model.args.values={1 << 24} optimizer.name=sgd sync.bits=32 sync.low_rank=0"
@@ -28,7 +32,8 @@ LARGE = {
 }
 STREAM = f"data.name={TOYS}:stream"
 OTHERS = {
-    "growing": f"model.name=elm stop.batches=600 data.name={TOYS}:widening data.args.changes=[[1,3,6,2],[2,3,5,4],[3,40,9,3]]",
+    "growing": f"model.name=elm stop.batches=600 data.name={TOYS}:widening "
+    "data.args.changes=[[1,3,6,2],[2,3,5,4],[3,40,9,3]]",
     "slow": f"{STREAM} data.args.pause=0.05 data.args.slow_site=2 stop.batches=480 site_timeout=3 protocol.name=async",
 }
 
@@ -46,14 +51,26 @@ def launched(tmp_path_factory):
         "OMPI_MCA_pml_monitoring_enable_output": "3",
         "OMPI_MCA_pml_monitoring_filename": f"{root}/counted",
     }
-    done = mpirun(SITES + 1, sys.executable, "-m", "mpi4py", TESTS / "many_runs.py", root / "jobs.json", environment=counting, timeout=500)
+    done = mpirun(
+        SITES + 1,
+        sys.executable,
+        "-m",
+        "mpi4py",
+        TESTS / "many_runs.py",
+        root / "jobs.json",
+        environment=counting,
+        timeout=500,
+    )
     assert done.returncode == 0 and "MPI_ABORT" not in done.stderr, done.stderr[-3000:]
     return root
 
 
 @pytest.mark.parametrize("name", REPEATABLE)
 def test_mpi_with_a_folder_for_each_rank_equals_the_simulator_bit_for_bit(launched, out, name):
-    simulated, real = simulate(out, REPEATABLE[name], SITES).summary(), mpifgm.Run(launched / name / "0").summary()
+    simulated, real = (
+        simulate(out, REPEATABLE[name], SITES).summary(),
+        mpifgm.Run(launched / name / "0").summary(),
+    )
     assert same_model(out, launched / name / "0")
     for field in ("rounds", "subrounds", "bytes_up", "bytes_down", "bytes_peer", "bytes_control", "accuracy"):
         assert simulated[field] == real[field]
@@ -65,7 +82,9 @@ def test_f4_f31_free_runs_finish_with_every_message_drained_and_counted(launched
         os.link(log, launched / name / "0" / log.name)
     run = mpifgm.Run(launched / name / "0")
     messages, summary = run.table("messages"), run.summary()
-    assert set(run.table("outcome")["status"]) == {"finished"} and summary["batches"] == len(run.table("batches")) == 120
+    assert (
+        set(run.table("outcome")["status"]) == {"finished"} and summary["batches"] == len(run.table("batches")) == 120
+    )
     assert messages.query("sent")["bytes"].sum() == messages.query("not sent")["bytes"].sum() == summary["bytes_total"]
     last = run.table("batches", 1).iloc[-1]
     assert last["compute_seconds"] > 0 and last["transfer_seconds"] > 0
@@ -109,7 +128,17 @@ def test_the_transport_contract_in_memory():
 
 
 def test_the_transport_contract_under_mpi():
-    pytest_command = [sys.executable, "-m", "mpi4py", "-m", "pytest", "--only-mpi", "-x", "-p", "no:cacheprovider"]
+    pytest_command = [
+        sys.executable,
+        "-m",
+        "mpi4py",
+        "-m",
+        "pytest",
+        "--only-mpi",
+        "-x",
+        "-p",
+        "no:cacheprovider",
+    ]
     done = mpirun(3, *pytest_command, TESTS / "mpi")
     assert done.returncode == 0 and done.stdout.count(" passed") == 3, done.stdout[-3000:]
 
@@ -139,7 +168,16 @@ def test_bad_data_under_mpirun_is_one_message_and_status_2(out):
 @pytest.mark.parametrize(("batch", "where"), [(0, "in set-up"), (140, "at its batch 141")])
 def test_f2_one_rank_raises_and_all_end(out, batch, where):
     command, environment = mpirun_command(3)
-    command += [*PROGRAM, "run", "demo", STREAM, f"data.args.fail_at={batch}", "stop.batches=100000", "--out", out]
+    command += [
+        *PROGRAM,
+        "run",
+        "demo",
+        STREAM,
+        f"data.args.fail_at={batch}",
+        "stop.batches=100000",
+        "--out",
+        out,
+    ]
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         assert any(f"rank 2 failed {where}: ValueError: the sensor is unplugged" in line for line in process.stderr)
         said = time.monotonic()

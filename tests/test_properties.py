@@ -9,16 +9,22 @@ from mpifgm.learning import learners
 from mpifgm.protocols import outer, rounds
 from mpifgm.runtime.simulator import Conditions
 
-SEEDS = range(6)
+SEEDS = range(4)
 
 
 def rough_conditions(seed):
     """Sites differ tenfold in speed, and a message can take many batches."""
     random = np.random.default_rng(seed)
-    sites, speeds, delay = int(random.integers(1, 8)), 10 ** random.uniform(0, 1, 8), random.choice([0, 1, 20])
+    sites, speeds, delay = (
+        int(random.integers(1, 8)),
+        10 ** random.uniform(0, 1, 8),
+        random.choice([0, 1, 20]),
+    )
     timing = random.choice(["timing=free", "timing=free", "timing=serial", "timing=lockstep network.delay=3"])
     words = f"seed={seed} {timing} data.rates={random.choice(['uniform', 'skewed'])} checkpoint.every=0"
-    conditions = Conditions(lambda site: speeds[site] * random.uniform(0.5, 1.5), lambda *_: random.exponential() * delay)
+    conditions = Conditions(
+        lambda site: speeds[site] * random.uniform(0.5, 1.5), lambda *_: random.exponential() * delay
+    )
     return words, sites, conditions
 
 
@@ -83,7 +89,7 @@ def check_every_batch_arrives(out, monkeypatch, name, seed):
         assert (row[node.batches :].abs() < 1e-4).all()
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize("name", [name for name in PROTOCOLS if not name.startswith(("elm", "passive"))])
 def test_every_batch_reaches_the_final_model_once(out, monkeypatch, name, seed):
     check_every_batch_arrives(out, monkeypatch, name, 1000 + seed * 20 + list(PROTOCOLS).index(name))

@@ -18,13 +18,20 @@ HOSTILE = "=<script>$x^{$"
 @pytest.fixture(scope="module")
 def grid(tmp_path_factory):
     root = tmp_path_factory.mktemp("grid")
-    for number, (words, sites) in enumerate([("", 2), ("seed=1", 2), ("protocol.threshold=0.1", 3), ("protocol.name=dms protocol.threshold=1", 4)]):
+    for number, (words, sites) in enumerate(
+        [("", 2), ("seed=1", 2), ("protocol.threshold=0.1", 3), ("protocol.name=dms protocol.threshold=1", 4)]
+    ):
         simulate(root / f"{HOSTILE}{number}", f"{words} data.args.note={HOSTILE}{number // 2}", sites)
     return root
 
 
 def test_a_key_applies_to_the_protocols_that_have_it_and_equal_cells_merge():
-    words = ["protocol.name=fgm,periodic", "protocol.threshold=1,1.0,2", "protocol.period=3", "data.rates=[1,2],uniform"]
+    words = [
+        "protocol.name=fgm,periodic",
+        "protocol.threshold=1,1.0,2",
+        "protocol.period=3",
+        "data.rates=[1,2],uniform",
+    ]
     cells = sweep.plan("demo", words, [2])
     assert [cell.config.protocol.name for cell in cells] == ["fgm"] * 4 + ["periodic"] * 2
     assert len({cell.name for cell in cells}) == 6 and sweep.split_values('"a,b", c') == ['"a,b"', "c"]
@@ -33,7 +40,17 @@ def test_a_key_applies_to_the_protocols_that_have_it_and_equal_cells_merge():
 
 
 def test_a_sweep_outlives_a_failed_cell_and_resumes(out, capsys):
-    command = ["sweep", "demo", *SMALL.split(), "optimizer.name=nonesuch,sgd", "--simulate", "--out", str(out), "--jobs", "2"]
+    command = [
+        "sweep",
+        "demo",
+        *SMALL.split(),
+        "optimizer.name=nonesuch,sgd",
+        "--simulate",
+        "--out",
+        str(out),
+        "--jobs",
+        "2",
+    ]
     assert cli.main(command) == 1 and "failed, see" in capsys.readouterr().err
     (run,) = mpifgm.read_runs([out])
     log = run.path.with_name(f"{run.path.name}.log").read_text()

@@ -26,7 +26,9 @@ def submit(folder, options, script, words, **variables):
     """F10: from a folder that holds neither the script nor the package."""
     environment = os.environ | variables | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     command = ["sbatch", "--parsable", "--cpus-per-task=1", *options.split(), script, *words.split()]
-    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=True).stdout.strip()
+    return subprocess.run(
+        command, cwd=folder, env=environment, capture_output=True, text=True, check=True
+    ).stdout.strip()
 
 
 def wait_for(job):
@@ -36,7 +38,13 @@ def wait_for(job):
 @pytest.mark.parametrize("launcher", ["mpirun", "srun"])
 def test_a_signalled_job_requeues_itself_and_loses_no_batch(tmp_path, launcher):
     words = "timing=lockstep checkpoint.every=0.3 stop.batches=1500"
-    job = submit(tmp_path, "--ntasks=3", ROOT / "slurm/cpu.sbatch", f"demo --out run {SMALL} {words}", LAUNCHER=launcher)
+    job = submit(
+        tmp_path,
+        "--ntasks=3",
+        ROOT / "slurm/cpu.sbatch",
+        f"demo --out run {SMALL} {words}",
+        LAUNCHER=launcher,
+    )
     wait_until(lambda: list(tmp_path.glob("run/checkpoints/*.rank-0.ckpt")))
     subprocess.run(["scancel", "--batch", "--signal=USR1", job], check=True)
     wait_for(job)
@@ -55,5 +63,12 @@ def test_the_gpu_scripts_placement_on_cpus(tmp_path):
 
 
 def test_a_sweep_as_a_job_array(tmp_path):
-    wait_for(submit(tmp_path, "--array=0-1", ROOT / "slurm/sweep.sbatch", f"demo seed=0,1 --simulate --out grid {SMALL}"))
+    wait_for(
+        submit(
+            tmp_path,
+            "--array=0-1",
+            ROOT / "slurm/sweep.sbatch",
+            f"demo seed=0,1 --simulate --out grid {SMALL}",
+        )
+    )
     assert [run.summary()["status"] for run in mpifgm.read_runs([tmp_path / "grid"])] == ["finished"] * 2

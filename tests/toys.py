@@ -11,7 +11,9 @@ from torch import nn
 def blobs(site, count=200, features=6):
     random = torch.Generator().manual_seed(site)
     y = torch.randint(3, (count,), generator=random)
-    return torch.utils.data.TensorDataset(torch.randn(count, features, generator=random) + 3 * torch.eye(features)[y], y)
+    return torch.utils.data.TensorDataset(
+        torch.randn(count, features, generator=random) + 3 * torch.eye(features)[y], y
+    )
 
 
 def stream(site, lengths=None, pause=0.0, slow_site=None, fail_at=None, poison_at=None, hang_at=None):

@@ -33,7 +33,9 @@ class Cells:
         self.decimal, self.has_header, self._delimiter, self._first_line = ".", True, ",", 0
         self.names = self._parquet_names() if self.is_parquet else self._text_names()
         if len(self.names) > MAX_COLUMNS:
-            raise Refusal(f"{path} has {len(self.names):,} columns; the limit is {MAX_COLUMNS:,}. Use data.name = \"hdf5\".")
+            raise Refusal(
+                f'{path} has {len(self.names):,} columns; the limit is {MAX_COLUMNS:,}. Use data.name = "hdf5".'
+            )
         for name, count in Counter(key_of(name) for name in self.names if name).items():
             if count > 1:
                 raise Refusal(f"{path} has {count} columns named {name!r}. Rename all but one.")
@@ -44,7 +46,9 @@ class Cells:
         if self.is_parquet:
             start = 1
             for batch in parquet.ParquetFile(self.path).iter_batches(size):
-                columns = [["" if v is None else str(v).strip() for v in column.to_pylist()] for column in batch.columns]
+                columns = [
+                    ["" if v is None else str(v).strip() for v in column.to_pylist()] for column in batch.columns
+                ]
                 yield pd.DataFrame(dict(enumerate(columns)), range(start, start + len(batch)), dtype=object)
                 start += len(batch)
             return
@@ -89,17 +93,20 @@ class Cells:
         self.has_header = self._is_header(first, rows[1:]) if self._config.header is None else self._config.header
         self._first_line = rows[0][0] + self.has_header
         self.decimal = self._config.decimal or self._decimal_mark(rows[self.has_header :])
-        if self.has_header:
-            return [" ".join(name.split()) for name in first]
-        while width > 1 and not any(any(cells[width - 1 : width]) for _, cells in rows):
-            width -= 1
-        return [f"column {number}" for number in range(1, width + 1)]
+        used = {position for _, cells in rows for position, cell in enumerate(cells) if cell}
+        if not self.has_header:
+            return [f"column {position + 1}" for position in range(min(width, max(used) + 1))]
+        if unnamed := [position for position, name in enumerate(first) if position and not name and position in used]:
+            raise Refusal(f"{self.path}, line {rows[0][0]}: column {unnamed[0] + 1} has values but no name. Name it.")
+        return [" ".join(name.split()) for name in first]
 
     def _rows(self, delimiter: str, strict: bool = True) -> Iterator[Row]:
         line = 1
         try:
             with self.path.open(encoding="utf-8-sig", newline="") as file:
-                reader = csv.reader((text.rstrip(" \r\n") + "\n" for text in file), delimiter=delimiter, skipinitialspace=True)
+                reader = csv.reader(
+                    (text.rstrip(" \r\n") + "\n" for text in file), delimiter=delimiter, skipinitialspace=True
+                )
                 for cells in reader:
                     if any(cells := [cell.strip() for cell in cells]):
                         if strict and any(cell.count("\n") > 2 and delimiter in cell for cell in cells):
@@ -116,7 +123,9 @@ class Cells:
         width = len(self.names)
         named = max(position for position, name in enumerate(self.names, 1) if name)
         if len(cells) < named or any(cells[width:]):
-            raise Refusal(f"{self.path}, line {line}: {len(cells)} cells, where the table has {named}. Correct or remove it.")
+            raise Refusal(
+                f"{self.path}, line {line}: {len(cells)} cells, where the table has {named}. Correct or remove it."
+            )
         return line, (cells + [""] * (width - named))[:width]
 
     def _is_header(self, first: list[str], rest: list[Row]) -> bool:
@@ -127,7 +136,9 @@ class Cells:
             return True  # pandas' default names
         columns = list(zip(*(cells for _, cells in rest if len(cells) >= len(first)), strict=False))
         below = list(zip(first, columns, strict=False))
-        tops = [top for top, cells in below if 2 * sum(map(_is_number, cells)) > len(cells) and top.lower() not in MISSING]
+        tops = [
+            top for top, cells in below if 2 * sum(map(_is_number, cells)) > len(cells) and top.lower() not in MISSING
+        ]
         if tops:
             return not all(map(_is_number, tops))
         return not any(top and key_of(top) in map(key_of, cells) for top, cells in below)
@@ -158,5 +169,5 @@ def _usual_width(rows: list[Row]) -> tuple[int, float]:
 
 def _is_title(cells: list[str], width: int) -> bool:
     filled = [cell for cell in cells if cell]
-    sparse = width > 1 and (len(filled) == 1 or 2 * len(filled) < width)
+    sparse = width > 1 and (len(filled) == 1 or 2 * len(filled) < width or 2 * len(cells) == width)
     return sparse and not _is_number(filled[0]) and not (len(cells) == width and any(map(_is_number, filled)))

@@ -33,6 +33,7 @@ class Embedded(Reader):
         return Arrays(self.x[rows], indices[self.labels[rows]])
 
 
+@functools.cache  # simulated sites share one reading
 def digits() -> Embedded:
     from sklearn.datasets import load_digits
 
@@ -40,6 +41,7 @@ def digits() -> Embedded:
     return Embedded((data.images[:, None] / 16).astype(np.float32), data.target, list("0123456789"))
 
 
+@functools.cache
 def breast_cancer() -> Embedded:
     from sklearn.datasets import load_breast_cancer
 

@@ -20,14 +20,19 @@ class Hdf5File(Reader):
         with _dataset(path, "x") as x, _dataset(path, label) as y:
             if len(x) != len(y):
                 raise Refusal(f"{path} has {len(x)} rows in x but {len(y)} in {label}. Give each example one label.")
-            self.shape, self.y = _example_shape(x), np.asarray(y.asstr()[:] if h5py.check_string_dtype(y.dtype) else y[:])
+            self.shape, self.y = (
+                _example_shape(x),
+                np.asarray(y.asstr()[:] if h5py.check_string_dtype(y.dtype) else y[:]),
+            )
         self.y = self.y.reshape(len(self.y), -1)
         floats = self.y.dtype.kind == "f"
         if floats and not np.isfinite(self.y).all():
             raise Refusal(f"{path}: {label} holds NaN or infinity. Correct or remove those examples.")
         self.regression = config.task == "regression" or (config.task == "auto" and floats and bool((self.y % 1).any()))
         if not self.regression and self.y.shape[1] > 1:
-            raise Refusal(f'{path}: {label} has several columns. Store one class an example, or set data.task = "regression".')
+            raise Refusal(
+                f'{path}: {label} has several columns. Store one class an example, or set data.task = "regression".'
+            )
         values, self.labels = np.unique(self.y[:, 0], return_inverse=True)
         if not self.regression:
             check_class_count(len(values))
@@ -52,7 +57,10 @@ def _dataset(path: Path, name: str) -> Iterator[h5py.Dataset]:
     try:
         with h5py.File(path, "r", locking=False) as file:
             if not isinstance(file.get(name), h5py.Dataset) or not file[name].shape:
-                raise Refusal(f"{path} has no data set {name!r}, only {list(file)}. Name the inputs x, and the labels y or data.label.")
+                raise Refusal(
+                    f"{path} has no data set {name!r}, only {list(file)}. "
+                    "Name the inputs x, and the labels y or data.label."
+                )
             yield file[name]
     except OSError as error:
         raise Refusal(f"{path} is not a readable HDF5 file ({error}). Write it again.") from error
@@ -66,7 +74,9 @@ def _example_shape(x: h5py.Dataset) -> tuple[int, ...]:
 def _read(path: Path, rows: np.ndarray | None, schema: Schema) -> np.ndarray:
     with _dataset(path, "x") as x:
         if list(_example_shape(x)) != schema.shape or x.dtype.kind not in "biuf":
-            raise Refusal(f"{path}: x holds {x.dtype} of shape {x.shape[1:]}. It needs numbers of shape {tuple(schema.shape)}.")
+            raise Refusal(
+                f"{path}: x holds {x.dtype} of shape {x.shape[1:]}. It needs numbers of shape {tuple(schema.shape)}."
+            )
         rows = np.arange(len(x)) if rows is None else rows
         values = np.empty((len(rows), *x.shape[1:]), np.uint8 if x.dtype == np.uint8 else np.float32)
         slab = max(1, _SLAB_BYTES * len(x) // max(1, x.nbytes))

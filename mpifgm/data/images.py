@@ -11,7 +11,10 @@ from mpifgm.data.config import DataConfig
 from mpifgm.errors import Refusal
 
 # The last few need a plug-in; listing them gets them reported instead of passed over.
-_SUFFIXES = ".jpg .jpeg .jfif .png .bmp .gif .tif .tiff .webp .ppm .pgm .pbm .avif .heic .heif".split()
+_SUFFIXES = (
+    ".jpg", ".jpeg", ".jfif", ".png", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm", ".pbm",
+    ".avif", ".heic", ".heif",
+)  # fmt: skip
 
 
 class ImageFolder(Reader):
@@ -41,7 +44,9 @@ def find_images(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
     entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith((".", "__MACOSX")))
-    return [file for entry in entries if entry.is_dir() or entry.suffix.lower() in _SUFFIXES for file in find_images(entry)]
+    return [
+        file for entry in entries if entry.is_dir() or entry.suffix.lower() in _SUFFIXES for file in find_images(entry)
+    ]
 
 
 def _pixels(files: Sequence[Path], size: int) -> np.ndarray:

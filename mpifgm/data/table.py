@@ -11,7 +11,15 @@ import pandas as pd
 import torch
 
 from mpifgm.data.base import (
-    Batch, Column, Reader, Schema, Summary, check_class_count, class_indices, class_names, key_of,
+    Batch,
+    Column,
+    Reader,
+    Schema,
+    Summary,
+    check_class_count,
+    class_indices,
+    class_names,
+    key_of,
 )
 from mpifgm.data.cells import MISSING, NUMBER_LIKE, Cells
 from mpifgm.data.config import DataConfig
@@ -102,7 +110,9 @@ class Table(Reader):
         cells = Cells(path, config.model_copy(update={"header": schema.header, "label": schema.label}))
         if not schema.header and len(cells.names) == len(schema.columns):  # the label's column is absent
             cells.names = [column.name for column in schema.columns]
-        values = np.concatenate([np.empty((0, len(schema.columns))), *(_encode(cells, c, schema) for c in cells.chunks())])
+        values = np.concatenate(
+            [np.empty((0, len(schema.columns))), *(_encode(cells, c, schema) for c in cells.chunks())]
+        )
         return TableRows(values, np.zeros(len(values)), schema)
 
     def summarize(self, rows: np.ndarray) -> Summary:
@@ -117,7 +127,10 @@ class Table(Reader):
         regression = self._is_regression()
         return {
             **{"path": str(self.cells.path), "header": self.cells.has_header, "columns": columns},
-            **{"label": self.cells.names[self._label], "classes": None if regression else list(self._classes.values())},
+            **{
+                "label": self.cells.names[self._label],
+                "classes": None if regression else list(self._classes.values()),
+            },
             "target": tuple(vars(moments[self._label]).values()) if self._label in moments else None,
         }
 
@@ -131,14 +144,19 @@ class Table(Reader):
         columns = [_agree_column(name, [part[key_of(name)] for part in keyed], parts) for name in names]
         width = sum(1 if column.categories is None else len(column.categories) for column in columns)
         if width > MAX_INPUTS:
-            raise Refusal(f"{first['path']} makes {width:,} inputs; the limit is {MAX_INPUTS:,}. Add columns to data.ignore.")
+            raise Refusal(
+                f"{first['path']} makes {width:,} inputs; the limit is {MAX_INPUTS:,}. Add columns to data.ignore."
+            )
         schema = Schema(shape=[width], columns=columns, label=first["label"], header=first["header"])
         if any(part["classes"] is None for part in parts):
             target = _agree_column(first["label"], [part["target"] or set() for part in parts], parts)
             return schema.model_copy(update={"target_mean": target.mean, "target_scale": target.scale})
         classes = class_names(name for part in parts for name in part["classes"])
         if len(classes) < 2:
-            raise Refusal(f"{first['path']}: column {first['label']!r} holds a single class. Name the label's column in data.label.")
+            raise Refusal(
+                f"{first['path']}: column {first['label']!r} holds a single class. "
+                "Name the label's column in data.label."
+            )
         return schema.model_copy(update={"classes": classes})
 
     def load(self, rows: np.ndarray, schema: Schema) -> TableRows:
@@ -181,7 +199,10 @@ class Table(Reader):
                 self._check_column(position)
         labels = chunk[self._label]
         if (empty := labels == "").any():
-            raise Refusal(f"{self.cells.place(empty.idxmax(), self._label)}: the label is empty. Fill it in, or remove the row.")
+            raise Refusal(
+                f"{self.cells.place(labels.index[empty][0], self._label)}: the label is empty. "
+                "Fill it in, or remove the row."
+            )
         texts = self._label_texts(labels)
         for text in dict.fromkeys(texts):
             if len(self._classes) <= 10 * MAX_CATEGORIES:
@@ -272,7 +293,9 @@ def _check_same_columns(first: Summary, other: Summary) -> None:
     if ours != theirs:
         name = min(ours ^ theirs)
         has, lacks = (first, other) if name in ours else (other, first)
-        raise Refusal(f"{has['path']} has a column {name!r} that {lacks['path']} lacks. Give every site the same columns.")
+        raise Refusal(
+            f"{has['path']} has a column {name!r} that {lacks['path']} lacks. Give every site the same columns."
+        )
     if key_of(first["label"]) != key_of(other["label"]):
         raise Refusal(
             f"The last column is {first['label']!r} in {first['path']} but {other['label']!r} in {other['path']}. "
@@ -291,7 +314,13 @@ def _agree_column(name: str, found: list[set[str] | tuple[int, float, float]], p
     if not worded:
         return Column(name=name, mean=moments.mean, scale=moments.scale)
     if moments.count:
-        raise Refusal(f"Column {name!r} holds text in {worded[0]} but numbers at another site. Correct it, or list it in data.categorical.")
+        raise Refusal(
+            f"Column {name!r} holds text in {worded[0]} but numbers at another site. "
+            "Correct it, or list it in data.categorical."
+        )
     if len(categories) > MAX_CATEGORIES:
-        raise Refusal(f"Column {name!r} has over {MAX_CATEGORIES:,} categories in all, which is the limit. List it in data.ignore.")
+        raise Refusal(
+            f"Column {name!r} has over {MAX_CATEGORIES:,} categories in all, which is the limit. "
+            "List it in data.ignore."
+        )
     return Column(name=name, categories=sorted(categories))

@@ -63,7 +63,11 @@ class SumReplica:
         self.moment -= moment
         examples, self.examples = self.examples, 0
         triangle = to_host(gram)[np.tril_indices(len(gram))]
-        return {GRAM: codec.raw(triangle), MOMENT: codec.raw(to_host(moment)), EXAMPLES: codec.raw(np.array(examples))}
+        return {
+            GRAM: codec.raw(triangle),
+            MOMENT: codec.raw(to_host(moment)),
+            EXAMPLES: codec.raw(np.array(examples)),
+        }
 
     def apply(self, step: Packed) -> None:
         self.adopt({index: codec.decode(piece) for index, piece in step.items()})

@@ -21,7 +21,10 @@ from mpifgm.learning.scoring import Score, evaluate, fit_input, loss_for, score
 class OneAgainstRest(nn.Module):
     def __init__(self, inputs: int, classes: int) -> None:
         super().__init__()
-        self.weight, self.bias = nn.Parameter(torch.zeros(classes, inputs)), nn.Parameter(torch.zeros(classes))
+        self.weight, self.bias = (
+            nn.Parameter(torch.zeros(classes, inputs)),
+            nn.Parameter(torch.zeros(classes)),
+        )
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return functional.linear(x.flatten(1), self.weight, self.bias)
@@ -113,7 +116,7 @@ class ElmLearner(Learner):
             self.replica.add(hidden, y)
         else:
             elm.K.addmm_(hidden.T, hidden)
-            elm.beta += torch.linalg.solve(elm.K, hidden.T @ error)
+            elm.beta.add_(torch.linalg.solve(elm.K, hidden.T @ error))
         return score(output, y, error.square().sum() / len(y))
 
 

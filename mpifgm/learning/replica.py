@@ -52,7 +52,7 @@ class TensorReplica:
 
     def drift_norm2(self) -> float:
         lengths = [
-            torch.dist(*(part if part.element_size() >= 4 else part.float() for part in pair)).to(self.device)
+            _distance(*pair).to(self.device)
             for index in self._monitored()
             for pair in zip(_slices(self._weights(index)), _slices(self.reference[index]), strict=True)
         ]
@@ -93,8 +93,10 @@ class TensorReplica:
         return packed
 
     def peek(self) -> Packed:
-        return {index: codec.raw(to_host(drift if drift.dtype != torch.float64 else drift.float()))
-                for index, drift in self._moved()}
+        return {
+            index: codec.raw(to_host(drift if drift.dtype != torch.float64 else drift.float()))
+            for index, drift in self._moved()
+        }
 
     def apply(self, step: Packed) -> None:
         for index in sorted(step.keys() | self.anchor.keys()):
@@ -140,7 +142,9 @@ class TensorReplica:
 
     def anchor_arrays(self) -> Iterator[np.ndarray]:
         for index in range(len(self.layout)):
-            yield to_host(self.anchor[index] if index in self.anchor else self.tensors.widened(index, self.tensors[index]))
+            yield to_host(
+                self.anchor[index] if index in self.anchor else self.tensors.widened(index, self.tensors[index])
+            )
 
     def digest(self) -> bytes:
         return digest(self.anchor_arrays())
@@ -172,7 +176,12 @@ class TensorReplica:
 
     def state_dict(self) -> dict[str, Any]:
         weights = {index: self._weights(index) for index in range(len(self.layout))}
-        return {"weights": weights, "anchor": self.anchor, "reference": self.reference, "residuals": self.encoder.residuals}
+        return {
+            "weights": weights,
+            "anchor": self.anchor,
+            "reference": self.reference,
+            "residuals": self.encoder.residuals,
+        }
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for index, weights in state["weights"].items():
@@ -205,11 +214,17 @@ class TensorReplica:
 
     def _finite(self, index: int, values: torch.Tensor) -> torch.Tensor:
         if not math.isfinite(values.sum().item()):
-            raise RunError(f"{self.layout[index].name} is no longer finite. Lower the learning rate, or check the data.")
+            raise RunError(
+                f"{self.layout[index].name} is no longer finite. Lower the learning rate, or check the data."
+            )
         return values
 
     def _tensor(self, index: int, piece: codec.Piece) -> torch.Tensor:
         return to_device(codec.decode(piece), self.anchor[index].device)
+
+
+def _distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return torch.dist(a, b) if a.element_size() >= 4 else torch.dist(a.float(), b.float())
 
 
 def _slices(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:

@@ -29,7 +29,9 @@ class Config(ProtocolConfig):
     def build(self, sites: int, seed: int) -> Any:
         from mpifgm.protocols import graphs  # networkx is slow to import
 
-        return graphs.generate(self.graph, sites, seed) if self.graph in NAMED_GRAPHS else graphs.read(self.graph, sites)
+        return (
+            graphs.generate(self.graph, sites, seed) if self.graph in NAMED_GRAPHS else graphs.read(self.graph, sites)
+        )
 
 
 class Mix(Message, kind="model"):
@@ -197,5 +199,10 @@ class Coordinator(base.Coordinator):
 
 
 DEFINITION = Definition(
-    Config, Site, Coordinator, (Mix, Wake, Settle, Reached, Last, Agreed), cheap_sync=False, keeps_anchor=False
+    Config,
+    Site,
+    Coordinator,
+    (Mix, Wake, Settle, Reached, Last, Agreed),
+    cheap_sync=False,
+    keeps_anchor=False,
 )

@@ -32,7 +32,7 @@ class Proceed(Message, kind="control"):
 
 
 def variance_estimate(probes: list[tuple[float, float | np.ndarray]]) -> float:
-    mean = np.mean([summary for _, summary in probes], 0, np.float64)
+    mean = np.array([summary for _, summary in probes], np.float64).mean(0)
     squared = np.median((mean**2).sum(1)) / (1 + 1 / math.sqrt(SKETCH_WIDTH)) if mean.ndim else mean**2
     return math.fsum(norm2 for norm2, _ in probes) / len(probes) - float(squared)
 

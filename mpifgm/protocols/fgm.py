@@ -64,7 +64,12 @@ class Site(RoundSite):
     saved: ClassVar[tuple[str, ...]] = ("subround", "theta", "reported", "counter", "halved")
 
     def __init__(
-        self, rank: int, config: Config, setting: Setting, replica: Replica, zeta: safe.SafeFunction | None = None
+        self,
+        rank: int,
+        config: Config,
+        setting: Setting,
+        replica: Replica,
+        zeta: safe.SafeFunction | None = None,
     ) -> None:
         super().__init__(rank, config, setting, replica)
         self.zeta = zeta or _safe_function(config, setting)
@@ -112,9 +117,7 @@ class Site(RoundSite):
 class Coordinator(RoundCoordinator):
     saved: ClassVar[tuple[str, ...]] = ("subround", "counter", "polling", "answers", "own_term")
 
-    def __init__(
-        self, config: Config, setting: Setting, merger: Merger, zeta: safe.SafeFunction | None = None
-    ) -> None:
+    def __init__(self, config: Config, setting: Setting, merger: Merger, zeta: safe.SafeFunction | None = None) -> None:
         super().__init__(config, setting, merger)
         self.zeta = zeta or _safe_function(config, setting)
         self.subround = self.counter = 0

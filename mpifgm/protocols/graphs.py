@@ -59,7 +59,9 @@ def _read_edges(path: Path, sites: int) -> list[tuple[int, int]]:
     try:
         lines = path.read_text("utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
-        raise Refusal(f"protocol.graph is not ring, grid, complete, random or a readable UTF-8 file: {error}.") from error
+        raise Refusal(
+            f"protocol.graph is not ring, grid, complete, random or a readable UTF-8 file: {error}."
+        ) from error
     edges = []
     for number, line in enumerate(lines, 1):
         ends = line.partition("#")[0].replace(",", " ").replace(";", " ").removesuffix("{}").split()

@@ -30,10 +30,13 @@ def quadratic(threshold: float, scale: float, norm2: Callable[[], float], vector
 
 def from_user(function: Callable[..., float]) -> SafeFunction:
     """Adapts `function(x, e)` or `function(x, e, threshold)`."""
-    takes_threshold = sum(
-        name == "threshold" or parameter.default is parameter.empty
-        for name, parameter in inspect.signature(function).parameters.items()
-    ) > 2
+    takes_threshold = (
+        sum(
+            name == "threshold" or parameter.default is parameter.empty
+            for name, parameter in inspect.signature(function).parameters.items()
+        )
+        > 2
+    )
 
     def zeta(threshold: float, scale: float, norm2: Callable[[], float], vectors: Vectors) -> float:
         anchor, drift = vectors()

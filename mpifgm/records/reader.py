@@ -42,7 +42,9 @@ class Run:
         """
         if name not in TABLES:
             raise Refusal(f"A log has no table {name!r}. Choose from {', '.join(TABLES)}.")
-        ranks = [rank] if rank is not None else [0] if name in ("progress", "events", "evaluations") else sorted(self._logs)
+        ranks = (
+            [rank] if rank is not None else [0] if name in ("progress", "events", "evaluations") else sorted(self._logs)
+        )
         parts = [(rank, attempt, rows) for rank in ranks for attempt, rows in self._read(name, rank, most)]
         frame = pd.DataFrame(np.concatenate([np.empty(0, TABLES[name]), *(rows for *_, rows in parts)]))
         for position, column in enumerate(("rank", "attempt")):

@@ -99,7 +99,10 @@ def _timeline(batches: dict[Any, pd.DataFrame]) -> Named:
     ticks = np.arange(len(batches))[:: -(-len(batches) // 16)]
     axes.set_yticks(ticks + 0.5, [str(list(batches)[tick]) for tick in ticks])
     axes.grid(False)
-    keys = [Patch(color=tuple(c), label=name) for c, name in zip(_TIME_COLOURS, ("computing", "exchanging", "waiting"), strict=True)]
+    keys = [
+        Patch(color=tuple(c), label=name)
+        for c, name in zip(_TIME_COLOURS, ("computing", "exchanging", "waiting"), strict=True)
+    ]
     axes.figure.legend(handles=keys, loc="outside lower center", ncols=3)
     return _done("Where each site's time went", axes)
 
@@ -126,9 +129,12 @@ def of_many_runs(runs: Sequence[Run], summaries: Sequence[dict[str, Any]]) -> It
 
     labels = _labels(settings, ("seed",))
     distinct = labels.drop_duplicates()
-    for table, y, title in (("progress", "bytes_total", "Bytes as the run goes"), ("evaluations", "accuracy", "Accuracy as the run goes")):
+    for table, y, title in (
+        ("progress", "bytes_total", "Bytes as the run goes"),
+        ("evaluations", "accuracy", "Accuracy as the run goes"),
+    ):
         axes = new_axes("batches, all sites", y)
-        for number, (index, label) in enumerate(distinct[:_MOST_LINES].items()):
+        for number, (index, label) in enumerate(zip(distinct.index[:_MOST_LINES], distinct, strict=False)):
             rows = runs[index].table(table, most=_POINTS)
             axes.plot(rows["batches"], rows[y], linewidth=1.2, label=label, **_look(number))
         for point in {run.config["data"].get("drift_at") for run in runs} - {None}:

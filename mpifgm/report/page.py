@@ -54,11 +54,15 @@ def _write_png(title: str, figure: Figure, out: Path) -> Path:
 def _page(summaries: Sequence[dict[str, Any]], drawn: Sequence[figures.Named]) -> str:
     if len(summaries) == 1:
         title, columns = summaries[0]["path"], []
-        rows = [[field, shown(field, value)] for field, value in summaries[0].items() if field not in ("path", "config")]
+        rows = [
+            [field, shown(field, value)] for field, value in summaries[0].items() if field not in ("path", "config")
+        ]
     else:
         settings = differing_keys(summaries)
         title, columns = f"{len(summaries)} runs", [*settings[0], *_RESULTS, "path"]
-        rows = [[shown(key, (setting | s)[key]) for key in columns] for setting, s in zip(settings, summaries, strict=True)]
+        rows = [
+            [shown(key, (setting | s)[key]) for key in columns] for setting, s in zip(settings, summaries, strict=True)
+        ]
     template = jinja2.Template((resources.files("mpifgm.report") / "page.html").read_text("utf-8"), autoescape=True)
     images = [(name, _base64(figure)) for name, figure in drawn]
     unfinished = sum(summary["status"] != "finished" for summary in summaries)

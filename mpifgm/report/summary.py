@@ -42,7 +42,9 @@ def print_summaries(summaries: Sequence[Summary], form: str | None) -> None:
     elif form == "csv":
         rows = [dict(flatten(summary)) for summary in summaries]
         columns = list({key: None for row in rows for key in row})
-        csv.writer(sys.stdout, lineterminator="\n").writerows([columns, *([inert(row.get(c)) for c in columns] for row in rows)])
+        csv.writer(sys.stdout, lineterminator="\n").writerows(
+            [columns, *([inert(row.get(c)) for c in columns] for row in rows)]
+        )
     else:
         table = _one(summaries[0]) if len(summaries) == 1 else _many(summaries)
         Console(width=None if sys.stdout.isatty() else 1000).print(table)
@@ -52,12 +54,26 @@ def _one(summary: Summary) -> Table:
     table = Table(box=None, show_header=False, pad_edge=False)
     for field, value in summary.items():
         if field != "config" and value not in (None, []):
-            table.add_row(field, Text(shown(field, value), overflow="fold"), style="bold" * (field in ("accuracy", "bytes_total")))
+            table.add_row(
+                field,
+                Text(shown(field, value), overflow="fold"),
+                style="bold" * (field in ("accuracy", "bytes_total")),
+            )
     return table
 
 
 def _many(summaries: Sequence[Summary]) -> Table:
-    fields = ("path", "status", "protocol", "sites", "batches", "rounds", "bytes_total", "accuracy", "train_seconds")
+    fields = (
+        "path",
+        "status",
+        "protocol",
+        "sites",
+        "batches",
+        "rounds",
+        "bytes_total",
+        "accuracy",
+        "train_seconds",
+    )
     table = Table(box=None, pad_edge=False)
     for position, field in enumerate(fields):
         table.add_column(field, justify="left" if position < 3 else "right", overflow="fold")

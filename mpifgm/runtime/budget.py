@@ -31,7 +31,8 @@ class Allowance:
             least = self._runtime_bytes() + largest_round(machine.setting)
             if least > self.budget.bytes:
                 raise Refusal(
-                    f"sync.budget = {self._hub.config.sync.budget} cannot cover the start and one final synchronisation "
+                    f"sync.budget = {self._hub.config.sync.budget} cannot cover the start and one final "
+                    "synchronisation "
                     f"of this model. Allow at least {least * 1.01 / 1e6 + 0.005:.2f}MB, or compress more."
                 )
 
@@ -44,4 +45,6 @@ class Allowance:
         tick = _PER_TICK if hub.mail.conducted else 0
         start = hub.sites * (_PER_SITE + _PER_SEGMENT * len(self._layout) + (model if config.data.warmup else 0))
         unaccounted = sum(hub.byte_counts()) - self._machine.pacer.spent
-        return reserve + max(start + tick * hub.batches, unaccounted) + tick * ((config.stop.batches or 0) - hub.batches)
+        return (
+            reserve + max(start + tick * hub.batches, unaccounted) + tick * ((config.stop.batches or 0) - hub.batches)
+        )

@@ -192,8 +192,18 @@ class Coordination:
         self.recorder.row()
         state = {
             **{"attempt": self.opened.attempt, "rows": rows | {0: hub.log.flush()}, "seconds": hub.seconds},
-            **{"sites": hub.sites, "members": members, "layout": self.merger.layout, "bytes": hub.byte_counts()},
-            **{"batches": hub.batches, "site_batches": hub.site_batches, "done": self.done, "grown": self.grown},
+            **{
+                "sites": hub.sites,
+                "members": members,
+                "layout": self.merger.layout,
+                "bytes": hub.byte_counts(),
+            },
+            **{
+                "batches": hub.batches,
+                "site_batches": hub.site_batches,
+                "done": self.done,
+                "grown": self.grown,
+            },
             **{"machine": self.machine.state_dict(), "merger": self.merger.state_dict()},
             **{"mail": hub.mail.state_dict(), "recorder": self.recorder.state_dict()},
             "conductor": self.conductor and self.conductor.state_dict(),

@@ -111,7 +111,7 @@ class Hub(Node):
         timeout = self.config.site_timeout
         for site in sorted(self.live - self._replies[m.Farewell].keys()):
             silence = self.active_at - self.heard.setdefault(site, now)
-            if site in getattr(self.wire.transport, "lost", ()):
+            if site in self.wire.transport.lost:
                 self.lose(site, "has died")
             elif silence > timeout:
                 self.lose(site, f"has been silent for {silence:.0f} s (site_timeout = {timeout:g})")
@@ -127,7 +127,7 @@ class Hub(Node):
         say(f"site {site} {why}; going on without it, and without what it learnt since its last round")
         self.live.discard(site)
         self.send(site, m.Halt(1, "rank 0 gave up waiting for this site"))
-        getattr(self.wire.transport, "lost", set()).add(site)
+        self.wire.transport.lost.add(site)
         self.mail.discard(site)
         for pending in self._pending.values():
             pending.discard(site)

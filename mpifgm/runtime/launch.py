@@ -91,7 +91,15 @@ class Launcher:
 def launch(arguments: Sequence[str], sites: int, fault_tolerant: bool) -> int:
     """Runs `mpifgm ARGUMENTS` on `sites` + 1 ranks, and returns rank 0's exit status."""
     command, environment = mpirun_command(sites + 1, fault_tolerant)
-    command += [sys.executable, "-m", "mpifgm", *arguments, "--launcher", socket.gethostname(), str(os.getpid())]
+    command += [
+        sys.executable,
+        "-m",
+        "mpifgm",
+        *arguments,
+        "--launcher",
+        socket.gethostname(),
+        str(os.getpid()),
+    ]
     # In a session of its own, Ctrl-C reaches mpirun only as the SIGUSR1 below, which leaves time to save.
     process = subprocess.Popen(
         command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True
@@ -100,8 +108,10 @@ def launch(arguments: Sequence[str], sites: int, fault_tolerant: bool) -> int:
 
     def pass_on(number: int, frame: Any) -> None:
         asked.append(number)
-        insisting = asked.count(signal.SIGINT) > 1
-        _end(process) if insisting else process.send_signal(signal.SIGUSR1)
+        if asked.count(signal.SIGINT) > 1:  # a second Ctrl-C does not wait for the checkpoint
+            _end(process)
+        else:
+            process.send_signal(signal.SIGUSR1)
 
     for number in signals.STOPPING:
         signal.signal(number, pass_on)
@@ -124,6 +134,7 @@ def launch(arguments: Sequence[str], sites: int, fault_tolerant: bool) -> int:
 
 def _end(process: subprocess.Popen[bytes]) -> None:
     with contextlib.suppress(psutil.NoSuchProcess):
-        for member in (*psutil.Process(process.pid).children(recursive=True), process):
+        mpirun = psutil.Process(process.pid)
+        for member in (*mpirun.children(recursive=True), mpirun):
             with contextlib.suppress(psutil.NoSuchProcess):
                 member.kill()

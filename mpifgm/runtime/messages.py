@@ -182,7 +182,5 @@ IMMEDIATE = (
     *(Turn, Report, Progress, Heartbeat, Fetch, Snapshot, Request),
     *(Pause, Paused, Save, Saved, Continue, Finish, Farewell, Trouble, Halt, Gone),
 )
-MAIL = tuple(
-    dict.fromkeys((Resting, Stop, *growth.MESSAGES, *(cls for p in PROTOCOLS.values() for cls in p.messages)))
-)
+MAIL = tuple(dict.fromkeys((Resting, Stop, *growth.MESSAGES, *(cls for p in PROTOCOLS.values() for cls in p.messages))))
 ALL = IMMEDIATE + MAIL

@@ -65,7 +65,10 @@ def open_run(hub: Hub, config: RunConfig | None, out: Path | None) -> Steps[Open
     merger: Any = Averager(layout, sync, anchor)
     sent_layout = layout
     if config.model.sums_exactly and anchor:
-        merger, sent_layout = Solver(config.model, hub.sites, layout, anchor), message_layout(*anchor[BETA].shape)
+        merger, sent_layout = (
+            Solver(config.model, hub.sites, layout, anchor),
+            message_layout(*anchor[BETA].shape),
+        )
     shares = config.data.shares(hub.sites)
     allowance = Allowance(hub, layout, largest_message(sent_layout, sync), sends_model_file=model is None)
     setting = Setting(shares, config.seed, sync, config.stop.batches, config.model.sums_exactly, 1, allowance.budget)
@@ -142,7 +145,9 @@ def _restore_model(resume: Resume, merger: Any, model: SharedModel | None, out: 
     saved = [Segment(*values) for values in resume.state["layout"]]
     grows = model and model.config.model.name == "elm"
     if not grows and (difference := first_difference(saved, merger.layout)):
-        raise Refusal(f"{out} was trained with {difference[0]}, not {difference[1]}. Use the same model, or another --out.")
+        raise Refusal(
+            f"{out} was trained with {difference[0]}, not {difference[1]}. Use the same model, or another --out."
+        )
     merger.load_state_dict(resume.state["merger"])
     if model:
         model.show(merger.anchor)

@@ -36,7 +36,11 @@ class Recorder:
     def counters(self) -> tuple[int, int, int]:
         machine, keeps_anchor = self.machine, self.hub.config.definition.keeps_anchor
         rounds = machine.round if keeps_anchor else max(0, self.hub.site_round - 1)
-        return self._earlier[0] + rounds, self._earlier[1] + machine.subrounds, self._earlier[2] + machine.rebalances
+        return (
+            self._earlier[0] + rounds,
+            self._earlier[1] + machine.subrounds,
+            self._earlier[2] + machine.rebalances,
+        )
 
     def note(self, note: Note) -> None:
         assert self.hub.log
@@ -48,7 +52,12 @@ class Recorder:
             hub.log.add(
                 "progress",
                 *(hub.seconds, self.train_seconds, hub.batches, *self.counters(), *hub.byte_counts()),
-                *(hub.own.accuracy, hub.shared.accuracy, hub.own.mean_loss, *hub.time_columns(self.train_seconds)),
+                *(
+                    hub.own.accuracy,
+                    hub.shared.accuracy,
+                    hub.own.mean_loss,
+                    *hub.time_columns(self.train_seconds),
+                ),
             )
 
     def update(self, last: bool = False) -> None:

@@ -261,8 +261,8 @@ class SiteNode(Node):
     def _report_progress(self) -> None:
         new = self.wire.to_sites - self._reported
         self._reported += new
-        scores = (tuple(score) if score.examples else () for score in (self._own, self._shared))
-        self.send(0, m.Progress(self.batches, self.machine.round, *scores, new["bytes_peer"], new["bytes_control"]))
+        own, shared = (tuple(score) if score.examples else () for score in (self._own, self._shared))
+        self.send(0, m.Progress(self.batches, self.machine.round, own, shared, new["bytes_peer"], new["bytes_control"]))
         self._own, self._shared, self._reported_at = Score(), Score(), time.monotonic()
 
     def _save(self, number: int) -> None:
@@ -271,9 +271,15 @@ class SiteNode(Node):
         tensors = io.BytesIO()
         parts = {name: part.state_dict() for name, part in self.stateful.items()}
         torch.save({"replica": self.replica.state_dict(), "objects": parts}, tensors)
-        state = {"machine": self.machine.state_dict(), "mail": self.mail.state_dict(), "needed": self._needed}
+        state: dict[str, Any] = {
+            "machine": self.machine.state_dict(),
+            "mail": self.mail.state_dict(),
+            "needed": self._needed,
+        }
         state |= {"batches": self.batches, "done": self.done, "seconds": self.seconds}
-        self._checkpoints.save(number, state | {"tensors": torch.frombuffer(tensors.getbuffer(), dtype=torch.uint8).numpy()})
+        self._checkpoints.save(
+            number, state | {"tensors": torch.frombuffer(tensors.getbuffer(), dtype=torch.uint8).numpy()}
+        )
         self.send(COORDINATOR, m.Saved(number, self.log.flush()))
         self.excused = False
 

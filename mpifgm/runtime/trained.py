@@ -43,8 +43,12 @@ class Trained:
         if not len(examples):
             raise Refusal("There are no examples to predict. Check the path.")
         hog = self._config.data.drift in ("virtual", "hybrid")
-        batches = (examples.take(rows)[0] for rows in np.array_split(np.arange(len(examples)), -(-len(examples) // _BATCH)))
-        outputs = torch.cat([self.model(fit_input(self.model, with_hog(x) if hog else x)).float().cpu() for x in batches])
+        batches = (
+            examples.take(rows)[0] for rows in np.array_split(np.arange(len(examples)), -(-len(examples) // _BATCH))
+        )
+        outputs = torch.cat(
+            [self.model(fit_input(self.model, with_hog(x) if hog else x)).float().cpu() for x in batches]
+        )
         if not self.classes:
             values = outputs.reshape(len(outputs), -1).double().numpy() * schema.target_scale + schema.target_mean
             names = [f"prediction_{i + 1}" for i in range(values.shape[1])] if values.shape[1] > 1 else ["prediction"]
@@ -75,7 +79,9 @@ class Trained:
                 ) from error
         x = np.asarray(data)
         if x.dtype.kind not in "biuf" or x.ndim < 2 or x[:1].size != np.prod(shape):
-            raise Refusal(f"The model takes numbers of shape (examples, {str(shape)[1:-1]}), not {x.dtype} of {x.shape}.")
+            raise Refusal(
+                f"The model takes numbers of shape (examples, {str(shape)[1:-1]}), not {x.dtype} of {x.shape}."
+            )
         return Arrays(x.reshape(len(x), *shape), np.zeros(len(x)))
 
 

@@ -9,6 +9,7 @@ Post = Callable[[int, int, bytearray], None]
 class MemoryTransport:
     def __init__(self, rank: int, size: int, post: Post) -> None:
         self.rank, self.size, self._post = rank, size, post
+        self.lost: set[int] = set()
         self.inbox: deque[tuple[int, bytearray]] = deque()
 
     def send(self, to: int, frame: bytearray) -> None:

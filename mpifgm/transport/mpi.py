@@ -33,7 +33,8 @@ class MpiTransport:
     """Safe to use from several threads. `synchronous` makes every send wait for its receiver, for tests."""
 
     def __init__(self, comm: Any = None, chunk: int = CHUNK, synchronous: bool = False) -> None:
-        self._comm, request = (world() if comm is None else comm).Idup()
+        duplicate, request = (world() if comm is None else comm).Idup()
+        self._comm: MPI.Intracomm = duplicate
         while not request.Test():
             time.sleep(_LONGEST_NAP)
         self.rank, self.size = self._comm.Get_rank(), self._comm.Get_size()

@@ -12,6 +12,7 @@ from mpifgm.messages import COORDINATOR, Message, Send
 class Transport(Protocol):
     rank: int
     size: int
+    lost: set[int]  # ranks that have died, or been given up on
 
     def send(self, to: int, frame: bytearray) -> None:
         """Never blocks, and never changes `frame`."""

@@ -1,0 +1,152 @@
+"""What mpifgm costs beside the training itself. Run it on an otherwise idle machine.
+
+lenet    one LeNet site under mpirun against a plain torch loop, at the same time, on a core each
+elm      the same for an ELM
+codec    encoding and decoding one LeNet drift, against a training step
+memory   a site's memory over a long stream
+"""
+
+import argparse
+import multiprocessing
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import torch
+from harness import Ledger, Result, parser, train
+from torch.nn import functional
+
+import mpifgm
+from mpifgm import config as configs
+from mpifgm.compression import codec
+from mpifgm.data.base import Reader
+from mpifgm.data.source import Source
+from mpifgm.learning.learners import build_learner
+from mpifgm.learning.models import autocast, build_optimizer
+from mpifgm.runtime.shared_model import initial_module
+
+LEDGER = Ledger("overhead")
+QUIET = "threads=1 evaluation.every=0"
+
+
+def prepare(words: str, data: str | None) -> tuple:
+    torch.set_num_threads(1)
+    preset, *overrides = words.split()
+    config = configs.load(preset, overrides + ([f"data.path={data}"] if data else []))
+    source = Source(config.data, config.seed, 1, 1)
+    schema = Reader.agree({1: source.summary()}, config.data)
+    return config, source.stream(schema), initial_module(config, schema)
+
+
+def plain_network(config: configs.RunConfig, model: torch.nn.Module) -> Callable:
+    optimizer = build_optimizer(config.optimizer, model)
+
+    def step(x: torch.Tensor, y: torch.Tensor) -> None:
+        optimizer.zero_grad()
+        with autocast(config.model, x.device):
+            loss = functional.cross_entropy(model(x), y)
+        loss.backward()
+        optimizer.step()
+
+    return step
+
+
+def plain_elm(config: configs.RunConfig, elm: torch.nn.Module) -> Callable:
+    weights, biases, beta = elm.A.detach(), elm.b.detach(), elm.beta.detach()
+    gram, moment = torch.zeros(len(beta), len(beta)).double(), torch.zeros(beta.shape).double()
+
+    def step(x: torch.Tensor, y: torch.Tensor) -> None:
+        hidden = torch.addmm(biases, x.flatten(1), weights).relu_()
+        int(((hidden @ beta).argmax(1) == y).sum())
+        hidden = hidden.double()
+        gram.addmm_(hidden.T, hidden)
+        moment.addmm_(hidden.T, functional.one_hot(y, beta.shape[1]).double())
+
+    return step
+
+
+def plain_loop(words: str, data: str | None, started: Path) -> float:
+    """Seconds for the batches that the site trains, from the moment that the site starts."""
+    config, stream, model = prepare(words, data)
+    step = (plain_elm if config.model.name == "elm" else plain_network)(config, model)
+    while not list(started.glob("*/run/rank-1.h5")):
+        time.sleep(0.05)
+    start = time.perf_counter()
+    for number in range(config.stop.batches):
+        step(*stream.batch(number))
+    return time.perf_counter() - start
+
+
+def watch(pids: dict[int, psutil.Process], until: Callable[[], bool]) -> list[tuple[float, float, float, int]]:
+    """Time, rank 0's processor time, the site's, and the site's memory, for the job that this process started."""
+    samples = []
+    while not until():
+        try:
+            for child in psutil.Process().children(recursive=True) if len(pids) < 2 else ():
+                if rank := child.environ().get("OMPI_COMM_WORLD_RANK"):
+                    pids[int(rank)] = child
+            if len(pids) == 2:
+                used = [sum(pids[rank].cpu_times()[:2]) for rank in (0, 1)]
+                samples.append((time.monotonic(), *used, pids[1].memory_info().rss))
+        except psutil.Error:
+            pass
+        time.sleep(0.5)
+    return samples
+
+
+def watched_run(words: str, data: str | None, scratch: str | None = None) -> Result:
+    def rate(out: Path) -> Result:
+        return {"site_seconds": mpifgm.Run(out).table("batches").filter(like="_seconds").iloc[-1].sum()}
+
+    with ThreadPoolExecutor(1) as pool:
+        run = pool.submit(train, f"{words} {QUIET} --sites 1", data, inspect=rate, within=scratch)
+        samples = watch({}, run.done)
+    middle, late = samples[len(samples) // 2], samples[len(samples) * 4 // 5]
+    return run.result() | {
+        "coordinator_cores": (late[1] - middle[1]) / (late[0] - middle[0]),
+        "site_megabytes": [middle[3] / 1e6, late[3] / 1e6],
+    }
+
+
+def side_by_side(words: str, options: argparse.Namespace) -> None:
+    def method() -> Result:
+        with tempfile.TemporaryDirectory() as scratch, multiprocessing.get_context("spawn").Pool(1) as pool:
+            plain = pool.apply_async(plain_loop, (words, options.data, Path(scratch)))
+            result = watched_run(words, options.data, scratch)
+            return result | {"plain_seconds": plain.get(), "speed": plain.get() / result["site_seconds"]}
+
+    LEDGER.measure(words, method)
+
+
+def codec_cost(options: argparse.Namespace) -> Result:
+    config, stream, model = prepare("mnist", options.data)
+    learner = build_learner(model, config.model, config.optimizer)
+    learner.replica.configure(config.sync.resolve(857_738, network=True))
+    steps, codecs = [], []
+    for number in range(100):
+        x, y = stream.batch(number)
+        start = time.perf_counter()
+        learner.train(x, y, number, 500, (0, 1))
+        steps.append(time.perf_counter() - start)
+        if number % 10 == 9:
+            start = time.perf_counter()
+            for piece in learner.replica.capture().values():
+                codec.decode(piece)
+            codecs.append(time.perf_counter() - start)
+    return {"step_seconds": sorted(steps)[50], "encode_and_decode_seconds": sorted(codecs)[5]}
+
+
+PARTS = {
+    "lenet": lambda options: side_by_side("mnist stop.batches=1000", options),
+    "elm": lambda options: side_by_side("elm data.drift=none data.augmented_test=0 stop.batches=8000", options),
+    "codec": lambda options: LEDGER.measure("codec", lambda: codec_cost(options)),
+    "memory": lambda options: LEDGER.measure("memory", lambda: watched_run("demo stop.batches=40000", None)),
+}
+
+if __name__ == "__main__":
+    chosen = parser(__doc__, PARTS).parse_args()
+    for part in chosen.parts:
+        PARTS[part](chosen)
