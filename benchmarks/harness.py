@@ -56,7 +56,9 @@ class Ledger:
         return result
 
 
-def execute(command: Sequence[str], wrapper: str | None = None, environment: dict[str, str] | None = None) -> tuple[str, Result]:
+def execute(
+    command: Sequence[str], wrapper: str | None = None, environment: dict[str, str] | None = None
+) -> tuple[str, Result]:
     """The command's output, and the bytes on the link if the wrapper prints `link bytes: N`."""
     done = subprocess.run([*shlex.split(wrapper or ""), *command], env=environment, capture_output=True, text=True)
     if done.returncode:

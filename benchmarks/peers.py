@@ -45,7 +45,9 @@ def tuned_rate(options: argparse.Namespace, method: str) -> float:
 
 
 def tested(options: argparse.Namespace, method: str, rate: float) -> float:
-    return average((peer(options, f"{method} --lr {rate} --seed {seed}", options.wrapper) for seed in SEEDS), "accuracy")
+    return average(
+        (peer(options, f"{method} --lr {rate} --seed {seed}", options.wrapper) for seed in SEEDS), "accuracy"
+    )
 
 
 def peers(options: argparse.Namespace) -> None:

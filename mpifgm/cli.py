@@ -7,10 +7,8 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from mpifgm.errors import Refusal
+from mpifgm.errors import REFUSED, Refusal
 from mpifgm.version import VERSION
-
-_REFUSED = 2
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -24,7 +22,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return options.command(options)
     except Refusal as refusal:
         print(f"mpifgm: {refusal}", file=sys.stderr)
-        return _REFUSED
+        return REFUSED
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0

@@ -1,4 +1,6 @@
-"""The exceptions that mpifgm raises."""
+"""The exceptions that mpifgm raises, and the exit statuses that go with them."""
+
+FINISHED, FAILED, REFUSED, INTERRUPTED = 0, 1, 2, 75
 
 
 class Refusal(Exception):

@@ -14,13 +14,12 @@ from pathlib import Path
 from typing import Any
 
 from mpifgm import config as configs
-from mpifgm.errors import Refusal
+from mpifgm.errors import FAILED, INTERRUPTED, Refusal
 from mpifgm.protocols import PROTOCOLS
 from mpifgm.records.files import about, last_row, open_log
 from mpifgm.records.schema import find_logs
 from mpifgm.runtime import signals
 
-_FAILED, _INTERRUPTED = 1, 75
 _LONGEST_NAME = 120
 _TOKEN = re.compile(r"""("(?:\\.|[^"\\])*"|'[^']*'|[\[\]{},])""")
 
@@ -106,10 +105,10 @@ class _Sweep:
         with ThreadPoolExecutor(jobs) as pool:
             statuses = list(pool.map(self._run_cell, self.cells))
         signals.restore(handlers)
-        if self._stopping or _INTERRUPTED in statuses:
+        if self._stopping or INTERRUPTED in statuses:
             print("mpifgm: stopped; run the same command again to go on", file=sys.stderr)
-            return _INTERRUPTED
-        return _FAILED if any(statuses) else 0
+            return INTERRUPTED
+        return FAILED if any(statuses) else 0
 
     def _stop(self, number: int, frame: Any) -> None:
         self._stopping = True
@@ -118,7 +117,7 @@ class _Sweep:
 
     def _run_cell(self, cell: Cell) -> int:
         if self._stopping:
-            return _INTERRUPTED
+            return INTERRUPTED
         folder, log = self.out / cell.name, self.out / f"{cell.name}.log"
         status = 0
         if not _has_finished(folder, cell):
@@ -140,7 +139,7 @@ class _Sweep:
             self._running.add(process)
             status = process.wait()
             self._running.discard(process)
-        verdict = {0: "finished", _INTERRUPTED: "stopped"}.get(status, f"failed, see {log}")
+        verdict = {0: "finished", INTERRUPTED: "stopped"}.get(status, f"failed, see {log}")
         with self._lock:
             self._ended += 1
             print(f"[{self._ended}/{len(self.cells)}] {cell.name}: {verdict}", file=sys.stderr, flush=True)

@@ -20,6 +20,8 @@ ROOT = TESTS.parent
 TOYS = TESTS / "toys.py"
 PROGRAM = [sys.executable, "-m", "mpifgm"]
 SMALL = "model.hidden=8 data.batch_size=16 stop.batches=120 threads=1 device=cpu"
+# Lasts a few seconds on any machine, so that a fault can strike half-way, and starts quickly.
+PACED = f"model.name=passive-aggressive data.name={TOYS}:stream data.args.pause=0.015 data.test_path={TOYS}:blobs"
 
 # One entry for each way of synchronising.
 PROTOCOLS = {

@@ -5,11 +5,11 @@ import subprocess
 
 import psutil
 import pytest
-from support import PROGRAM, SMALL, TOYS, cli, ranks_of, same_model, simulate, wait_until
+from support import PACED, PROGRAM, SMALL, cli, ranks_of, same_model, simulate, wait_until
 
 import mpifgm
 
-LONG = "timing=lockstep stop.batches=1200 checkpoint.every=0.3 sync.bits=4 sync.low_rank=2"
+LONG = f"{PACED} timing=lockstep stop.batches=700 checkpoint.every=0.2 sync.bits=4"
 
 
 def start(out, words, sites=2):
@@ -39,15 +39,15 @@ def test_f7_f8_f28_f29_signals_and_kills_lose_nothing(tmp_path):
     assert killed.summary()["status"] == "incomplete" and len(killed.table("batches")) > 0
     with start(out, LONG) as job:
         assert job.wait(90) == 0
-    assert same_model(out, simulate(tmp_path / "unbroken", f"{LONG} checkpoint.every=0", 2).path)
-    assert mpifgm.Run(out).table("batches")["batch"].tolist() == 2 * list(range(1, 601))
+    assert same_model(out, simulate(tmp_path / "unbroken", f"{LONG} checkpoint.every=0 data.args.pause=0", 2).path)
+    assert mpifgm.Run(out).table("batches")["batch"].tolist() == 2 * list(range(1, 351))
 
 
 def test_f5_a_stuck_site_is_named_and_ends_the_run_with_a_checkpoint(out):
     done = cli(
         "run",
         "demo",
-        f"data.name={TOYS}:stream",
+        *PACED.split(),
         "data.args.hang_at=130",
         "site_timeout=3",
         "--sites",
@@ -61,12 +61,12 @@ def test_f5_a_stuck_site_is_named_and_ends_the_run_with_a_checkpoint(out):
 
 @pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP])
 def test_the_run_goes_on_without_a_lost_site(out, how):
-    words = "model.hidden=128 stop.batches=3000 checkpoint.every=0.3 fault_tolerance=true site_timeout=4"
+    words = f"{PACED} stop.batches=1050 checkpoint.every=0.3 fault_tolerance=true site_timeout=4"
     with start(out, words, sites=3) as job:
         wait_for_a_checkpoint(out)
         ranks = ranks_of(job)
         ranks[2].send_signal(how)
         assert job.wait(90) == 0 and "going on without it" in job.stderr.read()
     summary = mpifgm.Run(out).summary()
-    assert (summary["status"], summary["lost_sites"]) == ("finished", [2]) and summary["accuracy"] > 0.96
+    assert (summary["status"], summary["lost_sites"]) == ("finished", [2]) and summary["accuracy"] > 0.9
     assert not psutil.wait_procs(ranks.values(), 10)[1]

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, SMALL, same_model, simulate, wait_until
+from support import PACED, ROOT, SMALL, same_model, simulate, wait_until
 
 import mpifgm
 
@@ -37,7 +37,7 @@ def wait_for(job):
 
 @pytest.mark.parametrize("launcher", ["mpirun", "srun"])
 def test_a_signalled_job_requeues_itself_and_loses_no_batch(tmp_path, launcher):
-    words = "timing=lockstep checkpoint.every=0.3 stop.batches=1500"
+    words = f"{PACED} timing=lockstep checkpoint.every=0.3 stop.batches=700"
     job = submit(
         tmp_path,
         "--ntasks=3",
@@ -50,8 +50,10 @@ def test_a_signalled_job_requeues_itself_and_loses_no_batch(tmp_path, launcher):
     wait_for(job)
     run = mpifgm.Run(tmp_path / "run")
     assert run.table("outcome", 0)["status"].tolist() == ["interrupted", "finished"]
-    assert run.table("batches")["batch"].tolist() == 2 * list(range(1, 751))
-    assert same_model(run.path, simulate(tmp_path / "unbroken", f"{words} checkpoint.every=0", 2).path)
+    assert run.table("batches")["batch"].tolist() == 2 * list(range(1, 351))
+    assert same_model(
+        run.path, simulate(tmp_path / "unbroken", f"{words} checkpoint.every=0 data.args.pause=0", 2).path
+    )
 
 
 def test_the_gpu_scripts_placement_on_cpus(tmp_path):

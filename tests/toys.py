@@ -85,11 +85,11 @@ class Awkward(nn.Module):
 
 
 def ballast(inputs, outputs, values):
-    """A model whose messages are large: weight decay moves all of it."""
+    """A model whose messages are large, as every batch moves all of it."""
 
     class Ballast(nn.Linear):
         def forward(self, x):
-            return super().forward(x) + self.load.mean()
+            return super().forward(x.flatten(1)) + self.load.mean()
 
     model = Ballast(inputs, outputs)
     model.load = nn.Parameter(torch.zeros(values))

@@ -7,7 +7,8 @@ from mpifgm.protocols.base import Setting, Stateful
 
 FIRST_ROUND = 4  # batches a site; there is no drift yet to calibrate from
 LONGEST_ROUND = 500
-_LENGTH_FACTOR = 2.0  # rounds last this many times the root of the batches a site has seen
+# Rounds last this many times the root of a site's batches: in the whole run, or so far if its length is unknown.
+_LENGTH_FACTOR, _OPEN_ENDED_FACTOR = 1.1, 2.0
 _DRIFT_EXPONENT = 1.4  # squared drift grows with batches between diffusion (1) and a straight line (2)
 _PATIENCE = 2  # a round that outlasts its aim this many times is ended, and the threshold lowered
 _EXACT_FRACTION = 0.05
@@ -75,7 +76,9 @@ class Pacer(Stateful):
     def length(self) -> float:
         """The batches that the next round should last at the fastest site."""
         if not self.setting.budget:
-            return min(LONGEST_ROUND, max(FIRST_ROUND, _LENGTH_FACTOR * math.sqrt(self.clock)))
+            planned = (self.setting.batches or 0) * self._largest_share
+            aim = _LENGTH_FACTOR * math.sqrt(planned) if planned else _OPEN_ENDED_FACTOR * math.sqrt(self.clock)
+            return min(LONGEST_ROUND, max(FIRST_ROUND, aim))
         rounds = 1 + self._spare() / (self.round_cost or largest_round(self.setting))
         return max(1.0, self._batches_left() / rounds)
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from mpifgm.compression.segments import State, digest
 from mpifgm.config import RunConfig
-from mpifgm.errors import RunError
+from mpifgm.errors import FINISHED, INTERRUPTED, RunError
 from mpifgm.learning.scoring import Score
 from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.protocols.base import Note
@@ -20,7 +20,7 @@ from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
 from mpifgm.runtime.conductor import Conductor
 from mpifgm.runtime.hub import Hub, SiteLost
-from mpifgm.runtime.node import FINISHED, INTERRUPTED, Steps, say
+from mpifgm.runtime.node import Steps, say
 from mpifgm.runtime.opening import Opened, open_run
 from mpifgm.runtime.recorder import Recorder
 

@@ -5,13 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from mpifgm.config import RunConfig, forbidden_change
-from mpifgm.errors import Refusal
+from mpifgm.errors import FINISHED, Refusal
 from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.records.checkpoints import Checkpoints
 from mpifgm.records.claim import next_attempt
 from mpifgm.records.files import about, last_row, open_log
 from mpifgm.records.schema import find_logs
-from mpifgm.runtime.node import FINISHED, Ended, say
+from mpifgm.runtime.node import Ended, say
 
 CONFIG_FILE = "config.toml"
 

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
-from mpifgm.errors import RunError
+from mpifgm.errors import FAILED, RunError
 from mpifgm.learning.scoring import Score
 from mpifgm.messages import Message, Send
 from mpifgm.records.claim import RENEWAL_SECONDS, Claim
@@ -126,7 +126,7 @@ class Hub(Node):
             raise SiteLost(f"site {site} {why}. Run the same command again to resume.")
         say(f"site {site} {why}; going on without it, and without what it learnt since its last round")
         self.live.discard(site)
-        self.send(site, m.Halt(1, "rank 0 gave up waiting for this site"))
+        self.send(site, m.Halt(FAILED, "rank 0 gave up waiting for this site"))
         self.wire.transport.lost.add(site)
         self.mail.discard(site)
         for pending in self._pending.values():

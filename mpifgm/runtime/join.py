@@ -19,12 +19,12 @@ import torch
 from torch import nn
 
 from mpifgm import config as configs
-from mpifgm.errors import Refusal, RunError
+from mpifgm.errors import FINISHED, INTERRUPTED, REFUSED, Refusal, RunError
 from mpifgm.learning.replica import TensorReplica
 from mpifgm.learning.scoring import Score
 from mpifgm.runtime import coordinator, launch, placement, signals
 from mpifgm.runtime.hub import Hub
-from mpifgm.runtime.node import FINISHED, INTERRUPTED, REFUSED, Ended, say
+from mpifgm.runtime.node import Ended, say
 from mpifgm.runtime.site import SiteNode
 from mpifgm.settings import EXTERNAL, flatten
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import psutil
 
-from mpifgm.errors import Refusal
+from mpifgm.errors import FAILED, INTERRUPTED, Refusal
 from mpifgm.runtime import signals
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
@@ -100,6 +100,8 @@ def launch(arguments: Sequence[str], sites: int, fault_tolerant: bool) -> int:
         socket.gethostname(),
         str(os.getpid()),
     ]
+    if signals.received:
+        return INTERRUPTED
     # In a session of its own, Ctrl-C reaches mpirun only as the SIGUSR1 below, which leaves time to save.
     process = subprocess.Popen(
         command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True
@@ -129,7 +131,7 @@ def launch(arguments: Sequence[str], sites: int, fault_tolerant: bool) -> int:
     reaper.cancel()
     if exit_status is None:
         print("mpifgm: a rank was killed. Run the same command again to resume.", file=sys.stderr)
-    return 1 if exit_status is None else exit_status
+    return FAILED if exit_status is None else exit_status
 
 
 def _end(process: subprocess.Popen[bytes]) -> None:

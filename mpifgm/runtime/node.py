@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mpifgm.config import PATH_KEYS, RunConfig
-from mpifgm.errors import Refusal, RunError
+from mpifgm.errors import FAILED, REFUSED, Refusal, RunError
 from mpifgm.messages import Message, Send
 from mpifgm.records.writer import Log
 from mpifgm.runtime import messages
@@ -28,7 +28,6 @@ from mpifgm.version import VERSION
 T = TypeVar("T")
 Steps = Generator[bool, None, T]
 
-FINISHED, FAILED, REFUSED, INTERRUPTED = 0, 1, 2, 75
 _LONGEST_HEARTBEAT = 15.0
 _IMMEDIATE = frozenset(messages.IMMEDIATE)
 

@@ -10,12 +10,13 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from mpifgm.config import RunConfig
+from mpifgm.errors import FAILED, FINISHED
 from mpifgm.messages import COORDINATOR
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator import coordinate
 from mpifgm.runtime.hub import Hub
 from mpifgm.runtime.launch import Launcher
-from mpifgm.runtime.node import FAILED, FINISHED, Ended, Node, Steps, needs_traceback, say
+from mpifgm.runtime.node import Ended, Node, Steps, needs_traceback, say
 from mpifgm.runtime.site import SiteNode
 from mpifgm.runtime.worker import work
 from mpifgm.transport.mpi import MpiTransport, library
@@ -24,7 +25,6 @@ T = TypeVar("T")
 
 _WAIT_SECONDS = 0.1
 _TEND_SECONDS = 0.1
-_GRACE_SECONDS = 4.0  # for the other ranks to close their logs before an abort
 
 
 class Rank:
@@ -71,17 +71,19 @@ class Rank:
             traceback.print_exception(error)
         ended = node.explain(error)
         node.fall_quiet()
+        # A failure must end the job promptly. A refusal can wait for ranks that are still loading, and so end quietly.
+        grace = 4 if ended.exit_status == FAILED else 60
         if isinstance(node, Hub):
             say(ended.text)
             node.broadcast(m.Halt(ended.exit_status, ended.text))
             self._close(ended)
-            if self._await(m.Gone, set(node.live), _GRACE_SECONDS) is None:
+            if self._await(m.Gone, set(node.live), grace) is None:
                 self._abort(ended.exit_status)
             return ended.exit_status
         self._close(ended)
         if not isinstance(error, Ended):
             node.send(COORDINATOR, m.Trouble(ended.exit_status, ended.text))
-            halt = self._await(m.Halt, {COORDINATOR}, _GRACE_SECONDS if ended.exit_status == FAILED else 60)
+            halt = self._await(m.Halt, {COORDINATOR}, grace)
             if halt is None:
                 say(ended.text)
                 self._abort(ended.exit_status)

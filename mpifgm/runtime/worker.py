@@ -9,12 +9,13 @@ from mpifgm.data.base import Schema
 from mpifgm.data.embedded import fetch_mnist
 from mpifgm.data.source import Source
 from mpifgm.data.stream import Stream, held_out_batches
+from mpifgm.errors import FINISHED, INTERRUPTED
 from mpifgm.learning.learners import Learner, build_learner
 from mpifgm.learning.scoring import evaluate
 from mpifgm.messages import COORDINATOR
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
-from mpifgm.runtime.node import FINISHED, INTERRUPTED, Steps
+from mpifgm.runtime.node import Steps
 from mpifgm.runtime.shared_model import initial_module
 from mpifgm.runtime.site import SiteNode
 
