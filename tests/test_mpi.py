@@ -8,7 +8,7 @@ import time
 
 import contract
 import pytest
-from support import PROGRAM, PROTOCOLS, TESTS, TOYS, cli, mpirun, same_model, simulate, weights
+from support import PACED, PROGRAM, PROTOCOLS, TESTS, TOYS, cli, mpirun, same_model, simulate, weights
 
 import mpifgm
 from mpifgm.runtime.launch import mpirun_command
@@ -172,7 +172,7 @@ def test_f2_one_rank_raises_and_all_end(out, batch, where):
         *PROGRAM,
         "run",
         "demo",
-        STREAM,
+        *PACED.split(),
         f"data.args.fail_at={batch}",
         "stop.batches=100000",
         "--out",

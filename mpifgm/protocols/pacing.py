@@ -10,7 +10,9 @@ LONGEST_ROUND = 500
 # Rounds last this many times the root of a site's batches: in the whole run, or so far if its length is unknown.
 _LENGTH_FACTOR, _OPEN_ENDED_FACTOR = 1.1, 2.0
 _DRIFT_EXPONENT = 1.4  # squared drift grows with batches between diffusion (1) and a straight line (2)
-_PATIENCE = 2  # a round that outlasts its aim this many times is ended, and the threshold lowered
+# A round that outlasts its aim by this factor is ended. A falling learning rate shrinks the drift faster than the
+# threshold follows, and sites with unlike data need those last rounds most.
+_PATIENCE = 1.15
 _EXACT_FRACTION = 0.05
 _CONTROL_MESSAGES = 40  # a site, in one round; kept in hand under a budget
 
@@ -69,7 +71,7 @@ class Pacer(Stateful):
             # After a rise this large, though, the old value dates from a learning rate near zero.
             trusted = predicted < 16 * self.calibrated
             self.calibrated = math.sqrt(predicted * self.calibrated) if trusted else predicted
-        if not self.setting.budget and self._batches_left() < 1.5 * length:
+        if not self.setting.budget and self._batches_left() < _PATIENCE * length:
             return Terms(math.inf, math.ceil(_PATIENCE * length))  # the final synchronisation is near enough
         return Terms(self.calibrated or math.inf, math.ceil(length * (_PATIENCE if self.calibrated else 1)))
 

@@ -19,6 +19,7 @@ Named = tuple[str, Figure]
 
 _POINTS = 600
 _MOST_LINES, _MOST_RANKS = 12, 64
+_LONGEST_LABEL = 90
 _TIME_COLOURS = np.array([(0.20, 0.45, 0.70), (0.95, 0.60, 0.15), (0.90, 0.90, 0.90)])
 _BYTES = EngFormatter(unit="B")
 STYLE: dict[Any, Any] = {
@@ -42,8 +43,12 @@ def _done(title: str, axes: Axes, beside: bool = False) -> Named:
         elif axis.get_scale() == "log":
             axis.set_major_formatter("{x:g}")
         axis.set_minor_formatter("")
-    if axes.get_legend_handles_labels()[0]:
-        axes.legend(**{"loc": "upper center", "bbox_to_anchor": (0.5, -0.18), "ncols": 2} if beside else {})
+    handles, labels = axes.get_legend_handles_labels()
+    if handles and beside:
+        columns = min(4, max(1, _LONGEST_LABEL // (4 + max(map(len, labels)))))
+        axes.figure.legend(handles, list(map(_short, labels)), loc="outside lower center", ncols=columns)
+    elif handles:
+        axes.legend()
     axes.set_title(title, loc="left")
     assert isinstance(axes.figure, Figure)
     return title, axes.figure
@@ -136,7 +141,9 @@ def of_many_runs(runs: Sequence[Run], summaries: Sequence[dict[str, Any]]) -> It
         axes = new_axes("batches, all sites", y)
         for number, (index, label) in enumerate(zip(distinct.index[:_MOST_LINES], distinct, strict=False)):
             rows = runs[index].table(table, most=_POINTS)
-            axes.plot(rows["batches"], rows[y], linewidth=1.2, label=label, **_look(number))
+            axes.plot(
+                rows["batches"], rows[y], marker="." * (len(rows) < 30), linewidth=1.2, label=label, **_look(number)
+            )
         for point in {run.config["data"].get("drift_at") for run in runs} - {None}:
             axes.axvline(point, color="0.5", linestyle=":")
         yield _done(title + _first_of(len(distinct)), axes, beside=True)
@@ -149,21 +156,25 @@ def of_many_runs(runs: Sequence[Run], summaries: Sequence[dict[str, Any]]) -> It
     if "seed" in settings:
         axes = new_axes("accuracy", "")
         shown = labels.isin(distinct[: 2 * _MOST_LINES])
-        axes.scatter(results["accuracy"][shown], labels[shown], 18, alpha=0.6)
+        axes.scatter(results["accuracy"][shown], labels[shown].map(_short), 18, alpha=0.6)
         axes.tick_params(axis="y", labelsize=7)
         yield _done("Spread over seeds" + _first_of(len(distinct), 2 * _MOST_LINES), axes)
 
 
 def _labels(settings: pd.DataFrame, apart_from: Sequence[str]) -> pd.Series:
-    def label(row: dict[Any, Any]) -> str:
-        kept = {key: value for key, value in row.items() if key not in apart_from and value is not None}
-        if "protocol.name" in settings:  # what one protocol has and another lacks says nothing more
-            kept = {key: v for key, v in kept.items() if key == "protocol.name" or key in varying}
-        parts = [str(v) if key == "protocol.name" else f"{key.split('.')[-1]}={v}" for key, v in kept.items()]
-        return ", ".join(parts)[:70].lstrip("_") or "all runs"
+    """Names each run by the protocol, and then by only as many keys as tell the settings apart."""
+    texts = settings.drop(columns=list(apart_from), errors="ignore").map(lambda v: "" if v is None else str(v))
+    labels = pd.Series("", settings.index)
+    for key in sorted(texts, key=lambda key: not str(key).endswith(".name")):
+        if (texts[key].groupby(labels).nunique() > 1).any():
+            prefix = "" if key.endswith(".name") else f"{key.split('.')[-1]}="
+            labels += texts[key].map(lambda text, prefix=prefix: text and f", {prefix}{text}")
+    return labels.map(lambda label: label.removeprefix(", ").lstrip("_") or "all runs")
 
-    varying = {key for key in settings if settings[key].dropna().map(repr).nunique() > 1}
-    return pd.Series([label(dict(settings.loc[index])) for index in settings.index])
+
+def _short(label: object) -> str:
+    text = str(label)
+    return text if len(text) <= _LONGEST_LABEL else f"{text[:30]}…{text[30 - _LONGEST_LABEL :]}"
 
 
 def _look(number: int) -> dict[str, Any]:
