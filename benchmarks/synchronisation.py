@@ -67,7 +67,7 @@ def auto(options: argparse.Namespace) -> None:
     """The sweep is centred on the thresholds that `auto` chose. The demo is cheap, so its sweep is finer."""
     for preset, rates, factors in (
         ("demo", (1e-2, 1e-3), (1 / 16, 1 / 4, 1, 4, 16)),
-        ("mnist", (4e-3, 4e-4), (1 / 4, 1, 4)),
+        ("mnist", (4e-3, 4e-4), (1 / 4, 4)),
     ):
         for rate in rates:
             base = f"{preset} optimizer.lr={rate}"

@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -63,6 +64,21 @@ def _run_file(path: Path) -> Any:
     sys.path.append(str(path.parent))  # as for a script, its neighbours can be imported
     spec.loader.exec_module(module)
     return module
+
+
+def call_function(reference: str, key: str, offered: Mapping[str, Any], required: Mapping[str, Any]) -> Any:
+    """Calls a user's function with all of `required`, and with those of `offered` that it names."""
+    function = load_function(reference, key)
+    signature = inspect.signature(function)
+    arguments = {name: value for name, value in offered.items() if name in signature.parameters} | dict(required)
+    try:
+        signature.bind(**arguments)
+    except TypeError as error:
+        raise Refusal(
+            f"{key}: cannot call {reference}{signature}: {error}. It is given {', '.join(offered)} if it names them; "
+            f"the rest comes from {key.partition('.')[0]}.args."
+        ) from error
+    return function(**arguments)
 
 
 def load_function(reference: str, key: str) -> Callable[..., Any]:

@@ -101,7 +101,7 @@ def test_f26_missing_or_truncated_mnist_is_refused_before_anything_is_written(tm
 
 def test_f14_a_loaders_workers_are_spawned_not_forked():
     loader = torch.utils.data.DataLoader(toys.blobs(1), 8, num_workers=1)
-    UserData(lambda: loader, DataConfig(), 1, 1, 0)
+    UserData(loader, DataConfig(), 1)
     assert loader.multiprocessing_context.get_start_method() == "spawn"
 
 
@@ -114,5 +114,5 @@ def test_iterables_of_examples_or_of_batches(form):
         "loader": loader,
         "list of batches": list(loader),
     }[form]
-    x, y = next(UserData(lambda: given, DataConfig(batch_size=8), 1, 1, 0).batches)
+    x, y = next(UserData(given, DataConfig(batch_size=8), 1).batches)
     assert torch.equal(x, data[:8][0]) and torch.equal(y, data[:8][1])

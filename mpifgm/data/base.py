@@ -1,5 +1,6 @@
 """What every source of examples offers, and the schema that all ranks agree on."""
 
+import unicodedata
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -91,8 +92,8 @@ class Reader(ABC):
 
 
 def key_of(text: str) -> str:
-    """Names and labels that differ only in case or spacing are the same."""
-    return " ".join(text.split()).casefold()
+    """Names and labels that differ only in case, spacing or Unicode form are the same."""
+    return " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
 
 
 def class_names(labels: Iterable[str]) -> list[str]:

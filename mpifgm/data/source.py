@@ -12,7 +12,7 @@ from mpifgm.data.partition import hold_out, partition
 from mpifgm.data.stream import Concepts, ShardStream, Stream
 from mpifgm.data.user import IterableStream, UserData
 from mpifgm.errors import Refusal
-from mpifgm.settings import load_function
+from mpifgm.settings import call_function
 
 DEFAULT_HOLDOUT = 0.2
 _FILE_READERS = {"table": "Table", "images": "ImageFolder", "hdf5": "Hdf5File"}
@@ -77,8 +77,10 @@ class Source:
         if config.name in EMBEDDED:
             return embedded.digits() if config.name == "digits" else embedded.breast_cancer()
         if ":" in config.name:
-            reference, key = (config.name, "data.name") if part == "train" else (str(path), "data.test_path")
-            return UserData(load_function(reference, key), config, self.rank, self.sites, self.seed)
+            place = {"site": self.rank, "sites": self.sites, "seed": self.seed}
+            if part == "train":
+                return UserData(call_function(config.name, "data.name", place, config.args), config, self.rank)
+            return UserData(call_function(str(path), "data.test_path", place | config.args, {}), config, self.rank)
         file = Path(str(path).replace(SITE_MARK, str(self.rank)))
         if not file.exists():
             raise Refusal(f"{file} does not exist. Check data.{'path' if part == 'train' else 'test_path'}.")

@@ -1,8 +1,7 @@
 """Examples from the user's own function: a Dataset, or any iterable."""
 
-import inspect
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,25 +37,14 @@ class _Rows:
 
 
 class UserData(Reader):
-    def __init__(self, function: Callable[..., Any], config: DataConfig, site: int, sites: int, seed: int):
-        signature = inspect.signature(function)
-        offered = {"site": site, "sites": sites, "seed": seed}
-        arguments = {name: value for name, value in offered.items() if name in signature.parameters} | config.args
-        try:
-            signature.bind(**arguments)
-        except TypeError as error:
-            raise Refusal(
-                f"data.args do not fit {function.__name__}{signature}: {error}. "
-                "It is given site, sites and seed if it names them; put the rest in data.args."
-            ) from error
-        self.config, self.site = config, site
-        self.data = function(**arguments)
+    def __init__(self, data: Any, config: DataConfig, site: int) -> None:
+        self.data, self.config, self.site = data, config, site
         if isinstance(self.data, DataLoader) and self.data.num_workers and not self.data.multiprocessing_context:
             self.data.multiprocessing_context = "spawn"  # a forked copy of an MPI process can crash
         indexed = hasattr(self.data, "__getitem__") and hasattr(self.data, "__len__")
         self.iterable = isinstance(self.data, IterableDataset) or not indexed or self._holds_batches()
         if not indexed and not hasattr(self.data, "__iter__"):
-            raise Refusal(f"{function.__name__} returned {self.data!r}. Return a Dataset or an iterable.")
+            raise Refusal(f"The data function returned {self.data!r}. Return a Dataset or an iterable.")
         self.labels = np.zeros(0 if self.iterable else len(self.data), np.int8)
         self.batches = self._batches()
 

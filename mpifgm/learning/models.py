@@ -1,7 +1,6 @@
 """The built-in networks, the user's own, and the optimisers for them."""
 
 import difflib
-import inspect
 import math
 from collections.abc import Sequence
 
@@ -11,7 +10,7 @@ from torch.nn import functional
 
 from mpifgm.errors import Refusal
 from mpifgm.learning.config import ModelConfig, OptimizerConfig
-from mpifgm.settings import load_function
+from mpifgm.settings import call_function
 
 
 class MLP(nn.Module):
@@ -47,15 +46,8 @@ def build_network(config: ModelConfig, shape: Sequence[int], outputs: int, seed:
         if len(shape) != 3:
             raise Refusal(f'model.name = "lenet" needs images, not examples of shape {tuple(shape)}. Use "mlp".')
         return LeNet(shape, config.width, outputs)
-    function = load_function(config.name, "model.name")
-    signature = inspect.signature(function)
     offered = {"shape": tuple(shape), "inputs": math.prod(shape), "outputs": outputs}
-    arguments = {name: value for name, value in offered.items() if name in signature.parameters} | config.args
-    try:
-        signature.bind(**arguments)
-    except TypeError as error:
-        raise Refusal(f"model.args do not fit {config.name}{signature}: {error}.") from error
-    model = function(**arguments)
+    model = call_function(config.name, "model.name", offered, config.args)
     if not isinstance(model, nn.Module):
         raise Refusal(f"model.name: {config.name} returned {type(model).__name__}. Return a torch.nn.Module.")
     return model

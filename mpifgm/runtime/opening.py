@@ -82,6 +82,9 @@ def open_run(hub: Hub, config: RunConfig | None, out: Path | None) -> Steps[Open
 
     parameters = sum(s.size for s in layout if s.monitored)
     _claim(hub, history, resume, parameters=parameters, sync=sync._asdict())
+    if model and model.schema.label and not config.data.label:
+        task = f"{len(model.schema.classes)} classes" if model.schema.classes else "regression"
+        say(f"learning the last column, {model.schema.label!r} ({task}); data.label names another")
     digests = yield from _start_sites(hub, history.attempt, sync, resume)
     allowance.sends_model_file &= not digests[1].shares_folder
     if not (resume and resume.whole):
