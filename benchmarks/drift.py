@@ -40,7 +40,7 @@ def elm(options: argparse.Namespace) -> None:
         command = f"{name} threads=1 evaluation.every={RECOVERY // 4 * watched}"
         return LEDGER.measure(name, lambda: train(command, options.data, inspect=recovery if watched else None))
 
-    in_parallel(options.jobs, one, reversed(DRIFTS))
+    in_parallel(options.jobs, one, sorted(DRIFTS, key=lambda drift: drift != "sudden"))
 
 
 def round_ends(out: Path) -> Result:

@@ -76,7 +76,7 @@ def resnet(options: argparse.Namespace) -> None:
 def gpt2(options: argparse.Namespace) -> None:
     def one(*more: str) -> Result:
         example = str(HERE.parent / "examples/finetune_gpt2.py")
-        printed, summary = script(3, example, options.text, "--steps", str(GPT2_STEPS), *more)
+        printed, summary = script(3, example, options.text, f"--steps={GPT2_STEPS}", "--batch-size=2", *more)
         return summary | printed[0]
 
     rounds = LEDGER.measure("gpt2 defaults", one)["rounds"]

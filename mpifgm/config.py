@@ -97,6 +97,8 @@ class RunConfig(Section):
             "sync.budget cannot foresee the messages of a model that grows; remove it": self.sync.budget is not None
             and elm
             and (self.model.grow_at or self.data.drift not in ("none", "relabel")),
+            "stop.accuracy needs evaluations; set evaluation.every above 0": self.stop.accuracy
+            and self.evaluation.every == 0,
             "consensus cannot go on without a site; set fault_tolerance = false": self.fault_tolerance
             and protocol.name == "consensus",
         }
@@ -214,12 +216,13 @@ def validate(table: Table) -> RunConfig:
         raise Refusal(_explain(error, (), config_class)) from None
 
 
-def forbidden_change(earlier: Table, now: Table, also_free: tuple[str, ...] = ()) -> str | None:
+def forbidden_change(earlier: Table, now: Table) -> str | None:
     """The first difference that makes two configs different runs."""
     old, new = dict(flatten(earlier)), dict(flatten(now))
     for key in {**old, **new}:
         before, after = (_comparable(side.get(key)) for side in (old, new))
-        if before != after and not key.startswith(_MAY_CHANGE + also_free):
+        other_sites = key == "data.rates" and type(before) is type(after) is list and len(before) != len(after)
+        if before != after and not other_sites and not key.startswith(_MAY_CHANGE):
             return f"{key} = {before!r}, not {after!r}"
     return None
 

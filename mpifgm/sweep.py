@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -51,21 +51,28 @@ def plan(source: str, overrides: Sequence[str], site_counts: Sequence[int]) -> l
     for override in overrides:
         key = configs.parse_override(override)[0]
         axes[key] = split_values(override.partition("=")[2])
-    base = configs.load(source, []).protocol.name if "protocol.name" not in axes else ""
-    protocols = [configs.parse_override(f"k={name}")[1] for name in axes.get("protocol.name", [base])]
-    known = {f"protocol.{key}" for name in protocols for key in configs.protocol_keys(name)}
+    section = configs.read(source).get("protocol")
+    names = axes.get("protocol.name", [section.get("name", "fgm") if isinstance(section, dict) else "fgm"])
+    keys = {name: _keys_of(name, axes) for name in names}
+    known = set().union(*keys.values())
 
     cells: dict[tuple[str, int], Cell] = {}
     for values, sites in itertools.product(itertools.product(*axes.values()), site_counts):
         chosen = dict(zip(axes, values, strict=True))
-        protocol = configs.parse_override(f"k={chosen.get('protocol.name', base)}")[1]
-        own = {f"protocol.{key}" for key in PROTOCOLS[protocol.lower()].config.model_fields}
+        own = keys[chosen.get("protocol.name", names[0])]
         chosen = {key: value for key, value in chosen.items() if key in own or key not in known}
         words = tuple(f"{key}={value}" for key, value in chosen.items())
         config = configs.load(source, words)
         config.check(sites)
         cells.setdefault((config.toml(), sites), Cell(_name(chosen, sites), source, words, sites, config))
     return list(cells.values())
+
+
+def _keys_of(protocol: str, axes: Iterable[str]) -> set[str]:
+    """Of the keys that only some protocols have, those of this one."""
+    name = configs.parse_override(f"name={protocol}")[1]
+    keys = {f"protocol.{key}" for key in configs.protocol_keys(name)}
+    return keys | {key for key in axes if key.startswith("sync.") and PROTOCOLS[name.strip().lower()].cheap_sync}
 
 
 def _name(chosen: dict[str, str], sites: int) -> str:

@@ -66,6 +66,24 @@ def validating(me, protocol):
     keep(model, protocol, me)
 
 
+def self_taught(me):
+    """A pass without gradients in the middle of each batch, and an edit of the weights during a long pause."""
+    model, optimizer, data = setting(me)
+    with mpifgm.join(model, optimizer, out=ROOT / "self-taught", protocol={"name": "periodic", "period": 1}):
+        for number in range(12):
+            first = model(data[:20][0])
+            with torch.no_grad():
+                target = model(data[:20][0])
+            time.sleep(0.15 * me.index)
+            optimizer.zero_grad()
+            (first + model(data[:20][0]) - target).square().mean().backward()
+            optimizer.step()
+            if number == 5:
+                time.sleep(0.4)
+                model.unused.bias.data += 100
+    assert model.unused.bias.min() > 40
+
+
 def by_hand(me):
     """No optimiser; one site stops both."""
     torch.manual_seed(0)
@@ -109,6 +127,7 @@ def raising(me):
 SCENARIOS = [
     (uneven, (), 0),
     *((validating, (protocol,), 0) for protocol in ("fgm", "periodic", "consensus")),
+    (self_taught, (), 0),
     (by_hand, (), 0),
     (resumable, ("unbroken",), 0),
     (resumable, ("broken", 20), 75),

@@ -113,6 +113,18 @@ def test_another_number_of_sites_continues_from_the_shared_model(out, run_until,
     assert "Not kept" in capsys.readouterr().err
 
 
+def test_the_shared_model_comes_from_a_site_that_still_has_it(out, run_until):
+    words = "protocol.name=consensus model.hidden=64 stop.batches=300"
+    run_until(out, words, 97)
+    next(out.glob("checkpoints/*.rank-1.ckpt")).unlink()
+    assert simulate(out, words).summary()["accuracy"] > 0.9
+
+
+def test_an_extension_cannot_break_the_budget(out):
+    statuses = [simulator(out, f"sync.budget=150kB stop.batches={120 + 60 * n}").run() for n in range(5)]
+    assert statuses[0] == 0 and statuses[-1] == 2 and mpifgm.Run(out).summary()["bytes_total"] <= 150_000
+
+
 def test_a_finished_run_is_only_reported_and_another_config_is_refused(out, capsys):
     simulate(out)
     before = {path: path.stat().st_mtime_ns for path in out.rglob("*")}

@@ -9,6 +9,7 @@ import h5py
 import numpy as np
 import pandas as pd
 import pytest
+import sklearn.datasets
 import torch
 from PIL import Image
 from support import ROOT, simulate, simulator
@@ -55,6 +56,8 @@ REFUSED = {
     "line 2: '1,234' could be a decimal": "a;b\n1,234;x\n2,345;y\n",
     "2 columns named 'size'": CLEAN.replace("legs", "Size"),
     "column 4 has values but no name": CLEAN.replace("size,", "", 1),
+    "line 3, column 'y': the label is empty": "x,y\n1,0\n2,NA\n3,1\n",
+    "could be names or values": "2019,2020,kind\n" + "1,2,a\n3,4,b\n" * 20,
     "has no rows": "\n\n",
     "a header but no rows": LINES[0],
     "over 1,000 categories": "id,y\n" + "".join(f"row{n},{n % 2}\n" for n in range(1200)),
@@ -78,6 +81,28 @@ def test_a_table_as_people_save_it_gives_the_clean_result(tmp_path, name):
     (x, y, schema), (clean_x, clean_y, _) = tensors(path), tensors(tmp_path / "clean.csv")
     assert torch.equal(x, clean_x) and torch.equal(y, clean_y) and schema.classes == ["=small", "Big"]
     assert x.shape == (96, 5) and x[:, 3].mean().abs() < 1e-6 and (x[:, :3].sum(1) == 1).all()
+
+
+def test_a_bar_in_every_row_is_not_the_delimiter(tmp_path):
+    (tmp_path / "a.csv").write_text("x,tags,label\n" + "0.1,a|c,yes\n0.2,b|d,no\n" * 20)
+    assert tensors(tmp_path / "a.csv")[2].classes == ["no", "yes"]
+
+
+def test_a_resume_keeps_the_scaling_and_refuses_new_classes(tmp_path, out, capsys):
+    for site, shift in ((1, 0), (2, 0), (3, 100)):
+        frame(seed=site).assign(legs=lambda table, shift=shift: table["legs"] + shift).to_csv(tmp_path / f"{site}.csv")
+    words = f"data.name=table data.path={tmp_path}/{{site}}.csv"
+    before = mpifgm.load(simulate(out, words, 2).path)._schema
+    assert mpifgm.load(simulate(out, f"{words} stop.batches=150", 3).path)._schema == before
+    frame().assign(kind="new").to_csv(tmp_path / "3.csv")
+    assert simulator(out, f"{words} stop.batches=180", 3).run() == 2 and "(new)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["digits", "breast-cancer"])
+def test_predictions_take_an_embedded_data_sets_raw_values(out, name):
+    raw = getattr(sklearn.datasets, f"load_{name.replace('-', '_')}")()
+    trained = mpifgm.load(simulate(out, f"data.name={name} model.hidden=32").path)
+    assert (trained.predict(raw.data)["prediction"] == raw.target_names[raw.target].astype(str)).mean() > 0.85
 
 
 def test_a_table_without_a_header(tmp_path):

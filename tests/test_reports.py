@@ -35,6 +35,7 @@ def test_a_key_applies_to_the_protocols_that_have_it_and_equal_cells_merge():
     cells = sweep.plan("demo", words, [2])
     assert [cell.config.protocol.name for cell in cells] == ["fgm"] * 4 + ["periodic"] * 2
     assert len({cell.name for cell in cells}) == 6 and sweep.split_values('"a,b", c') == ['"a,b"', "c"]
+    assert len(sweep.plan("demo", ["protocol.name=fgm,dms", "sync.bits=4,8", "sync.budget=1MB"], [2])) == 3
     with pytest.raises(mpifgm.Refusal, match="belongs to periodic"):
         sweep.plan("demo", ["protocol.name=fgm,dms", "protocol.period=3"], [2])
 

@@ -39,6 +39,21 @@ class Schema(BaseModel):
     columns: list[Column] = []
     label: str | None = None
     header: bool = False
+    integer_inputs: bool = False
+    input_mean: list[float] = [0.0]  # what an embedded data set's raw values were standardised by
+    input_scale: list[float] = [1.0]
+
+    def continued_by(self, now: "Schema") -> "Schema":
+        """This schema, if the data that a resumed run has found still fits it."""
+        names = [{key_of(column.name) for column in schema.columns} for schema in (self, now)]
+        new = (names[0] ^ names[1]) or {*map(key_of, now.classes)} - {*map(key_of, self.classes)}
+        if new or (not self.columns and self.shape != now.shape):
+            raise Refusal(
+                "The data's columns, classes or shape have changed since this run began "
+                f"({min(new, default=now.shape)}). "
+                "Restore the data, or choose another --out."
+            )
+        return self
 
     @property
     def outputs(self) -> int:
@@ -62,7 +77,7 @@ class Arrays:
 
     def take(self, rows: np.ndarray) -> Batch:
         x = torch.from_numpy(self.x[rows])
-        return x / 255 if x.dtype == torch.uint8 else x.float(), torch.from_numpy(self.y[rows])
+        return x / 255 if x.dtype == torch.uint8 else x, torch.from_numpy(self.y[rows])
 
 
 class Reader(ABC):
@@ -88,7 +103,7 @@ class Reader(ABC):
                     f"at site {site}. Give every site examples of one shape."
                 )
         classes = class_names(name for summary in summaries.values() for name in summary["classes"])
-        return Schema(shape=list(shape), classes=classes, targets=summaries[first].get("targets", 1))
+        return Schema.model_validate(summaries[first] | {"classes": classes})
 
 
 def key_of(text: str) -> str:

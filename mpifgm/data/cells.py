@@ -80,11 +80,11 @@ class Cells:
 
     def _text_names(self) -> list[str]:
         """An unnamed column, such as a saved index or the one after a trailing delimiter, is named ""."""
-        samples = {mark: list(itertools.islice(self._rows(mark, strict=False), _SAMPLE_ROWS)) for mark in "\t;|,"}
+        samples = {mark: list(itertools.islice(self._rows(mark, strict=False), _SAMPLE_ROWS)) for mark in "\t;,|"}
         if not samples[","]:
             raise Refusal(f"{self.path} has no rows. Check data.path.")
         usual = {mark: _usual_width(rows) for mark, rows in samples.items()}
-        self._delimiter = max(usual, key=lambda mark: (usual[mark][0] > 1, round(usual[mark][1], 1)))
+        self._delimiter = max(usual, key=lambda mark: (usual[mark][0] > 1, usual[mark][1]))
         width = usual[self._delimiter][0]
         rows = list(itertools.dropwhile(lambda row: _is_title(row[1], width), samples[self._delimiter]))
         if not rows:
@@ -139,9 +139,21 @@ class Cells:
         tops = [
             top for top, cells in below if 2 * sum(map(_is_number, cells)) > len(cells) and top.lower() not in MISSING
         ]
-        if tops:
-            return not all(map(_is_number, tops))
-        return not any(top and key_of(top) in map(key_of, cells) for top, cells in below)
+        if not all(map(_is_number, tops)):
+            return True
+        unseen = [top for top, cells in below if top and key_of(top) not in map(key_of, cells)]
+        if not tops:
+            return len(unseen) == sum(map(bool, first)) if below else not any(map(_is_number, first))
+        # Above numbers stand numbers, such as years. A word that a column of few kinds never repeats may be a name.
+        for top, cells in below:
+            if (
+                top in unseen
+                and not _is_number(top)
+                and top.lower() not in MISSING
+                and 10 * len(set(cells)) < len(cells)
+            ):
+                raise Refusal(f"{self.path}: the first row, with {top!r}, could be names or values. Set data.header.")
+        return False
 
     def _decimal_mark(self, rows: list[Row]) -> str:
         marked = [(line, cell) for line, cells in rows for cell in cells if _is_number(cell) and {",", "."} & set(cell)]

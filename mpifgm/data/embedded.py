@@ -22,11 +22,11 @@ MNIST_FILES = tuple(
 
 
 class Embedded(Reader):
-    def __init__(self, x: np.ndarray, labels: np.ndarray, classes: list[str]) -> None:
-        self.x, self.labels, self.classes = x, labels.astype(np.int64), classes
+    def __init__(self, x: np.ndarray, labels: np.ndarray, classes: list[str], **scaling: list[float]) -> None:
+        self.x, self.labels, self.classes, self._scaling = x, labels.astype(np.int64), classes, scaling
 
     def summarize(self, rows: np.ndarray) -> Summary:
-        return {"shape": self.x.shape[1:], "classes": self.classes}
+        return {"shape": self.x.shape[1:], "classes": self.classes, **self._scaling}
 
     def load(self, rows: np.ndarray, schema: Schema) -> Arrays:
         indices = np.array([schema.classes.index(name) for name in self.classes])
@@ -38,7 +38,7 @@ def digits() -> Embedded:
     from sklearn.datasets import load_digits
 
     data = load_digits()
-    return Embedded((data.images[:, None] / 16).astype(np.float32), data.target, list("0123456789"))
+    return Embedded((data.images[:, None] / 16).astype(np.float32), data.target, list("0123456789"), input_scale=[16])
 
 
 @functools.cache
@@ -46,8 +46,9 @@ def breast_cancer() -> Embedded:
     from sklearn.datasets import load_breast_cancer
 
     data = load_breast_cancer()
-    x = (data.data - data.data.mean(0)) / data.data.std(0)
-    return Embedded(x.astype(np.float32), data.target, [str(name) for name in data.target_names])
+    mean, scale, classes = data.data.mean(0), data.data.std(0), data.target_names.tolist()
+    x = ((data.data - mean) / scale).astype(np.float32)
+    return Embedded(x, data.target, classes, input_mean=mean.tolist(), input_scale=scale.tolist())
 
 
 def mnist(config: DataConfig, part: str) -> Embedded:

@@ -198,7 +198,8 @@ class Table(Reader):
             if not self._is_numeric(position):
                 self._check_column(position)
         labels = chunk[self._label]
-        if (empty := labels == "").any():
+        absent = MISSING if self._surveys[self._label].numbers > self._surveys[self._label].words else ("",)
+        if (empty := labels.str.lower().isin(absent)).any():
             raise Refusal(
                 f"{self.cells.place(labels.index[empty][0], self._label)}: the label is empty. "
                 "Fill it in, or remove the row."

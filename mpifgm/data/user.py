@@ -90,11 +90,12 @@ class UserData(Reader):
         if not seen:
             raise Refusal(f"The data function gave site {self.site} no examples. Every site needs some.")
         x, y = seen[0]
+        inputs = {"shape": tuple(x.shape[1:]), "integer_inputs": not x.is_floating_point()}
         if self.config.task == "regression" or (self.config.task == "auto" and y.is_floating_point()):
-            return {"shape": tuple(x.shape[1:]), "classes": [], "targets": y[0].numel()}
+            return inputs | {"classes": [], "targets": y[0].numel()}
         count = 1 + max(int(y.max()) for _, y in seen)
         check_class_count(count)
-        return {"shape": tuple(x.shape[1:]), "classes": [str(label) for label in range(count)]}
+        return inputs | {"classes": [str(label) for label in range(count)]}
 
     def load(self, rows: np.ndarray, schema: Schema) -> _Rows:
         return _Rows(self.data, rows)

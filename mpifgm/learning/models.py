@@ -43,8 +43,10 @@ def build_network(config: ModelConfig, shape: Sequence[int], outputs: int, seed:
     if config.name == "mlp":
         return MLP(math.prod(shape), config.width, outputs)
     if config.name == "lenet":
-        if len(shape) != 3:
-            raise Refusal(f'model.name = "lenet" needs images, not examples of shape {tuple(shape)}. Use "mlp".')
+        if len(shape) != 3 or min(shape[1:]) < 4:
+            raise Refusal(
+                f'model.name = "lenet" needs images as (channels, height, width), not {tuple(shape)}. Use "mlp".'
+            )
         return LeNet(shape, config.width, outputs)
     offered = {"shape": tuple(shape), "inputs": math.prod(shape), "outputs": outputs}
     model = call_function(config.name, "model.name", offered, config.args)

@@ -32,6 +32,7 @@ class TensorReplica:
         self.anchor: dict[int, torch.Tensor] = {}
         self.reference: dict[int, torch.Tensor] = {}
         self._aside: dict[int, torch.Tensor] | None = None
+        self._left: dict[int, torch.Tensor] = {}  # the module's weights when they were set aside
         for index, segment in enumerate(self.layout):
             if not segment.frozen:
                 self._track(index)
@@ -150,19 +151,27 @@ class TensorReplica:
         return digest(self.anchor_arrays())
 
     def set_aside(self) -> None:
-        """Work on a private copy of the weights, so that the module can be used for something else."""
+        """Work on a private copy of the weights. What the module's owner changes meanwhile is kept too."""
         if self._aside is None:
-            self._aside = {index: self.tensors[index].clone() for index in self.anchor}
+            self._aside, self._left = self._copy(), self._copy()
 
     def show_anchor(self) -> None:
-        self.set_aside()
+        self.put_back()
+        self._aside = self._copy()
         for index, anchor in self.anchor.items():
             self.tensors[index].copy_(anchor)
 
     def put_back(self) -> None:
         for index, weights in (self._aside or {}).items():
-            self.tensors[index].copy_(weights)
-        self._aside = None
+            live = self.tensors[index]
+            if index in self._left and not torch.equal(live, self._left[index]):
+                widen = functools.partial(self.tensors.widened, index)
+                weights = widen(weights) + (widen(live) - widen(self._left[index]))
+            live.copy_(weights)
+        self._aside, self._left = None, {}
+
+    def _copy(self) -> dict[int, torch.Tensor]:
+        return {index: self.tensors[index].clone() for index in self.anchor}
 
     def regrow(self) -> None:
         """The module has grown: its new entries are shared as they stand."""

@@ -165,7 +165,7 @@ def _labels(settings: pd.DataFrame, apart_from: Sequence[str]) -> pd.Series:
     """Names each run by the protocol, and then by only as many keys as tell the settings apart."""
     texts = settings.drop(columns=list(apart_from), errors="ignore").map(lambda v: "" if v is None else str(v))
     labels = pd.Series("", settings.index)
-    for key in sorted(texts, key=lambda key: not str(key).endswith(".name")):
+    for key in sorted(map(str, texts), key=lambda key: not key.endswith(".name")):
         if (texts[key].groupby(labels).nunique() > 1).any():
             prefix = "" if key.endswith(".name") else f"{key.split('.')[-1]}="
             labels += texts[key].map(lambda text, prefix=prefix: text and f", {prefix}{text}")

@@ -23,15 +23,15 @@ class Allowance:
         self._hub, self._layout, self.sends_model_file = hub, layout, sends_model_file
         total = hub.config.sync.budget_bytes
         self.budget = None if total is None else Budget(total, largest_message, _PER_MESSAGE, self._runtime_bytes)
-        self._machine: Any = None
+        self.machine: Any = None  # the coordinator, which is built from `budget`
 
-    def check(self, machine: Any, fresh: bool) -> None:
-        self._machine = machine
-        if self.budget and fresh:
-            least = self._runtime_bytes() + largest_round(machine.setting)
+    def check(self) -> None:
+        if self.budget:
+            least = self._runtime_bytes() + largest_round(self.machine.setting)
             if least > self.budget.bytes:
                 raise Refusal(
-                    f"sync.budget = {self._hub.config.sync.budget} cannot cover the start and one final "
+                    f"sync.budget = {self._hub.config.sync.budget} cannot cover what has been sent, the start "
+                    "and one final "
                     "synchronisation "
                     f"of this model. Allow at least {least * 1.01 / 1e6 + 0.005:.2f}MB, or compress more."
                 )
@@ -44,7 +44,7 @@ class Allowance:
         reserve += 2 * model if self.sends_model_file and hub.log else 0  # tied tensors are stored twice
         tick = _PER_TICK if hub.mail.conducted else 0
         start = hub.sites * (_PER_SITE + _PER_SEGMENT * len(self._layout) + (model if config.data.warmup else 0))
-        unaccounted = sum(hub.byte_counts()) - self._machine.pacer.spent
+        unaccounted = sum(hub.byte_counts()) - self.machine.pacer.spent
         return (
             reserve + max(start + tick * hub.batches, unaccounted) + tick * ((config.stop.batches or 0) - hub.batches)
         )

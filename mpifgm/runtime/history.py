@@ -21,6 +21,7 @@ class Resume:
     number: int
     state: dict[str, Any]
     whole: bool
+    donor: int = 1  # whose shared model counts, where rank 0 has none
 
 
 class History:
@@ -33,19 +34,21 @@ class History:
         logs = find_logs(out).get(0, {})
         self.attempt = next_attempt(out, max(logs, default=-1))
         self.progress: dict[str, Any] = {}
+        self.schema: str | None = None
         earlier, outcome = None, {}
         for attempt in sorted(logs):
             with open_log(logs[attempt]) as file:
                 earlier, outcome = about(file)["config"], last_row(file, "outcome")
+                self.schema = about(file).get("schema")
                 self.progress = last_row(file, "progress") or self.progress
-        self.config = config.settled(earlier)
+        self.config, self.finished = config.settled(earlier), outcome.get("status") == "finished"
         if earlier is None:
             for name in (CONFIG_FILE, MODEL_FILE):
                 if not self.attempt and (out / name).exists():
                     raise Refusal(f"{out / name} is not from a run, and would be overwritten. Choose another --out.")
         elif change := forbidden_change(earlier, self.config.table()):
             raise Refusal(f"{out} holds a run with {change}. Use the same config to resume it, or another --out.")
-        elif outcome.get("status") == "finished":
+        elif self.finished:
             self._check_extension(earlier["stop"])
 
     def _check_extension(self, earlier: dict[str, Any]) -> None:
@@ -64,10 +67,12 @@ class History:
             damaged = [0] if number not in intact else []
             if not damaged:
                 state = own.load(number)
-                fallback = fallback or Resume(number, state, whole=False)
-                if not state["sites"] == len(state["members"]) == len(at_sites):
+                holders = [site for site, numbers in at_sites.items() if number in numbers]
+                if holders or (state["merger"]["anchor"] and self.config.definition.keeps_anchor):
+                    fallback = fallback or Resume(number, state, False, min(holders, default=1))
+                if fallback and not state["sites"] == len(state["members"]) == len(at_sites):
                     break
-                damaged = [site for site, numbers in at_sites.items() if number not in numbers]
+                damaged = sorted(at_sites.keys() - holders)
                 if not damaged:
                     say(f"resuming from batch {state['batches']:,}")
                     return Resume(number, state, whole=True)

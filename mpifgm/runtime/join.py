@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import io
+import math
 import os
 import pickle
 import signal
@@ -162,7 +163,8 @@ class Site:
         self._hooks = contextlib.ExitStack()
         self._lock = threading.RLock()
         self._random = _RandomState()
-        self._in_batch = self._showing = self._stopping = self._saw_forward = False
+        self._stop_alone = configs.StopConfig()
+        self._in_batch = self._maybe_away = self._showing = self._stopping = self._saw_forward = False
         self._left_at = time.monotonic()
 
     def __enter__(self) -> Self:
@@ -176,7 +178,7 @@ class Site:
             self._hooks.callback(signals.restore, signals.listen())
         else:
             with _refusing():
-                self._read_config()
+                self._stop_alone = self._read_config().stop
         self._hooks.enter_context(self._model.register_forward_pre_hook(self._before_forward, prepend=True))
         if self._optimizer:
             self._hooks.enter_context(self._optimizer.register_step_pre_hook(lambda *_: self._begin_batch()))
@@ -262,14 +264,16 @@ class Site:
         if self._showing:
             return
         if not torch.is_grad_enabled():
-            self._in_batch = self._in_batch and not (self._optimizer or self._saw_forward)
+            # Perhaps validation after an unfinished accumulation; perhaps part of a batch, whose graph must stand.
+            self._maybe_away = bool(self._optimizer or self._saw_forward)
         elif module.training or not self._optimizer:
             self._saw_forward = True
-            self._begin_batch()
+            if not self._in_batch:
+                self._begin_batch()
 
     def _begin_batch(self) -> None:
         """The one place where the model's weights are changed under the user's loop, and where it waits."""
-        if self._in_batch:
+        if self._in_batch and not self._maybe_away:
             return
         if self._stopping:
             raise _Leave
@@ -280,7 +284,7 @@ class Site:
                 if not self._rank.drive(self._node.until_turn()):
                     raise _Leave
                 self._random.apply()
-                self._in_batch, self._left_at = True, time.monotonic()
+                self._in_batch, self._maybe_away, self._left_at = True, False, time.monotonic()
 
     def _end_batch(self) -> None:
         self.steps += 1
@@ -289,13 +293,16 @@ class Site:
                 self._node.times["compute"] += time.monotonic() - self._left_at
                 self._node.after_batch(Score())
                 self._in_batch, self._left_at = False, time.monotonic()
+        else:
+            limits, seconds = self._stop_alone, time.monotonic() - self._left_at
+            self._stopping |= self.steps >= (limits.batches or math.inf) or seconds >= (limits.seconds or math.inf)
 
     def _answer_while_away(self) -> None:
         if not self._lock.acquire(blocking=False):
             return
         try:
             node, away = self._node, time.monotonic() - self._left_at
-            if self._in_batch or away < _AWAY_SECONDS or node.finish:
+            if (self._in_batch and not self._maybe_away) or away < _AWAY_SECONDS or node.finish:
                 return
             if away > _RESTING_SECONDS and not node.mail.conducted and not node.paused:
                 node.rest(node.done, resting=True)

@@ -11,6 +11,7 @@ from mpifgm.compression.config import Sync
 from mpifgm.compression.feedback import largest_message
 from mpifgm.compression.segments import Layout, Segment, digest, first_difference, trained_size
 from mpifgm.config import RunConfig
+from mpifgm.data.base import Schema
 from mpifgm.data.config import deal
 from mpifgm.data.embedded import fetch_mnist, forget_files
 from mpifgm.data.source import Source, reader_class
@@ -50,7 +51,7 @@ def open_run(hub: Hub, config: RunConfig | None, out: Path | None) -> Steps[Open
             fetch_mnist(hub.config.data)
     yield from _place_sites(hub)
     if history:
-        model = yield from _agree_on_data(hub)
+        model = yield from _agree_on_data(hub, history.schema)
     readies = yield from hub.gather(m.Ready)
     forget_files()
     if not history:
@@ -78,7 +79,10 @@ def open_run(hub: Hub, config: RunConfig | None, out: Path | None) -> Steps[Open
         _restore_model(resume, merger, model, history.out)
     elif model:
         model.warm_up(merger)
-    allowance.check(machine, fresh=not resume)
+    hub.unseen_bytes.update(_earlier_bytes(history, resume))
+    allowance.machine = machine
+    if history.finished or not (resume and resume.whole):  # otherwise the final synchronisation is reserved already
+        allowance.check()
 
     parameters = sum(s.size for s in layout if s.monitored)
     _claim(hub, history, resume, parameters=parameters, sync=sync._asdict())
@@ -88,8 +92,8 @@ def open_run(hub: Hub, config: RunConfig | None, out: Path | None) -> Steps[Open
     digests = yield from _start_sites(hub, history.attempt, sync, resume)
     allowance.sends_model_file &= not digests[1].shares_folder
     if not (resume and resume.whole):
-        yield from _equalise(hub, merger, digests, resumed=bool(resume))
-        allowance.check(machine, fresh=not resume)
+        yield from _equalise(hub, merger, digests, resume)
+        allowance.check()
     hub.broadcast(m.Go())
     return Opened(history.out, history.attempt, machine, merger, model, resume)
 
@@ -112,12 +116,15 @@ def _place_sites(hub: Hub) -> Steps[None]:
         hub.send(site, m.Place(*places[site], hub.config.data.drift_at, default_out))
 
 
-def _agree_on_data(hub: Hub) -> Steps[SharedModel]:
+def _agree_on_data(hub: Hub, earlier: str | None) -> Steps[SharedModel]:
     config = hub.config
     source = Source(config.data, config.seed, 0, hub.sites)
     offers = yield from hub.gather(m.Offer)
     schema = reader_class(config.data).agree({site: offer.summary for site, offer in offers.items()}, config.data)
-    hub.broadcast(m.Agreement(schema.model_dump_json(exclude_defaults=True)))
+    if earlier:  # the weights were trained on inputs scaled and coded that way
+        schema = Schema.model_validate_json(earlier).continued_by(schema)
+    hub.about["schema"] = schema.model_dump_json(exclude_defaults=True)
+    hub.broadcast(m.Agreement(hub.about["schema"]))
     return SharedModel(config, schema, source)
 
 
@@ -152,9 +159,17 @@ def _restore_model(resume: Resume, merger: Any, model: SharedModel | None, out: 
             f"{out} was trained with {difference[0]}, not {difference[1]}. Use the same model, or another --out."
         )
     merger.load_state_dict(resume.state["merger"])
+    if not resume.whole:
+        merger.balance = {}  # nobody knows any more how many sites it came from
     if model:
         model.show(merger.anchor)
         merger.reshape(model.tensors.layout, merger.anchor)
+
+
+def _earlier_bytes(history: History, resume: Resume | None) -> dict[str, int]:
+    """Work that was lost after the checkpoint is done again, but its bytes were sent all the same."""
+    saved = zip(BYTE_COLUMNS, resume.state["bytes"], strict=True) if resume else ()
+    return {column: max(size, history.progress.get(column, 0)) for column, size in saved}
 
 
 def _claim(hub: Hub, history: History, resume: Resume | None, **about: Any) -> None:
@@ -163,9 +178,6 @@ def _claim(hub: Hub, history: History, resume: Resume | None, **about: Any) -> N
         draft.write_text(hub.config.toml(), "utf-8")
     if resume:
         hub.born -= resume.state["seconds"]
-        # Work that was lost after the checkpoint is done again, but its bytes were sent all the same.
-        logged = (history.progress.get(column, 0) for column in BYTE_COLUMNS)
-        hub.unseen_bytes.update(dict(zip(BYTE_COLUMNS, map(max, resume.state["bytes"], logged), strict=True)))
         about["continues"] = {"attempt": resume.state["attempt"], "rows": resume.state["rows"]}
     hub.open_log(history.out, history.attempt, **about)
 
@@ -181,16 +193,16 @@ def _start_sites(hub: Hub, attempt: int, sync: Sync, resume: Resume | None) -> S
     return (yield from hub.gather(m.Digest))
 
 
-def _equalise(hub: Hub, merger: Any, digests: dict[int, m.Digest], resumed: bool) -> Steps[None]:
-    """Send the weights only to a site whose own differ. Where rank 0 has none, site 1's count."""
-    config = hub.config
-    known = merger.anchor is not None and (config.definition.keeps_anchor or not resumed)
-    expected = digest(merger.anchor[i] for i in sorted(merger.anchor)) if known else digests[1].value
+def _equalise(hub: Hub, merger: Any, digests: dict[int, m.Digest], resume: Resume | None) -> Steps[None]:
+    """Send the weights only to a site whose own differ. Where rank 0 has none, one site's count."""
+    config, donor = hub.config, resume.donor if resume else 1
+    known = merger.anchor is not None and (config.definition.keeps_anchor or not resume)
+    expected = digest(merger.anchor[i] for i in sorted(merger.anchor)) if known else digests[donor].value
     differing = [site for site in digests if digests[site].value != expected]
     uses_anchor = config.protocol.name == "async" or ":" in getattr(config.protocol, "safe_function", "")
     if not known and (differing or uses_anchor):
-        hub.send(1, m.Donate())
-        merger.anchor = (yield from hub.gather(m.Weights, [1]))[1].state
+        hub.send(donor, m.Donate())
+        merger.anchor = (yield from hub.gather(m.Weights, [donor]))[donor].state
     if differing:
         weights = m.Weights(merger.anchor)
         hub.wire.send(Send(site, weights) for site in differing)

@@ -38,7 +38,7 @@ class Trained:
 
     @torch.no_grad()
     def predict(self, data: Any) -> pd.DataFrame:
-        """One row an example. `data` is a path like the run's own data, or an array of prepared inputs."""
+        """One row an example. `data` is a path like the run's own data, or an array of raw inputs."""
         examples, schema = self._examples(data), self._schema
         if not len(examples):
             raise Refusal("There are no examples to predict. Check the path.")
@@ -67,21 +67,27 @@ class Trained:
             path = Path(data)
             if not path.exists():
                 raise Refusal(f"{path} does not exist. Check the path.")
-            if name in FILES or path.suffix.lower() in (".h5", ".hdf5"):
+            if name in FILES:
                 reader: Any = {"table": Table, "images": ImageFolder}.get(name, Hdf5File)
                 return reader.inputs(path, self._config.data, self._schema)
             try:
                 data = np.load(path)
             except (OSError, ValueError, EOFError) as error:
                 raise Refusal(
-                    f'A model of data.name = "{name}" takes its inputs as a .npy file, or as x in an .h5 file, '
-                    f"with examples of shape {tuple(shape)}; {path} is neither."
+                    f'A model of data.name = "{name}" takes its inputs as a .npy file, '
+                    f"with examples of shape {tuple(shape)}; {path} is not one."
                 ) from error
         x = np.asarray(data)
         if x.dtype.kind not in "biuf" or x.ndim < 2 or x[:1].size != np.prod(shape):
             raise Refusal(
                 f"The model takes numbers of shape (examples, {str(shape)[1:-1]}), not {x.dtype} of {x.shape}."
             )
+        if self._schema.integer_inputs:
+            x = x.astype(np.int64)
+        elif name == "mnist":
+            x = (x / 255).astype(np.float32)
+        elif x.dtype != np.uint8 or name == "digits":
+            x = ((x.reshape(len(x), -1) - self._schema.input_mean) / self._schema.input_scale).astype(np.float32)
         return Arrays(x.reshape(len(x), *shape), np.zeros(len(x)))
 
 
