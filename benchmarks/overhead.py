@@ -143,7 +143,7 @@ PARTS = {
     "lenet": lambda options: side_by_side("mnist stop.batches=1000", options),
     "elm": lambda options: side_by_side("elm data.drift=none data.augmented_test=0 stop.batches=8000", options),
     "codec": lambda options: LEDGER.measure("codec", lambda: codec_cost(options)),
-    "memory": lambda options: LEDGER.measure("memory", lambda: watched_run("demo stop.batches=40000", None)),
+    "memory": lambda options: LEDGER.measure("memory", lambda: watched_run("demo stop.batches=20000", None)),
 }
 
 if __name__ == "__main__":

@@ -111,7 +111,7 @@ def test_f24_loss_falls_on_a_convex_problem(out, loss):
     assert weights(out)["weight"][0].tolist() == pytest.approx([1, -2, 0.5], abs=0.03)
 
 
-@pytest.mark.parametrize("name", ["RMSprop", "lbfgs optimizer.args.max_iter=1", "adagrad"])
+@pytest.mark.parametrize("name", ["RMSprop", "lbfgs optimizer.args.max_iter=3 data.batch_size=1000", "adagrad"])
 def test_any_optimiser(out, name):
     assert simulate(out, f"{BLOBS} optimizer.name={name} optimizer.lr=0.03").summary()["accuracy"] > 0.85
 
