@@ -44,8 +44,7 @@ def _run(options: argparse.Namespace) -> int:
             config.check(options.sites)
         print(config.settled().toml(), end="")
         return 0
-    if not options.out:
-        raise Refusal("Name a folder for the run's logs and model, such as --out runs/a.")
+    options.out = _out(options)
     launched = launch.launched_size()
     ranks = launched[1] if launched else 1
     if ranks > 1 and (options.simulate or options.sites not in (None, ranks - 1)):
@@ -99,9 +98,7 @@ def _sweep(options: argparse.Namespace) -> int:
     if options.dry_run:
         print("\n".join(f"{index}\t{cell.name}" for index, cell in enumerate(cells)))
         return 0
-    if not options.out:
-        raise Refusal("Name a folder for the sweep's runs, such as --out runs/grid.")
-    return sweep.run(cells, options.out, options.simulate, options.jobs, options.index)
+    return sweep.run(cells, _out(options, "-sweep"), options.simulate, options.jobs, options.index)
 
 
 def _report(options: argparse.Namespace) -> int:
@@ -111,6 +108,10 @@ def _report(options: argparse.Namespace) -> int:
     for path in write_report(read_runs(options.folders), options.out):
         print(path)
     return 0
+
+
+def _out(options: argparse.Namespace, suffix: str = "") -> Path:
+    return options.out or Path("runs", Path(options.config).stem + suffix)
 
 
 def _positive(text: str) -> int:
@@ -146,7 +147,9 @@ def _parser() -> argparse.ArgumentParser:
             default=[],
             help=f"such as protocol.name={example}",
         )
-        sub.add_argument("--out", metavar="DIR", type=Path, help="the folder for logs, checkpoints and models")
+        sub.add_argument(
+            "--out", metavar="DIR", type=Path, help="the folder for logs and models (default: under runs/)"
+        )
         sub.add_argument("--simulate", action="store_true", help="run all ranks in one process, without MPI")
     run.add_argument("--sites", metavar="K", type=_positive, help="start mpirun with K + 1 ranks; not needed under one")
     run.add_argument("--dry-run", action="store_true", help="check the config, and print all of it as TOML")
