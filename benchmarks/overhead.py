@@ -1,9 +1,10 @@
 """What mpifgm costs beside the training itself. Run it on an otherwise idle machine.
 
-lenet    one LeNet site under mpirun against a plain torch loop, at the same time, on a core each
-elm      the same for an ELM
-codec    encoding and decoding one LeNet drift, against a training step
-memory   a site's memory over a long stream
+lenet        one LeNet site under mpirun against a plain torch loop, at the same time, on a core each
+elm          the same for an ELM
+codec        encoding and decoding one LeNet drift, against a training step
+memory       a site's memory over a long stream
+checkpoint   how long a LeNet site stands still for a checkpoint
 """
 
 import argparse
@@ -26,6 +27,7 @@ from mpifgm.data.base import Reader
 from mpifgm.data.source import Source
 from mpifgm.learning.learners import build_learner
 from mpifgm.learning.models import autocast, build_optimizer
+from mpifgm.records.checkpoints import Checkpoints
 from mpifgm.runtime.shared_model import initial_module
 
 LEDGER = Ledger("overhead")
@@ -139,11 +141,22 @@ def codec_cost(options: argparse.Namespace) -> Result:
     return {"step_seconds": sorted(steps)[50], "encode_and_decode_seconds": sorted(codecs)[5]}
 
 
+def checkpoint_cost(out: Path) -> Result:
+    """All of the site's waiting is put down to the checkpoints, which errs on the high side."""
+    taken = Checkpoints(out, 0).numbers()[0] - 1  # the last one comes after training
+    each = mpifgm.Run(out).table("batches")["wait_seconds"].iloc[-1] / taken
+    return {"checkpoints": taken, "seconds_each": each, "share": each / configs.RunConfig().checkpoint.every}
+
+
 PARTS = {
     "lenet": lambda options: side_by_side("mnist stop.batches=1000", options),
     "elm": lambda options: side_by_side("elm data.drift=none data.augmented_test=0 stop.batches=8000", options),
     "codec": lambda options: LEDGER.measure("codec", lambda: codec_cost(options)),
     "memory": lambda options: LEDGER.measure("memory", lambda: watched_run("demo stop.batches=20000", None)),
+    "checkpoint": lambda options: LEDGER.measure(
+        "checkpoint",
+        lambda: train(f"mnist stop.batches=200 checkpoint.every=1 {QUIET} --sites 1", options.data, None, checkpoint_cost),
+    ),
 }
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ Sequences come back as tuples, and arrays as views of the buffer.
 
 import math
 import struct
-from typing import Any
+from typing import Any, BinaryIO
 
 import msgpack
 import numpy as np
@@ -17,6 +17,25 @@ _LONG_HEADER = 255
 
 
 def dumps(value: Any) -> bytearray:
+    head, arrays, size = _lay_out(value)
+    buffer = bytearray(len(head) + size)
+    buffer[: len(head)] = head
+    for offset, array in arrays:
+        _view(buffer, array.dtype.str, array.shape, len(head) + offset)[...] = array
+    return buffer
+
+
+def dump(value: Any, file: BinaryIO) -> None:
+    """Writes what `dumps` returns, without a second copy of the arrays in memory."""
+    head, arrays, _ = _lay_out(value)
+    start = file.tell() + file.write(head)
+    for offset, array in arrays:
+        file.write(bytes(start + offset - file.tell()))
+        file.write(np.ascontiguousarray(array).data)
+
+
+def _lay_out(value: Any) -> tuple[bytes, list[tuple[int, np.ndarray]], int]:
+    """The padded header, each array with its offset after that, and the arrays' total size."""
     arrays: list[tuple[int, np.ndarray]] = []
     size = 0
 
@@ -36,12 +55,7 @@ def dumps(value: Any) -> bytearray:
     header = msgpack.packb(value, default=extend)
     short = len(header) < _LONG_HEADER
     head = (bytes([len(header)]) if short else struct.pack("<BI", _LONG_HEADER, len(header))) + header
-    start = len(head) + (-len(head) % _ALIGNMENT if arrays else 0)
-    buffer = bytearray(start + size)
-    buffer[: len(head)] = head
-    for offset, array in arrays:
-        _view(buffer, array.dtype.str, array.shape, start + offset)[...] = array
-    return buffer
+    return head + bytes(-len(head) % _ALIGNMENT if arrays else 0), arrays, size
 
 
 def loads(buffer: bytearray) -> Any:

@@ -1,3 +1,5 @@
+import io
+
 import numpy as np
 import pytest
 import torch
@@ -75,6 +77,8 @@ def test_serial_round_trip_and_no_objects():
         7: "x" * 300,
     }
     back = serial.loads(serial.dumps(value))
+    serial.dump(value, file := io.BytesIO())
+    assert file.getvalue() == serial.dumps(value)
     assert all(np.array_equal(back[key], value[key]) for key in value) and back[6].flags.aligned
     with pytest.raises(TypeError):
         serial.dumps(np.array([object()]))

@@ -18,6 +18,7 @@ from mpifgm.learning.elm import ELM
 from mpifgm.learning.tensors import Tensors, to_host
 
 BETA, GRAM, MOMENT, EXAMPLES = range(2, 6)  # after A and b
+_BAND = 64  # rows of HᵀH that are computed at once
 
 
 def message_layout(nodes: int, classes: int) -> list[Segment]:
@@ -44,7 +45,9 @@ class SumReplica:
 
     def add(self, hidden: torch.Tensor, y: torch.Tensor) -> None:
         hidden = hidden.double()
-        self.gram.addmm_(hidden.T, hidden)
+        for start in range(0, len(self.gram), _BAND):  # only the lower triangle is ever read
+            end = start + _BAND
+            self.gram[start:end, :end].addmm_(hidden[:, start:end].T, hidden[:, :end])
         self.moment.addmm_(hidden.T, functional.one_hot(y, self.moment.shape[1]).double())
         self.examples += len(y)
 

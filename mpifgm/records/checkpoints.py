@@ -1,9 +1,12 @@
-"""One rank's parts of the checkpoints. Rank 0 writes its part last, so that one marks a whole set."""
+"""One rank's parts of the checkpoints. Rank 0 writes its part last, so that one marks a whole set.
+
+Layout: a magic line, the SHA-256 of all that follows, the state's length, the state, and a site's tensors.
+"""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from mpifgm import serial
 from mpifgm.errors import Refusal
@@ -11,6 +14,8 @@ from mpifgm.records.files import replacing
 
 FORMAT = 1
 _MAGIC = b"mpifgm checkpoint\n"
+_LENGTH_AT = len(_MAGIC) + hashlib.sha256().digest_size
+_STATE_AT = _LENGTH_AT + 8
 
 
 class Checkpoints:
@@ -28,23 +33,30 @@ class Checkpoints:
     def intact(self) -> list[int]:
         return [number for number in self.numbers() if self._is_intact(number)]
 
-    def save(self, number: int, state: dict[str, Any]) -> None:
-        body = serial.dumps({"format": FORMAT} | state)
+    def save(self, number: int, state: dict[str, Any], append: Callable[[BinaryIO], None] | None = None) -> None:
         self.folder.mkdir(exist_ok=True)
-        with replacing(self.path(number)) as draft, draft.open("wb") as file:
-            file.write(_MAGIC + hashlib.sha256(body).digest())
-            file.write(body)
+        with replacing(self.path(number)) as draft, draft.open("w+b") as file:
+            file.seek(_STATE_AT)
+            serial.dump({"format": FORMAT} | state, file)
+            length = file.tell() - _STATE_AT
+            if append:
+                append(file)
+            file.seek(_LENGTH_AT)
+            file.write(length.to_bytes(_STATE_AT - _LENGTH_AT, "little"))
+            file.seek(_LENGTH_AT)
+            checksum = hashlib.file_digest(file, "sha256").digest()
+            file.seek(0)
+            file.write(_MAGIC + checksum)
 
-    def load(self, number: int) -> dict[str, Any]:
-        start = len(_MAGIC) + hashlib.sha256().digest_size
-        body = bytearray(self.path(number).stat().st_size - start)
+    def load(self, number: int, read_appendix: Callable[[BinaryIO], Any] | None = None) -> dict[str, Any]:
         with self.path(number).open("rb") as file:
-            file.seek(start)
+            file.seek(_LENGTH_AT)
+            body = bytearray(int.from_bytes(file.read(_STATE_AT - _LENGTH_AT), "little"))
             file.readinto(body)
-        state = serial.loads(body)
-        if state["format"] > FORMAT:
-            raise Refusal(f"{self.path(number)} was written by a newer mpifgm. Upgrade to resume this run.")
-        return state
+            state = serial.loads(body)
+            if state["format"] > FORMAT:
+                raise Refusal(f"{self.path(number)} was written by a newer mpifgm. Upgrade to resume this run.")
+            return state | (read_appendix(file) if read_appendix else {})
 
     def keep_only(self, numbers: Collection[int]) -> None:
         stale = [self.path(number) for number in self.numbers() if number not in numbers]

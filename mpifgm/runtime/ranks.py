@@ -25,6 +25,7 @@ T = TypeVar("T")
 
 _WAIT_SECONDS = 0.1
 _TEND_SECONDS = 0.1
+_MINDER_SECONDS = 5.0
 
 
 class Rank:
@@ -57,6 +58,7 @@ class Rank:
 
     def leave(self, exit_status: int) -> int:
         self._over.set()
+        self._minder.join(_MINDER_SECONDS)  # a thread that frees tensors while Python exits aborts the process
         if self.launcher and self.node.rank == COORDINATOR:
             self.launcher.report(exit_status)
         self.transport.close()

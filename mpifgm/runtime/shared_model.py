@@ -16,7 +16,7 @@ from mpifgm.data.stream import held_out_batches
 from mpifgm.learning.elm import check_widths
 from mpifgm.learning.learners import build_learner, build_module
 from mpifgm.learning.scoring import Score, evaluate, loss_for
-from mpifgm.learning.storage import MODEL_FILE, model_bytes
+from mpifgm.learning.storage import MODEL_FILE, write_model
 from mpifgm.learning.tensors import Tensors
 from mpifgm.protocols.growth import Growth
 from mpifgm.records.files import replacing
@@ -95,4 +95,4 @@ class SharedModel:
     def save(self, state: State, out: Path) -> None:
         self.show(state)
         with replacing(out / MODEL_FILE) as draft:
-            draft.write_bytes(model_bytes(self.module, schema=self.schema.model_dump_json()))
+            write_model(self.module, draft, schema=self.schema.model_dump_json())

@@ -1,12 +1,12 @@
 """A site's side of a run. Whoever trains calls `until_turn` before each batch and `after_batch` after it."""
 
-import io
+import functools
 import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import torch
 
@@ -14,7 +14,7 @@ from mpifgm.compression.config import Sync
 from mpifgm.data.config import deal
 from mpifgm.errors import ProtocolError, Refusal
 from mpifgm.learning.scoring import Score
-from mpifgm.learning.storage import MODEL_FILE, model_bytes
+from mpifgm.learning.storage import MODEL_FILE, model_bytes, write_model
 from mpifgm.messages import COORDINATOR, Message, Send
 from mpifgm.protocols.base import Setting
 from mpifgm.protocols.growth import Growth, Wider
@@ -84,8 +84,8 @@ class SiteNode(Node):
         setting = Setting(shares, config.seed, sync, config.stop.batches, config.model.sums_exactly, examples)
         self.machine = config.definition.site(self.rank, config.protocol, setting, replica)
         self.batches = start.batches
-        if start.checkpoint in found:
-            self._restore(self._checkpoints.load(start.checkpoint), start.whole)
+        if start.checkpoint is not None and start.checkpoint in found:
+            self._restore(start.checkpoint, start.whole)
         if log_path(out, self.rank, start.attempt).exists():
             raise Refusal(f"{out} at site {self.rank} holds another run's log. Choose another --out.")
         out.mkdir(parents=True, exist_ok=True)
@@ -268,28 +268,21 @@ class SiteNode(Node):
     def _save(self, number: int) -> None:
         assert self.log
         self.excused = True
-        tensors = io.BytesIO()
         parts = {name: part.state_dict() for name, part in self.stateful.items()}
-        torch.save({"replica": self.replica.state_dict(), "objects": parts}, tensors)
-        state: dict[str, Any] = {
-            "machine": self.machine.state_dict(),
-            "mail": self.mail.state_dict(),
-            "needed": self._needed,
-        }
+        tensors = {"replica": self.replica.state_dict(), "objects": parts}
+        state = {"machine": self.machine.state_dict(), "mail": self.mail.state_dict(), "needed": self._needed}
         state |= {"batches": self.batches, "done": self.done, "seconds": self.seconds}
-        self._checkpoints.save(
-            number, state | {"tensors": torch.frombuffer(tensors.getbuffer(), dtype=torch.uint8).numpy()}
-        )
+        self._checkpoints.save(number, state, functools.partial(_write_tensors, tensors))
         self.send(COORDINATOR, m.Saved(number, self.log.flush()))
         self.excused = False
 
-    def _restore(self, state: dict[str, Any], whole: bool) -> None:
-        tensors = torch.load(io.BytesIO(state["tensors"]), map_location="cpu", weights_only=True)
-        if missing := self.stateful.keys() - tensors["objects"].keys():
+    def _restore(self, number: int, whole: bool) -> None:
+        state = self._checkpoints.load(number, functools.partial(torch.load, map_location="cpu", weights_only=True))
+        if missing := self.stateful.keys() - state["objects"].keys():
             raise Refusal(f"The checkpoint has no state named {min(missing)!r}. Pass the same state as before.")
         for name, part in self.stateful.items():
-            part.load_state_dict(tensors["objects"][name])
-        self.replica.load_state_dict(tensors["replica"])
+            part.load_state_dict(state["objects"][name])
+        self.replica.load_state_dict(state["replica"])
         self.born -= state["seconds"]
         if whole:
             self.machine.load_state_dict(state["machine"])
@@ -305,14 +298,21 @@ class SiteNode(Node):
         model = None
         if finish.save_model:
             self.replica.put_back()
-            model = model_bytes(self.replica.tensors.module)
             if self._shares_folder:
                 with replacing(self.out / MODEL_FILE) as draft:
-                    draft.write_bytes(model)
-                model = None
+                    write_model(self.replica.tensors.module, draft)
+            else:
+                model = model_bytes(self.replica.tensors.module)
         self._report_progress()
         digest = self.replica.digest() if finished else b""
         self.fall_quiet()
         self.send(COORDINATOR, m.Farewell(digest, tuple(held_out), model))
         self.finish = finish
         self.close(finish.status, finish.reason)
+
+
+def _write_tensors(tensors: dict[str, Any], file: BinaryIO) -> None:
+    try:
+        torch.save(tensors, file)
+    except RuntimeError as error:  # torch buries a full disk under an error of its own
+        raise error.__context__ or error from None

@@ -12,7 +12,8 @@ from mpifgm.errors import RunError
 
 CHUNK = 1 << 26  # MPI counts are 32-bit
 _LAST, _MORE = 0, 1
-_SHORTEST_NAP, _LONGEST_NAP = 50e-6, 2e-3
+_SHORTEST_NAP, _BUSY_NAP, _LONGEST_NAP = 50e-6, 5e-4, 1e-2
+_NAP_SHARE = 0.2  # of the time since the last frame: a quick exchange stays quick, and a long wait is cheap
 _LOSSES = {getattr(MPI, name, -1) for name in ("ERR_PROC_FAILED", "ERR_PROC_FAILED_PENDING")}
 
 
@@ -51,10 +52,12 @@ class MpiTransport:
         self.tolerant = survives_losses()
         self._acknowledged = 0
         self._closed = False
+        self._stirred_at = time.monotonic()
 
     def send(self, to: int, frame: bytearray) -> None:
         view = memoryview(frame)
         with self._lock:
+            self._stirred_at = time.monotonic()
             for start in range(0, max(1, len(frame)), self._chunk):
                 tag = _MORE if start + self._chunk < len(frame) else _LAST
                 try:
@@ -82,6 +85,7 @@ class MpiTransport:
                     if tag == _LAST and sender not in self.lost:
                         parts = self._partial.pop(sender)
                         self.frames_from[sender] += 1
+                        self._stirred_at = time.monotonic()
                         self._arrived.append((sender, buffer if len(parts) == 1 else bytearray().join(parts)))
                 if not queue:
                     del self._receiving[sender]
@@ -91,18 +95,18 @@ class MpiTransport:
 
     def wait(self, seconds: float) -> None:
         """Sleep until a frame has arrived, or for `seconds`."""
-        deadline, nap = time.monotonic() + seconds, _SHORTEST_NAP
+        deadline = time.monotonic() + seconds
         while True:
             busy = self.pump()
             if self._arrived or time.monotonic() >= deadline:
                 return
-            time.sleep(nap)
-            nap = min(nap * 1.5, _LONGEST_NAP / 4 if busy else _LONGEST_NAP)
+            nap = _SHORTEST_NAP + _NAP_SHARE * (time.monotonic() - self._stirred_at)
+            time.sleep(min(nap, _BUSY_NAP if busy else _LONGEST_NAP))
 
     def flush(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
         while self.pump() and time.monotonic() < deadline:
-            time.sleep(_LONGEST_NAP)
+            time.sleep(_BUSY_NAP)
 
     def close(self) -> None:
         self.flush(60)
