@@ -155,7 +155,9 @@ PARTS = {
     "memory": lambda options: LEDGER.measure("memory", lambda: watched_run("demo stop.batches=20000", None)),
     "checkpoint": lambda options: LEDGER.measure(
         "checkpoint",
-        lambda: train(f"mnist stop.batches=200 checkpoint.every=1 {QUIET} --sites 1", options.data, None, checkpoint_cost),
+        lambda: train(
+            f"mnist stop.batches=200 checkpoint.every=1 {QUIET} --sites 1", options.data, None, checkpoint_cost
+        ),
     ),
 }
 

@@ -1,15 +1,38 @@
 """The thesis's two experiments, under DMS and FGM.
 
-lenet   `paper-cnn` on its first 2,000 batches, 4 sites, under mpirun
-elm     `paper-elm` at full length, 16 simulated sites, all four drifts
+lenet        `paper-cnn` on its first 2,000 batches, 4 sites, under mpirun
+elm          `paper-elm` at full length, 16 simulated sites, all four drifts
+lenet-full   `paper-cnn` at full length, on 4 and on 16 simulated sites; an hour a run
+mlp-grid     its grid of sites, thresholds and rates, with an MLP on 6,400 batches
+elm-grid     the ELM's grid of drifts, sites and rates, on 3,200 batches
+
+The last three are sweeps under --out: start one again to resume it, or draw it with `mpifgm report`.
 """
 
 import argparse
+import functools
+import subprocess
+import sys
+from pathlib import Path
 
-from harness import Ledger, in_parallel, parser, train
+from harness import RESULTS, Ledger, execute, in_parallel, parser, train
 
 LEDGER = Ledger("thesis")
+COMPARE = Path(__file__).parent.parent / "analysis" / "compare.py"
 DRIFTS = ("virtual", "recurring", "sudden", "hybrid")
+LENET, SHORT_ELM = "paper-cnn optimizer.args.fused=true", "paper-elm stop.batches=3200 --sites 4,16,64"
+SWEEPS = {
+    "lenet-full": [f"{LENET} protocol.check_every=1 --sites 4", f"{LENET} protocol.check_every=2 --sites 16"],
+    "mlp-grid": [
+        f"{LENET} model.name=mlp model.hidden=64 stop.batches=6400 protocol.threshold=8e-4,8e-3,8e-2 "
+        "data.rates=uniform,skewed --sites 4,16,64"
+    ],
+    "elm-grid": [
+        f"{SHORT_ELM} data.drift={','.join(DRIFTS)} data.rates=uniform protocol.check_every=1",
+        f"{SHORT_ELM} data.drift=hybrid data.rates=skewed protocol.check_every=1",
+        f"{SHORT_ELM} data.drift=hybrid data.rates=uniform protocol.check_every=3",
+    ],
+}
 
 
 def measure(options: argparse.Namespace, names: list[str]) -> None:
@@ -28,9 +51,23 @@ def elm(options: argparse.Namespace) -> None:
     measure(options, [f"paper-elm {case} --sites 16 --simulate" for case in cases])
 
 
-PARTS = {"lenet": lenet, "elm": elm}
+def sweep(name: str, options: argparse.Namespace) -> None:
+    out = options.out / name
+    for grid in SWEEPS[name]:
+        words = f"{grid} protocol.name=fgm,dms threads=1 evaluation.every=0 --simulate --jobs {options.jobs}".split()
+        words += [f"data.path={options.data}"] * bool(options.data)
+        if status := subprocess.call([sys.executable, "-m", "mpifgm", "sweep", *words, "--out", out]):
+            sys.exit(status)
+    comparison = execute([sys.executable, str(COMPARE), str(out), "--csv"])[0]
+    (RESULTS / f"{name}.csv").write_text(comparison.strip() + "\n")
+    print(comparison)
+
+
+PARTS = {"lenet": lenet, "elm": elm} | {name: functools.partial(sweep, name) for name in SWEEPS}
 
 if __name__ == "__main__":
-    chosen = parser(__doc__, PARTS).parse_args()
+    command_line = parser(__doc__, PARTS)
+    command_line.add_argument("--out", type=Path, default=Path("runs/thesis"))
+    chosen = command_line.parse_args()
     for part in chosen.parts:
         PARTS[part](chosen)

@@ -3,8 +3,11 @@
 import csv
 import io
 import json
+import os
 import runpy
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support import ROOT, SMALL, simulate
@@ -88,3 +91,23 @@ def test_the_analysis_scripts(grid, tmp_path, monkeypatch, capsys):
         monkeypatch.setattr(sys, "argv", [script, str(grid), *more])
         runpy.run_path(str(ROOT / "analysis" / script))
     assert "Increment" in capsys.readouterr().out and (tmp_path / "a.png").exists()
+
+
+def test_the_comparison_counts_a_network_as_the_thesis_does(tmp_path, monkeypatch, capsys):
+    words = "protocol.threshold=0.05 sync.bits=32"
+    fgm, dms = (simulate(tmp_path / name, f"{words} protocol.name={name}").summary() for name in ("fgm", "dms"))
+    monkeypatch.setattr(sys, "argv", ["compare.py", str(tmp_path), "--csv"])
+    runpy.run_path(str(ROOT / "analysis/compare.py"))
+    (row,) = csv.DictReader(io.StringIO(capsys.readouterr().out))
+    assert float(row["fgm_bytes"]) == fgm["bytes_up"]
+    assert dms["bytes_up"] <= float(row["dms_bytes"]) < dms["bytes_up"] + dms["bytes_down"]
+    assert float(row["saving_total"]) == pytest.approx(100 * (1 - fgm["bytes_total"] / dms["bytes_total"]), abs=0.01)
+
+
+def test_the_thesis_script_submits_a_task_for_every_published_row(tmp_path):
+    (sbatch := tmp_path / "sbatch").write_text('#!/bin/sh\ntest -f "$2" && echo "$1"')
+    sbatch.chmod(0o755)
+    path = f"{tmp_path}:{Path(sys.executable).parent}:{os.environ['PATH']}"
+    said = subprocess.check_output([ROOT / "slurm/thesis.sh", "runs"], cwd=tmp_path, env=os.environ | {"PATH": path})
+    tasks = sum(int(line.removeprefix(b"--array=0-")) + 1 for line in said.split())
+    assert tasks == len((ROOT / "analysis/published.csv").read_text().splitlines()) - 1

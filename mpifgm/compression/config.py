@@ -46,8 +46,8 @@ class SyncConfig(Section):
         plain = self.bits in ("auto", 32) and self.low_rank in ("auto", 0) and self.momentum in ("auto", 0)
         return not plain or self.outer_lr != 1
 
-    def resolve(self, parameters: int, network: bool) -> Sync:
-        automatic = Sync()
+    def resolve(self, parameters: int, network: bool, sums: bool = False) -> Sync:
+        automatic = Sync(max_lag=16 if sums else 0)  # a sum loses nothing by being late
         if network and parameters >= _WORTH_FACTORING:
             automatic = Sync(3, 32, 0.5, max_lag=24)
         elif network:

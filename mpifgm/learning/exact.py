@@ -19,6 +19,8 @@ from mpifgm.learning.tensors import Tensors, to_host
 
 BETA, GRAM, MOMENT, EXAMPLES = range(2, 6)  # after A and b
 _BAND = 64  # rows of HᵀH that are computed at once
+_PENDING_ROWS = 512
+_SAVED = ("gram", "moment", "pending", "examples", "trace")
 
 
 def message_layout(nodes: int, classes: int) -> list[Segment]:
@@ -33,7 +35,8 @@ class SumReplica:
     def __init__(self, elm: ELM) -> None:
         self.elm, self.tensors = elm, Tensors(elm)
         self.gram = self.moment = torch.zeros(0, 0, dtype=torch.float64, device=elm.A.device)
-        self.examples = 0
+        self.pending: list[tuple[torch.Tensor, torch.Tensor]] = []  # H and y of batches not yet in the sums
+        self.examples, self.trace = 0, 0.0
         self.regrow()
 
     @property
@@ -44,28 +47,27 @@ class SumReplica:
         """There is nothing lossy to configure."""
 
     def add(self, hidden: torch.Tensor, y: torch.Tensor) -> None:
-        hidden = hidden.double()
-        for start in range(0, len(self.gram), _BAND):  # only the lower triangle is ever read
-            end = start + _BAND
-            self.gram[start:end, :end].addmm_(hidden[:, start:end].T, hidden[:, :end])
-        self.moment.addmm_(hidden.T, functional.one_hot(y, self.moment.shape[1]).double())
+        self.pending.append((hidden, y))
         self.examples += len(y)
+        self.trace += torch.linalg.vector_norm(hidden).item() ** 2
+        if len(self.pending) * len(y) >= _PENDING_ROWS:
+            self._sum_pending()
 
     def drift_norm2(self) -> float:
-        trace = self.gram.trace().item() if self.examples else 0.0
-        if not math.isfinite(trace):
+        if not math.isfinite(self.trace):
             raise RunError("its sums are no longer finite. Check the data.")
-        return max(0.0, trace)
+        return self.trace
 
     def capture(self) -> Packed:
         if not self.examples:
             return {}
+        self._sum_pending()
         gram, moment = self.gram.float(), self.moment.float()
         # The rounding errors stay for the next message, so they never add up at the coordinator.
         self.gram -= gram
         self.moment -= moment
-        examples, self.examples = self.examples, 0
-        triangle = to_host(gram)[np.tril_indices(len(gram))]
+        examples, self.examples, self.trace = self.examples, 0, 0.0
+        triangle = to_host(gram)[np.tri(len(gram), dtype=bool)]
         return {
             GRAM: codec.raw(triangle),
             MOMENT: codec.raw(to_host(moment)),
@@ -91,6 +93,7 @@ class SumReplica:
     def regrow(self) -> None:
         nodes, classes = self.elm.beta.shape
         if self.moment.shape != (nodes, classes):
+            self._sum_pending()
             more = nodes - len(self.gram)
             self.gram = functional.pad(self.gram, (0, more, 0, more))
             self.moment = functional.pad(self.moment, (0, classes - self.moment.shape[1], 0, more))
@@ -98,13 +101,25 @@ class SumReplica:
 
     def state_dict(self) -> dict[str, Any]:
         weights = {index: self.tensors[index] for index in range(len(self.layout))}
-        return {"weights": weights, "gram": self.gram, "moment": self.moment, "examples": self.examples}
+        return {"weights": weights} | {name: getattr(self, name) for name in _SAVED}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for index, weights in state["weights"].items():
             self.tensors.write(index, weights)
-        self.gram, self.moment = (state[name].to(self.elm.A.device) for name in ("gram", "moment"))
-        self.examples = state["examples"]
+        device = self.elm.A.device
+        self.gram, self.moment = state["gram"].to(device), state["moment"].to(device)
+        self.pending = [(hidden.to(device), y.to(device)) for hidden, y in state["pending"]]
+        self.examples, self.trace = state["examples"], state["trace"]
+
+    def _sum_pending(self) -> None:
+        """Several batches at once are quicker, and only the lower triangle is ever read."""
+        if self.pending:
+            hidden, y = map(torch.cat, zip(*self.pending, strict=True))
+            hidden, self.pending = hidden.double(), []
+            for start in range(0, len(self.gram), _BAND):
+                end = start + _BAND
+                self.gram[start:end, :end].addmm_(hidden[:, start:end].T, hidden[:, :end])
+            self.moment.addmm_(hidden.T, functional.one_hot(y, self.moment.shape[1]).double())
 
 
 class Solver:
@@ -140,7 +155,7 @@ class Solver:
     def gram(self) -> np.ndarray:
         nodes = len(self.anchor[BETA])
         lower = np.zeros((nodes, nodes))
-        lower[np.tril_indices(nodes)] = self.sums[GRAM]
+        lower[np.tri(nodes, dtype=bool)] = self.sums[GRAM]
         return lower + np.tril(lower, -1).T + self.config.ridge * np.eye(nodes)
 
     def threshold_unit(self) -> float:

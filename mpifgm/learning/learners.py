@@ -15,7 +15,8 @@ from mpifgm.learning.elm import ELM, check_widths
 from mpifgm.learning.exact import SumReplica
 from mpifgm.learning.models import autocast, build_network, build_optimizer
 from mpifgm.learning.replica import TensorReplica
-from mpifgm.learning.scoring import Score, evaluate, fit_input, loss_for, score
+from mpifgm.learning.scoring import Score, evaluate, fit_input, loss_for, one_hot_score, score
+from mpifgm.learning.tensors import to_host
 
 
 class OneAgainstRest(nn.Module):
@@ -100,7 +101,7 @@ class ElmLearner(Learner):
     module: ELM
 
     def widths_needed(self, x: torch.Tensor, y: torch.Tensor) -> tuple[int, int] | None:
-        features, classes = x[0].numel(), int(y.max()) + 1
+        features, classes = math.prod(x.shape[1:]), max(y.tolist()) + 1
         if features <= len(self.module.A) and classes <= self.module.beta.shape[1]:
             return None
         check_widths(features, classes)
@@ -111,13 +112,13 @@ class ElmLearner(Learner):
         elm = self.module
         hidden = elm.hidden(x).to(elm.beta.dtype)
         output = hidden @ elm.beta
-        error = functional.one_hot(y, output.shape[1]) - output
         if self.config.sums_exactly:
             self.replica.add(hidden, y)
         else:
+            error = functional.one_hot(y, output.shape[1]) - output
             elm.K.addmm_(hidden.T, hidden)
             elm.beta.add_(torch.linalg.solve(elm.K, hidden.T @ error))
-        return score(output, y, error.square().sum() / len(y))
+        return one_hot_score(to_host(output), to_host(y))
 
 
 class PassiveAggressiveLearner(Learner):

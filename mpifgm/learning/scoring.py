@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional
@@ -59,6 +60,12 @@ def score(output: torch.Tensor, y: torch.Tensor, loss: torch.Tensor) -> Score:
     if y.is_floating_point() or not isinstance(output, torch.Tensor) or output.ndim != y.ndim + 1:
         return Score(len(y), loss.item() * len(y))
     return Score(len(y), loss.item() * len(y), y.numel(), int((output.argmax(1) == y).sum()))
+
+
+def one_hot_score(output: np.ndarray, y: np.ndarray) -> Score:
+    """`score` with `one_hot_loss`, in the few calls that an ELM's quick batches can afford."""
+    loss = float(np.vdot(output, output)) - 2 * sum(output[np.arange(len(y)), y].tolist()) + len(y)
+    return Score(len(y), loss, len(y), int(np.count_nonzero(output.argmax(1) == y)))
 
 
 def fit_input(module: nn.Module, x: torch.Tensor) -> torch.Tensor:

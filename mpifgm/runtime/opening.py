@@ -145,7 +145,7 @@ def _agree_on_model(config: RunConfig, readies: dict[int, m.Ready], model: Share
 
 def _choose_sync(config: RunConfig, layout: Layout) -> Sync:
     if config.definition.cheap_sync:
-        return config.sync.resolve(trained_size(layout), config.model.is_network)
+        return config.sync.resolve(trained_size(layout), config.model.is_network, config.model.sums_exactly)
     if config.sync.asks_for_lossy or config.sync.max_lag not in ("auto", 0):
         say(f"{config.protocol.name} exchanges whole models and waits for them, so [sync] is left out")
     return Sync()
