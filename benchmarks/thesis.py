@@ -3,7 +3,7 @@
 lenet        `paper-cnn` on its first 2,000 batches, 4 sites, under mpirun
 elm          `paper-elm` at full length, 16 simulated sites, all four drifts
 lenet-full   `paper-cnn` at full length, on 4 and on 16 simulated sites; an hour a run
-mlp-grid     its grid of sites, thresholds and rates, with an MLP on 6,400 batches
+mlp-grid     its grid of sites, thresholds and rates, with an MLP on 3,200 batches
 elm-grid     the ELM's grid of drifts, sites and rates, on 3,200 batches
 
 The last three are sweeps under --out: start one again to resume it, or draw it with `mpifgm report`.
@@ -24,7 +24,7 @@ LENET, SHORT_ELM = "paper-cnn optimizer.args.fused=true", "paper-elm stop.batche
 SWEEPS = {
     "lenet-full": [f"{LENET} protocol.check_every=1 --sites 4", f"{LENET} protocol.check_every=2 --sites 16"],
     "mlp-grid": [
-        f"{LENET} model.name=mlp model.hidden=64 stop.batches=6400 protocol.threshold=8e-4,8e-3,8e-2 "
+        f"{LENET} model.name=mlp model.hidden=64 stop.batches=3200 protocol.threshold=8e-4,8e-3,8e-2 "
         "data.rates=uniform,skewed --sites 4,16,64"
     ],
     "elm-grid": [
