@@ -1,6 +1,6 @@
 """FGM against DMS, each pair beside the same rows of Konidaris's thesis. Copy it and change it.
 
-python analysis/compare.py runs/thesis/lenet [--csv]
+python analysis/compare.py runs/thesis/lenet-full [--csv]
 
 published.csv holds the result tables of that thesis; docs/reproduction.md cites it. Published figures are shown
 only beside runs of the thesis's own length and model.
@@ -20,7 +20,7 @@ FULL_LENGTH = {"lenet": 34_687, "elm": 31_250}
 
 def row(run: mpifgm.Run) -> dict:
     summary, config = run.summary(), run.config
-    model, protocol = config["model"]["name"], config["protocol"]
+    model, protocol = config["model"]["name"].rpartition(":")[2], config["protocol"]  # of file.py:lenet, "lenet"
     counted = summary["bytes_total"]
     if model != "elm":  # the thesis's network tables leave out the broadcasts of the shared model
         messages = run.table("messages", 0)
@@ -55,7 +55,6 @@ ours = pd.DataFrame(row(run) for run in runs if run.summary()["status"] == "fini
 if ours.empty or ours["protocol"].nunique() < 2:
     sys.exit("There is nothing to compare. Name folders with finished runs of both fgm and dms.")
 
-ours["model"] = ours["model"].replace(r"^([=+@-])", r"'\1", regex=True)  # a file's name is no spreadsheet formula
 columns = ["accuracy_percent", "rounds", "bytes"]
 table = paired(ours, [*columns, "bytes_total"]).sort_index()
 if (ours["batches"] == ours["model"].map(FULL_LENGTH)).all():

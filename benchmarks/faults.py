@@ -5,6 +5,7 @@ The full-disk trials mount a small tmpfs, which takes root; they are skipped oth
 """
 
 import contextlib
+import functools
 import os
 import random
 import signal
@@ -16,7 +17,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
-from harness import Ledger, Result, in_parallel, parser, train
+from harness import SEEDS, Ledger, Result, in_parallel, parser, train
 
 import mpifgm
 
@@ -86,16 +87,11 @@ def trial(seed: int, expected: bytes) -> Result:
 def lose_one_of_four(seed: int) -> Result:
     """The demo under `fault_tolerance`, whole and then with a site killed half-way through its batches."""
     words = f"demo seed={seed} fault_tolerance=true --sites 4"
-    with disk(False) as out:
-        command = [sys.executable, "-m", "mpifgm", "run", *words.split(), "--out", out]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as job:
-            while not (out / "rank-0.h5").exists() or mpifgm.Run(out).summary()["batches"] < 800:
-                assert job.poll() is None, "it ended before the fault"
-                time.sleep(0.05)
-            strike("kill-site", job, psutil.Process(job.pid).children(recursive=True), out, 2)
-        summary = mpifgm.Run(out).summary()
-    assert (job.returncode, summary["lost_sites"]) == (0, [2])
-    return {"batches": summary["batches"], "accuracy": summary["accuracy"], "usual_accuracy": train(words)["accuracy"]}
+    killed = train(
+        f"{words} model.name={Path(__file__).with_name('troubled_sites.py')}:doomed_mlp model.args.batch=250"
+    )
+    assert killed["lost_sites"] == [2]
+    return {"batches": killed["batches"], "accuracy": killed["accuracy"], "usual_accuracy": train(words)["accuracy"]}
 
 
 def _newest_checkpoint(out: Path) -> int:
@@ -111,6 +107,7 @@ if __name__ == "__main__":
     command_line = parser(__doc__)
     command_line.add_argument("--trials", type=int, default=100)
     chosen, model, ledger = command_line.parse_args(), unbroken_model(), Ledger("faults")
-    ledger.measure("one of four killed", lambda: lose_one_of_four(0))
+    for seed in SEEDS:
+        ledger.measure(f"one of four killed seed={seed}", functools.partial(lose_one_of_four, seed))
     seeds = [seed for seed in range(chosen.trials) if os.geteuid() == 0 or FAULTS[seed % len(FAULTS)] != "full-disk"]
     in_parallel(chosen.jobs, lambda seed: ledger.measure(f"seed={seed}", lambda: trial(seed, model)), seeds)

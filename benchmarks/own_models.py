@@ -7,6 +7,7 @@ gpt2      examples/finetune_gpt2.py on --text, with the defaults and with uncomp
 """
 
 import argparse
+import hashlib
 import json
 import sys
 import tempfile
@@ -79,10 +80,11 @@ def gpt2(options: argparse.Namespace) -> None:
         printed, summary = script(3, example, options.text, f"--steps={GPT2_STEPS}", "--batch-size=2", *more)
         return summary | printed[0]
 
-    rounds = LEDGER.measure("gpt2 defaults", one)["rounds"]
+    text = hashlib.sha256(Path(options.text).read_bytes()).hexdigest()[:8]  # losses compare only on one text
+    rounds = LEDGER.measure(f"gpt2 defaults text={text}", one)["rounds"]
     with tempfile.NamedTemporaryFile("w", suffix=".toml") as config:
         print(UNCOMPRESSED.format(GPT2_STEPS // rounds + 1), file=config, flush=True)
-        LEDGER.measure("gpt2 uncompressed", lambda: one("--config", config.name))
+        LEDGER.measure(f"gpt2 uncompressed text={text}", lambda: one("--config", config.name))
 
 
 PARTS = {"table": table, "memory": memory, "resnet": resnet, "gpt2": gpt2}

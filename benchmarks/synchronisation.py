@@ -93,7 +93,7 @@ def protocols(options: argparse.Namespace) -> None:
 
 
 def slow_site(options: argparse.Namespace) -> None:
-    model = f"model.name={Path(__file__).with_name('slow_site.py')}:lenet"
+    model = f"model.name={Path(__file__).with_name('troubled_sites.py')}:slow_lenet"
     for case in seeded(options, "mnist"):
         LEDGER.measure(
             f"{case} slow-site",

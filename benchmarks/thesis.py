@@ -2,7 +2,7 @@
 
 lenet        `paper-cnn` on its first 2,000 batches, 4 sites, under mpirun
 elm          `paper-elm` at full length, 16 simulated sites, all four drifts
-lenet-full   `paper-cnn` at full length, on 4 and on 16 simulated sites; an hour a run
+lenet-full   `paper-cnn` at full length, on 4 and on 16 simulated sites; 20 minutes a run
 mlp-grid     its grid of sites, thresholds and rates, with an MLP on 3,200 batches
 elm-grid     the ELM's grid of drifts, sites and rates, on 3,200 batches
 
@@ -18,11 +18,13 @@ from pathlib import Path
 from harness import RESULTS, Ledger, execute, in_parallel, parser, train
 
 LEDGER = Ledger("thesis")
-COMPARE = Path(__file__).parent.parent / "analysis" / "compare.py"
+HERE = Path(__file__).parent
+COMPARE = HERE.parent / "analysis" / "compare.py"
 DRIFTS = ("virtual", "recurring", "sudden", "hybrid")
 LENET, SHORT_ELM = "paper-cnn optimizer.args.fused=true", "paper-elm stop.batches=3200 --sites 4,16,64"
+FULL_LENET = f"{LENET} model.name=spectral_lenet.py:lenet"
 SWEEPS = {
-    "lenet-full": [f"{LENET} protocol.check_every=1 --sites 4", f"{LENET} protocol.check_every=2 --sites 16"],
+    "lenet-full": [f"{FULL_LENET} protocol.check_every={b} --sites {sites}" for sites, b in ((4, 1), (16, 2))],
     "mlp-grid": [
         f"{LENET} model.name=mlp model.hidden=64 stop.batches=3200 protocol.threshold=8e-4,8e-3,8e-2 "
         "data.rates=uniform,skewed --sites 4,16,64"
@@ -52,11 +54,11 @@ def elm(options: argparse.Namespace) -> None:
 
 
 def sweep(name: str, options: argparse.Namespace) -> None:
-    out = options.out / name
+    out = options.out.resolve() / name
     for grid in SWEEPS[name]:
         words = f"{grid} protocol.name=fgm,dms threads=1 evaluation.every=0 --simulate --jobs {options.jobs}".split()
-        words += [f"data.path={options.data}"] * bool(options.data)
-        if status := subprocess.call([sys.executable, "-m", "mpifgm", "sweep", *words, "--out", out]):
+        words += [f"data.path={Path(options.data).resolve()}"] if options.data else []
+        if status := subprocess.call([sys.executable, "-m", "mpifgm", "sweep", *words, "--out", out], cwd=HERE):
             sys.exit(status)
     comparison = execute([sys.executable, str(COMPARE), str(out), "--csv"])[0]
     (RESULTS / f"{name}.csv").write_text(comparison.strip() + "\n")

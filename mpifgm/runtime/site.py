@@ -270,8 +270,8 @@ class SiteNode(Node):
         self.excused = True
         parts = {name: part.state_dict() for name, part in self.stateful.items()}
         tensors = {"replica": self.replica.state_dict(), "objects": parts}
-        state = {"machine": self.machine.state_dict(), "mail": self.mail.state_dict(), "needed": self._needed}
-        state |= {"batches": self.batches, "done": self.done, "seconds": self.seconds}
+        state: dict[str, Any] = {"machine": self.machine.state_dict(), "mail": self.mail.state_dict()}
+        state |= {"needed": self._needed, "batches": self.batches, "done": self.done, "seconds": self.seconds}
         self._checkpoints.save(number, state, functools.partial(_write_tensors, tensors))
         self.send(COORDINATOR, m.Saved(number, self.log.flush()))
         self.excused = False
