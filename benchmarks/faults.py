@@ -106,8 +106,12 @@ def unbroken_model() -> bytes:
 if __name__ == "__main__":
     command_line = parser(__doc__)
     command_line.add_argument("--trials", type=int, default=100)
+    command_line.add_argument("--check", action="store_true", help="run only the trials, and keep no results")
     chosen, model, ledger = command_line.parse_args(), unbroken_model(), Ledger("faults")
+    seeds = [seed for seed in range(chosen.trials) if os.geteuid() == 0 or FAULTS[seed % len(FAULTS)] != "full-disk"]
+    if chosen.check:
+        print(*in_parallel(chosen.jobs, lambda seed: trial(seed, model), seeds), sep="\n")
+        sys.exit()
     for seed in SEEDS:
         ledger.measure(f"one of four killed seed={seed}", functools.partial(lose_one_of_four, seed))
-    seeds = [seed for seed in range(chosen.trials) if os.geteuid() == 0 or FAULTS[seed % len(FAULTS)] != "full-disk"]
     in_parallel(chosen.jobs, lambda seed: ledger.measure(f"seed={seed}", lambda: trial(seed, model)), seeds)

@@ -22,7 +22,9 @@ COMPARE = Path(__file__).parent.parent / "analysis" / "compare.py"
 DRIFTS = ("virtual", "recurring", "sudden", "hybrid")
 LENET, SHORT_ELM = "paper-cnn optimizer.args.fused=true", "paper-elm stop.batches=3200 --sites 4,16,64"
 SWEEPS = {
-    "lenet-full": [f"{LENET} protocol.check_every={b} --sites {sites}" for sites, b in ((4, 1), (16, 2))],
+    "lenet-full": [
+        f"{LENET} model.precision=auto protocol.check_every={b} --sites {sites}" for sites, b in ((4, 1), (16, 2))
+    ],
     "mlp-grid": [
         f"{LENET} model.name=mlp model.hidden=64 stop.batches=3200 protocol.threshold=8e-4,8e-3,8e-2 "
         "data.rates=uniform,skewed --sites 4,16,64"
