@@ -20,7 +20,7 @@ FULL_LENGTH = {"lenet": 34_687, "elm": 31_250}
 
 def row(run: mpifgm.Run) -> dict:
     summary, config = run.summary(), run.config
-    model, protocol = config["model"]["name"], config["protocol"]
+    model, protocol = config["model"]["name"].rpartition(":")[2], config["protocol"]  # of file.py:lenet, "lenet"
     counted = summary["bytes_total"]
     if model != "elm":  # the thesis's network tables leave out the broadcasts of the shared model
         messages = run.table("messages", 0)

@@ -18,13 +18,13 @@ from pathlib import Path
 from harness import RESULTS, Ledger, execute, in_parallel, parser, train
 
 LEDGER = Ledger("thesis")
-COMPARE = Path(__file__).parent.parent / "analysis" / "compare.py"
+HERE = Path(__file__).parent
+COMPARE = HERE.parent / "analysis" / "compare.py"
 DRIFTS = ("virtual", "recurring", "sudden", "hybrid")
 LENET, SHORT_ELM = "paper-cnn optimizer.args.fused=true", "paper-elm stop.batches=3200 --sites 4,16,64"
+FULL_LENET = f"{LENET} model.name=spectral_lenet.py:lenet"
 SWEEPS = {
-    "lenet-full": [
-        f"{LENET} model.precision=auto protocol.check_every={b} --sites {sites}" for sites, b in ((4, 1), (16, 2))
-    ],
+    "lenet-full": [f"{FULL_LENET} protocol.check_every={b} --sites {sites}" for sites, b in ((4, 1), (16, 2))],
     "mlp-grid": [
         f"{LENET} model.name=mlp model.hidden=64 stop.batches=3200 protocol.threshold=8e-4,8e-3,8e-2 "
         "data.rates=uniform,skewed --sites 4,16,64"
@@ -58,7 +58,7 @@ def sweep(name: str, options: argparse.Namespace) -> None:
     for grid in SWEEPS[name]:
         words = f"{grid} protocol.name=fgm,dms threads=1 evaluation.every=0 --simulate --jobs {options.jobs}".split()
         words += [f"data.path={Path(options.data).resolve()}"] if options.data else []
-        if status := subprocess.call([sys.executable, "-m", "mpifgm", "sweep", *words, "--out", out]):
+        if status := subprocess.call([sys.executable, "-m", "mpifgm", "sweep", *words, "--out", out], cwd=HERE):
             sys.exit(status)
     comparison = execute([sys.executable, str(COMPARE), str(out), "--csv"])[0]
     (RESULTS / f"{name}.csv").write_text(comparison.strip() + "\n")

@@ -1,10 +1,12 @@
 """Models of every sort, stopping, thresholds and budgets, in the simulator."""
 
+import runpy
+
 import numpy as np
 import pytest
 import torch
 import toys
-from support import TOYS, configure, simulate, simulator, weights
+from support import ROOT, TOYS, configure, simulate, simulator, weights
 
 import mpifgm
 from mpifgm.compression import codec
@@ -21,6 +23,18 @@ BLOBS = f"data.name={TOYS}:blobs"
 
 def test_lenet_has_the_thesis_size():
     assert sum(parameter.numel() for parameter in LeNet().parameters()) == 857_738
+
+
+def test_the_benchmarks_faster_lenet_has_the_same_outputs_and_gradients():
+    torch.manual_seed(0)
+    plain, spectral = LeNet(), runpy.run_path(str(ROOT / "benchmarks/spectral_lenet.py"))["lenet"]()
+    spectral.load_state_dict(plain.state_dict())
+    x, results = torch.randn(3, 1, 28, 28), []
+    for model in (plain, spectral):
+        torch.manual_seed(0)
+        outputs = model(x)
+        results.append([outputs, *torch.autograd.grad(outputs.square().sum(), list(model.parameters()))])
+    torch.testing.assert_close(*results)
 
 
 def test_f23_a_step_moves_the_weights_and_not_the_reference():
