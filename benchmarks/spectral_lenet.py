@@ -1,5 +1,5 @@
 """The built-in LeNet with its second convolution done in the frequency domain: the same weights, outputs and
-gradients, in 50 to 70% of the time on a CPU. The full-length runs of `thesis.py` use it.
+gradients, in 50 to 85% of the time on a CPU. The full-length runs of `thesis.py` use it.
 
 A convolution is one product per frequency. The transforms are small matrices, which beats an FFT at this size.
 """

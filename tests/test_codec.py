@@ -68,6 +68,10 @@ def test_small_models_are_not_compressed_unless_asked():
     assert SyncConfig().resolve(10**6, False) == Sync()
 
 
+def test_large_models_keep_a_higher_rank():
+    assert SyncConfig().resolve(10**8, True).low_rank > SyncConfig().resolve(10**6, True).low_rank > 0
+
+
 def test_serial_round_trip_and_no_objects():
     value = {
         "a": (1, None, "é"),
