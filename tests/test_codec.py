@@ -68,8 +68,11 @@ def test_small_models_are_not_compressed_unless_asked():
     assert SyncConfig().resolve(10**6, False) == Sync()
 
 
-def test_large_models_keep_a_higher_rank():
-    assert SyncConfig().resolve(10**8, True).low_rank > SyncConfig().resolve(10**6, True).low_rank > 0
+def test_large_models_keep_a_higher_rank_and_take_momentum_only_when_asked():
+    large, usual = SyncConfig().resolve(10**8, True), SyncConfig().resolve(10**6, True)
+    assert large.low_rank > usual.low_rank > 0
+    assert large.momentum == 0 < usual.momentum
+    assert SyncConfig(momentum=0.5).resolve(10**8, True).momentum == 0.5
 
 
 def test_serial_round_trip_and_no_objects():

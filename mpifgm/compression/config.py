@@ -8,8 +8,9 @@ from mpifgm.settings import Natural, Section
 
 # Below these sizes, headers outweigh what a codec saves, and low rank costs accuracy.
 _WORTH_QUANTISING, _WORTH_FACTORING = 4_096, 100_000
-# Above this, matrices are so wide that rank 96 still sends under 1% of the bytes, and rank 32 slows learning.
-_WIDE = 50_000_000
+# A model this large is usually being fine-tuned, in few rounds, where outer momentum overshoots. Its matrices are
+# so wide that rank 96 still sends under 1% of the bytes.
+_LARGE = 50_000_000
 
 
 class Sync(NamedTuple):
@@ -50,8 +51,10 @@ class SyncConfig(Section):
 
     def resolve(self, parameters: int, network: bool, sums: bool = False) -> Sync:
         automatic = Sync(max_lag=16 if sums else 0)  # a sum loses nothing by being late
-        if network and parameters >= _WORTH_FACTORING:
-            automatic = Sync(3, 96 if parameters >= _WIDE else 32, 0.5, max_lag=24)
+        if network and parameters >= _LARGE:
+            automatic = Sync(3, 96, 0.0, max_lag=24)
+        elif network and parameters >= _WORTH_FACTORING:
+            automatic = Sync(3, 32, 0.5, max_lag=24)
         elif network:
             automatic = Sync(8 if parameters >= _WORTH_QUANTISING else 32, 0, 0.5, max_lag=2)
         chosen = self.model_dump(exclude={"budget"})
