@@ -117,6 +117,13 @@ def test_sites_that_meet_new_widths_at_any_time_end_alike(out, words, seed):
     assert all(torch.equal(site.replica.tensors.module.A, final["A"]) for site in sim.sites)
 
 
+def test_dms_is_not_charged_more_for_a_mean_than_for_a_drift(out):
+    words = "model.name=elm model.merge=average model.hidden=40 stop.batches=100 protocol.name=dms timing=serial"
+    messages = simulate(out, f"{words} protocol.threshold=1e5", 4).table("messages", 0).groupby("message")
+    each = messages["bytes"].sum() / messages["count"].sum()
+    assert each["Balanced"] == pytest.approx(each["Violation"], rel=0.01)
+
+
 @pytest.mark.parametrize(("when", "status"), [(-125, 2), (3, 1)])
 def test_an_absurd_label_is_refused_not_allocated(out, capsys, when, status):
     words = f"model.name=elm stop.batches=400 data.name={TOYS}:widening data.args.changes=[[2,{when},4,1000000000]]"

@@ -58,8 +58,9 @@ class Averager(Stateful):
         return np.concatenate([self.anchor[i] for i in watched], None), np.concatenate(balance, None)
 
     def take_mean(self, contributors: int) -> Packed:
-        """The exact mean of the balance, which is emptied. The anchor stays."""
-        return {index: raw(self._pop_mean(index, contributors)) for index in sorted(self.balance)}
+        """The mean of the balance, which is emptied, as precise as the drifts were sent. The anchor stays."""
+        means = {index: self._pop_mean(index, contributors) for index in sorted(self.balance)}
+        return {index: raw(mean.astype("f4") if mean.dtype == "f8" else mean) for index, mean in means.items()}
 
     def step(self, contributors: int, final: bool) -> Packed:
         step = {}
