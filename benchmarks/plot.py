@@ -9,15 +9,15 @@ from matplotlib.ticker import EngFormatter, PercentFormatter
 SIMULATED = r"( seed=\d)? --sites 4 --simulate"
 # Label, ledger, which results to average, and where the label goes.
 METHODS = [
-    ("DDP", "peers", r"ddp .* --seed \d", (-8, 7)),
-    ("PowerSGD, rank 2", "peers", r"powersgd --setting 2 .* --seed \d", (6, 5)),
+    ("DDP", "peers", r"ddp .* --seed \d", (7, -3)),
+    ("PowerSGD, rank 2", "peers", r"powersgd --setting 2 .* --seed \d", (6, -3)),
     ("PowerSGD, rank 1", "peers", r"powersgd --setting 1 .* --seed \d", (6, -4)),
     ("PyTorch's averager", "peers", r"averager .* --seed \d", (6, 4)),
-    ("FGM (the default)", "peers", r"mpifgm seed=\d", (7, 3)),
-    ("periodic", "synchronisation", r"mnist protocol.name=periodic protocol.period=\d+" + SIMULATED, (7, -3)),
+    ("FGM (the default)", "peers", r"mpifgm seed=\d", (6, -11)),
+    ("periodic", "synchronisation", r"mnist protocol.name=periodic protocol.period=\d+" + SIMULATED, (7, 0)),
     *(
-        (name, "synchronisation", rf"mnist protocol.name={name}( protocol.period=\d+)?{SIMULATED}", (7, -3))
-        for name in ("gm", "fda", "dms", "async", "consensus")
+        (name, "synchronisation", rf"mnist protocol.name={name}( protocol.period=\d+)?{SIMULATED}", (across, -3))
+        for name, across in (("gm", -21), ("fda", -21), ("dms", 7), ("async", 7), ("consensus", 7))
     ),
     ("diloco", "synchronisation", "diloco" + SIMULATED, (7, -3)),
 ]
@@ -41,7 +41,7 @@ axes.spines[["top", "right"]].set_visible(False)
 axes.grid(alpha=0.25)
 axes.set_title(
     "LeNet on augmented MNIST, 4 sites, 2,000 batches: mpifgm (blue) and PyTorch (orange)\n"
-    "Filled: the mean and range of three seeds. Hollow: one seed.",
+    "Filled: three seeds, bytes on the link. Hollow: one simulated seed, without TCP's overhead.",
     loc="left",
     fontsize=10,
 )
