@@ -14,6 +14,7 @@ from pathlib import Path
 
 import h5py
 import numpy as np
+import threadpoolctl
 from harness import Ledger, Result, execute, parser, train
 
 import mpifgm
@@ -58,6 +59,7 @@ def many_sites(sites: int) -> Result:
     return kept | {"messages": counts[1] - counts[0], "microseconds_a_message": 1e6 * seconds / (counts[1] - counts[0])}
 
 
+@threadpoolctl.threadpool_limits.wrap(limits=1)  # idle BLAS threads spin, which would count as processor time
 def cost_of_a_site(layers: int, width: int) -> Result:
     """One layer of Gaussian drift is measured, and multiplied by the number of layers."""
     sync = SyncConfig().resolve(layers * width**2, network=True)
