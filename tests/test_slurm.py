@@ -23,7 +23,7 @@ pytestmark = pytest.mark.skipif(not slurm_answers(), reason="no Slurm is running
 
 
 def submit(folder, options, script, words, **variables):
-    """F10: from a folder that holds neither the script nor the package."""
+    """From a folder that holds neither the script nor the package."""
     environment = os.environ | variables | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
     command = ["sbatch", "--parsable", "--cpus-per-task=1", *options.split(), script, *words.split()]
     return subprocess.run(
