@@ -14,7 +14,6 @@ from pathlib import Path
 
 import h5py
 import numpy as np
-import threadpoolctl
 from harness import Ledger, Result, execute, parser, train
 
 import mpifgm
@@ -23,6 +22,7 @@ from mpifgm.compression import codec
 from mpifgm.compression.config import SyncConfig
 from mpifgm.compression.segments import Segment
 from mpifgm.protocols.outer import Averager
+from mpifgm.runtime.placement import use_threads
 from mpifgm.runtime.simulator import Simulator
 
 LEDGER = Ledger("scale")
@@ -59,9 +59,9 @@ def many_sites(sites: int) -> Result:
     return kept | {"messages": counts[1] - counts[0], "microseconds_a_message": 1e6 * seconds / (counts[1] - counts[0])}
 
 
-@threadpoolctl.threadpool_limits.wrap(limits=1)  # idle BLAS threads spin, which would count as processor time
 def cost_of_a_site(layers: int, width: int) -> Result:
     """One layer of Gaussian drift is measured, and multiplied by the number of layers."""
+    use_threads(1, share=1)  # idle BLAS threads spin, which would count as processor time
     sync = SyncConfig().resolve(layers * width**2, network=True)
     drift = np.random.default_rng(0).standard_normal((width, width), np.float32)
     packed = {0: codec.encode(drift, sync.bits, sync.low_rank)}
