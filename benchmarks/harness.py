@@ -16,6 +16,7 @@ from typing import Any
 
 RESULTS = Path(__file__).parent / "results"
 IMAGES = Path(__file__).parent.parent / "docs" / "img"
+LINK = shlex.quote(str(Path(__file__).with_name("link.sh")))
 SEEDS = (0, 1, 2)
 VALIDATION = 1 / 6  # of MNIST's training set; every setting is chosen on it
 
@@ -73,9 +74,10 @@ def train(
     wrapper: str | None = None,
     inspect: Callable[[Path], Result] | None = None,
     within: str | None = None,
+    program: Sequence[str] = ("-m", "mpifgm"),
 ) -> Result:
     """`mpifgm run ARGUMENTS` in a scratch folder; returns its summary and what `inspect` finds there."""
-    program = [sys.executable, "-m", "mpifgm"]
+    program = [sys.executable, *program]
     with tempfile.TemporaryDirectory(dir=within) as scratch:
         out = Path(scratch, "run")
         path = [f"data.path={data}"] if data else []

@@ -22,11 +22,11 @@ from torch.nn import functional
 
 import mpifgm
 from mpifgm import config as configs
-from mpifgm.compression import codec
+from mpifgm.compression.config import Task
 from mpifgm.data.base import Reader
 from mpifgm.data.source import Source
 from mpifgm.learning.learners import build_learner
-from mpifgm.learning.models import autocast, build_optimizer
+from mpifgm.learning.models.build import autocast, build_optimizer
 from mpifgm.records.checkpoints import Checkpoints
 from mpifgm.runtime.shared_model import initial_module
 
@@ -126,7 +126,7 @@ def side_by_side(words: str, options: argparse.Namespace) -> None:
 def codec_cost(options: argparse.Namespace) -> Result:
     config, stream, model = prepare("mnist", options.data)
     learner = build_learner(model, config.model, config.optimizer)
-    learner.replica.configure(config.sync.resolve(857_738, network=True))
+    learner.replica.configure(config.sync.resolve(Task(857_738)))
     steps, codecs = [], []
     for number in range(100):
         x, y = stream.batch(number)
@@ -135,8 +135,8 @@ def codec_cost(options: argparse.Namespace) -> Result:
         steps.append(time.perf_counter() - start)
         if number % 10 == 9:
             start = time.perf_counter()
-            for piece in learner.replica.capture().values():
-                codec.decode(piece)
+            for payload in learner.replica.capture().packed.values():
+                payload.values()
             codecs.append(time.perf_counter() - start)
     return {"step_seconds": sorted(steps)[50], "encode_and_decode_seconds": sorted(codecs)[5]}
 

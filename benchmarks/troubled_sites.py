@@ -7,7 +7,7 @@ import time
 from mpi4py import MPI
 
 from mpifgm.learning.config import ModelConfig
-from mpifgm.learning.models import MLP, LeNet
+from mpifgm.learning.models.small import MLP, LeNet
 
 SLOWDOWN = 10
 

@@ -13,7 +13,7 @@ import tomli_w
 from pydantic import Field, SerializeAsAny, ValidationError, model_validator
 
 from mpifgm.compression.config import SyncConfig
-from mpifgm.data.config import DataConfig
+from mpifgm.data.config import BYTE_TOKENS, DataConfig
 from mpifgm.errors import Refusal
 from mpifgm.learning.config import ModelConfig, OptimizerConfig
 from mpifgm.protocols import PROTOCOLS
@@ -21,13 +21,13 @@ from mpifgm.protocols.base import Definition, ProtocolConfig
 from mpifgm.protocols.consensus import NAMED_GRAPHS
 from mpifgm.settings import EXTERNAL, AnyCase, Count, Natural, Positive, Section, flatten
 
-FORMAT = 1
+FORMAT = 2
 DEFAULT_BATCHES = 2000
 PRESETS = resources.files("mpifgm") / "presets"
 
 # Keys that name a file, or a function that may be in one.
 PATH_KEYS = (
-    *("data.path", "data.test_path", "data.name", "model.name", "model.loss"),
+    *("data.path", "data.test_path", "data.tokenizer", "data.name", "model.name", "model.loss"),
     *("protocol.graph", "protocol.safe_function"),
 )
 _MAY_CHANGE = ("stop.", "checkpoint.", "site_timeout", "device", "threads")
@@ -55,7 +55,7 @@ class EvaluationConfig(Section):
 
 
 class RunConfig(Section):
-    format: Literal[1] = 1
+    format: Literal[1, 2] = 2
     seed: Natural = 0
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     threads: Count | None = None
@@ -75,7 +75,7 @@ class RunConfig(Section):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         protocol, elm = self.protocol, self.model.name == "elm"
-        own_zeta = getattr(protocol, "rebalance", "off") != "off" or ":" in getattr(protocol, "safe_function", "")
+        own_zeta = self.rebalances or ":" in getattr(protocol, "safe_function", "")
         conflicts = {
             'network.delay counts ticks, so it needs timing = "lockstep"': self.network.delay
             and self.timing != "lockstep",
@@ -99,6 +99,13 @@ class RunConfig(Section):
             and (self.model.grow_at or self.data.drift not in ("none", "relabel")),
             "stop.accuracy needs evaluations; set evaluation.every above 0": self.stop.accuracy
             and self.evaluation.every == 0,
+            'the sparse codec cannot rebalance; set protocol.rebalance = "off"': self.sync.asks_for_sparse
+            and self.rebalances,
+            'model.name = "gpt" learns from text; set data.name = "text"': self.model.name == "gpt"
+            and self.data.name != "text",
+            'text needs model.name = "gpt", or a function of your own': self.data.name == "text"
+            and self.model.name != "gpt"
+            and ":" not in self.model.name,
             "consensus cannot go on without a site; set fault_tolerance = false": self.fault_tolerance
             and protocol.name == "consensus",
         }
@@ -106,6 +113,10 @@ class RunConfig(Section):
             if found:
                 raise ValueError(message)
         return self
+
+    @property
+    def rebalances(self) -> bool:
+        return getattr(self.protocol, "rebalance", "off") != "off"
 
     @property
     def definition(self) -> Definition:
@@ -127,7 +138,9 @@ class RunConfig(Section):
         return self.model_copy(update={"data": self.data.model_copy(update={"drift_at": batch})})
 
     def settled(self, earlier: Table | None = None) -> Self:
-        """With the drift point fixed: where an earlier start of this run had it, or else at half."""
+        """As an earlier start of this run had it, where this config is silent; a drift comes at half by default."""
+        if earlier and "format" not in self.model_fields_set:
+            self = self.model_copy(update={"format": earlier["format"]})
         if self.data.drift == "none" or self.data.drift_at:
             return self
         half = max(1, (self.stop.batches or 0) // 2)
@@ -217,8 +230,8 @@ def validate(table: Table) -> RunConfig:
 
 
 def forbidden_change(earlier: Table, now: Table) -> str | None:
-    """The first difference that makes two configs different runs."""
-    old, new = dict(flatten(earlier)), dict(flatten(now))
+    """The first difference that makes two configs different runs. A key added since has its default in both."""
+    old, new = dict(flatten(validate(earlier).table())), dict(flatten(now))
     for key in {**old, **new}:
         before, after = (_comparable(side.get(key)) for side in (old, new))
         other_sites = key == "data.rates" and type(before) is type(after) is list and len(before) != len(after)
@@ -259,6 +272,8 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
         return f"{(base / Path(file).expanduser()).resolve()}:{function}"
     if key == "protocol.graph" and value.strip().lower() in NAMED_GRAPHS:
         return value.strip().lower()
+    if key == "data.tokenizer":
+        return BYTE_TOKENS if value.strip().lower() == BYTE_TOKENS else str((base / Path(value).expanduser()).resolve())
     is_function = colon and function.isidentifier() and key == "data.test_path"
     if key in ("data.path", "data.test_path", "protocol.graph") and not is_function:
         return str((base / Path(value).expanduser()).resolve())

@@ -2,6 +2,8 @@
 
 FINISHED, FAILED, REFUSED, INTERRUPTED = 0, 1, 2, 75
 
+NOT_FINITE = "its weights are no longer finite. Lower the learning rate, or check the data."
+
 
 class Refusal(Exception):
     """Bad config, data or launch, found before training. The text names the cause and the remedy."""

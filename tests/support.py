@@ -30,6 +30,7 @@ PROTOCOLS = {
     "fgm-safe": "protocol.rebalance=safe protocol.cutoff=0.05 protocol.threshold=0.3",
     "fgm-published": "protocol.rebalance=published protocol.threshold=0.3 sync.max_lag=0",
     "fgm-compressed": "sync.bits=4 sync.low_rank=2 sync.max_lag=3",
+    "fgm-sparse": "sync.density=0.2",
     "dms": "protocol.name=dms protocol.threshold=0.3",
     "gm": "protocol.name=gm",
     "periodic": "protocol.name=periodic protocol.period=5 sync.bits=8",

@@ -165,7 +165,9 @@ def test_a_full_disk_leaves_readable_logs(out, monkeypatch, capsys, run_until):
     assert simulate(out).summary()["batches"] == 120
 
 
-@pytest.mark.parametrize("name", ["fgm-safe", "fgm-compressed", "dms", "periodic", "async", "fda-linear", "elm-exact"])
+@pytest.mark.parametrize(
+    "name", ["fgm-safe", "fgm-compressed", "fgm-sparse", "dms", "periodic", "async", "fda-linear", "elm-exact"]
+)
 @pytest.mark.parametrize("seed", range(3))
 def test_a_site_may_be_lost_at_any_moment(out, name, seed):
     words, _, conditions = rough_conditions(seed + len(name))

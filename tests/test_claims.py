@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 from support import TESTS
 
-from mpifgm.compression import codec
 from mpifgm.compression.config import Sync
+from mpifgm.compression.dense import raw
+from mpifgm.compression.packed import Capture
 from mpifgm.compression.segments import Segment
 from mpifgm.errors import ProtocolError
 from mpifgm.protocols import PROTOCOLS, fda, fgm, rounds
@@ -31,20 +32,21 @@ class Walker:
         return self.anchor, self.drift
 
     def peek(self):
-        return {0: codec.raw(self.drift.copy())} if self.drift.any() else {}
+        return {0: raw(self.drift.copy())} if self.drift.any() else {}
 
-    def capture(self):
-        packed, self.collected, self.drift = self.peek(), self.collected + self.drift, self.drift * 0
-        return packed
+    def capture(self, batches=1):
+        taken = Capture(self.drift_norm2(), self.peek())
+        self.collected, self.drift = self.collected + self.drift, self.drift * 0
+        return taken
 
     def place(self, drift):
-        self.drift = codec.decode(drift[0]).copy() if drift else self.drift * 0
+        self.drift = drift[0].values().copy() if drift else self.drift * 0
 
     def apply(self, step):
-        self.anchor, self.collected = self.anchor + (codec.decode(step[0]) if step else 0), self.collected * 0
+        self.anchor, self.collected = self.anchor + (step[0].values() if step else 0), self.collected * 0
 
     def projection(self, direction):
-        return float(self.drift @ (v := codec.decode(direction[0])) / np.linalg.norm(v)) if direction else 0.0
+        return float(self.drift @ (v := direction[0].values()) / np.linalg.norm(v)) if direction else 0.0
 
     def export(self, weight=1.0):
         return {0: self.anchor + self.drift}
@@ -165,7 +167,7 @@ def test_f17_the_order_of_arrival_changes_no_bit_and_old_rounds_do_not_count():
         coordinator = Network("fgm", 5, threshold=1.0).coordinator
         coordinator.collect()
         for index in np.random.default_rng(seed).permutation(5):
-            coordinator.handle(int(index) + 1, rounds.Drift(0, 1, 1.0, {0: codec.raw(drifts[index].astype("f4"))}))
+            coordinator.handle(int(index) + 1, rounds.Drift(0, 1, 1.0, {0: raw(drifts[index].astype("f4"))}))
         results.add(coordinator.merger.anchor[0].tobytes())
         assert coordinator.handle(1, fgm.Increment(0, 1, 99)) == [] and coordinator.counter == 0
     assert len(results) == 1
@@ -224,3 +226,11 @@ def trace(name):
 def test_the_exchange_is_the_recorded_one(name):
     """After a deliberate change, write `trace(name)` to the file and read the difference."""
     assert trace(name) == (TESTS / "traces" / f"{name}.txt").read_text()
+
+
+@pytest.mark.parametrize(("turn", "expected"), [(1, 1 + 0.5 * 1.5), (-1, -1)])
+def test_the_cautious_outer_step_takes_momentum_only_while_the_sites_keep_their_direction(turn, expected):
+    network = Network("periodic", 1, Sync(momentum=0.5, cautious=True), period=1)
+    network.move(0, [1] * SIZE)
+    network.move(0, [turn] * SIZE)
+    assert network.walkers[0].anchor[0] == pytest.approx(1 + expected)

@@ -5,12 +5,23 @@ import pytest
 import torch
 
 from mpifgm import serial
-from mpifgm.compression import codec
-from mpifgm.compression.config import Sync, SyncConfig
+from mpifgm.compression import low_rank, sparse
+from mpifgm.compression.base import HOST, BadPayload
+from mpifgm.compression.config import Sync, SyncConfig, Task
+from mpifgm.compression.dense import DenseCodec
 from mpifgm.compression.feedback import Encoder
+from mpifgm.compression.low_rank import LowRankCodec
+from mpifgm.compression.packed import typed
 from mpifgm.compression.segments import Segment
-from mpifgm.learning.tensors import backend
+from mpifgm.compression.sparse import Entries, SparseCodec
+from mpifgm.learning import devices
 
+LIBRARIES = {"numpy": HOST, "torch": devices.backend(torch.device("cpu"))}
+CODECS = [
+    *map(DenseCodec, (3, 4, 8, 16, 32)),
+    *(LowRankCodec(4, DenseCodec(bits)) for bits in (3, 4, 8, 16, 32)),
+    *map(SparseCodec, (0.003, 0.05, 1.0)),
+]
 SHAPES = [(), (1,), (255,), (257,), (40, 90), (90, 40), (32, 3, 5, 5)]
 
 
@@ -23,17 +34,50 @@ def noise(shape, seed=0):
 def test_quantisation_errs_by_half_a_step_at_most(bits, scale):
     for shape in SHAPES:
         values = np.asarray(noise(shape) * np.float32(scale))
-        error = np.abs(codec.decode(codec.encode(values, bits, 0)) - values).max()
+        error = np.abs(DenseCodec(bits).encode(values).payload.values() - values).max()
         assert error <= 0.52 * np.abs(values).max() / (2 ** (bits - 1) - 1)
 
 
-@pytest.mark.parametrize("bits", [3, 4, 8, 16, 32])
-@pytest.mark.parametrize("rank", [0, 4])
-def test_the_size_bounds_hold(bits, rank):
+def over_the_wire(payload):
+    return typed(serial.loads(serial.dumps(payload)))
+
+
+@pytest.mark.parametrize("library", LIBRARIES)
+@pytest.mark.parametrize("codec", CODECS, ids=repr)
+def test_every_codec_keeps_the_contract(codec, library):
+    on = LIBRARIES[library]
     for shape in SHAPES:
         values = np.asarray(np.random.default_rng(0).uniform(-1, 1, shape), np.float32)
-        packed = {70_000: codec.encode(values, bits, rank)}
-        assert len(serial.dumps(packed)) <= codec.size_of(packed) <= codec.largest_size(shape, bits, rank)
+        payload, sent = codec.encode(on.from_host(values.copy()), on)
+        assert len(serial.dumps({70_000: payload})) <= payload.nbytes <= codec.largest_size(shape)
+        over_the_wire(payload).add_to(target := np.ones(shape, np.float32), 2.0)
+        assert np.array_equal(target, 1 + 2 * payload.values())
+        assert np.allclose(on.to_host(sent), payload.values(), atol=1e-5)
+        assert np.linalg.norm(values - payload.values()) < np.linalg.norm(values)
+        with pytest.raises(BadPayload, match="shape"):
+            payload.add_to(np.zeros((*shape, 2), np.float32))
+
+
+@pytest.mark.parametrize("codec", [DenseCodec(4), LowRankCodec(4, DenseCodec(4)), SparseCodec(0.05)], ids=repr)
+def test_a_payload_that_lies_about_its_size_is_refused_before_anything_is_allocated(codec):
+    payload = codec.encode(noise((40, 90))).payload
+    with pytest.raises(BadPayload):
+        payload._replace(shape=(10**6, 10**6)).add_to(np.zeros((40, 90), np.float32))
+    with pytest.raises(BadPayload):
+        payload._replace(shape=(4, 9)).add_to(np.zeros((4, 9), np.float32))
+
+
+def test_sparse_positions_cost_little_more_than_their_entropy_and_may_lie_far_apart():
+    payload = SparseCodec(0.005).encode(values := noise((4000, 4000))).payload
+    assert 8 * payload.nbytes / 80_000 < 1.01 * (np.log2(200 * np.e) + 1) and len(payload.blocks) == 2
+    assert np.abs(values.ravel()[payload.entries().positions]).min() == np.sort(np.abs(values), None)[-80_000]
+    far = Entries(np.array([0, 1, 3 << 20, 7 << 30]), np.array([1, -2, 2, -0.5], np.float32))
+    assert all(map(np.array_equal, over_the_wire(sparse.pack((1 << 33,), far)).entries(), far))
+
+
+def test_the_quick_search_finds_what_topk_finds():
+    magnitudes = torch.from_numpy(np.abs(noise((3, 4096))))
+    assert torch.equal(devices.largest(magnitudes, 20).sort().values, magnitudes.topk(20).indices.sort().values)
 
 
 @pytest.mark.parametrize("shape", [(40, 90), (90, 40)])
@@ -41,38 +85,46 @@ def test_the_size_bounds_hold(bits, rank):
 @pytest.mark.parametrize("library", ["numpy", "torch"])
 def test_a_low_rank_matrix_survives_factoring(shape, scale, library):
     matrix = noise((shape[0], 3)) @ noise((3, shape[1]), 1) * np.float32(scale)
-    on = codec.HOST if library == "numpy" else backend(torch.device("cpu"))
-    piece = codec.encode(on.from_host(matrix), 16, 4, on)
-    assert np.abs(codec.decode(piece) - matrix).max() <= 1e-3 * scale
-    assert codec.size_of({0: piece}) < matrix.nbytes / 8
+    on = LIBRARIES[library]
+    payload = LowRankCodec(4, DenseCodec(16)).encode(on.from_host(matrix), on).payload
+    assert np.abs(payload.values() - matrix).max() <= 1e-3 * scale
+    assert payload.nbytes < matrix.nbytes / 8
 
 
 def test_decoding_does_not_depend_on_the_order_of_summation():
     left, right = noise((64, 50)), noise((64, 70), 1) * np.logspace(-4, 0, 64, dtype="f4")[:, None]
     order = np.random.default_rng(0).permutation(64)
     assert (left.T @ right).tobytes() != (left[order].T @ right[order]).tobytes()
-    assert codec._exact_product(left, right).tobytes() == codec._exact_product(left[order], right[order]).tobytes()
+    assert low_rank.exact_product(left, right).tobytes() == low_rank.exact_product(left[order], right[order]).tobytes()
 
 
 def test_error_feedback_loses_nothing():
     encoder, segment = Encoder(Sync(bits=3, low_rank=2)), Segment("w", (30, 40), "float32")
     drifts = [noise((30, 40), seed) for seed in range(20)]
-    received = sum(codec.decode(encoder.encode(0, segment, drift.copy())) for drift in drifts)
+    received = sum(encoder.encode(0, segment, drift.copy()).values() for drift in drifts)
     assert np.allclose(received + encoder.residuals[0], sum(drifts), atol=1e-4)
 
 
 def test_small_models_are_not_compressed_unless_asked():
-    assert SyncConfig().resolve(500, True)[:2] == (32, 0)
-    assert SyncConfig(bits=4).resolve(500, True).bits == 4
-    assert SyncConfig().resolve(10**6, True).bits <= 4
-    assert SyncConfig().resolve(10**6, False) == Sync()
+    assert SyncConfig().resolve(Task(500))[:2] == (32, 0)
+    assert SyncConfig(bits=4).resolve(Task(500)).bits == 4
+    assert SyncConfig().resolve(Task(10**6)).bits <= 4
+    assert SyncConfig().resolve(Task(10**6, network=False))._replace(cautious=False) == Sync()
 
 
-def test_large_models_keep_a_higher_rank_and_take_momentum_only_when_asked():
-    large, usual = SyncConfig().resolve(10**8, True), SyncConfig().resolve(10**6, True)
-    assert large.low_rank > usual.low_rank > 0
-    assert large.momentum == 0 < usual.momentum
-    assert SyncConfig(momentum=0.5).resolve(10**8, True).momentum == 0.5
+def test_format_1_keeps_its_codec_and_its_outer_step():
+    large, usual = (SyncConfig().resolve(Task(size, embeds=True, format=1)) for size in (10**8, 10**6))
+    assert (large, usual) == (Sync(3, 96, 0.0, max_lag=24), Sync(3, 32, 0.5, max_lag=24))
+    assert SyncConfig(momentum=0.5).resolve(Task(10**8, format=1)).momentum == 0.5
+
+
+def test_a_language_model_is_sparse_unless_a_key_of_another_codec_is_set():
+    task = Task(10**6, sites=4, embeds=True)
+    assert SyncConfig().resolve(task).relay and SyncConfig(momentum=0).resolve(task).sparse
+    assert not SyncConfig().resolve(task._replace(sites=16)).relay
+    assert SyncConfig(low_rank=8).resolve(task)[:2] == (3, 8) and SyncConfig(codec="dense").resolve(task)[:2] == (3, 0)
+    for keys in ({"low_rank": 0}, {"bits": 8}, {"momentum": 0.5}, {"codec": "low_rank"}):
+        assert not SyncConfig(**keys).resolve(task).sparse
 
 
 def test_serial_round_trip_and_no_objects():

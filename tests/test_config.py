@@ -41,7 +41,7 @@ def test_f33_numbers_are_numbers(tmp_path):
         ("network.delay=3", "lockstep"),
         ("model.name=elm sync.bits=4", "break an ELM's K"),
         ("data.drift=virtual", "adds features"),
-        ("format=2", "newer mpifgm"),
+        ("format=3", "newer mpifgm"),
         ("threshold", "not an override"),
     ],
 )
@@ -64,7 +64,7 @@ def test_changing_the_protocol_carries_shared_keys_over():
 
 @pytest.mark.parametrize("preset", configs.preset_names())
 def test_a_saved_config_is_complete_and_means_the_same(preset):
-    config = configs.load(preset).settled()
+    config = configs.load(preset, ["data.path=book.txt"] * (preset == "gpt")).settled()
     assert configs.validate(tomllib.loads(config.toml())) == config
 
 

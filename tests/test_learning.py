@@ -9,11 +9,11 @@ import toys
 from support import ROOT, TOYS, configure, simulate, simulator, weights
 
 import mpifgm
-from mpifgm.compression import codec
+from mpifgm.compression.dense import raw
 from mpifgm.errors import RunError
 from mpifgm.learning import learners
 from mpifgm.learning.config import ModelConfig, OptimizerConfig
-from mpifgm.learning.models import LeNet
+from mpifgm.learning.models.small import LeNet
 from mpifgm.learning.replica import TensorReplica
 from mpifgm.protocols import fda
 from mpifgm.runtime.simulator import Conditions
@@ -52,7 +52,7 @@ def test_overlap_keeps_what_was_trained_meanwhile():
     model.weight.data += 1
     replica.capture()
     model.weight.data += 0.25
-    replica.apply({0: codec.raw(np.full((1, 1), 3, "f4"))})
+    replica.apply({0: raw(np.full((1, 1), 3, "f4"))})
     assert model.weight.item() == pytest.approx(start + 3.25) and replica.drift_norm2() == pytest.approx(0.25**2)
 
 
@@ -106,11 +106,11 @@ def test_f19_to_f22_awkward_models(out, words):
 
 def test_f21_only_what_moved_is_sent_and_thawed_parameters_join_in():
     replica = TensorReplica(model := toys.Awkward())
-    names = lambda: [replica.layout[index].name for index in replica.capture()]  # noqa: E731
+    names = lambda: [replica.layout[index].name for index in replica.capture().packed]  # noqa: E731
     model.last.bias.data += 1
     assert names() == ["last.bias"] and names() == []
     model.first.bias.requires_grad = True
-    replica.notice_thawed()
+    replica.after_batch()
     model.first.bias.data += 1
     assert names() == ["first.bias"]
 

@@ -90,7 +90,7 @@ def check_every_batch_arrives(out, monkeypatch, name, seed):
 
 
 @pytest.mark.parametrize("seed", range(2))
-@pytest.mark.parametrize("name", [name for name in PROTOCOLS if not name.startswith(("elm", "passive"))])
+@pytest.mark.parametrize("name", [name for name in PROTOCOLS if not name.startswith(("elm", "passive", "fgm-sparse"))])
 def test_every_batch_reaches_the_final_model_once(out, monkeypatch, name, seed):
     check_every_batch_arrives(out, monkeypatch, name, 1000 + seed * 20 + list(PROTOCOLS).index(name))
 

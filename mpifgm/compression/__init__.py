@@ -1,1 +1,1 @@
-"""Named segments of model state, and the codec that makes their differences small."""
+"""Named segments of model state, and the codecs that make their differences small."""

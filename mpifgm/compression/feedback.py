@@ -1,40 +1,44 @@
-"""Error feedback: what the codec drops from one message is added to the next."""
+"""Error feedback for the dense and low-rank codecs: what is dropped from one message is added to the next."""
 
-from typing import Any
-
-from mpifgm.compression import codec
-from mpifgm.compression.codec import HOST, Backend, Piece
+from mpifgm.compression.base import HOST, Array, Backend, Codec, Payload
 from mpifgm.compression.config import Sync
+from mpifgm.compression.dense import DenseCodec, raw
+from mpifgm.compression.low_rank import LowRankCodec
 from mpifgm.compression.segments import Layout, Segment
+from mpifgm.compression.sparse import SparseCodec
 
 
 class Encoder:
-    def __init__(self, sync: Sync, backend: Backend = HOST) -> None:
-        self.sync, self.backend = sync, backend
-        self.residuals: dict[int, Any] = {}
+    def __init__(self, sync: Sync) -> None:
+        self.sync = sync
+        self.residuals: dict[int, Array] = {}
 
-    def encode(self, index: int, segment: Segment, values: Any) -> Piece:
+    def encode(self, index: int, segment: Segment, values: Array, backend: Backend = HOST) -> Payload:
         """Takes `values` over, and may change them."""
-        if segment.merge == "max":
-            return codec.raw(self.backend.to_host(values))
-        bits, rank = _precision(segment, self.sync)
-        if (bits, rank, segment.anchor_dtype) == (32, 0, "float32"):
-            return codec.raw(self.backend.to_host(values))
+        codec = _codec(segment, self.sync)
+        if segment.merge == "max" or (codec == DenseCodec(32) and segment.anchor_dtype == "float32"):
+            return raw(backend.to_host(values))
         if index in self.residuals:
             values += self.residuals.pop(index)
-        piece = codec.encode(values, bits, rank, self.backend)
-        values -= self.backend.from_host(codec.decode(piece))
-        self.residuals[index] = values
-        return piece
+        payload, sent = codec.encode(values, backend)
+        values -= sent
+        narrow = self.sync.residual_bits == 16 and segment.compressible and backend is not HOST
+        self.residuals[index] = values.bfloat16() if narrow else values
+        return payload
 
 
-def largest_message(layout: Layout, sync: Sync) -> int:
-    """A bound on the bytes of one encoded drift or step."""
-    moving = (segment for segment in layout if not segment.frozen)
-    return sum(codec.largest_size(segment.shape, *_precision(segment, sync)) for segment in moving)
+def largest_message(layout: Layout, sync: Sync, sites: int) -> int:
+    """A bound on the mean of the bytes of an encoded drift and of a step."""
+    moving = [segment for segment in layout if not segment.frozen]
+    sparse = [segment for segment in moving if sync.sparse and segment.compressible]
+    size = sum(_codec(segment, sync).largest_size(segment.shape) for segment in moving if segment not in sparse)
+    if sync.density:
+        one = sum(SparseCodec(sync.density).largest_size(segment.shape) for segment in sparse)
+        size += one * max(2, sites) // 2 if sync.relay else one
+    return size
 
 
-def _precision(segment: Segment, sync: Sync) -> tuple[int, int]:
-    if segment.merge == "max":
-        return 64, 0
-    return (sync.bits, sync.low_rank) if segment.compressible else (32, 0)
+def _codec(segment: Segment, sync: Sync) -> Codec:
+    if not segment.compressible:
+        return DenseCodec(64 if segment.merge == "max" else 32)
+    return LowRankCodec(sync.low_rank, DenseCodec(sync.bits)) if sync.low_rank else DenseCodec(sync.bits)

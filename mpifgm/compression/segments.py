@@ -16,6 +16,7 @@ class Segment(NamedTuple):
     monitored: bool = True  # counts towards the drift, and gets outer momentum
     compressible: bool = True
     frozen: bool = False  # when the run starts
+    embedding: bool = False
 
     @property
     def size(self) -> int:
@@ -35,6 +36,11 @@ State = dict[int, np.ndarray]  # by position in the layout; a segment that is ab
 
 def trained_size(layout: Layout) -> int:
     return sum(segment.size for segment in layout if segment.monitored and not segment.frozen)
+
+
+def offsets(layout: Layout) -> np.ndarray:
+    """Where each segment starts when all are laid end to end, and last where they end."""
+    return np.cumsum([0, *(segment.size for segment in layout)])
 
 
 def digest(arrays: Iterable[np.ndarray]) -> bytes:

@@ -33,6 +33,7 @@ class Schema(BaseModel):
 
     shape: list[int]
     classes: list[str] = []  # none for regression
+    vocabulary: int = 0  # for text, whose targets are tokens
     targets: int = 1
     target_mean: float = 0.0
     target_scale: float = 1.0
@@ -57,7 +58,7 @@ class Schema(BaseModel):
 
     @property
     def outputs(self) -> int:
-        return len(self.classes) or self.targets
+        return len(self.classes) or self.vocabulary or self.targets
 
 
 class Examples(Protocol):
@@ -84,6 +85,9 @@ class Reader(ABC):
     """One file or folder. Opening it reads only the labels; `load` reads only the rows asked for."""
 
     labels: np.ndarray  # one a row, equal for rows of one class
+
+    def usual_holdout(self) -> float:
+        return 0.2
 
     @abstractmethod
     def summarize(self, rows: np.ndarray) -> Summary:

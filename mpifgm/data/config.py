@@ -10,7 +10,8 @@ from mpifgm.errors import Refusal
 from mpifgm.settings import AnyCase, Count, Name, Natural, Positive, Section, builtin_or_function
 
 EMBEDDED = ("digits", "breast-cancer", "mnist")
-FILES = ("table", "images", "hdf5")
+FILES = ("table", "images", "hdf5", "text")
+BYTE_TOKENS = "bytes"
 SITE_MARK = "{site}"
 
 
@@ -27,6 +28,9 @@ class DataConfig(Section):
     categorical: list[str] = []
     ignore: list[str] = []
     image_size: Annotated[int, Field(ge=4, le=1024)] = 32
+    context: Annotated[Count, Field(le=1 << 20)] = 64
+    tokenizer: str = BYTE_TOKENS
+    vocabulary: Annotated[Count, Field(le=1 << 24)] | None = None
     batched: bool | None = None
     batch_size: Count = 64
     augment: bool = False
@@ -51,6 +55,8 @@ class DataConfig(Section):
             raise ValueError(f'data.path is not read by data.name = "{self.name}"; choose one of {FILES}')
         if self.name in EMBEDDED and self.test_path:
             raise ValueError(f'data.name = "{self.name}" has its own held-out data; remove data.test_path')
+        if self.name == "text" and self.partition != "iid":
+            raise ValueError("data.partition deals by label, and text has none; remove it")
         if self.per_site and self.warmup:
             raise ValueError("data.warmup trains on rank 0, which has no data of its own here; set it to 0")
         if self.per_site and self.partition != "iid":

@@ -14,8 +14,7 @@ from mpifgm.data.user import IterableStream, UserData
 from mpifgm.errors import Refusal
 from mpifgm.settings import call_function
 
-DEFAULT_HOLDOUT = 0.2
-_FILE_READERS = {"table": "Table", "images": "ImageFolder", "hdf5": "Hdf5File"}
+_FILE_READERS = {"table": "Table", "images": "ImageFolder", "hdf5": "Hdf5File", "text": "Text"}
 
 
 def reader_class(config: DataConfig) -> type[Reader]:
@@ -35,7 +34,7 @@ class Source:
         self._rows = self._held_rows = np.arange(0)
         if rank or not config.per_site:
             self._reader = self._open(config.path, "train")
-            share = DEFAULT_HOLDOUT if config.holdout is None else config.holdout
+            share = self._reader.usual_holdout() if config.holdout is None else config.holdout
             self._rows, self._held_rows = hold_out(len(self._reader.labels), 0 if self._has_test_set else share)
             if rank and not config.per_site:
                 shards = partition(self._reader.labels[self._rows], sites, config, seed)

@@ -85,10 +85,12 @@ def held_out_batches(concepts: Concepts, position: float) -> Iterator[Batch]:
     concept, rows = concepts.at(position)
     wanted = concepts.config.augmented_test
     random = np.random.default_rng(0)
-    for part in _chunks(np.resize(rows, wanted) if wanted and len(rows) else rows):
+    # The scores of a long text over a large vocabulary fill memory, so it goes in batches as in training.
+    size = concepts.config.batch_size if concepts.schema.vocabulary else _EVALUATION_BATCH
+    for part in _chunks(np.resize(rows, wanted) if wanted and len(rows) else rows, size):
         x, y = concepts.source.take(part)
         yield concept.present(augment(x, random) if wanted else x, y)
 
 
-def _chunks(rows: np.ndarray) -> Iterator[np.ndarray]:
-    return (rows[start : start + _EVALUATION_BATCH] for start in range(0, len(rows), _EVALUATION_BATCH))
+def _chunks(rows: np.ndarray, size: int = _EVALUATION_BATCH) -> Iterator[np.ndarray]:
+    return (rows[start : start + size] for start in range(0, len(rows), size))

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from mpifgm.settings import AnyCase, Count, Name, Positive, Section, builtin_or_function
 
-MODELS = ("mlp", "lenet", "elm", "passive-aggressive")
+MODELS = ("mlp", "lenet", "gpt", "elm", "passive-aggressive")
 MAX_HIDDEN_NODES = 8_192
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -17,6 +17,8 @@ class ModelConfig(Section):
     name: Name = "mlp"
     args: dict[str, Any] = {}
     hidden: Count | None = None
+    depth: Annotated[Count, Field(le=1024)] = 2
+    heads: Count = 4
     loss: str | None = None
     precision: Annotated[Literal["float32", "bfloat16", "auto"], AnyCase] = "float32"
     aggressiveness: Positive = 1.0
@@ -39,6 +41,8 @@ class ModelConfig(Section):
             raise ValueError(f"model.hidden and model.grow_at may add up to {MAX_HIDDEN_NODES} nodes at most")
         if self.name == "elm" and self.merge == "average" and self.forget < 1:
             raise ValueError('model.forget needs model.merge = "exact"; set it to 1')
+        if self.name == "gpt" and self.width % self.heads:
+            raise ValueError(f"model.heads = {self.heads} must divide model.hidden = {self.width}; change one")
         return self
 
     @property
@@ -61,6 +65,7 @@ class OptimizerConfig(Section):
     schedule: Annotated[Literal["constant", "linear", "cosine"], AnyCase] = "linear"
     warmup: Share = 0.0
     decay: Share = 0.4
+    clip: Positive | None = None
 
     def rate(self, batch: int, quota: int | None) -> float:
         """The learning rate for a site's batch. A run of unknown length has no schedule."""

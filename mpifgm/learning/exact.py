@@ -8,14 +8,15 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from mpifgm.compression import codec
-from mpifgm.compression.codec import Packed
 from mpifgm.compression.config import Sync
+from mpifgm.compression.dense import raw
+from mpifgm.compression.packed import Capture, Packed, by_segment
 from mpifgm.compression.segments import Layout, Segment, State, digest, padded
 from mpifgm.errors import RunError
 from mpifgm.learning.config import ModelConfig
+from mpifgm.learning.devices import to_host
 from mpifgm.learning.elm import ELM
-from mpifgm.learning.tensors import Tensors, to_host
+from mpifgm.learning.tensors import Tensors
 
 BETA, GRAM, MOMENT, EXAMPLES = range(2, 6)  # after A and b
 _BAND = 64  # rows of HᵀH that are computed at once
@@ -37,13 +38,13 @@ class SumReplica:
         self.gram = self.moment = torch.zeros(0, 0, dtype=torch.float64, device=elm.A.device)
         self.pending: list[tuple[torch.Tensor, torch.Tensor]] = []  # H and y of batches not yet in the sums
         self.examples, self.trace = 0, 0.0
-        self.regrow()
+        self.reshape()
 
     @property
     def layout(self) -> list[Segment]:
         return self.tensors.layout
 
-    def configure(self, sync: Sync) -> None:
+    def configure(self, sync: Sync, may_lag: bool = False) -> None:
         """There is nothing lossy to configure."""
 
     def add(self, hidden: torch.Tensor, y: torch.Tensor) -> None:
@@ -58,9 +59,19 @@ class SumReplica:
             raise RunError("its sums are no longer finite. Check the data.")
         return self.trace
 
-    def capture(self) -> Packed:
-        if not self.examples:
-            return {}
+    def after_batch(self) -> None:
+        """`add` has done all that there is to do."""
+
+    def ready_for(self, step: Packed) -> bool:
+        return True
+
+    def settle(self) -> None:
+        """β is the shared one already."""
+
+    def capture(self, batches: int = 1) -> Capture:
+        return Capture(self.drift_norm2(), self._take_sums() if self.examples else {})
+
+    def _take_sums(self) -> Packed:
         self._sum_pending()
         gram, moment = self.gram.float(), self.moment.float()
         # The rounding errors stay for the next message, so they never add up at the coordinator.
@@ -69,17 +80,17 @@ class SumReplica:
         examples, self.examples, self.trace = self.examples, 0, 0.0
         triangle = to_host(gram)[np.tri(len(gram), dtype=bool)]
         return {
-            GRAM: codec.raw(triangle),
-            MOMENT: codec.raw(to_host(moment)),
-            EXAMPLES: codec.raw(np.array(examples)),
+            GRAM: raw(triangle),
+            MOMENT: raw(to_host(moment)),
+            EXAMPLES: raw(np.array(examples)),
         }
 
     def apply(self, step: Packed) -> None:
-        self.adopt({index: codec.decode(piece) for index, piece in step.items()})
+        self.adopt({index: payload.values() for index, payload in by_segment(step).items()})
 
     def adopt(self, state: State) -> None:
         self.tensors.load(state)
-        self.regrow()
+        self.reshape()
 
     def vectors(self) -> tuple[np.ndarray, np.ndarray]:
         raise RunError("Exact merging has a safe function of its own.")
@@ -90,7 +101,7 @@ class SumReplica:
     def digest(self) -> bytes:
         return digest(self.anchor_arrays())
 
-    def regrow(self) -> None:
+    def reshape(self) -> None:
         nodes, classes = self.elm.beta.shape
         if self.moment.shape != (nodes, classes):
             self._sum_pending()
@@ -137,9 +148,9 @@ class Solver:
             for state in (self.sums, self.balance):
                 state[index] = padded(state.get(index, np.zeros(segment.shape)), segment.shape)
 
-    def fold(self, drift: Packed) -> None:
-        for index, piece in drift.items():
-            self.balance[index] += padded(codec.decode(piece), self.balance[index].shape)
+    def fold(self, drift: Packed, site: int = 0) -> None:
+        for index, payload in by_segment(drift).items():
+            self.balance[index] += padded(payload.values(), self.balance[index].shape)
 
     def step(self, contributors: int, final: bool) -> Packed:
         if not self.balance[EXAMPLES]:
@@ -150,7 +161,7 @@ class Solver:
             self.sums[index] += added
             added[...] = 0
         self.anchor[BETA] = np.linalg.solve(self.gram(), self.sums[MOMENT]).astype(np.float32)
-        return {BETA: codec.raw(self.anchor[BETA].copy())}
+        return {BETA: raw(self.anchor[BETA].copy())}
 
     def gram(self) -> np.ndarray:
         nodes = len(self.anchor[BETA])

@@ -11,12 +11,12 @@ from torch.nn import functional
 
 from mpifgm.errors import Refusal, RunError
 from mpifgm.learning.config import ModelConfig, OptimizerConfig
+from mpifgm.learning.devices import is_accelerator, to_host
 from mpifgm.learning.elm import ELM, check_widths
 from mpifgm.learning.exact import SumReplica
-from mpifgm.learning.models import autocast, build_network, build_optimizer
+from mpifgm.learning.models.build import autocast, build_network, build_optimizer
 from mpifgm.learning.replica import TensorReplica
-from mpifgm.learning.scoring import Score, evaluate, fit_input, loss_for, one_hot_score, score
-from mpifgm.learning.tensors import to_host
+from mpifgm.learning.scoring import Score, Scoring, evaluate, fit_input, loss_for, one_hot_score, score
 
 
 class OneAgainstRest(nn.Module):
@@ -43,11 +43,12 @@ class Learner:
     def __init__(self, module: Any, config: ModelConfig, optimizer: OptimizerConfig) -> None:
         self.module, self.config, self.loss = module, config, loss_for(config)
         self.replica: Any = SumReplica(module) if config.sums_exactly else TensorReplica(module)
+        self.may_lag = False  # then an accelerator's scores come one batch late, and it is never waited for
         self.stateful: dict[str, Any] = {}  # whatever else a checkpoint must hold
 
     def train(self, x: torch.Tensor, y: torch.Tensor, number: int, quota: int | None, seed: Sequence[int]) -> Score:
         x = fit_input(self.module, x)
-        result = self._learn(x, y.to(x.device), number, quota, seed)
+        result = self._learn(x, y.to(x.device, non_blocking=True), number, quota, seed)
         if not math.isfinite(result.loss):
             raise RunError(f"its loss is {result.loss}. Lower the learning rate, or check the data.")
         return result
@@ -55,9 +56,9 @@ class Learner:
     def score_shared(self, x: torch.Tensor, y: torch.Tensor) -> Score:
         if isinstance(self.replica, SumReplica):  # it predicts with the shared β anyway
             return evaluate(self.module, self.loss, [(x, y)])
-        self.replica.show_anchor()
+        own = self.replica.show_anchor()
         result = evaluate(self.module, self.loss, [(x, y)])
-        self.replica.put_back()
+        self.replica.put_back(own)
         return result
 
     def widths_needed(self, x: torch.Tensor, y: torch.Tensor) -> tuple[int, int] | None:
@@ -74,6 +75,7 @@ class NetworkLearner(Learner):
         self.schedule = optimizer
         self.optimizer = self.stateful["optimizer"] = build_optimizer(optimizer, module)
         self._autocast = autocast(config, self.replica.device)
+        self._scoring: Scoring | None = None
 
     def _learn(self, x: torch.Tensor, y: torch.Tensor, number: int, quota: int | None, seed: Sequence[int]) -> Score:
         # Dropout depends on the site and the batch alone: not on other simulated sites, nor on a resume.
@@ -89,12 +91,16 @@ class NetworkLearner(Learner):
                 output = self.module(x)
                 loss = self.loss(output, y)
             loss.backward()
-            scores.append(score(output, y, loss))
+            if self.schedule.clip:
+                nn.utils.clip_grad_norm_(self.module.parameters(), self.schedule.clip)
+            scores.append(Scoring(output, y, loss))
             return loss
 
         self.optimizer.step(closure)  # a closure suits every optimiser, L-BFGS too
-        self.replica.notice_thawed()
-        return scores[0]
+        if not (self.may_lag and is_accelerator(x.device)):
+            return scores[0].result()
+        earlier, self._scoring = self._scoring, scores[0]
+        return earlier.result() if earlier else Score()
 
 
 class ElmLearner(Learner):

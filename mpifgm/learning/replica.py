@@ -1,23 +1,51 @@
-"""A site's copy of a torch model: its weights, the anchor, and the reference that drift is measured from."""
+"""A site's copy of a torch model: its weights, the anchor, and the reference that drift is measured from.
+
+The weights belong to whoever trains. Between `detach` and `attach` they are neither read nor written: the site has
+nothing new to give, and steps move only the anchor.
+"""
 
 import functools
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
-from mpifgm.compression import codec
-from mpifgm.compression.codec import Packed
 from mpifgm.compression.config import Sync
+from mpifgm.compression.dense import raw
 from mpifgm.compression.feedback import Encoder
-from mpifgm.compression.segments import Segment, State, digest, padded
-from mpifgm.errors import RunError
-from mpifgm.learning.tensors import Tensors, backend, to_device, to_host
+from mpifgm.compression.packed import SPARSE, Capture, Packed, by_segment, entries_of
+from mpifgm.compression.segments import Segment, State, digest, offsets
+from mpifgm.compression.sparse import NO_ENTRIES, Entries
+from mpifgm.errors import NOT_FINITE, RunError
+from mpifgm.learning import buckets, drift, sparse_sync
+from mpifgm.learning.devices import Workplace, backend, is_accelerator, to_device, to_host
+from mpifgm.learning.tensors import Tensors
 
-_SLICE = 1 << 18  # values subtracted at once, so that a drift test never holds a copy of the model
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_MOST_MISSED = 16  # sparse steps kept for a site that is away; after more, its residual is stale and is dropped
+
+
+class _Step(NamedTuple):
+    """Decoded. The weights have this site's own entries already, so they move by `others`."""
+
+    dense: Packed
+    entries: Entries
+    others: Entries
+
+
+def _ours(method: Callable[Concatenate["TensorReplica", P], T]) -> Callable[Concatenate["TensorReplica", P], T]:
+    @functools.wraps(method)
+    def at_work(self: "TensorReplica", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        with self.workplace():
+            return method(self, *args, **kwargs)
+
+    return at_work
 
 
 class TensorReplica:
@@ -25,121 +53,183 @@ class TensorReplica:
 
     def __init__(self, module: nn.Module) -> None:
         self.tensors = Tensors(module)
-        if not any(segment.monitored for segment in self.layout):
+        watched = [index for index, segment in enumerate(self.layout) if segment.monitored]
+        if not watched:
             raise RunError("The model has no parameters to train.")
-        self.device = self.tensors[0].device
-        self.encoder = Encoder(Sync(), backend(self.device))
+        self.device = self.tensors[watched[0]].device
+        self.workplace = Workplace(self.tensors[index].device for index in range(len(self.layout)))
+        self.encoder = Encoder(Sync())
         self.anchor: dict[int, torch.Tensor] = {}
         self.reference: dict[int, torch.Tensor] = {}
-        self._aside: dict[int, torch.Tensor] | None = None
-        self._left: dict[int, torch.Tensor] = {}  # the module's weights when they were set aside
-        for index, segment in enumerate(self.layout):
-            if not segment.frozen:
-                self._track(index)
+        self.attached = True
+        self._helper: ThreadPoolExecutor | None = None  # packs and unpacks, while an accelerator trains on
+        self._meter = drift.LateMeter()
+        self._plan: list[buckets.Bucket] | None = None
+        self._own: Callable[[], Entries] = lambda: NO_ENTRIES  # sent, and not yet part of a step
+        self._unpacking: tuple[Packed, Future[_Step]] | None = None
+        self._missed: list[Entries] | None = None  # what the weights have yet to follow, if anything
+        self._backlog: list[_Step] = []  # steps that need a frozen tensor's values
+        self._placed: Packed = {}
+        with self.workplace():
+            for index, segment in enumerate(self.layout):
+                if not segment.frozen:
+                    self._track(index)
 
     @property
     def layout(self) -> list[Segment]:
         return self.tensors.layout
 
-    def configure(self, sync: Sync) -> None:
+    def configure(self, sync: Sync, may_lag: bool = False) -> None:
+        """With `may_lag`, an accelerator is never waited for, and its drift is read one batch late."""
         self.encoder.sync = sync
+        self._helper = ThreadPoolExecutor(1, "mpifgm-codec") if may_lag and is_accelerator(self.device) else None
 
-    def notice_thawed(self) -> None:
-        for index in range(len(self.layout)):
+    def after_batch(self) -> None:
+        self._meter.after_batch()
+        for index in range(len(self.layout)) if len(self.anchor) < len(self.layout) else ():
             if index not in self.anchor and self.tensors.held(index).requires_grad:
-                self._track(index)
+                with self.workplace():
+                    self._track(index)
 
-    # Measuring the drift.
-
+    @_ours
     def drift_norm2(self) -> float:
-        lengths = [
-            _distance(*pair).to(self.device)
-            for index in self._monitored()
-            for pair in zip(_slices(self._weights(index)), _slices(self.reference[index]), strict=True)
-        ]
-        norm2 = torch.stack(lengths).double().square().sum().item() if lengths else 0.0
-        if not math.isfinite(norm2):
-            raise RunError("its weights are no longer finite. Lower the learning rate, or check the data.")
-        return norm2
+        if not self.attached:
+            return 0.0
+        return _finite(self._meter.read(self._measure) if self._helper else self._measure()())
 
+    @_ours
     def projection(self, direction: Packed) -> float:
         along = length2 = 0.0
-        for index in self._monitored():
-            if index in direction:
-                part = self._tensor(index, direction[index])
-                along += torch.vdot(self._drift(index).flatten().float(), part.flatten().float()).item()
-                length2 += part.square().sum().item()
+        dense, entries, starts = by_segment(direction), entries_of(direction), offsets(self.layout)
+        for index, moved in self._drifts(self._monitored()):
+            if index in dense:
+                part = to_device(dense[index].values(), moved.device)
+            else:
+                places, values = entries.within(starts[index], starts[index + 1])
+                part, moved = to_device(values, moved.device), moved.flatten()[to_device(places, moved.device)]
+            along += torch.vdot(moved.flatten().float(), part.flatten().float()).item()
+            length2 += part.square().sum().item()
         return along / math.sqrt(length2) if length2 else 0.0
 
+    @_ours
     def sketch(self, rows: int, width: int, seed: int) -> np.ndarray:
-        sums = torch.zeros(rows, 2 * width, device=self.device)
-        for index in self._monitored():
-            for number, part in enumerate(self._drift(index).flatten().float().split(_SLICE)):
-                for row, buckets in enumerate(_buckets(rows, width, len(part), (seed, index, number))):
-                    sums[row].index_add_(0, buckets.to(self.device, torch.int64), part.to(self.device))
-        return to_host(sums[:, :width] - sums[:, width:])
+        return drift.sketch(self._drifts(self._monitored()), rows, width, seed, self.device)
 
+    @_ours
     def vectors(self) -> tuple[np.ndarray, np.ndarray]:
         watched = [index for index in self._monitored() if not self.layout[index].frozen]
         anchor = np.concatenate([to_host(self.anchor[index]) for index in watched], None)
-        return anchor, np.concatenate([to_host(self._drift(index)) for index in watched], None)
+        moved = [to_host(values) for _, values in self._drifts(watched)]
+        return anchor, np.concatenate(moved, None) if moved else np.zeros_like(anchor)
 
-    # Exchanging it.
+    @_ours
+    def capture(self, batches: int = 1) -> Capture:
+        if not self.attached:
+            return Capture(0.0, {})
+        measured, sync, chosen = self._measure(), self.encoder.sync, None
+        self._meter.reset()
+        if not self._helper:
+            _finite(measured())
+        if sync.sparse and batches:
+            chosen = sparse_sync.choose(self._buckets(), self._copies(), sync, batches)
+        whole = self._taken(index for index in sorted(self.anchor) if not self._is_sparse(index))
+        if not self._helper:
+            packed = self._pack(whole, chosen)
+            self._own = lambda: entries_of(packed)
+            return Capture(measured(), packed)
+        norm2 = self._helper.submit(lambda: _finite(measured()))
+        packing = self._helper.submit(self._pack, list(whole), chosen)
+        self._own = lambda: entries_of(packing.result())
+        return Capture(norm2, packing)
 
-    def capture(self) -> Packed:
-        packed = {}
-        for index, drift in self._moved():
-            packed[index] = self.encoder.encode(index, self.layout[index], drift)
-            self.reference[index].copy_(self._weights(index))
-        return packed
-
+    @_ours
     def peek(self) -> Packed:
+        if not self.attached:
+            return self._placed
+        moved = self._moved(self._drifts(sorted(self.anchor)))
         return {
-            index: codec.raw(to_host(drift if drift.dtype != torch.float64 else drift.float()))
-            for index, drift in self._moved()
+            index: raw(to_host(values.float() if values.is_floating_point() else values)) for index, values in moved
         }
 
+    def ready_for(self, step: Packed) -> bool:
+        """Whether applying `step` now would keep an accelerator busy. If not, it is being unpacked."""
+        if self._helper and not self._unpacking:
+            self._unpacking = step, self._helper.submit(self._unpack, step)
+        return not self._unpacking or self._unpacking[1].done()
+
+    @_ours
     def apply(self, step: Packed) -> None:
-        for index in sorted(step.keys() | self.anchor.keys()):
-            if index not in self.anchor:
-                self._track(index)
-            if index in step:
-                self.anchor[index] += self._tensor(index, step[index])
-            segment = self.layout[index]
-            # Running statistics are not carried over: anchor + drift could be a negative variance.
-            carried = segment.monitored or segment.merge == "max"
-            self._weights(index).copy_(self._drift(index).add_(self.anchor[index]) if carried else self.anchor[index])
-            self.reference[index].copy_(self.anchor[index])
+        begun, self._unpacking = self._unpacking, None
+        self._backlog.append(begun[1].result() if begun and begun[0] is step else self._unpack(step))
+        self._own = lambda: NO_ENTRIES
+        self._catch_up()
 
+    @_ours
     def place(self, drift: Packed) -> None:
-        for index in sorted(drift.keys() | self.anchor.keys()):
-            if index not in self.anchor:
-                self._track(index)
-            offset = self._tensor(index, drift[index]) if index in drift else 0
-            self._weights(index).copy_(self.anchor[index] + offset)
+        if not self.attached:
+            self._placed, self._missed = drift, []
+            return
+        self._track_all(drift)
+        offset = by_segment(drift)
+        for index, anchor in self.anchor.items():
+            moved = to_device(offset[index].values(), anchor.device) if index in offset else 0
+            self.tensors[index].copy_(anchor + moved)
+        self._meter.reset()
 
+    @_ours
     def export(self, weight: float = 1.0) -> State:
         state = {}
         for index, segment in enumerate(self.layout):
             if not segment.frozen:
-                values = self.tensors.widened(index, self._weights(index), copy=True)
-                if segment.monitored and weight != 1:
+                source = self.tensors[index] if self.attached else self.anchor[index]
+                values = self.tensors.widened(index, source, copy=True)
+                if segment.monitored and weight != 1 and self.attached:
                     values += (weight - 1) * self._drift(index)
-                state[index] = to_host(self._finite(index, values))
+                state[index] = to_host(self._checked(index, values))
         return state
 
+    @_ours
     def adopt(self, state: State) -> None:
         for index, array in state.items():
-            values = to_device(array, self.tensors[index].device)
-            if self._aside is not None and index in self._aside:
-                self._aside[index].copy_(values)
-            else:
+            values = to_device(array, self.anchor[index].device if index in self.anchor else self.tensors[index].device)
+            if self.attached:
                 self.tensors.write(index, values)
             if index in self.anchor:
                 self.anchor[index] = self.tensors.widened(index, values, copy=True)
-                self.reference[index] = self._weights(index).clone()
+            if index in self.anchor and self.attached:
+                self.reference[index] = self.tensors[index].clone()
+        self._own, self._plan, self._missed = lambda: NO_ENTRIES, None, None if self.attached else []
 
-    # The anchor, for the runtime.
+    def detach(self) -> None:
+        self.attached = False
+
+    def attach(self) -> None:
+        """The weights follow the steps that they missed, and keep what they have learnt meanwhile."""
+        self.workplace.follow_caller()
+        if not self.attached:
+            self.attached = True
+            with self.workplace():
+                self._catch_up()
+
+    @_ours
+    def settle(self) -> None:
+        """The run is over: the weights become the anchor, and any residual is dropped."""
+        self.attach()
+        for index, anchor in self.anchor.items():
+            self.tensors[index].copy_(anchor)
+            self.reference[index].copy_(anchor)
+
+    @_ours
+    def show_anchor(self) -> dict[int, torch.Tensor]:
+        """Returns the weights, for `put_back`."""
+        own = {index: self.tensors[index].clone() for index in self.anchor}
+        self.put_back(self.anchor)
+        return own
+
+    @_ours
+    def put_back(self, weights: dict[int, torch.Tensor]) -> None:
+        for index, values in weights.items():
+            self.tensors[index].copy_(values)
 
     def anchor_arrays(self) -> Iterator[np.ndarray]:
         for index in range(len(self.layout)):
@@ -150,48 +240,24 @@ class TensorReplica:
     def digest(self) -> bytes:
         return digest(self.anchor_arrays())
 
-    def set_aside(self) -> None:
-        """Work on a private copy of the weights. What the module's owner changes meanwhile is kept too."""
-        if self._aside is None:
-            self._aside, self._left = self._copy(), self._copy()
-
-    def show_anchor(self) -> None:
-        self.put_back()
-        self._aside = self._copy()
-        for index, anchor in self.anchor.items():
-            self.tensors[index].copy_(anchor)
-
-    def put_back(self) -> None:
-        for index, weights in (self._aside or {}).items():
-            live = self.tensors[index]
-            if index in self._left and not torch.equal(live, self._left[index]):
-                widen = functools.partial(self.tensors.widened, index)
-                weights = widen(weights) + (widen(live) - widen(self._left[index]))
-            live.copy_(weights)
-        self._aside, self._left = None, {}
-
-    def _copy(self) -> dict[int, torch.Tensor]:
-        return {index: self.tensors[index].clone() for index in self.anchor}
-
-    def regrow(self) -> None:
-        """The module has grown: its new entries are shared as they stand."""
-        self.tensors.layout = self.tensors.describe()
-        for state in (self.anchor, self.reference):
+    def reshape(self) -> None:
+        """Tensors have grown at their ends: their new entries are shared as they stand."""
+        self.tensors.layout, self._plan = self.tensors.describe(), None
+        for state in (self.anchor, self.reference, self.encoder.residuals):
             for index, old in state.items():
                 state[index] = self.tensors[index].to(old.dtype, copy=True)
+                if state is self.encoder.residuals:
+                    state[index].zero_()
                 state[index][tuple(map(slice, old.shape))] = old
-        for index, residual in self.encoder.residuals.items():
-            self.encoder.residuals[index] = to_device(padded(to_host(residual), self.layout[index].shape), self.device)
 
     def state_dict(self) -> dict[str, Any]:
-        weights = {index: self._weights(index) for index in range(len(self.layout))}
-        return {
-            "weights": weights,
-            "anchor": self.anchor,
-            "reference": self.reference,
-            "residuals": self.encoder.residuals,
-        }
+        assert self.attached
+        own = [torch.from_numpy(field) for field in self._own()]  # first, as it waits for the helper
+        weights = {index: self.tensors[index] for index in range(len(self.layout))}
+        copies = {"anchor": self.anchor, "reference": self.reference, "residuals": self.encoder.residuals}
+        return {"weights": weights, "own": own} | copies
 
+    @_ours
     def load_state_dict(self, state: dict[str, Any]) -> None:
         for index, weights in state["weights"].items():
             self.tensors.write(index, weights)
@@ -199,50 +265,112 @@ class TensorReplica:
             {index: tensor.to(self.tensors[index].device) for index, tensor in state[name].items()}
             for name in ("anchor", "reference", "residuals")
         )
+        own = Entries(*(field.numpy() for field in state["own"])) if "own" in state else NO_ENTRIES
+        self._own, self._plan = lambda: own, None
+
+    @_ours
+    def _pack(self, whole: Iterable[tuple[int, torch.Tensor]], chosen: sparse_sync.Chosen | None) -> Packed:
+        packed: Packed = {
+            index: self.encoder.encode(index, self.layout[index], values, backend(values.device))
+            for index, values in self._moved(whole)
+        }
+        if chosen and (payload := chosen.pack(int(offsets(self.layout)[-1]))).blocks:
+            packed[SPARSE] = payload
+        return packed
+
+    def _unpack(self, step: Packed) -> _Step:
+        own = self._own()
+        entries = entries_of(step, own)
+        positions, values = Entries.combined([entries, own.scaled(-1)])
+        return _Step(step, entries, Entries(positions[values != 0], values[values != 0]))
+
+    def _catch_up(self) -> None:
+        while self._backlog:
+            step = self._backlog[0]
+            dense = by_segment(step.dense)
+            touched = {*dense, *sparse_sync.segments_of(step.entries, offsets(self.layout))}
+            if not self.attached and touched - self.anchor.keys():
+                return
+            self._track_all(touched)
+            for index, payload in dense.items():
+                self.anchor[index] += to_device(payload.values(), self.anchor[index].device)
+            sparse_sync.add(self._buckets(), step.entries, self.anchor.__getitem__)
+            self._missed = [*(self._missed or ())[:_MOST_MISSED], self._backlog.pop(0).others]
+        if self.attached and self._missed is not None:
+            self._follow_anchor(self._missed)
+
+    def _follow_anchor(self, missed: list[Entries]) -> None:
+        keeps_residual = self.encoder.sync.sparse and len(missed) <= _MOST_MISSED
+        if keeps_residual:
+            copies = self._copies()
+            sparse_sync.add(self._buckets(), Entries.combined(missed), copies.weights, copies.reference)
+        self._track_all(self._placed)
+        placed = by_segment(self._placed)
+        for index, anchor in self.anchor.items():
+            if not (keeps_residual and self._is_sparse(index)):
+                segment = self.layout[index]
+                # Running statistics are not carried over: anchor + drift could be a negative variance.
+                weights = self._drift(index).add_(anchor) if segment.monitored or segment.merge == "max" else anchor
+                if index in placed:
+                    weights = weights + to_device(placed[index].values(), anchor.device)
+                self.tensors[index].copy_(weights)
+                self.reference[index].copy_(anchor)
+        self._missed, self._placed = None, {}
+
+    def _track_all(self, indices: Iterable[int]) -> None:
+        for index in set(indices) - self.anchor.keys():
+            self._track(index)
 
     def _track(self, index: int) -> None:
         self.reference[index] = self.tensors[index].clone()
         self.anchor[index] = self.tensors.widened(index, self.tensors[index], copy=True)
-        if self._aside is not None:
-            self._aside[index] = self.tensors[index].clone()
+        self._plan = None
 
-    def _weights(self, index: int) -> torch.Tensor:
-        return self._aside[index] if self._aside and index in self._aside else self.tensors[index]
+    def _buckets(self) -> list[buckets.Bucket]:
+        if self._plan is None:
+            self._plan = buckets.plan(self.tensors, {index: self.anchor[index].device for index in self._monitored()})
+        return self._plan
+
+    def _copies(self) -> sparse_sync.Copies:
+        return sparse_sync.Copies(self.tensors.__getitem__, self.reference.__getitem__, self.anchor.__getitem__)
+
+    def _is_sparse(self, index: int) -> bool:
+        return self.encoder.sync.sparse and self.layout[index].compressible
 
     def _monitored(self) -> list[int]:
         return [index for index in sorted(self.anchor) if self.layout[index].monitored]
 
+    def _measure(self) -> Callable[[], float]:
+        """Starts to measure the squared drift."""
+        if is_accelerator(self.device):
+            return drift.Measurement(self._buckets(), self.tensors.__getitem__, self.reference.__getitem__).norm2
+        norm2 = drift.norm2((self.tensors[index], self.reference[index]) for index in self._monitored())
+        return lambda: norm2
+
     def _drift(self, index: int) -> torch.Tensor:
-        drift = self.tensors.widened(index, self._weights(index), copy=True)
-        return drift.sub_(self.reference[index].to(drift.dtype))
+        values = self.tensors.widened(index, self.tensors[index], copy=True)
+        return values.sub_(self.reference[index].to(values.dtype))
 
-    def _moved(self) -> Iterator[tuple[int, torch.Tensor]]:
-        for index in sorted(self.anchor):
-            if not torch.equal(self._weights(index), self.reference[index]):
-                yield index, self._finite(index, self._drift(index))
+    def _drifts(self, indices: Iterable[int]) -> Iterator[tuple[int, torch.Tensor]]:
+        return ((index, self._drift(index)) for index in indices if self.attached)
 
-    def _finite(self, index: int, values: torch.Tensor) -> torch.Tensor:
+    def _taken(self, indices: Iterable[int]) -> Iterator[tuple[int, torch.Tensor]]:
+        for index, values in self._drifts(indices):
+            self.reference[index].copy_(self.tensors[index])
+            yield index, values
+
+    def _moved(self, drifts: Iterable[tuple[int, torch.Tensor]]) -> Iterator[tuple[int, torch.Tensor]]:
+        return ((index, self._checked(index, values)) for index, values in drifts if values.any())
+
+    def _checked(self, index: int, values: torch.Tensor) -> torch.Tensor:
         if not math.isfinite(values.sum().item()):
             raise RunError(
                 f"{self.layout[index].name} is no longer finite. Lower the learning rate, or check the data."
             )
         return values
 
-    def _tensor(self, index: int, piece: codec.Piece) -> torch.Tensor:
-        return to_device(codec.decode(piece), self.anchor[index].device)
 
-
-def _distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
-    return torch.dist(a, b) if a.element_size() >= 4 else torch.dist(a.float(), b.float())
-
-
-def _slices(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
-    if tensor.numel() <= _SLICE:
-        return (tensor,)
-    return tensor.split(max(1, _SLICE * len(tensor) // tensor.numel()))
-
-
-@functools.lru_cache(maxsize=64)
-def _buckets(rows: int, width: int, count: int, key: tuple[int, ...]) -> torch.Tensor:
-    """Each value's bucket in each row of a sketch; the upper half stands for a minus sign."""
-    return torch.from_numpy(np.random.default_rng(key).integers(2 * width, size=(rows, count), dtype=np.int16))
+def _finite(norm2: float) -> float:
+    if not math.isfinite(norm2):
+        raise RunError(NOT_FINITE)
+    return norm2

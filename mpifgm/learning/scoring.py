@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 from mpifgm.learning.config import ModelConfig
+from mpifgm.learning.devices import OnTheirWay
 from mpifgm.settings import load_function
 
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -37,6 +38,8 @@ class Score(NamedTuple):
 def standard_loss(output: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
     if y.is_floating_point():
         return functional.mse_loss(output.float().reshape(y.shape), y)
+    if y.ndim > 1 and _class_side(output, y) == -1:
+        output, y = output.flatten(0, -2), y.flatten()
     return functional.cross_entropy(output.float(), y)
 
 
@@ -56,10 +59,27 @@ def loss_for(config: ModelConfig) -> Loss:
     return {"elm": one_hot_loss, "passive-aggressive": hinge_loss}.get(config.name, standard_loss)
 
 
+class Scoring:
+    """A batch's score, on its way from the device."""
+
+    def __init__(self, output: torch.Tensor, y: torch.Tensor, loss: torch.Tensor) -> None:
+        classifies = not y.is_floating_point() and isinstance(output, torch.Tensor) and output.ndim == y.ndim + 1
+        hits = [(output.argmax(_class_side(output, y)) == y).sum()] if classifies else []
+        self._examples, self._classified = len(y), y.numel() * classifies
+        self._sums = OnTheirWay([loss if loss.element_size() >= 4 else loss.float(), *hits])
+
+    def result(self) -> Score:
+        loss, *hits = (array.item() for array in self._sums.arrays())
+        return Score(self._examples, loss * self._examples, self._classified, sum(hits))
+
+
 def score(output: torch.Tensor, y: torch.Tensor, loss: torch.Tensor) -> Score:
-    if y.is_floating_point() or not isinstance(output, torch.Tensor) or output.ndim != y.ndim + 1:
-        return Score(len(y), loss.item() * len(y))
-    return Score(len(y), loss.item() * len(y), y.numel(), int((output.argmax(1) == y).sum()))
+    return Scoring(output, y, loss).result()
+
+
+def _class_side(output: torch.Tensor, y: torch.Tensor) -> int:
+    """Second, as torch has it; or last, as language models do."""
+    return 1 if output.shape[2:] == y.shape[1:] else -1
 
 
 def one_hot_score(output: np.ndarray, y: np.ndarray) -> Score:
@@ -71,7 +91,7 @@ def one_hot_score(output: np.ndarray, y: np.ndarray) -> Score:
 def fit_input(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
     """Inputs go to the model's device, and floats to its precision."""
     like = next(module.parameters())
-    return x.to(like.device, like.dtype if x.is_floating_point() and like.is_floating_point() else None)
+    return x.to(like.device, like.dtype if x.is_floating_point() and like.is_floating_point() else None, True)
 
 
 @torch.no_grad()

@@ -1,27 +1,22 @@
 """A module's parameters and buffers, seen as segments."""
 
 from collections.abc import Iterator
+from enum import Enum
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
 
-from mpifgm.compression.codec import Backend
 from mpifgm.compression.segments import Segment, State
 from mpifgm.errors import Refusal
+from mpifgm.learning.devices import to_device, to_host
 
 
-def to_host(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.detach().cpu().numpy()
+class Inputs(Enum):
+    """Along which side of a hidden layer's weights its inputs lie."""
 
-
-def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    return torch.from_numpy(np.require(array, requirements="W")).to(device)
-
-
-def backend(device: torch.device) -> Backend:
-    return Backend(torch, to_host, lambda array: to_device(array, device))
+    NONE, COLUMNS, ROWS = range(3)
 
 
 class Tensors:
@@ -52,6 +47,14 @@ class Tensors:
     def held(self, index: int) -> torch.Tensor:
         _, owner, name = self._places[index]
         return getattr(owner, name)
+
+    def inputs(self, index: int) -> Inputs:
+        """The last matrix is taken for the model's head, whose rows are classes or tokens."""
+        segment, owner = self.layout[index], self._places[index][1]
+        is_last = all(len(later.shape) < 2 or not later.monitored for later in self.layout[index + 1 :])
+        if len(segment.shape) < 2 or segment.embedding or is_last:
+            return Inputs.NONE
+        return Inputs.ROWS if type(owner).__name__ == "Conv1D" else Inputs.COLUMNS  # GPT-2 stores them transposed
 
     def widened(self, index: int, tensor: torch.Tensor, copy: bool = False) -> torch.Tensor:
         dtype = getattr(torch, self.layout[index].anchor_dtype)
@@ -88,6 +91,7 @@ class Tensors:
             rules |= {"merge": "max", "frozen": parameter}
         elif parameter:
             rules = {"frozen": not held.requires_grad, "compressible": not hasattr(self.module, "lossless")}
+            rules["embedding"] = isinstance(self._places[index][1], nn.Embedding | nn.EmbeddingBag)
         else:
             rules["frozen"] = not bool(tensor.isfinite().all())  # a mask of infinities has no differences
         return Segment(self._places[index][0], tuple(tensor.shape), str(tensor.dtype)[6:], **rules)

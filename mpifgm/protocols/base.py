@@ -6,8 +6,8 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from mpifgm.compression.codec import Packed
 from mpifgm.compression.config import Sync
+from mpifgm.compression.packed import Capture, Packed
 from mpifgm.compression.segments import Layout, State
 from mpifgm.errors import ProtocolError
 from mpifgm.messages import Message, Send
@@ -20,8 +20,8 @@ class Replica(Protocol):
     def drift_norm2(self) -> float:
         """The squared length of the drift; raises if it is not finite."""
 
-    def capture(self) -> Packed:
-        """Encode the drift, and move the reference to the weights. Empty if nothing has moved."""
+    def capture(self, batches: int = 1) -> Capture:
+        """Encode the drift of that many batches, and move the reference to the weights. Empty if nothing has moved."""
 
     def apply(self, step: Packed) -> None:
         """anchor += step; weights = anchor + drift; reference = anchor."""
@@ -56,7 +56,7 @@ class ModelReplica(Replica, Protocol):
 class Merger(Protocol):
     """The coordinator's side of a model: the anchor, and the balance of the drifts collected so far."""
 
-    def fold(self, drift: Packed) -> None: ...
+    def fold(self, drift: Packed, site: int = 0) -> None: ...
     def balance_norm2(self) -> float: ...
     def vectors(self) -> tuple[np.ndarray, np.ndarray]: ...
 

@@ -4,7 +4,7 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from mpifgm.compression.codec import Packed
+from mpifgm.compression.packed import Packed
 from mpifgm.messages import COORDINATOR, Message, Send
 from mpifgm.protocols import rounds
 from mpifgm.protocols.base import Definition, ModelReplica, Note, Setting

@@ -1,25 +1,38 @@
 """The shared model at the coordinator: averaging, outer momentum, and the encoded step."""
 
-from typing import ClassVar
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
-from mpifgm.compression.codec import Packed, decode, raw
-from mpifgm.compression.config import Sync
+from mpifgm.compression import sparse
+from mpifgm.compression.base import HOST, Form, require
+from mpifgm.compression.config import FADING, Sync
+from mpifgm.compression.dense import raw
 from mpifgm.compression.feedback import Encoder
-from mpifgm.compression.segments import Layout, State, padded
+from mpifgm.compression.packed import SPARSE, Packed, by_segment, entries_of, typed_sparse
+from mpifgm.compression.segments import Layout, State, offsets, padded
+from mpifgm.compression.sparse import NO_ENTRIES, Entries, Relayed
 from mpifgm.protocols.base import Stateful
+
+_TRUSTED_COSINES = (0.1, 0.9)  # between the mean drift and the velocity: not at all, and in full
+_UNSENT_MESSAGES = 32
+_FULL_WEIGHT_SITES = 4  # sparse payloads seldom overlap, so more of them than this would add up to too long a step
 
 
 class Averager(Stateful):
     """`anchor` is None where the coordinator was never given the weights; most protocols need only drifts."""
 
-    saved: ClassVar[tuple[str, ...]] = ("anchor", "balance", "velocity", "residuals")
+    saved: ClassVar[tuple[str, ...]] = ("anchor", "balance", "velocity", "residuals", "heard", "unsent")
 
     def __init__(self, layout: Layout, sync: Sync, anchor: State | None) -> None:
         self.layout, self.sync, self.anchor = layout, sync, anchor
         self.balance: State = {}
         self.velocity: State = {}
+        self.heard: Sequence[tuple[int, Sequence[Any]]] = ()  # this round's sparse payloads, by site
+        self.unsent: Sequence[np.ndarray] = NO_ENTRIES  # what was left out of their sums
         self._encoder = Encoder(sync)
 
     @property
@@ -36,10 +49,14 @@ class Averager(Stateful):
         for state in (self.balance, self.velocity, self.residuals):
             state.update({index: padded(values, layout[index].shape) for index, values in state.items()})
 
-    def fold(self, drift: Packed) -> None:
-        for index, piece in drift.items():
+    def fold(self, drift: Packed, site: int = 0) -> None:
+        if SPARSE in drift:
+            self.heard = (*self.heard, (site, drift[SPARSE]))
+        for index, payload in by_segment(drift).items():
             segment = self.layout[index]
-            values = padded(decode(piece), segment.shape)
+            require(len(payload.shape) == len(segment.shape), f"it does not fit {segment.name}")
+            require(all(map(operator.le, payload.shape, segment.shape)), f"it is larger than {segment.name}")
+            values = padded(payload.values(), segment.shape)  # a model may have grown since
             if index not in self.balance:
                 self.balance[index] = values.astype(segment.anchor_dtype)
             elif segment.merge == "max":
@@ -63,18 +80,58 @@ class Averager(Stateful):
         return {index: raw(mean.astype("f4") if mean.dtype == "f8" else mean) for index, mean in means.items()}
 
     def step(self, contributors: int, final: bool) -> Packed:
-        step = {}
+        step: Packed = self._sparse_step() if self.heard else {}
+        trust = self._trust()
         for index in sorted(self.balance):
             segment, change = self.layout[index], self._pop_mean(index, contributors)
             if segment.monitored and not final:
-                self._accelerate(index, change)
-            step[index] = self._encoder.encode(index, segment, change)
+                self._accelerate(index, change, trust)
+            step[index] = payload = self._encoder.encode(index, segment, change)
             if self.anchor is not None:
-                self.anchor[index] += decode(step[index])  # what the sites will add, to the bit
+                payload.add_to(self.anchor[index])  # what the sites will add, to the bit
         return step
 
     def threshold_unit(self) -> float:
         return 1.0
+
+    def _sparse_step(self) -> Packed:
+        """Its cost follows the payloads, and not the model."""
+        relayed, self.heard = typed_sparse((Form.RELAYED, self.heard)), ()
+        assert isinstance(relayed, Relayed)
+        step: Packed = {SPARSE: relayed if self.sync.relay else self._largest_of(relayed)}
+        if self.anchor is not None:
+            entries, starts = entries_of(step), offsets(self.layout)
+            for index, anchor in self.anchor.items():
+                entries.within(starts[index], starts[index + 1]).add_to(anchor)
+        return step
+
+    def _largest_of(self, relayed: Relayed) -> sparse.Sparse:
+        """As many of each segment's values as one site sent. The next largest wait for later rounds."""
+        parts, starts = [part.entries() for _, part in relayed.parts if part], offsets(self.layout)
+        counts = np.max([np.diff(np.searchsorted(part.positions, starts)) for part in parts], 0)
+        weight = min(1.0, math.sqrt(_FULL_WEIGHT_SITES / len(parts)))
+        total = Entries.combined(
+            [Entries.combined(parts, mean=True).scaled(weight), Entries(*self.unsent).scaled(FADING)]
+        )
+        sent, unsent = [], []
+        for start, stop, count in zip(starts[:-1][counts > 0], starts[1:][counts > 0], counts[counts > 0], strict=True):
+            places, values = total.within(start, stop)
+            chosen = HOST.largest(np.abs(values), count)
+            sent.append(Entries(start + places[chosen], sparse.signed(values[chosen])))
+            values[chosen] -= sent[-1].values
+            kept = np.sort(HOST.largest(np.abs(values), min(len(values), _UNSENT_MESSAGES * count)))
+            unsent.append(Entries(start + places[kept], values[kept]))
+        self.unsent = Entries.joined(unsent)
+        return sparse.pack((int(starts[-1]),), Entries.joined(sent))
+
+    def _trust(self) -> float:
+        """The share of the momentum to take: all where the sites go on the way that they were going, none where they
+        turn away, as they do when the rate is near its limit, steps come late, or there is nothing left to learn."""
+        if not self.sync.cautious:
+            return 1.0
+        pairs = [(self.balance[index], self.velocity[index]) for index in sorted(self.balance.keys() & self.velocity)]
+        along, new, old = (sum(float(np.vdot(p[a], p[b])) for p in pairs) for a, b in ((0, 1), (0, 0), (1, 1)))
+        return float(np.interp(along / math.sqrt(new * old), _TRUSTED_COSINES, (0, 1))) if new * old else 0.0
 
     def _pop_mean(self, index: int, contributors: int) -> np.ndarray:
         total = self.balance.pop(index)
@@ -82,7 +139,7 @@ class Averager(Stateful):
             total /= contributors
         return total
 
-    def _accelerate(self, index: int, change: np.ndarray) -> None:
+    def _accelerate(self, index: int, change: np.ndarray, trust: float) -> None:
         """Nesterov's momentum, in place."""
         if self.sync.momentum:
             if index not in self.velocity:
@@ -90,5 +147,5 @@ class Averager(Stateful):
             velocity = self.velocity[index]
             velocity *= self.sync.momentum
             velocity += change
-            change += self.sync.momentum * velocity
+            change += trust * self.sync.momentum * velocity
         change *= self.sync.outer_lr

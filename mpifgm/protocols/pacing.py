@@ -3,6 +3,7 @@
 import math
 from typing import ClassVar, NamedTuple
 
+from mpifgm.compression.config import SPARSE_ROUND
 from mpifgm.protocols.base import Setting, Stateful
 
 FIRST_ROUND = 4  # batches a site; there is no drift yet to calibrate from
@@ -13,6 +14,9 @@ _DRIFT_EXPONENT = 1.4  # squared drift grows with batches between diffusion (1) 
 # A round that outlasts its aim by this factor is ended. A falling learning rate shrinks the drift faster than the
 # threshold follows, and sites with unlike data need those last rounds most.
 _PATIENCE = 1.15
+# Sparse rounds are so short that polls would cost as much as the drifts. Their length ends them, unless the squared
+# drift reaches this many times the usual; below four, a steady site would send an increment in every round.
+_SPARSE_HEADROOM = 6
 _EXACT_FRACTION = 0.05
 _CONTROL_MESSAGES = 40  # a site, in one round; kept in hand under a budget
 
@@ -71,12 +75,16 @@ class Pacer(Stateful):
             # After a rise this large, though, the old value dates from a learning rate near zero.
             trusted = predicted < 16 * self.calibrated
             self.calibrated = math.sqrt(predicted * self.calibrated) if trusted else predicted
+        if self.setting.sync.sparse and not self.setting.budget:
+            return Terms(_SPARSE_HEADROOM * self.calibrated or math.inf, SPARSE_ROUND)
         if not self.setting.budget and self._batches_left() < _PATIENCE * length:
             return Terms(math.inf, math.ceil(_PATIENCE * length))  # the final synchronisation is near enough
         return Terms(self.calibrated or math.inf, math.ceil(length * (_PATIENCE if self.calibrated else 1)))
 
     def length(self) -> float:
         """The batches that the next round should last at the fastest site."""
+        if self.setting.sync.sparse and not self.setting.budget:
+            return SPARSE_ROUND
         if not self.setting.budget:
             planned = (self.setting.batches or 0) * self._largest_share
             aim = _LENGTH_FACTOR * math.sqrt(planned) if planned else _OPEN_ENDED_FACTOR * math.sqrt(self.clock)

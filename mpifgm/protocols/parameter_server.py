@@ -2,7 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from mpifgm.compression.codec import Packed
+from mpifgm.compression.packed import Packed
 from mpifgm.compression.segments import State
 from mpifgm.messages import COORDINATOR, Message, Send
 from mpifgm.protocols import base
@@ -59,7 +59,7 @@ class Site(base.Site):
 
     def _push(self, last: bool) -> list[Send]:
         self.pushed = True
-        return [Send(COORDINATOR, Push(self.round, last, self.replica.capture()))]
+        return [Send(COORDINATOR, Push(self.round, last, self.replica.capture().packed))]  # type: ignore[arg-type]
 
 
 class Coordinator(base.Coordinator):

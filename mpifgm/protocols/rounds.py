@@ -6,7 +6,7 @@ A subclass decides when. A site may train on meanwhile, until it is `sync.max_la
 import math
 from typing import Annotated, Any, ClassVar, Literal
 
-from mpifgm.compression.codec import Packed, size_of
+from mpifgm.compression.packed import Packed, for_site, size_of
 from mpifgm.messages import COORDINATOR, Message, Send
 from mpifgm.protocols.base import Coordinator, Merger, Note, ProtocolConfig, Replica, Setting, Site
 from mpifgm.protocols.pacing import Pacer, Terms
@@ -102,10 +102,10 @@ class RoundSite(Site):
             self.held_at = self.batches
 
     def send_drift(self) -> list[Send]:
-        batches, norm2 = self.batches - self.captured_at, self.replica.drift_norm2()
+        batches = self.batches - self.captured_at
         self.sent, self.captured_at = True, self.batches
         self.hold()
-        return [Send(COORDINATOR, Drift(self.round, batches, norm2, self.replica.capture()))]
+        return [Send(COORDINATOR, Drift(self.round, batches, *self.replica.capture(batches)))]  # type: ignore[arg-type]
 
     def _enter(self, threshold: float, patience: int) -> list[Send]:
         self.threshold, self.patience, self.began = threshold, patience, self.captured_at
@@ -210,10 +210,13 @@ class RoundCoordinator(Coordinator):
     def end_round(self) -> list[Send]:
         final, self._final = self._final, False
         packed = self.merger.step(max(1, len(self.contributors)), final)
-        self.pacer.charge(size_of(packed), len(self.live))
+        steps = {site: for_site(packed, site) for site in sorted(self.live)}
+        for step in steps.values() if self.setting.budget else ():
+            self.pacer.charge(size_of(step))
         self.notes.append(Note("round", self.measure(), self.threshold))
         terms = self.next_terms()
-        sends = super().broadcast(Step(self.round, *terms, packed))
+        common = Step(self.round, *terms, packed)  # one message, so that it is framed once
+        sends = [Send(site, common if own is packed else Step(self.round, *terms, own)) for site, own in steps.items()]
         self.round += 1
         self.threshold, self.contributors, self.lengths, self.norms = terms.threshold, set(), {}, {}
         self.concluded = final
@@ -225,7 +228,7 @@ class RoundCoordinator(Coordinator):
         """Fold in a fixed order, so that the order of arrival cannot change a bit."""
         while self._folded < len(self.expected) and (site := self.expected[self._folded]) in self.arrived:
             if packed := self.arrived.pop(site):
-                self.merger.fold(packed)
+                self.merger.fold(packed, site)
                 self.contributors.add(site)
             self._folded += 1
         if self._folded < len(self.expected):

@@ -13,6 +13,8 @@ from mpifgm.errors import Refusal
 from mpifgm.records.files import about, last_row, open_log
 from mpifgm.records.schema import BYTE_COLUMNS, TABLES, find_logs
 
+_LARGEST_EXPONENT = 700
+
 
 class Run:
     """One run's folder. Rank 0's log alone gives the summary."""
@@ -76,11 +78,17 @@ class Run:
             "bytes_total": sum(byte_counts.values()),
             "accuracy": evaluation.get("accuracy"),
             "loss": evaluation.get("loss"),
+            "metrics": self._metrics(evaluation),
             **{name: progress.get(name) for name in ("prequential_accuracy", "shared_prequential_accuracy")},
             **{name: progress.get(name, 0.0) for name in ("seconds", "train_seconds")},
             "config": self.config,
         }
         return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in summary.items()}
+
+    def _metrics(self, evaluation: dict[str, Any]) -> dict[str, float]:
+        predicts_tokens = self.config["data"]["name"] == "text" and not self.config["model"].get("loss")
+        loss = evaluation.get("loss", math.nan)
+        return {"perplexity": math.exp(loss)} if predicts_tokens and loss < _LARGEST_EXPONENT else {}
 
     def _read(self, name: str, rank: int, most: int | None) -> list[tuple[int, np.ndarray]]:
         """Follows the chain of resumes back, taking from each attempt the rows that its checkpoint covers."""

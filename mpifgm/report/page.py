@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from mpifgm.errors import Refusal
 from mpifgm.records.reader import Run
 from mpifgm.report import figures
-from mpifgm.report.summary import differing_keys, shown
+from mpifgm.report.summary import differing_keys, results, shown
 
 _DPI = 130
 _RESULTS = ("status", "batches", "rounds", "bytes_total", "accuracy", "train_seconds")
@@ -54,9 +54,7 @@ def _write_png(title: str, figure: Figure, out: Path) -> Path:
 def _page(summaries: Sequence[dict[str, Any]], drawn: Sequence[figures.Named]) -> str:
     if len(summaries) == 1:
         title, columns = summaries[0]["path"], []
-        rows = [
-            [field, shown(field, value)] for field, value in summaries[0].items() if field not in ("path", "config")
-        ]
+        rows = [[field, shown(field, value)] for field, value in results(summaries[0]) if field != "path"]
     else:
         settings = differing_keys(summaries)
         title, columns = f"{len(summaries)} runs", [*settings[0], *_RESULTS, "path"]

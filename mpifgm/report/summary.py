@@ -20,6 +20,8 @@ Summary = Mapping[str, Any]
 def shown(field: str, value: Any) -> str:
     if value is None or value == []:
         return "-"
+    if field.startswith("metrics."):
+        return f"{value:.4g}"
     if field.startswith("bytes"):
         return decimal(round(value))
     if field.endswith("accuracy"):
@@ -27,6 +29,11 @@ def shown(field: str, value: Any) -> str:
     if field.endswith("seconds"):
         return f"{value:,.1f} s"
     return f"{value:,}" if type(value) is int else f"{value:.4g}" if isinstance(value, float) else str(value)
+
+
+def results(summary: Summary) -> list[tuple[str, Any]]:
+    """The fields that are not settings, with each metric as one."""
+    return list(flatten({field: value for field, value in summary.items() if field != "config"}))
 
 
 def differing_keys(summaries: Sequence[Summary]) -> list[dict[str, Any]]:
@@ -52,8 +59,8 @@ def print_summaries(summaries: Sequence[Summary], form: str | None) -> None:
 
 def _one(summary: Summary) -> Table:
     table = Table(box=None, show_header=False, pad_edge=False)
-    for field, value in summary.items():
-        if field != "config" and value not in (None, []):
+    for field, value in results(summary):
+        if value not in (None, []):
             table.add_row(
                 field,
                 Text(shown(field, value), overflow="fold"),

@@ -198,7 +198,7 @@ class Site:
                     rank.leave(rank.fail(error, show=False))  # Python shows the user's own exception
                     return False
                 try:
-                    self._replica.put_back()
+                    self._replica.attach()
                     finish = rank.drive(self._node.until_end())
                 except (Exception, Ended) as failure:
                     _exit(rank, failure)
@@ -222,13 +222,13 @@ class Site:
             yield
             return
         with self._lock:
-            self._replica.show_anchor()
+            own = self._replica.show_anchor()
             self._showing, self._in_batch = True, False
         try:
             yield
         finally:
             with self._lock:
-                self._replica.put_back()
+                self._replica.put_back(own)
                 self._showing, self._left_at = False, time.monotonic()
         if not (self._optimizer or self._saw_forward):
             self._begin_batch()
@@ -279,8 +279,7 @@ class Site:
             raise _Leave
         if self._rank:
             with self._lock:
-                self._replica.put_back()
-                self._replica.notice_thawed()
+                self._replica.attach()
                 if not self._rank.drive(self._node.until_turn()):
                     raise _Leave
                 self._random.apply()
@@ -307,7 +306,7 @@ class Site:
             if away > _RESTING_SECONDS and not node.mail.conducted and not node.paused:
                 node.rest(node.done, resting=True)
             if node.has_news():
-                self._replica.set_aside()
+                self._replica.detach()
                 node.serve()
         finally:
             self._lock.release()

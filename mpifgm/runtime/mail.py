@@ -40,6 +40,9 @@ class Mail:
     def has(self, senders: Iterable[int]) -> bool:
         return all(len(self._held.get(sender, ())) >= count for sender, count in Counter(senders).items())
 
+    def peek(self, sender: int) -> Message:
+        return self._held[sender][0]
+
     def take(self, sender: int) -> Message:
         message = self._held[sender].popleft()
         if not self._held[sender]:

@@ -44,6 +44,7 @@ class Ready(Message, kind="runtime"):
 class Start(Message, kind="runtime"):
     attempt: int
     token: str
+    format: int
     sync: Values
     checkpoint: int | None
     whole: bool  # everything is restored from it; otherwise only the shared model

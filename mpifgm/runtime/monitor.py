@@ -10,8 +10,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mpifgm.compression import codec
-from mpifgm.compression.codec import Packed
+from mpifgm.compression.dense import deflated
+from mpifgm.compression.packed import Capture, Packed, typed
 from mpifgm.errors import Refusal
 from mpifgm.messages import COORDINATOR, Send
 from mpifgm.protocols import fgm, gm, safe
@@ -43,20 +43,23 @@ class _Summary:
 
     balance_norm2 = drift_norm2
 
-    def capture(self) -> Packed:
-        packed = {0: codec.deflated(self.offset)} if self.offset.any() else {}
+    def capture(self, batches: int = 1) -> Capture:
+        return Capture(self.drift_norm2(), self._take())
+
+    def _take(self) -> Packed:
+        packed: Packed = {0: deflated(self.offset)} if self.offset.any() else {}
         self.offset[:] = 0
         return packed
 
     def apply(self, step: Packed) -> None:
         if step:
-            self.anchor = self.anchor + codec.decode(step[0]) / self._sites
+            self.anchor = self.anchor + typed(step[0]).values() / self._sites
 
-    def fold(self, drift: Packed) -> None:
-        self.offset += codec.decode(drift[0])
+    def fold(self, drift: Packed, site: int = 0) -> None:
+        self.offset += typed(drift[0]).values()
 
     def step(self, contributors: int, final: bool) -> Packed:
-        self.apply(total := self.capture())
+        self.apply(total := self._take())
         return total
 
     def threshold_unit(self) -> float:

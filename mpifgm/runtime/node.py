@@ -142,7 +142,7 @@ def needs_traceback(error: BaseException) -> bool:
 
 def fingerprint(config: RunConfig) -> bytes:
     """Equal for ranks that mean the same run, wherever each host keeps its files."""
-    local = (*PATH_KEYS, "device", "threads")
+    local = (*PATH_KEYS, "device", "threads", "format")  # a resumed run takes its format from rank 0
     shared = [(key, value) for key, value in sorted(flatten(config.table())) if key not in local]
     return hashlib.sha256(json.dumps(shared).encode()).digest()[:8]
 

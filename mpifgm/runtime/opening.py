@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from mpifgm import config as configs
-from mpifgm.compression.config import Sync
+from mpifgm.compression.config import Sync, Task
 from mpifgm.compression.feedback import largest_message
 from mpifgm.compression.segments import Layout, Segment, digest, first_difference, trained_size
 from mpifgm.config import RunConfig
@@ -61,7 +61,7 @@ def open_run(hub: Hub, config: RunConfig | None, out: Path | None) -> Steps[Open
     if config.stop.accuracy and not (model and model.held_out and model.schema.classes):
         raise Refusal("stop.accuracy needs classes, and held-out data on rank 0. Set data.test_path, or remove it.")
 
-    sync = _choose_sync(config, layout)
+    sync = _choose_sync(config, layout, hub.sites)
     anchor = model.state() if model else None
     merger: Any = Averager(layout, sync, anchor)
     sent_layout = layout
@@ -71,7 +71,7 @@ def open_run(hub: Hub, config: RunConfig | None, out: Path | None) -> Steps[Open
             message_layout(*anchor[BETA].shape),
         )
     shares = config.data.shares(hub.sites)
-    allowance = Allowance(hub, layout, largest_message(sent_layout, sync), sends_model_file=model is None)
+    allowance = Allowance(hub, layout, largest_message(sent_layout, sync, hub.sites), sends_model_file=model is None)
     setting = Setting(shares, config.seed, sync, config.stop.batches, config.model.sums_exactly, 1, allowance.budget)
     machine = config.definition.coordinator(config.protocol, setting, merger)
     resume = history.resume({site: ready.checkpoints for site, ready in readies.items()})
@@ -143,9 +143,14 @@ def _agree_on_model(config: RunConfig, readies: dict[int, m.Ready], model: Share
     return layout
 
 
-def _choose_sync(config: RunConfig, layout: Layout) -> Sync:
+def _choose_sync(config: RunConfig, layout: Layout, sites: int) -> Sync:
     if config.definition.cheap_sync:
-        return config.sync.resolve(trained_size(layout), config.model.is_network, config.model.sums_exactly)
+        model, embeds = config.model, any(segment.embedding for segment in layout)
+        task = Task(
+            trained_size(layout), model.is_network, model.sums_exactly, sites, embeds, config.rebalances, config.format
+        )
+        sync = config.sync.resolve(task)
+        return sync._replace(relay=False) if config.protocol.name == "fda" else sync  # its sites need one direction
     if config.sync.asks_for_lossy or config.sync.max_lag not in ("auto", 0):
         say(f"{config.protocol.name} exchanges whole models and waits for them, so [sync] is left out")
     return Sync()
@@ -160,7 +165,7 @@ def _restore_model(resume: Resume, merger: Any, model: SharedModel | None, out: 
         )
     merger.load_state_dict(resume.state["merger"])
     if not resume.whole:
-        merger.balance = {}  # nobody knows any more how many sites it came from
+        merger.balance, merger.heard = {}, ()  # nobody knows any more how many sites it came from
     if model:
         model.show(merger.anchor)
         merger.reshape(model.tensors.layout, merger.anchor)
@@ -189,7 +194,7 @@ def _start_sites(hub: Hub, attempt: int, sync: Sync, resume: Resume | None) -> S
     for site in sorted(hub.live):
         batches = resume.state["site_batches"][site] if resume and whole else done[site - 1]
         hub.count_batches(site, batches)
-        hub.send(site, m.Start(attempt, hub.claim.token, tuple(sync), number, whole, batches))
+        hub.send(site, m.Start(attempt, hub.claim.token, hub.config.format, tuple(sync), number, whole, batches))
     return (yield from hub.gather(m.Digest))
 
 

@@ -120,6 +120,7 @@ class Rank:
                     tended = time.monotonic()
                     self._check_company()
                     self.node.tend()
+                self.node.wire.send(())  # whatever has been packed meanwhile
                 self.while_away()
         except BaseException as error:  # the main thread may be anywhere, so the process ends here
             exit_status = self.fail(error)

@@ -59,7 +59,7 @@ class SharedModel:
             learner.train(x, y, number, None, (config.seed, 0))
             number, left = number + 1, left - len(y)
         if config.model.sums_exactly:
-            merger.fold(learner.replica.capture())
+            merger.fold(learner.replica.capture().packed)
             merger.step(1, final=True)
         else:
             self.module.zero_grad()

@@ -18,6 +18,7 @@ from mpifgm.learning.storage import MODEL_FILE, model_bytes, write_model
 from mpifgm.messages import COORDINATOR, Message, Send
 from mpifgm.protocols.base import Setting
 from mpifgm.protocols.growth import Growth, Wider
+from mpifgm.protocols.rounds import Step
 from mpifgm.records.checkpoints import Checkpoints
 from mpifgm.records.claim import is_shared
 from mpifgm.records.files import replacing
@@ -49,6 +50,10 @@ class SiteNode(Node):
         self._reported: Counter[str] = Counter()
         self._reported_at = self._started = 0.0
 
+    @property
+    def may_lag(self) -> bool:
+        return not (self.mail.conducted or self.simulated)
+
     # Starting.
 
     def arrive(self) -> Steps[m.Place]:
@@ -78,9 +83,10 @@ class SiteNode(Node):
         self.send(0, m.Ready(tuple(replica.layout), fingerprint(config), found, bool(self.score_held_out), *given))
         start = yield from self.expect(m.Start)
 
+        self.config = config = config.model_copy(update={"format": start.format})
         shares, sync = config.data.shares(self.sites), Sync(*start.sync)
         self.quota = deal(config.stop.batches, shares)[self.rank - 1] if config.stop.batches else None
-        replica.configure(sync)
+        replica.configure(sync, self.may_lag)
         setting = Setting(shares, config.seed, sync, config.stop.batches, config.model.sums_exactly, examples)
         self.machine = config.definition.site(self.rank, config.protocol, setting, replica)
         self.batches = start.batches
@@ -121,6 +127,7 @@ class SiteNode(Node):
     def after_batch(self, own: Score, shared: Score | None = None) -> None:
         self.batches += 1
         with self.timed("transfer"):
+            self.replica.after_batch()
             self.mail.post(self.machine.after_batch())
         self._own, self._shared = self._own.plus(own), self._shared.plus(shared or Score())
         now = time.monotonic()
@@ -175,6 +182,9 @@ class SiteNode(Node):
             self.request_end(signals.received, interrupt=True)
         while not self._granted and not self.finish:
             while not self.mail.conducted and not self.paused and (sender := self.mail.next_sender()) is not None:
+                step = self.mail.peek(sender)
+                if isinstance(step, Step) and self._able() and not self.replica.ready_for(step.packed):
+                    break
                 self._deliver(sender)
             if not self._orders or not self._obey(self._orders[0]):
                 break
@@ -222,7 +232,7 @@ class SiteNode(Node):
                 case Growth(classes, rows, columns, biases):
                     elm = self.replica.tensors.module
                     elm.grow(classes, rows, columns, biases)
-                    self.replica.regrow()
+                    self.replica.reshape()
                     if self._needed and self._needed[0] <= len(elm.A) and self._needed[1] <= classes:
                         self._needed = None
                 case _:
@@ -294,10 +304,11 @@ class SiteNode(Node):
     def _say_farewell(self, finish: m.Finish) -> None:
         self.excused = self.done = True
         finished = finish.status == "finished"
+        if finished:
+            self.replica.settle()
         held_out = self.score_held_out() if self.score_held_out and finished else Score()
         model = None
         if finish.save_model:
-            self.replica.put_back()
             if self._shares_folder:
                 with replacing(self.out / MODEL_FILE) as draft:
                     write_model(self.replica.tensors.module, draft)

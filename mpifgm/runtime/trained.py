@@ -63,6 +63,8 @@ class Trained:
 
     def _examples(self, data: Any) -> Examples:
         name, shape = self._config.data.name, self._schema.shape
+        if name == "text":
+            raise Refusal("A language model has no table of predictions. Call mpifgm.load(DIR).model on token ids.")
         if isinstance(data, str | os.PathLike):
             path = Path(data)
             if not path.exists():

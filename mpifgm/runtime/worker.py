@@ -55,6 +55,7 @@ def _set_up(node: SiteNode, config: RunConfig, out: Path) -> Steps[tuple[Learner
     schema = Schema.model_validate_json((yield from node.expect(m.Agreement)).schema)
     stream, held_out = source.stream(schema), source.held_out(schema)
     learner = build_learner(initial_module(config, schema).to(device), config.model, config.optimizer)
+    learner.may_lag = node.may_lag
     if held_out:
         last_batch = (config.stop.batches or 1) - 1
         node.score_held_out = lambda: evaluate(learner.module, learner.loss, held_out_batches(held_out, last_batch))

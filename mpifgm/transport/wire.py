@@ -1,8 +1,9 @@
 """Framing, and the one place where bytes are counted."""
 
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from typing import Protocol
 
 from mpifgm import serial
@@ -37,18 +38,28 @@ class Wire:
         self._counts: dict[tuple[int, bool, type[Message]], list[int]] = {}
         self.totals: Counter[str] = Counter()  # by summary column, in both directions
         self.to_sites: Counter[str] = Counter()  # the part sent to sites
+        self._outbox: deque[Send] = deque()
         self.lock = threading.RLock()  # heartbeats are sent from another thread
 
     def send(self, sends: Iterable[Send]) -> None:
+        """A message with a field that is still being computed waits, and all after it, for a later call."""
         framed: Message | None = None
         frame = bytearray()
-        for to, message in sends:
-            if message is not framed:  # a broadcast is framed once, and held once
-                framed, frame = message, serial.dumps((self._codes[type(message)], *message.fields()))
-            self._count(to, True, message, len(frame))
-            self.transport.send(to, frame)
+        with self.lock:
+            self._outbox.extend(sends)
+            while self._outbox:
+                to, message = self._outbox[0]
+                if any(isinstance(field, Future) and not field.done() for field in message.fields()):
+                    return
+                self._outbox.popleft()
+                if message is not framed:  # a broadcast is framed once, and held once
+                    fields = (field.result() if isinstance(field, Future) else field for field in message.fields())
+                    framed, frame = message, serial.dumps((self._codes[type(message)], *fields))
+                self._count(to, True, message, len(frame))
+                self.transport.send(to, frame)
 
     def receive(self) -> Iterator[tuple[int, Message]]:
+        self.send(())
         while arrival := self.transport.receive():
             sender, frame = arrival
             code, *values = serial.loads(frame)

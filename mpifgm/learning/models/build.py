@@ -1,4 +1,4 @@
-"""The built-in networks, the user's own, and the optimisers for them."""
+"""From a config to a network, built in or the user's own, and its optimiser."""
 
 import difflib
 import math
@@ -6,35 +6,12 @@ from collections.abc import Sequence
 
 import torch
 from torch import nn
-from torch.nn import functional
 
 from mpifgm.errors import Refusal
 from mpifgm.learning.config import ModelConfig, OptimizerConfig
+from mpifgm.learning.models.gpt import GPT
+from mpifgm.learning.models.small import MLP, LeNet
 from mpifgm.settings import call_function
-
-
-class MLP(nn.Module):
-    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
-        super().__init__()
-        self.fc1, self.fc2 = nn.Linear(inputs, hidden), nn.Linear(hidden, outputs)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        return self.fc2(self.fc1(x.reshape(len(x), -1)).relu())
-
-
-class LeNet(nn.Module):
-    def __init__(self, shape: Sequence[int] = (1, 28, 28), hidden: int = 256, outputs: int = 10) -> None:
-        super().__init__()
-        channels, height, width = shape
-        self.conv1, self.conv2 = nn.Conv2d(channels, 32, 5, padding=2), nn.Conv2d(32, 64, 5, padding=2)
-        self.fc1, self.fc2 = nn.Linear(64 * (height // 4) * (width // 4), hidden), nn.Linear(hidden, outputs)
-
-    def forward(self, x: torch.Tensor) -> torch.Tensor:
-        # Channels-last is faster, and pooling before ReLU gives the same values for a quarter of the work.
-        x = x.to(memory_format=torch.channels_last)
-        x = functional.max_pool2d(self.conv1(x), 2).relu()
-        x = functional.max_pool2d(self.conv2(x), 2).relu()
-        return self.fc2(functional.dropout(self.fc1(x.flatten(1)).relu(), 0.5, self.training))
 
 
 def build_network(config: ModelConfig, shape: Sequence[int], outputs: int, seed: int) -> nn.Module:
@@ -48,6 +25,8 @@ def build_network(config: ModelConfig, shape: Sequence[int], outputs: int, seed:
                 f'model.name = "lenet" needs images as (channels, height, width), not {tuple(shape)}. Use "mlp".'
             )
         return LeNet(shape, config.width, outputs)
+    if config.name == "gpt":
+        return GPT(outputs, shape[0], config.width, config.depth, config.heads)
     offered = {"shape": tuple(shape), "inputs": math.prod(shape), "outputs": outputs}
     model = call_function(config.name, "model.name", offered, config.args)
     if not isinstance(model, nn.Module):

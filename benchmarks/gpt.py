@@ -1,0 +1,151 @@
+"""A language model from scratch on 4 sites: mpifgm against DDP, DiLoCo and SparseLoCo.
+
+tune       DiLoCo's and SparseLoCo's settings, on a narrower model and --tuning-text
+recipe     mpifgm there, with each part of its recipe changed in turn
+ddp        the `gpt` preset on --text: DDP's rate on one seed, then three seeds
+peers      the two tuned peers there
+ours       mpifgm there, under mpirun, with bytes counted on the link
+lockstep   the same on one seed, with no step late
+alone      examples/gpt_loop.py on one process with all four batches, which is DDP's step: two widths, and --other-text
+joined     the same on four sites, with nothing set
+"""
+
+import argparse
+import json
+import math
+import sys
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from harness import LINK, SEEDS, Ledger, Result, execute, parser, train
+
+import mpifgm
+from mpifgm.runtime.launch import mpirun_command
+
+LEDGER = Ledger("gpt")
+HERE = Path(__file__).parent
+TUNING_TASK = "model.hidden=64 model.heads=2 data.batch_size=8 stop.batches=4000"
+TUNING_RATE = 4e-3  # DDP's best there
+# Each setting's first value, and the two ways to change it. The rate is a multiple of DDP's.
+SEARCHES = {
+    "diloco": {"rate": (1, 0.5, 2), "momentum": (0.65, 0.4, 0.85), "outer-lr": (0.7, 0.4, 1), "period": (32,)},
+    "sparseloco": {"rate": (1, 2, 0.5), "momentum": (0.95, 0.98, 0.9), "outer-lr": (1, 0.7, 1.4), "period": (8, 4)},
+}
+SPARSELOCO_DENSITY = 1 / 1024  # for each batch of a round, as in the paper's sparsest setting
+RECIPE = {
+    "default": "",
+    "no whitening": "sparse_sync.whiten = lambda *_: None",
+    "no lookahead": "sparse_sync.LOOKAHEAD = 0.01",
+}
+LOOPS = {
+    "width=96": ("text", "--width 96 --steps 3000 --lr 3e-3"),
+    "width=192": ("text", "--width 192 --steps 2000 --lr 1.5e-3"),
+    "other text": ("other_text", "--width 128 --steps 3000 --lr 2e-3"),
+}
+
+
+def last_line(command: list[str], **options: object) -> Result:
+    output, link = execute(command, **options)
+    return json.loads(output.splitlines()[-1]) | link
+
+
+def peer(task: str, text: str, method: str, keys: str, rate: float, settings: dict[str, float]) -> Result:
+    flags = [f"--{name}={value}" for name, value in settings.items() if name != "rate"]
+    flags += [f"--density={SPARSELOCO_DENSITY * settings['period']}"] if method == "sparseloco" else []
+    words = [method, *keys.split(), f"optimizer.lr={rate * settings.get('rate', 1):g}"]
+    command = [sys.executable, str(HERE / "gpt_peers.py"), *words, f"data.path={text}", *flags]
+    return LEDGER.measure(" ".join([task, *words, *flags]), lambda: last_line(command))
+
+
+def tuned(options: argparse.Namespace, method: str) -> dict[str, float]:
+    """One setting at a time; the second way is tried only if the first did not help."""
+
+    def loss(settings: dict[str, float]) -> float:
+        return peer("tuning", options.tuning_text, method, TUNING_TASK, TUNING_RATE, settings)["loss"]
+
+    best = {name: values[0] for name, values in SEARCHES[method].items()}
+    for name, values in SEARCHES[method].items():
+        best = next((trial for value in values[1:] if loss(trial := best | {name: value}) < loss(best)), best)
+    return best
+
+
+def best_rate(loss: Callable[[float], float], rate: float) -> float:
+    """Doubles or halves it for as long as the loss falls."""
+    while (best := min((rate, rate * 2, rate / 2), key=loss)) != rate:
+        rate = best
+    return rate
+
+
+def ddp_rate(options: argparse.Namespace) -> float:
+    return best_rate(lambda rate: peer("preset", options.text, "ddp", "seed=0", rate, {})["loss"], 2e-3)
+
+
+def tune(options: argparse.Namespace) -> None:
+    peer("tuning", options.tuning_text, "ddp", TUNING_TASK, TUNING_RATE, {})
+    for method in SEARCHES:
+        tuned(options, method)
+
+
+def recipe(options: argparse.Namespace) -> None:
+    words = f"gpt {TUNING_TASK} optimizer.lr={TUNING_RATE} evaluation.every=0 threads=1 --sites 4 --simulate"
+    for name, change in RECIPE.items():
+        script = f"from mpifgm.learning import sparse_sync; from mpifgm.cli import main\n{change}\nexit(main())"
+        LEDGER.measure(f"recipe {name}", lambda s=script: train(words, options.tuning_text, program=["-c", s]))
+
+
+def ddp(options: argparse.Namespace) -> None:
+    for seed in SEEDS:
+        peer("preset", options.text, "ddp", f"seed={seed}", ddp_rate(options), {})
+
+
+def peers(options: argparse.Namespace) -> None:
+    for method in SEARCHES:
+        peer("preset", options.text, method, "seed=0", ddp_rate(options), tuned(options, method))
+
+
+def ours(options: argparse.Namespace) -> None:
+    for seed in SEEDS:
+        words = f"gpt seed={seed} evaluation.every=0 --sites 4"
+        LEDGER.measure(f"mpifgm seed={seed}", lambda words=words: train(words, options.text, f"{LINK} 1gbit"))
+
+
+def lockstep(options: argparse.Namespace) -> None:
+    words = "gpt timing=lockstep evaluation.every=0 threads=1 --sites 4 --simulate"
+    LEDGER.measure("mpifgm lockstep", lambda: train(words, options.text))
+
+
+def loop(options: argparse.Namespace, name: str) -> list[str]:
+    text, flags = LOOPS[name]
+    return [sys.executable, str(HERE.parent / "examples/gpt_loop.py"), getattr(options, text), *flags.split()]
+
+
+def alone(options: argparse.Namespace) -> None:
+    for name in LOOPS:
+        LEDGER.measure(f"alone {name}", lambda name=name: last_line([*loop(options, name), "--batch-size=16"]))
+
+
+def joined(options: argparse.Namespace) -> None:
+    def one(name: str) -> Result:
+        command, environment = mpirun_command(5)
+        with tempfile.TemporaryDirectory() as out:
+            command += [*loop(options, name), "--out", out]
+            result = last_line(command, wrapper=f"{LINK} 1gbit", environment=environment)
+            summary = mpifgm.Run(out).summary()
+        ddp_bytes = 3 * summary["parameters"] * summary["batches"]
+        kept = {field: summary[field] for field in ("parameters", "rounds", "bytes_total")}
+        return result | kept | {"times_fewer_bytes": math.floor(ddp_bytes / result["link_bytes"])}
+
+    for name in LOOPS:
+        LEDGER.measure(f"joined {name}", lambda name=name: one(name))
+
+
+PARTS = {part.__name__: part for part in (tune, recipe, ddp, peers, ours, lockstep, alone, joined)}
+
+if __name__ == "__main__":
+    command_line = parser(__doc__, PARTS)
+    for flag in ("--text", "--tuning-text", "--other-text"):
+        command_line.add_argument(flag, help="a UTF-8 file")
+    chosen = command_line.parse_args()
+    for part in chosen.parts:
+        PARTS[part](chosen)

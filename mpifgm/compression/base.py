@@ -1,0 +1,77 @@
+"""The contract that every codec keeps."""
+
+from collections.abc import Callable
+from enum import IntEnum
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from mpifgm.errors import ProtocolError
+
+Array = Any  # of numpy or of torch, as its `Backend` says
+
+
+class Form(IntEnum):
+    """A payload's first field. Checkpoints hold these numbers."""
+
+    RAW, QUANTISED, FACTORED, DEFLATED, SPARSE, RELAYED = range(6)
+
+
+class BadPayload(ProtocolError):
+    """A payload does not hold what it says, or does not fit its target."""
+
+
+def _largest(magnitudes: np.ndarray, count: int) -> np.ndarray:
+    return np.argpartition(magnitudes, -count)[-count:]
+
+
+class Backend(NamedTuple):
+    """An array library, and the ways between its arrays and numpy's."""
+
+    xp: Any = np
+    to_host: Callable[[Array], np.ndarray] = np.asarray
+    from_host: Callable[[np.ndarray], Array] = np.asarray
+    largest: Callable[[Array, int], Array] = _largest  # the positions of that many, in any order
+
+
+HOST = Backend()
+
+
+class Payload(Protocol):
+    """A named tuple of plain values, so that it travels and is stored as it stands."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def nbytes(self) -> int:
+        """On the wire, or slightly more."""
+
+    def values(self) -> np.ndarray:
+        """The same bits on every host, because all ranks add a shared step to their anchors."""
+
+    def add_to(self, target: np.ndarray, weight: float = 1.0) -> None:
+        """Refuses a target of another shape before it allocates anything."""
+
+
+class Encoded(NamedTuple):
+    payload: Payload
+    sent: Array  # what the payload stands for, on the device that encoded it
+
+
+class Codec(Protocol):
+    def encode(self, values: Array, backend: Backend = HOST) -> Encoded: ...
+
+    def largest_size(self, shape: tuple[int, ...]) -> int:
+        """A bound on the payload's `nbytes`, for any values of this shape."""
+
+
+def require(condition: object, fault: str) -> None:
+    if not condition:
+        raise BadPayload(f"a payload is damaged: {fault}")
+
+
+def add_whole(payload: Payload, target: np.ndarray, weight: float = 1.0) -> None:
+    """`add_to`, for a payload that has a value for every place."""
+    require(tuple(payload.shape) == target.shape, f"it has shape {payload.shape}, not {target.shape}")
+    target += payload.values() if weight == 1 else np.float32(weight) * payload.values()

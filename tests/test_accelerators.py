@@ -1,0 +1,132 @@
+"""The path made for GPUs, driven on a CPU: what it asks of the device, and that lateness changes no result."""
+
+from collections import Counter
+from concurrent.futures import Future
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mpifgm.compression.config import LOOKAHEAD, Sync
+from mpifgm.compression.packed import SPARSE, for_site
+from mpifgm.errors import RunError
+from mpifgm.learning import buckets, replica
+from mpifgm.learning.whitening import whiten
+from mpifgm.messages import Send
+from mpifgm.protocols import rounds
+from mpifgm.protocols.outer import Averager
+from mpifgm.transport.memory import instant_network
+from mpifgm.transport.wire import Wire
+
+SYNC = Sync(density=0.005, relay=True)
+WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_linalg_eigh", "_linalg_check_errors"}
+
+
+class Counting(TorchDispatchMode):
+    """Sees this thread alone, as the training thread is what must not wait."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.counts["waits"] += operation.overloadpacket.__name__ in WAITING
+        self.counts["calls"] += not operation.is_view
+        return operation(*args, **(kwargs or {}))
+
+
+@pytest.fixture
+def as_on_a_gpu(monkeypatch):
+    for module in (replica, buckets):
+        monkeypatch.setattr(module, "is_accelerator", lambda device: True)
+
+
+def trained(seed, may_lag=True, dtype=torch.float32):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(9000, 128), *(nn.Linear(128, 128) for _ in range(20))).to(dtype)
+    site = replica.TensorReplica(model)
+    site.configure(SYNC, may_lag)
+    torch.manual_seed(seed)
+    for parameter in model.parameters():
+        parameter.data += 0.01 * torch.randn(parameter.shape)
+    site.after_batch()
+    return site
+
+
+def finished(value):
+    return value.result() if isinstance(value, Future) else value
+
+
+def exchange(sites):
+    merger = Averager(sites[0].layout, SYNC, {i: array.copy() for i, array in enumerate(sites[0].anchor_arrays())})
+    for number, site in enumerate(sites, 1):
+        merger.fold(finished(site.capture(8).packed), number)
+    step = merger.step(len(sites), final=False)
+    for number, site in enumerate(sites, 1):
+        assert dict(for_site(step, number)[SPARSE].parts)[number] is None
+        site.apply(for_site(step, number))
+    return merger
+
+
+def test_a_drift_test_never_waits_and_is_read_a_batch_late(as_on_a_gpu):
+    site = trained(1)
+    with Counting() as test:
+        assert site.drift_norm2() == 0
+    assert test.counts["waits"] == 0 and test.counts["calls"] <= 12
+    site.after_batch()
+    assert site.drift_norm2() == pytest.approx(1e-4 * sum(segment.size for segment in site.layout), rel=0.01)
+
+
+def test_a_round_never_waits_and_gives_what_a_waiting_one_does(as_on_a_gpu):
+    late, prompt = ([trained(seed, may_lag) for seed in (1, 2)] for may_lag in (True, False))
+    with Counting() as round_:
+        exchange(late)
+    exchange(prompt)
+    assert round_.counts["waits"] == 0 and round_.counts["calls"] <= 2 * 200
+    assert late[0].digest() == late[1].digest() == prompt[0].digest()
+    assert torch.equal(late[0].tensors[0], prompt[0].tensors[0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])
+def test_after_a_sparse_round_all_anchors_are_equal_and_no_drift_is_left(dtype):
+    sites = [trained(seed, dtype=dtype) for seed in (1, 2, 3)]
+    merger = exchange(sites)
+    for site in sites:
+        assert all(map(np.array_equal, site.anchor_arrays(), merger.anchor.values())) and site.drift_norm2() == 0
+
+
+def test_what_a_site_has_not_sent_stays_in_its_weights():
+    site = trained(1)
+    before, drift = site.anchor[0].clone(), site.tensors[0] - site.anchor[0]
+    exchange([site])
+    sent = site.anchor[0] - before
+    assert (sent != 0).float().mean() == pytest.approx(0.005, rel=0.01)
+    assert torch.allclose(sent + (site.tensors[0] - site.anchor[0]) / LOOKAHEAD, drift, atol=1e-5)
+
+
+def test_weights_that_are_not_finite_are_never_sent(as_on_a_gpu):
+    site = trained(1)
+    site.tensors[3][0, 0] = torch.nan
+    with pytest.raises(RunError, match="no longer finite"):
+        site.capture(8).packed.result()
+
+
+def test_whitening_evens_out_the_singular_values_and_scales_the_length():
+    torch.manual_seed(0)
+    matrices = torch.randn(2, 256, 64) * torch.logspace(0, -0.8, 64) @ torch.linalg.qr(torch.randn(64, 64)).Q
+    before = torch.linalg.svdvals(matrices)
+    whiten(matrices, 2.0)
+    after = torch.linalg.svdvals(matrices)
+    assert (before[:, 0] / before[:, -1] > 6).all() and (after[:, 0] / after[:, -1] < 1.6).all()
+    assert torch.allclose(after.norm(dim=1), 2 * before.norm(dim=1))
+
+
+def test_a_drift_that_is_still_being_packed_holds_back_later_messages():
+    sender, receiver = (Wire(end, rounds.MESSAGES) for end in instant_network(2))
+    sender.send([Send(1, rounds.Drift(0, 8, 1.0, packing := Future())), Send(1, rounds.Overdue(1))])
+    assert not list(receiver.receive())
+    packing.set_result({})
+    sender.send(())
+    assert [message for _, message in receiver.receive()] == [rounds.Drift(0, 8, 1.0, {}), rounds.Overdue(1)]
