@@ -21,7 +21,7 @@ from pathlib import Path
 from harness import LINK, SEEDS, Ledger, Result, execute, parser, train
 
 import mpifgm
-from mpifgm.runtime.launch import mpirun_command
+from mpifgm.runtime.drivers.launch import mpirun_command
 
 LEDGER = Ledger("gpt")
 HERE = Path(__file__).parent

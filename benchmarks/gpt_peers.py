@@ -17,7 +17,7 @@ from mpifgm import config as configs
 from mpifgm.data.base import Reader
 from mpifgm.data.source import Source
 from mpifgm.data.stream import held_out_batches
-from mpifgm.learning.models.build import build_network, build_optimizer
+from mpifgm.learning.models.networks import build_network, build_optimizer
 from mpifgm.learning.scoring import evaluate, standard_loss
 
 SITES, TILE = 4, 64

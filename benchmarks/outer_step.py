@@ -17,7 +17,7 @@ from harness import SEEDS, Ledger, Result, parser
 
 import mpifgm
 from mpifgm import config as configs
-from mpifgm.runtime.simulator import Simulator
+from mpifgm.runtime.drivers.simulator import Simulator
 
 LEDGER = Ledger("outer_step")
 NOISE, SPAM = "data.name=table data.path={noise}", "data.name=table data.path={table}"

@@ -25,10 +25,10 @@ from mpifgm import config as configs
 from mpifgm.compression.config import Task
 from mpifgm.data.base import Reader
 from mpifgm.data.source import Source
-from mpifgm.learning.learners import build_learner
-from mpifgm.learning.models.build import autocast, build_optimizer
+from mpifgm.learning.build import build_learner
+from mpifgm.learning.models.networks import autocast, build_optimizer
 from mpifgm.records.checkpoints import Checkpoints
-from mpifgm.runtime.shared_model import initial_module
+from mpifgm.runtime.initial import initial_module
 
 LEDGER = Ledger("overhead")
 QUIET = "threads=1 evaluation.every=0"

@@ -19,8 +19,8 @@ from harness import Ledger, Result, execute, parser, train
 import mpifgm
 from mpifgm.data.config import DataConfig
 from mpifgm.data.source import Source
-from mpifgm.data.table import Table
-from mpifgm.runtime.launch import mpirun_command
+from mpifgm.data.table.reader import Table
+from mpifgm.runtime.drivers.launch import mpirun_command
 
 LEDGER = Ledger("own_models")
 HERE = Path(__file__).parent

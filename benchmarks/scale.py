@@ -22,8 +22,8 @@ from mpifgm.compression import codec
 from mpifgm.compression.config import SyncConfig
 from mpifgm.compression.segments import Segment
 from mpifgm.protocols.outer import Averager
+from mpifgm.runtime.drivers.simulator import Simulator
 from mpifgm.runtime.placement import use_threads
-from mpifgm.runtime.simulator import Simulator
 
 LEDGER = Ledger("scale")
 SMALL = ["model.hidden=16", "threads=1", "evaluation.every=0", "checkpoint.every=0"]

@@ -9,7 +9,7 @@ import psutil
 from harness import ALLOCATOR, Ledger, Result, execute, parser
 
 import mpifgm
-from mpifgm.runtime.launch import mpirun_command
+from mpifgm.runtime.drivers.launch import mpirun_command
 
 WIDTH, ROUNDS = 2236, 3  # 5 million parameters a layer
 
@@ -19,7 +19,7 @@ def rank(layers: int, out: str) -> None:
     import torch
     from mpi4py import MPI
 
-    import mpifgm.runtime.join  # noqa: F401  (loaded before memory is read)
+    import mpifgm.api.site  # noqa: F401  (loaded before memory is read)
 
     def peak() -> int:
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

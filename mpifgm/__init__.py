@@ -11,10 +11,11 @@ from mpifgm.errors import Refusal
 from mpifgm.version import VERSION as __version__
 
 if TYPE_CHECKING:
+    from mpifgm.api.monitor import MpiMonitor, SimulatedMonitor
+    from mpifgm.api.place import coordinate, init
+    from mpifgm.api.site import join
+    from mpifgm.api.trained import load
     from mpifgm.records.reader import Run, read_runs
-    from mpifgm.runtime.join import coordinate, init, join
-    from mpifgm.runtime.monitor import MpiMonitor, SimulatedMonitor
-    from mpifgm.runtime.trained import load
 
 __all__ = [
     "MpiMonitor", "Refusal", "Run", "SimulatedMonitor", "__version__",
@@ -23,9 +24,10 @@ __all__ = [
 
 _HOMES = {
     "records.reader": ("Run", "read_runs"),
-    "runtime.join": ("coordinate", "init", "join"),
-    "runtime.monitor": ("MpiMonitor", "SimulatedMonitor"),
-    "runtime.trained": ("load",),
+    "api.place": ("coordinate", "init"),
+    "api.site": ("join",),
+    "api.monitor": ("MpiMonitor", "SimulatedMonitor"),
+    "api.trained": ("load",),
 }
 
 

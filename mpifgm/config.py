@@ -27,10 +27,16 @@ PRESETS = resources.files("mpifgm") / "presets"
 
 # Keys that name a file, or a function that may be in one.
 PATH_KEYS = (
-    *("data.path", "data.test_path", "data.tokenizer", "data.name", "model.name", "model.loss"),
-    *("protocol.graph", "protocol.safe_function"),
+    "data.path",
+    "data.test_path",
+    "data.tokenizer",
+    "data.name",
+    "model.name",
+    "model.loss",
+    "protocol.graph",
+    "protocol.safe_function",
 )
-_MAY_CHANGE = ("stop.", "checkpoint.", "site_timeout", "device", "threads")
+_MAY_CHANGE = ("stop.", "checkpoint.", "site_timeout", "device", "threads", "save", "tensorboard")
 
 Table = dict[str, Any]
 
@@ -62,6 +68,8 @@ class RunConfig(Section):
     timing: Annotated[Literal["free", "lockstep", "serial"], AnyCase] = "free"
     site_timeout: Positive = 600.0
     fault_tolerance: bool = False
+    save: Annotated[Literal["all", "trained"], AnyCase] = "all"
+    tensorboard: bool = False
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -131,8 +139,10 @@ class RunConfig(Section):
     def table(self) -> Table:
         return self.model_dump(exclude_none=True)
 
-    def toml(self) -> str:
-        return tomli_w.dumps(self.table())
+    def toml(self, as_given: bool = False) -> str:
+        """`as_given` leaves out a format that nobody chose, which a resumed run takes from its folder."""
+        unchosen = as_given and "format" not in self.model_fields_set
+        return tomli_w.dumps({key: value for key, value in self.table().items() if key != "format" or not unchosen})
 
     def with_drift_at(self, batch: int | None) -> Self:
         return self.model_copy(update={"data": self.data.model_copy(update={"drift_at": batch})})

@@ -10,12 +10,16 @@ Kind = Literal["model", "control", "runtime"]
 
 @dataclass_transform(frozen_default=True)
 class Message:
-    """Subclasses become frozen dataclasses: `class Poll(Message, kind="control")`."""
+    """Subclasses become frozen dataclasses: `class Poll(Message, kind="control", code=52)`.
+
+    The code names the message on the wire. One below 128 takes a single byte.
+    """
 
     kind: ClassVar[Kind]
+    code: ClassVar[int]
 
-    def __init_subclass__(cls, kind: Kind) -> None:
-        cls.kind = kind
+    def __init_subclass__(cls, kind: Kind, code: int) -> None:
+        cls.kind, cls.code = kind, code
         dataclass(frozen=True)(cls)
 
     def fields(self) -> tuple[Any, ...]:

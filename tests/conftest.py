@@ -3,6 +3,7 @@ import signal
 import pytest
 
 from mpifgm.runtime import signals
+from mpifgm.runtime.site.turns import Turns
 
 
 @pytest.fixture(autouse=True)
@@ -16,3 +17,16 @@ def _no_signal_is_left_over():
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "run"
+
+
+@pytest.fixture
+def turns_of(monkeypatch):
+    """Each simulated site's `Turns`, by its number, once it has begun."""
+    sites, begin = {}, Turns.begin
+
+    def noted(turns, **how):
+        sites[turns.node.rank] = turns
+        begin(turns, **how)
+
+    monkeypatch.setattr(Turns, "begin", noted)
+    return sites

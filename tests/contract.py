@@ -23,4 +23,6 @@ def everyone_sends_at_once(transport):
         yield
     for sender, arrays in received.items():
         assert all(np.array_equal(array, payload(sender, size)) for array, size in zip(arrays, SIZES, strict=True))
-    assert len({row[-2:] for row in wire.rows()}) == 1 and 0 < wire.rows()[0][-1] - sum(SIZES) < 40 * len(SIZES)
+    rows = [row for row in wire.rows() if row[2] == "Weights"]
+    assert len({row[-2:] for row in rows}) == 1 and 0 < rows[0][-1] - sum(SIZES) < 40 * len(SIZES)
+    assert all(transport.pieces_from[rank] >= len(SIZES) for rank in others)

@@ -107,7 +107,7 @@ def resumable(me, name, signal_at=None):
             learn(model, optimizer, data, number)
             scheduler.step()
             if (me.index, number) == (1, signal_at):
-                site._node.request_end("SIGUSR1", interrupt=True)
+                site._loop._node.request_end("SIGUSR1", interrupt=True)
 
 
 def mismatched(me):

@@ -8,7 +8,7 @@ from mpi4py import MPI
 from support import configure
 
 from mpifgm.config import load
-from mpifgm.runtime.ranks import run_rank
+from mpifgm.runtime.drivers.rank import run_rank
 
 for job in json.loads(Path(sys.argv[1]).read_text()):
     out = Path(job["out"].format(rank=MPI.COMM_WORLD.Get_rank()))

@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 
 import mpifgm
 from mpifgm import config as configs
-from mpifgm.runtime.launch import mpirun_command
-from mpifgm.runtime.simulator import Simulator
+from mpifgm.runtime.drivers.launch import mpirun_command
+from mpifgm.runtime.drivers.simulator import Simulator
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent

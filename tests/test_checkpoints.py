@@ -12,7 +12,7 @@ import mpifgm
 from mpifgm import cli
 from mpifgm.records import claim, writer
 from mpifgm.runtime import signals
-from mpifgm.runtime.site import SiteNode
+from mpifgm.runtime.site.turns import Turns
 
 
 @pytest.fixture
@@ -20,18 +20,19 @@ def run_until(monkeypatch):
     """Runs until site 1 has trained `batch` batches, then signals that site alone, or fails it."""
 
     def run(out, words, batch, sites=3, crash=False, conditions=None):
-        after_batch = SiteNode.after_batch
+        after_batch = Turns.after_batch
 
-        def watched(node, *scores):
+        def watched(turns, *scores):
+            node = turns.node
             if (node.rank, node.batches + 1) == (1, batch):
                 if crash:
                     node.log.flush()
                     raise OSError("the power is off")
                 node.request_end("SIGUSR1", interrupt=True)
-            after_batch(node, *scores)
+            after_batch(turns, *scores)
 
         with monkeypatch.context() as patch:
-            patch.setattr(SiteNode, "after_batch", watched)
+            patch.setattr(Turns, "after_batch", watched)
             assert simulator(out, words, sites, conditions).run() == (1 if crash else 75)
 
     return run
@@ -42,7 +43,7 @@ def batches_logged(out):
 
 
 @pytest.mark.parametrize(("name", "delay"), [*((name, 2) for name in PROTOCOLS), ("awkward", 0), ("budget", 0)])
-def test_f30_a_resumed_run_equals_an_unbroken_one(tmp_path, run_until, name, delay):
+def test_a_resumed_run_equals_an_unbroken_one(tmp_path, run_until, name, delay):
     extra = {
         "awkward": f"data.name={TOYS}:blobs model.name={TOYS}:Awkward sync.bits=4",
         "budget": "sync.budget=300kB",
@@ -74,7 +75,7 @@ def test_a_deterministic_run_can_be_extended(out, timing):
     assert simulate(out, f"{timing} stop.batches=180").summary()["batches"] == 180
 
 
-def test_f8_after_a_crash_no_row_is_repeated(tmp_path, run_until):
+def test_after_a_crash_no_row_is_repeated(tmp_path, run_until):
     run_until(tmp_path / "a", "timing=lockstep", 10)
     run_until(tmp_path / "a", "timing=lockstep", 30, crash=True)
     crashed = mpifgm.Run(tmp_path / "a").summary()
@@ -85,7 +86,7 @@ def test_f8_after_a_crash_no_row_is_repeated(tmp_path, run_until):
     assert crashed["status"] == "failed" and resumed["bytes_up"] > unbroken["bytes_up"]
 
 
-def test_f7_a_handler_only_sets_a_flag(out):
+def test_a_handler_only_sets_a_flag(out):
     signals._note(10, None)
     assert simulator(out).run() == 75 and mpifgm.Run(out).summary()["stop_reason"] == "SIGUSR1"
 
@@ -133,7 +134,7 @@ def test_a_finished_run_is_only_reported_and_another_config_is_refused(out, caps
     assert {path: path.stat().st_mtime_ns for path in out.rglob("*")} == before
 
 
-def test_f9_a_folder_is_claimed_once(out, capsys):
+def test_a_folder_is_claimed_once(out, capsys):
     first = claim.Claim(out, 0)
     with pytest.raises(mpifgm.Refusal, match="in use"):
         claim.Claim(out, 0)
@@ -142,7 +143,7 @@ def test_f9_a_folder_is_claimed_once(out, capsys):
     simulate(out)
 
 
-def test_f9_a_claim_from_another_host_is_live_while_it_is_renewed(out, monkeypatch):
+def test_a_claim_from_another_host_is_live_while_it_is_renewed(out, monkeypatch):
     held = claim.Claim(out, 0)
     monkeypatch.setattr(socket, "gethostname", lambda: "elsewhere")
     threading.Timer(0.2, held.renew).start()
@@ -152,7 +153,7 @@ def test_f9_a_claim_from_another_host_is_live_while_it_is_renewed(out, monkeypat
     assert claim.next_attempt(out, -1) == 1
 
 
-def test_f9_a_users_files_are_not_overwritten(tmp_path):
+def test_a_users_files_are_not_overwritten(tmp_path):
     (tmp_path / "config.toml").write_text("# mine")
     assert simulator(tmp_path).run() == 2 and (tmp_path / "config.toml").read_text() == "# mine"
 

@@ -144,7 +144,7 @@ def test_psi_after_a_rebalance(mode):
     assert checked
 
 
-def test_f24_a_round_leaves_everyone_at_the_mean_of_the_sites_that_moved():
+def test_a_round_leaves_everyone_at_the_mean_of_the_sites_that_moved():
     network = Network("fgm", 3, threshold=1.0)
     network.move(0, [0, 0.2, 0, 0, 0, 0])
     network.move(1, [9, 0, 0, 0, 0, 0])
@@ -161,7 +161,7 @@ def test_outer_momentum_is_nesterovs_and_stays_out_of_the_final_step():
     assert network.walkers[0].anchor[0] == pytest.approx(0.8 * (1 + 0.5) + 0.8 * (1 + 0.5 * 1.5) + 1)
 
 
-def test_f17_the_order_of_arrival_changes_no_bit_and_old_rounds_do_not_count():
+def test_the_order_of_arrival_changes_no_bit_and_old_rounds_do_not_count():
     drifts, results = np.random.default_rng(0).normal(0, 10.0 ** np.arange(5)[:, None], (5, SIZE)), set()
     for seed in range(8):
         coordinator = Network("fgm", 5, threshold=1.0).coordinator

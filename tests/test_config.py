@@ -11,7 +11,7 @@ from mpifgm.protocols import PROTOCOLS
 from mpifgm.settings import flatten
 
 
-def test_f33_numbers_are_numbers(tmp_path):
+def test_numbers_are_numbers(tmp_path):
     (tmp_path / "a.toml").write_text("[protocol]\nthreshold = 8e-4\n[stop]\nbatches = 1e3")
     assert configs.load(str(tmp_path / "a.toml")).protocol.threshold == 8e-4
     config = configs.load(
@@ -45,7 +45,7 @@ def test_f33_numbers_are_numbers(tmp_path):
         ("threshold", "not an override"),
     ],
 )
-def test_f33_f34_a_bad_key_or_value_is_named(words, message):
+def test_a_bad_key_or_value_is_named(words, message):
     with pytest.raises(Refusal, match=message):
         configs.load("demo", words.split())
 
@@ -68,7 +68,7 @@ def test_a_saved_config_is_complete_and_means_the_same(preset):
     assert configs.validate(tomllib.loads(config.toml())) == config
 
 
-def test_f10_paths_follow_the_config_file_as_windows_saves_it(tmp_path):
+def test_paths_follow_the_config_file_as_windows_saves_it(tmp_path):
     text = '\ufeff[data]\r\nname = "Table"\r\npath = "in/{site}.csv"\r\n[model]\r\nname = "net.py:build"\r\n'
     (tmp_path / "a.toml").write_text(text, newline="")
     config = configs.load(str(tmp_path / "a.toml"))
@@ -87,7 +87,7 @@ def test_every_key_is_documented():
 
 def test_importing_help_and_analysis_load_neither_mpi_nor_torch():
     script = """
-import sys, mpifgm, mpifgm.cli, mpifgm.report.page, mpifgm.sweep
+import sys, mpifgm, mpifgm.cli, mpifgm.report.page, mpifgm.cli.grid
 mpifgm.Run, mpifgm.SimulatedMonitor, mpifgm.cli.main(["run", "demo", "--dry-run"])
 assert not {"torch", "mpi4py"} & sys.modules.keys()
 """

@@ -44,14 +44,14 @@ def test_quotas_follow_the_rates_and_never_shrink():
     assert (quotas.sum(1) == np.arange(300)).all() and (np.diff(quotas, axis=0) >= 0).all()
 
 
-def test_f25_each_example_is_used_once_a_pass():
+def test_each_example_is_used_once_a_pass():
     concepts = Concepts(Arrays(np.zeros((10, 1), "f4"), np.arange(10)), DataConfig(batch_size=4), Schema(shape=[1]), 0)
     stream = ShardStream(concepts, 1, 1.0)
     passes = torch.cat([stream.batch(number)[1] for number in range(10)]).view(4, 10)
     assert (passes.sort().values == torch.arange(10)).all() and len(passes.unique(dim=0)) == 4
 
 
-def test_f25_an_empty_shard_is_refused(out, capsys):
+def test_an_empty_shard_is_refused(out, capsys):
     assert simulator(out, "data.holdout=0.999", 3).run() == 2
     assert "has no training examples" in capsys.readouterr().err and not out.exists()
 
@@ -69,7 +69,7 @@ def test_hog_finds_the_direction_of_an_edge():
     assert vertical[1, 1].tolist() == [1] + [0] * 8 and horizontal[1, 1].argmax() == 4 and not vertical[1, 2].any()
 
 
-def test_f26_one_rank_downloads_and_files_appear_whole(tmp_path, monkeypatch):
+def test_one_rank_downloads_and_files_appear_whole(tmp_path, monkeypatch):
     downloads = []
 
     def download(root, download):
@@ -84,7 +84,7 @@ def test_f26_one_rank_downloads_and_files_appear_whole(tmp_path, monkeypatch):
     assert len(downloads) == 1 and embedded.mnist(config, "t10k").x.shape == (40, 1, 28, 28)
 
 
-def test_f26_missing_or_truncated_mnist_is_refused_before_anything_is_written(tmp_path, out, monkeypatch, capsys):
+def test_missing_or_truncated_mnist_is_refused_before_anything_is_written(tmp_path, out, monkeypatch, capsys):
     def offline(root, download):
         raise RuntimeError("Error downloading")
 
@@ -99,7 +99,7 @@ def test_f26_missing_or_truncated_mnist_is_refused_before_anything_is_written(tm
     assert simulator(out, words).run() == 2 and "truncated" in capsys.readouterr().err and not out.exists()
 
 
-def test_f14_a_loaders_workers_are_spawned_not_forked():
+def test_a_loaders_workers_are_spawned_not_forked():
     loader = torch.utils.data.DataLoader(toys.blobs(1), 8, num_workers=1)
     UserData(loader, DataConfig(), 1)
     assert loader.multiprocessing_context.get_start_method() == "spawn"

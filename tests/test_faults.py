@@ -23,7 +23,7 @@ def wait_for_a_checkpoint(out, attempt=0):
     )
 
 
-def test_f7_f8_f28_f29_signals_and_kills_lose_nothing(tmp_path):
+def test_signals_and_kills_lose_nothing(tmp_path):
     out = tmp_path / "run"
     with start(out, LONG) as job:
         wait_for_a_checkpoint(out)
@@ -43,7 +43,7 @@ def test_f7_f8_f28_f29_signals_and_kills_lose_nothing(tmp_path):
     assert mpifgm.Run(out).table("batches")["batch"].tolist() == 2 * list(range(1, 351))
 
 
-def test_f5_a_stuck_site_is_named_and_ends_the_run_with_a_checkpoint(out):
+def test_a_stuck_site_is_named_and_ends_the_run_with_a_checkpoint(out):
     done = cli(
         "run",
         "demo",

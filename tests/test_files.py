@@ -18,7 +18,7 @@ import mpifgm
 from mpifgm import cli
 from mpifgm.data.config import DataConfig
 from mpifgm.data.source import Source
-from mpifgm.data.table import Table
+from mpifgm.data.table.reader import Table
 
 
 def frame(count=120, seed=0):
@@ -119,7 +119,7 @@ def test_what_cannot_be_read_is_named(tmp_path, message):
     assert "a.csv" in str(refusal.value)
 
 
-def test_f27_a_site_keeps_only_its_shard(tmp_path):
+def test_a_site_keeps_only_its_shard(tmp_path):
     frame(1000).to_csv(tmp_path / "a.csv", index=False)
     config = DataConfig(name="table", path=str(tmp_path / "a.csv"))
     source = Source(config, 0, 3, 8)

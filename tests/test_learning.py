@@ -11,12 +11,12 @@ from support import ROOT, TOYS, configure, simulate, simulator, weights
 import mpifgm
 from mpifgm.compression.dense import raw
 from mpifgm.errors import RunError
-from mpifgm.learning import learners
+from mpifgm.learning import build, learners
 from mpifgm.learning.config import ModelConfig, OptimizerConfig
 from mpifgm.learning.models.small import LeNet
 from mpifgm.learning.replica import TensorReplica
 from mpifgm.protocols import fda
-from mpifgm.runtime.simulator import Conditions
+from mpifgm.runtime.drivers.simulator import Conditions
 
 BLOBS = f"data.name={TOYS}:blobs"
 
@@ -37,9 +37,9 @@ def test_the_benchmarks_faster_lenet_has_the_same_outputs_and_gradients():
     torch.testing.assert_close(*results)
 
 
-def test_f23_a_step_moves_the_weights_and_not_the_reference():
+def test_a_step_moves_the_weights_and_not_the_reference():
     config = configure()
-    learner = learners.build_learner(toys.linear(6, 3), config.model, config.optimizer)
+    learner = build.build_learner(toys.linear(6, 3), config.model, config.optimizer)
     before = learner.replica.reference[0].clone()
     assert learner.replica.drift_norm2() == 0
     learner.train(*toys.blobs(1)[:16], 0, None, (0, 1))
@@ -56,7 +56,7 @@ def test_overlap_keeps_what_was_trained_meanwhile():
     assert model.weight.item() == pytest.approx(start + 3.25) and replica.drift_norm2() == pytest.approx(0.25**2)
 
 
-def test_f18_nan_is_never_inside_the_safe_zone():
+def test_nan_is_never_inside_the_safe_zone():
     replica = TensorReplica(model := toys.linear(2, 2))
     model.weight.data[0, 0] = torch.nan
     for method in (replica.drift_norm2, replica.capture, replica.export):
@@ -65,7 +65,7 @@ def test_f18_nan_is_never_inside_the_safe_zone():
 
 
 @pytest.mark.parametrize("protocol", ["fgm", "periodic", "consensus"])
-def test_f18_nan_stops_the_run_and_keeps_the_last_checkpoint(out, capsys, protocol):
+def test_nan_stops_the_run_and_keeps_the_last_checkpoint(out, capsys, protocol):
     words = (
         f"data.name={TOYS}:stream data.args.poison_at=9 protocol.name={protocol} timing=lockstep checkpoint.every=1e-9"
     )
@@ -87,7 +87,7 @@ def test_f18_nan_stops_the_run_and_keeps_the_last_checkpoint(out, capsys, protoc
     + [f"model.args.dtype={dtype}" for dtype in ("bfloat16", "float64")]
     + ["model.args.dtype=float16 optimizer.name=sgd optimizer.lr=0.1"],
 )
-def test_f19_to_f22_awkward_models(out, words):
+def test_buffers_and_tied_frozen_and_half_precision_parameters_end_equal_at_all_ranks(out, turns_of, words):
     sim = simulator(out, f"{BLOBS} model.name={TOYS}:Awkward {words}")
     assert sim.run() == 0 and mpifgm.Run(out).summary()["accuracy"] > 0.8
     torch.manual_seed(0)
@@ -97,14 +97,15 @@ def test_f19_to_f22_awkward_models(out, words):
     assert final["calls"] == final["norm.num_batches_tracked"] >= 40 and final["used"]
     assert final["norm.running_mean"].any() and (final["norm.running_var"] > 0).all()
     fresh.load_state_dict(final)
-    for site in sim.sites:
+    assert len(turns_of) == 3
+    for site in (turns.trainee for turns in turns_of.values()):
         module = site.replica.tensors.module
         assert module.twin.weight is module.second.weight
         assert all(torch.equal(value, final[name]) for name, value in module.state_dict().items())
         assert "twin.weight" not in [segment.name for segment in site.replica.layout]
 
 
-def test_f21_only_what_moved_is_sent_and_thawed_parameters_join_in():
+def test_only_what_moved_is_sent_and_thawed_parameters_join_in():
     replica = TensorReplica(model := toys.Awkward())
     names = lambda: [replica.layout[index].name for index in replica.capture().packed]  # noqa: E731
     model.last.bias.data += 1
@@ -116,7 +117,7 @@ def test_f21_only_what_moved_is_sent_and_thawed_parameters_join_in():
 
 
 @pytest.mark.parametrize("loss", ["", f"model.loss={TOYS}:absolute_error"])
-def test_f24_loss_falls_on_a_convex_problem(out, loss):
+def test_loss_falls_on_a_convex_problem(out, loss):
     words = (
         f"data.name={TOYS}:line model.name={TOYS}:linear optimizer.name=SGD optimizer.lr=0.1 stop.batches=300 {loss}"
     )
@@ -138,7 +139,7 @@ def test_the_schedule():
 def test_passive_aggressive_follows_its_rule():
     x, y = toys.blobs(1)[:30]
     module = learners.OneAgainstRest(6, 3)
-    learners.build_learner(module, ModelConfig(name="passive-aggressive", aggressiveness=0.1), None).train(
+    build.build_learner(module, ModelConfig(name="passive-aggressive", aggressiveness=0.1), None).train(
         x, y, 0, None, ()
     )
     expected = torch.zeros(3, 7)
@@ -155,7 +156,7 @@ def test_passive_aggressive_follows_its_rule():
     [("stop.accuracy=0.6 evaluation.every=30", "accuracy"), ("stop.seconds=0.2", "seconds")],
 )
 @pytest.mark.parametrize("mode", ["", "timing=serial", "protocol.name=consensus"])
-def test_f6_a_run_stops_early_and_says_why(out, words, reason, mode):
+def test_a_run_stops_early_and_says_why(out, words, reason, mode):
     summary = simulate(out, f"stop.batches=5000 {words} {mode}").summary()
     assert (summary["status"], summary["stop_reason"]) == ("finished", reason) and summary["batches"] < 5000
 

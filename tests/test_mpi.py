@@ -11,7 +11,7 @@ import pytest
 from support import PACED, PROGRAM, PROTOCOLS, TESTS, TOYS, cli, mpirun, same_model, simulate, weights
 
 import mpifgm
-from mpifgm.runtime.launch import mpirun_command
+from mpifgm.runtime.drivers.launch import mpirun_command
 from mpifgm.transport.memory import instant_network
 
 SITES = 3
@@ -77,7 +77,7 @@ def test_mpi_with_a_folder_for_each_rank_equals_the_simulator_bit_for_bit(launch
 
 
 @pytest.mark.parametrize("name", FREE)
-def test_f4_f31_free_runs_finish_with_every_message_drained_and_counted(launched, name):
+def test_free_runs_finish_with_every_message_drained_and_counted(launched, name):
     for log in (launched / name).glob("[1-9]/rank-*.h5"):
         os.link(log, launched / name / "0" / log.name)
     run = mpifgm.Run(launched / name / "0")
@@ -92,7 +92,7 @@ def test_f4_f31_free_runs_finish_with_every_message_drained_and_counted(launched
 
 
 @pytest.mark.parametrize("name", LARGE)
-def test_f16_64_mib_payloads_with_every_send_synchronous(launched, name):
+def test_64_mib_payloads_with_every_send_synchronous(launched, name):
     summary = mpifgm.Run(launched / f"large-{name}").summary()
     assert summary["status"] == "finished" and summary["bytes_up"] + summary["bytes_peer"] > SITES << 26
 
@@ -111,7 +111,7 @@ def test_sites_grow_together(launched):
     assert (final["A"].shape, final["beta"].shape) == ((9, 8), (8, 4))
 
 
-def test_f5_a_slow_site_finishes_and_under_async_holds_nobody_up(launched):
+def test_a_slow_site_finishes_and_under_async_holds_nobody_up(launched):
     assert mpifgm.Run(launched / "slow/0").summary()["batches"] == 480
     pushes = mpifgm.Run(launched / "slow/0").table("events").query("kind == 'staleness'")
     assert pushes["site"].iloc[-1] == 2
@@ -152,7 +152,7 @@ def test_the_demo_from_the_command_line(out):
     assert about["threads"] >= 1 and about["device"] and about["versions"]["torch"]
 
 
-def test_f1_a_foreign_launcher_or_a_single_rank_is_refused(out):
+def test_a_foreign_launcher_or_a_single_rank_is_refused(out):
     done = cli("run", "demo", "--out", out, env=os.environ | {"SLURM_STEP_NUM_TASKS": "3"})
     assert done.returncode == 2 and "do not match" in done.stderr
     done = mpirun(1, *PROGRAM, "run", "demo", "--out", out)
@@ -166,7 +166,7 @@ def test_bad_data_under_mpirun_is_one_message_and_status_2(out):
 
 
 @pytest.mark.parametrize(("batch", "where"), [(0, "in set-up"), (140, "at its batch 141")])
-def test_f2_one_rank_raises_and_all_end(out, batch, where):
+def test_one_rank_raises_and_all_end(out, batch, where):
     command, environment = mpirun_command(3)
     command += [
         *PROGRAM,

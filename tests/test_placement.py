@@ -6,7 +6,7 @@ from mpifgm.runtime import placement
 from mpifgm.runtime.messages import Arrival
 
 
-def test_f11_the_gpu_follows_the_rank_on_its_own_host(monkeypatch):
+def test_the_gpu_follows_the_rank_on_its_own_host(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
@@ -15,7 +15,7 @@ def test_f11_the_gpu_follows_the_rank_on_its_own_host(monkeypatch):
     assert placement.choose_device("cpu", 0).type == "cpu"
 
 
-def test_f12_cuda_that_is_absent_is_refused(monkeypatch):
+def test_cuda_that_is_absent_is_refused(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert placement.choose_device("auto", 3).type == "cpu"
@@ -23,7 +23,7 @@ def test_f12_cuda_that_is_absent_is_refused(monkeypatch):
         placement.choose_device("cuda", 0)
 
 
-def test_f13_sites_share_the_cores_that_they_may_use(monkeypatch):
+def test_sites_share_the_cores_that_they_may_use(monkeypatch):
     cores = [range(12)] * 4 + [range(12, 14), (14,), (14,)]
     places = placement.share_hosts({rank: Arrival("a", tuple(own)) for rank, own in enumerate(cores)})
     assert [places[rank][1] for rank in range(1, 7)] == [4, 4, 4, 2, 1, 1]

@@ -5,9 +5,13 @@ import pytest
 import torch
 from support import PROTOCOLS, TOYS, same_model, simulate, simulator, weights
 
-from mpifgm.learning import learners
+from mpifgm.compression.packed import typed
+from mpifgm.learning import build, learners
+from mpifgm.learning.replica import TensorReplica
 from mpifgm.protocols import outer, rounds
-from mpifgm.runtime.simulator import Conditions
+from mpifgm.runtime.drivers.simulator import Conditions
+from mpifgm.runtime.site.ending import Ending
+from mpifgm.runtime.site.turns import Turns
 
 SEEDS = range(4)
 
@@ -28,35 +32,32 @@ def rough_conditions(seed):
     return words, sites, conditions
 
 
-def watch_anchors(sim):
-    """Collects each rank's digest as it enters each round."""
-    seen = {}
+def watch_anchors(monkeypatch):
+    """Collects each site's digest as it enters each round, and its drift when the rounds are over."""
+    digests, left, deliver, compare = {}, [], Turns._deliver, Ending.compare
 
-    def watch(node):
-        deliver = node._deliver
+    def watched(turns, sender):
+        before = turns.machine.round
+        deliver(turns, sender)
+        if turns.machine.round != before:
+            digests.setdefault(turns.machine.round, []).append(turns.trainee.replica.digest())
 
-        def watched(sender):
-            before = node.machine.round
-            deliver(sender)
-            if node.machine.round != before:
-                seen.setdefault(node.machine.round, []).append(node.replica.digest())
-
-        node._deliver = watched
-
-    for node in sim.sites:
-        watch(node)
-    return seen
+    monkeypatch.setattr(Turns, "_deliver", watched)
+    monkeypatch.setattr(
+        Ending, "compare", lambda self: left.append(self._trainee.replica.drift_norm2()) or compare(self)
+    )
+    return digests, left
 
 
-def check_invariants(out, name, seed):
+def check_invariants(out, monkeypatch, name, seed):
     words, sites, conditions = rough_conditions(seed)
     sim = simulator(out, f"{PROTOCOLS[name]} {words}", sites, conditions)
-    anchors = watch_anchors(sim)
+    anchors, left = watch_anchors(monkeypatch)
     assert sim.run() == 0, "a deadlock, an illegal message, or unequal models at the end"
     if not name.startswith(("async", "consensus")):
         assert all(len(digests) == sites and len(set(digests)) == 1 for digests in anchors.values())
     assert sum(node.batches for node in sim.sites) == 120
-    assert all(node.replica.drift_norm2() == 0 for node in sim.sites), "training was left behind"
+    assert left == [0] * sites, "training was left behind"
     rows = [(node.rank, *row) for node in sim.nodes for row in node.wire.rows()]
     sent = {(rank, peer, *rest) for rank, peer, is_sent, *rest in rows if is_sent}
     assert sent == {(peer, rank, *rest) for rank, peer, is_sent, *rest in rows if not is_sent}
@@ -65,12 +66,19 @@ def check_invariants(out, name, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 @pytest.mark.parametrize("name", PROTOCOLS)
-def test_no_deadlock_equal_anchors_and_every_byte_counted(out, name, seed):
-    check_invariants(out, name, seed * len(PROTOCOLS) + list(PROTOCOLS).index(name))
+def test_no_deadlock_equal_anchors_and_every_byte_counted(out, monkeypatch, name, seed):
+    check_invariants(out, monkeypatch, name, seed * len(PROTOCOLS) + list(PROTOCOLS).index(name))
 
 
 def check_every_batch_arrives(out, monkeypatch, name, seed):
     """Each batch adds 1 to a weight of its own, which only averaging may scale on its way to the final model."""
+    folded, fold = np.zeros(16 * 64), outer.Averager.fold
+
+    def counting(self, drift, *site):
+        folded[:] += typed(drift[0]).values().ravel() if 0 in drift else 0
+        fold(self, drift, *site)
+
+    monkeypatch.setattr(outer.Averager, "fold", counting)
 
     def mark(self, x, y, number, quota, seed):
         with torch.no_grad():
@@ -82,11 +90,17 @@ def check_every_batch_arrives(out, monkeypatch, name, seed):
     exact = "model.hidden=16 sync.bits=32 sync.low_rank=0 sync.momentum=0"
     sim = simulator(out, f"{PROTOCOLS[name]} {words} {exact}", sites, conditions)
     assert sim.run() == 0
-    start = learners.build_module(sim.hub.config.model, (64,), 10, True, seed).fc1.weight.detach()
+    start = build.build_module(sim.hub.config.model, (64,), 10, True, seed).fc1.weight.detach()
     gained = (weights(out)["fc1.weight"] - start).flatten()[: sites * 120].view(sites, 120)
     for node, row in zip(sim.sites, gained, strict=True):
         assert (row[: node.batches] > 0.9 / sites).all() and (row[: node.batches] < 1.1).all()
         assert (row[node.batches :].abs() < 1e-4).all()
+    if name.startswith(("dms", "consensus")):  # every site counts in every mean
+        assert torch.allclose(gained[gained.abs() > 1e-4], torch.tensor(1 / sites), atol=1e-4)
+    else:
+        assert np.allclose(folded[: sites * 120], (gained.abs() > 1e-4).flatten(), atol=1e-4), (
+            "a batch did not come once"
+        )
 
 
 @pytest.mark.parametrize("seed", range(2))
@@ -100,7 +114,7 @@ def test_the_checks_notice_a_site_that_ignores_a_collection(out, monkeypatch):
     deaf = lambda self, sender, m: [] if isinstance(m, rounds.Collect) else handle(self, sender, m)  # noqa: E731
     monkeypatch.setattr(rounds.RoundSite, "handle", deaf)
     with pytest.raises(AssertionError, match="a deadlock"):
-        check_invariants(out, "fgm", 0)
+        check_invariants(out, monkeypatch, "fgm", 0)
 
 
 def test_the_checks_notice_an_anchor_that_goes_its_own_way(out, monkeypatch):
@@ -112,31 +126,46 @@ def test_the_checks_notice_an_anchor_that_goes_its_own_way(out, monkeypatch):
 
     monkeypatch.setattr(outer.Averager, "step", astray)
     with pytest.raises(AssertionError, match="unequal models"):
-        check_invariants(out, "fgm", 0)
+        check_invariants(out, monkeypatch, "fgm", 0)
 
 
 def test_the_checks_notice_a_drift_that_is_dropped(out, monkeypatch):
     fold, calls = outer.Averager.fold, iter(range(10**6))
-    monkeypatch.setattr(outer.Averager, "fold", lambda self, drift: next(calls) == 2 or fold(self, drift))
+    monkeypatch.setattr(outer.Averager, "fold", lambda self, *drift: next(calls) == 2 or fold(self, *drift))
     with pytest.raises(AssertionError):
         check_every_batch_arrives(out, monkeypatch, "fgm", 0)
 
 
+def test_the_checks_notice_a_batch_that_is_counted_twice(out, monkeypatch):
+    capture, calls = TensorReplica.capture, iter(range(10**6))
+
+    def forgetful(self, batches):
+        before = self.reference[0].clone()
+        taken = capture(self, batches)
+        if next(calls) == 2:
+            self.reference[0].copy_(before)
+        return taken
+
+    monkeypatch.setattr(TensorReplica, "capture", forgetful)
+    with pytest.raises(AssertionError, match="did not come once"):
+        check_every_batch_arrives(out, monkeypatch, "fgm", 0)
+
+
 @pytest.mark.parametrize("name", PROTOCOLS)
-def test_f17_f32_deterministic_runs_repeat_whatever_the_network_does(tmp_path, name):
+def test_deterministic_runs_repeat_whatever_the_network_does(tmp_path, name):
     words = f"{PROTOCOLS[name]} timing=lockstep"
     simulate(tmp_path / "calm", words)
     simulate(tmp_path / "rough", words, conditions=rough_conditions(5)[2])
     assert same_model(tmp_path / "calm", tmp_path / "rough")
 
 
-def test_f32_the_seed_matters(tmp_path):
+def test_the_seed_matters(tmp_path):
     assert not same_model(simulate(tmp_path / "a", "seed=1").path, simulate(tmp_path / "b", "seed=2").path)
 
 
 @pytest.mark.parametrize("timing", ["free", "serial"])
 @pytest.mark.parametrize("name", ["fgm-safe", "dms", "periodic", "async", "fda-linear", "consensus"])
-def test_f25_streams_that_end_at_different_times(out, name, timing):
+def test_streams_that_end_at_different_times(out, name, timing):
     words = f"{PROTOCOLS[name]} timing={timing} stop.batches=900 data.name={TOYS}:stream data.args.lengths=[1,40,13]"
     summary = simulate(out, words).summary()
     assert (summary["batches"], summary["stop_reason"]) == (54, "end of data")

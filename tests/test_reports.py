@@ -13,7 +13,8 @@ import pytest
 from support import ROOT, SMALL, simulate
 
 import mpifgm
-from mpifgm import cli, sweep
+from mpifgm import cli
+from mpifgm.cli.grid import plan, split_values
 
 HOSTILE = "=<script>$x^{$"
 
@@ -35,12 +36,12 @@ def test_a_key_applies_to_the_protocols_that_have_it_and_equal_cells_merge():
         "protocol.period=3",
         "data.rates=[1,2],uniform",
     ]
-    cells = sweep.plan("demo", words, [2])
+    cells = plan("demo", words, [2])
     assert [cell.config.protocol.name for cell in cells] == ["fgm"] * 4 + ["periodic"] * 2
-    assert len({cell.name for cell in cells}) == 6 and sweep.split_values('"a,b", c') == ['"a,b"', "c"]
-    assert len(sweep.plan("demo", ["protocol.name=fgm,dms", "sync.bits=4,8", "sync.budget=1MB"], [2])) == 3
+    assert len({cell.name for cell in cells}) == 6 and split_values('"a,b", c') == ['"a,b"', "c"]
+    assert len(plan("demo", ["protocol.name=fgm,dms", "sync.bits=4,8", "sync.budget=1MB"], [2])) == 3
     with pytest.raises(mpifgm.Refusal, match="belongs to periodic"):
-        sweep.plan("demo", ["protocol.name=fgm,dms", "protocol.period=3"], [2])
+        plan("demo", ["protocol.name=fgm,dms", "protocol.period=3"], [2])
 
 
 def test_a_sweep_outlives_a_failed_cell_and_resumes(out, capsys):

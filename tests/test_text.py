@@ -15,7 +15,7 @@ from mpifgm import config as configs
 from mpifgm.data.base import Reader
 from mpifgm.data.config import DataConfig
 from mpifgm.data.source import Source
-from mpifgm.runtime.simulator import Simulator
+from mpifgm.runtime.drivers.simulator import Simulator
 
 WORDS = ["the", "café", "opens", "at", "noon", "and", "closes", "late"]
 TEXT = "".join(" ".join(np.roll(WORDS, line % 5)) + "\n" for line in range(400))

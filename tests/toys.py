@@ -94,3 +94,9 @@ def ballast(inputs, outputs, values):
     model = Ballast(inputs, outputs)
     model.load = nn.Parameter(torch.zeros(values))
     return model
+
+
+def compiled_adapter(inputs, outputs):
+    return torch.compile(
+        nn.Sequential(nn.Linear(inputs, 32).requires_grad_(False), nn.Linear(32, outputs)), backend="eager"
+    )

@@ -134,5 +134,7 @@ class SyncConfig(Section):
             sync = sync._replace(low_rank=(sync.low_rank or 32) if self.codec == "low_rank" else 0)
         if task.format == 1:
             return sync
+        if task.embeds:  # no rule was found under which a language model near its highest rate is safe from momentum
+            sync = sync._replace(momentum=0.0)
         narrow = task.network and parameters >= _SHORT_OF_MEMORY
         return sync._replace(cautious=self.momentum == "auto", residual_bits=16 if narrow else 32)

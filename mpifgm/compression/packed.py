@@ -11,7 +11,7 @@ from mpifgm.compression.sparse import NO_ENTRIES, Block, Entries, Relayed, Spars
 
 SPARSE = -1  # the key of the sparse payload, whose positions count through the whole layout
 
-Packed = dict[int, Sequence[Any]]  # by position in the layout. Payloads arrive as plain tuples.
+Packed = dict[int, Any]  # by position in the layout: payloads, or the plain tuples that they arrive as
 
 _FLAT_FORMS = {Form.RAW: Raw, Form.QUANTISED: Quantised, Form.DEFLATED: Deflated}
 

@@ -1,6 +1,6 @@
 """One rank's part of the data. Sites summarise theirs, rank 0 agrees a schema, then each loads its rows."""
 
-import importlib
+import pkgutil
 from pathlib import Path
 
 import numpy as np
@@ -14,14 +14,19 @@ from mpifgm.data.user import IterableStream, UserData
 from mpifgm.errors import Refusal
 from mpifgm.settings import call_function
 
-_FILE_READERS = {"table": "Table", "images": "ImageFolder", "hdf5": "Hdf5File", "text": "Text"}
+_FILE_READERS = {
+    "table": "table.reader:Table",
+    "images": "images:ImageFolder",
+    "hdf5": "hdf5:Hdf5File",
+    "text": "text:Text",
+}
 
 
 def reader_class(config: DataConfig) -> type[Reader]:
     if config.name not in _FILE_READERS:
         return embedded.Embedded if config.name in EMBEDDED else UserData
     # Imported on demand, so that a rank loads only the parser that it uses.
-    return getattr(importlib.import_module(f"mpifgm.data.{config.name}"), _FILE_READERS[config.name])
+    return pkgutil.resolve_name(f"mpifgm.data.{_FILE_READERS[config.name]}")
 
 
 class Source:

@@ -54,6 +54,10 @@ class ModelConfig(Section):
         return self.name not in ("elm", "passive-aggressive")
 
     @property
+    def grows(self) -> bool:
+        return self.name == "elm"
+
+    @property
     def sums_exactly(self) -> bool:
         return self.name == "elm" and self.merge == "exact"
 

@@ -36,6 +36,9 @@ class OnTheirWay:
             self._events.append(event := torch.Event(device))
             event.record(torch.cuda.current_stream(device)) if device.type == "cuda" else event.record()
 
+    def have_arrived(self) -> bool:
+        return all(event.query() for event in self._events)
+
     def arrays(self) -> list[np.ndarray]:
         for event in self._events:
             event.synchronize()

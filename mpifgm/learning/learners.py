@@ -9,14 +9,13 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from mpifgm.errors import Refusal, RunError
+from mpifgm.errors import RunError
+from mpifgm.learning.base import Saveable, SiteModel
 from mpifgm.learning.config import ModelConfig, OptimizerConfig
-from mpifgm.learning.devices import is_accelerator, to_host
-from mpifgm.learning.elm import ELM, check_widths
-from mpifgm.learning.exact import SumReplica
-from mpifgm.learning.models.build import autocast, build_network, build_optimizer
+from mpifgm.learning.devices import is_accelerator
+from mpifgm.learning.models.networks import autocast, build_optimizer
 from mpifgm.learning.replica import TensorReplica
-from mpifgm.learning.scoring import Score, Scoring, evaluate, fit_input, loss_for, one_hot_score, score
+from mpifgm.learning.scoring import Score, Scoring, evaluate, fit_input, loss_for, score
 
 
 class OneAgainstRest(nn.Module):
@@ -31,20 +30,12 @@ class OneAgainstRest(nn.Module):
         return functional.linear(x.flatten(1), self.weight, self.bias)
 
 
-def build_module(config: ModelConfig, shape: Sequence[int], outputs: int, classifies: bool, seed: int) -> nn.Module:
-    if config.is_network:
-        return build_network(config, shape, outputs, seed)
-    if not classifies:
-        raise Refusal(f'model.name = "{config.name}" only classifies. Use "mlp" for regression.')
-    return ELM(config, shape, outputs, seed) if config.name == "elm" else OneAgainstRest(math.prod(shape), outputs)
-
-
 class Learner:
     def __init__(self, module: Any, config: ModelConfig, optimizer: OptimizerConfig) -> None:
         self.module, self.config, self.loss = module, config, loss_for(config)
-        self.replica: Any = SumReplica(module) if config.sums_exactly else TensorReplica(module)
+        self.replica = self._replica()
         self.may_lag = False  # then an accelerator's scores come one batch late, and it is never waited for
-        self.stateful: dict[str, Any] = {}  # whatever else a checkpoint must hold
+        self.stateful: dict[str, Saveable] = {}  # whatever else a checkpoint must hold
 
     def train(self, x: torch.Tensor, y: torch.Tensor, number: int, quota: int | None, seed: Sequence[int]) -> Score:
         x = fit_input(self.module, x)
@@ -54,16 +45,15 @@ class Learner:
         return result
 
     def score_shared(self, x: torch.Tensor, y: torch.Tensor) -> Score:
-        if isinstance(self.replica, SumReplica):  # it predicts with the shared β anyway
+        if not isinstance(self.replica, TensorReplica):  # it predicts with the shared weights anyway
             return evaluate(self.module, self.loss, [(x, y)])
         own = self.replica.show_anchor()
         result = evaluate(self.module, self.loss, [(x, y)])
         self.replica.put_back(own)
         return result
 
-    def widths_needed(self, x: torch.Tensor, y: torch.Tensor) -> tuple[int, int] | None:
-        """The features and classes that the model must grow to before it can take this batch, if any."""
-        return None
+    def _replica(self) -> SiteModel:
+        return TensorReplica(self.module)
 
     def _learn(self, x: torch.Tensor, y: torch.Tensor, number: int, quota: int | None, seed: Sequence[int]) -> Score:
         raise NotImplementedError
@@ -74,7 +64,7 @@ class NetworkLearner(Learner):
         super().__init__(module.train(), config, optimizer)
         self.schedule = optimizer
         self.optimizer = self.stateful["optimizer"] = build_optimizer(optimizer, module)
-        self._autocast = autocast(config, self.replica.device)
+        self._autocast = autocast(config, next(module.parameters()).device)
         self._scoring: Scoring | None = None
 
     def _learn(self, x: torch.Tensor, y: torch.Tensor, number: int, quota: int | None, seed: Sequence[int]) -> Score:
@@ -103,30 +93,6 @@ class NetworkLearner(Learner):
         return earlier.result() if earlier else Score()
 
 
-class ElmLearner(Learner):
-    module: ELM
-
-    def widths_needed(self, x: torch.Tensor, y: torch.Tensor) -> tuple[int, int] | None:
-        features, classes = math.prod(x.shape[1:]), max(y.tolist()) + 1
-        if features <= len(self.module.A) and classes <= self.module.beta.shape[1]:
-            return None
-        check_widths(features, classes)
-        return features, classes
-
-    @torch.no_grad()
-    def _learn(self, x: torch.Tensor, y: torch.Tensor, number: int, quota: int | None, seed: Sequence[int]) -> Score:
-        elm = self.module
-        hidden = elm.hidden(x).to(elm.beta.dtype)
-        output = hidden @ elm.beta
-        if self.config.sums_exactly:
-            self.replica.add(hidden, y)
-        else:
-            error = functional.one_hot(y, output.shape[1]) - output
-            elm.K.addmm_(hidden.T, hidden)
-            elm.beta.add_(torch.linalg.solve(elm.K, hidden.T @ error))
-        return one_hot_score(to_host(output), to_host(y))
-
-
 class PassiveAggressiveLearner(Learner):
     """PA-I, one example at a time. The bias is the weight of a constant feature."""
 
@@ -145,8 +111,3 @@ class PassiveAggressiveLearner(Learner):
         self.module.weight.addmm_(moves.T, x)
         self.module.bias += moves.sum(0)
         return score(output, y, self.loss(output, y))
-
-
-def build_learner(module: nn.Module, config: ModelConfig, optimizer: OptimizerConfig) -> Learner:
-    kinds = {"elm": ElmLearner, "passive-aggressive": PassiveAggressiveLearner}
-    return kinds.get(config.name, NetworkLearner)(module, config, optimizer)

@@ -20,7 +20,7 @@ from mpifgm.compression.feedback import Encoder
 from mpifgm.compression.packed import SPARSE, Capture, Packed, by_segment, entries_of
 from mpifgm.compression.segments import Segment, State, digest, offsets
 from mpifgm.compression.sparse import NO_ENTRIES, Entries
-from mpifgm.errors import NOT_FINITE, RunError
+from mpifgm.errors import NOT_FINITE, Refusal, RunError
 from mpifgm.learning import buckets, drift, sparse_sync
 from mpifgm.learning.devices import Workplace, backend, is_accelerator, to_device, to_host
 from mpifgm.learning.tensors import Tensors
@@ -51,11 +51,11 @@ def _ours(method: Callable[Concatenate["TensorReplica", P], T]) -> Callable[Conc
 class TensorReplica:
     """A frozen segment has no anchor or reference until it first moves, here or at another site."""
 
-    def __init__(self, module: nn.Module) -> None:
-        self.tensors = Tensors(module)
+    def __init__(self, module: nn.Module | Tensors) -> None:
+        self.tensors = module if isinstance(module, Tensors) else Tensors(module)
         watched = [index for index, segment in enumerate(self.layout) if segment.monitored]
         if not watched:
-            raise RunError("The model has no parameters to train.")
+            raise Refusal("The model has no parameters to train. Pass the module that holds them.")
         self.device = self.tensors[watched[0]].device
         self.workplace = Workplace(self.tensors[index].device for index in range(len(self.layout)))
         self.encoder = Encoder(Sync())
@@ -70,6 +70,10 @@ class TensorReplica:
         self._missed: list[Entries] | None = None  # what the weights have yet to follow, if anything
         self._backlog: list[_Step] = []  # steps that need a frozen tensor's values
         self._placed: Packed = {}
+        self._reshaped: set[int] = set()  # buffers, which from then on take no part in the rounds
+        self._takes_newcomers = True
+        self.passed_over = 0  # absences in which it was asked for its drift, since it last gave one
+        self._asked_while_away = False
         with self.workplace():
             for index, segment in enumerate(self.layout):
                 if not segment.frozen:
@@ -79,17 +83,14 @@ class TensorReplica:
     def layout(self) -> list[Segment]:
         return self.tensors.layout
 
-    def configure(self, sync: Sync, may_lag: bool = False) -> None:
+    def configure(self, sync: Sync, may_lag: bool = False, takes_newcomers: bool = True) -> None:
         """With `may_lag`, an accelerator is never waited for, and its drift is read one batch late."""
-        self.encoder.sync = sync
+        self.encoder.sync, self._takes_newcomers = sync, takes_newcomers
         self._helper = ThreadPoolExecutor(1, "mpifgm-codec") if may_lag and is_accelerator(self.device) else None
 
     def after_batch(self) -> None:
         self._meter.after_batch()
-        for index in range(len(self.layout)) if len(self.anchor) < len(self.layout) else ():
-            if index not in self.anchor and self.tensors.held(index).requires_grad:
-                with self.workplace():
-                    self._track(index)
+        self._notice_changes()
 
     @_ours
     def drift_norm2(self) -> float:
@@ -124,7 +125,7 @@ class TensorReplica:
 
     @_ours
     def capture(self, batches: int = 1) -> Capture:
-        if not self.attached:
+        if not self._gives():
             return Capture(0.0, {})
         measured, sync, chosen = self._measure(), self.encoder.sync, None
         self._meter.reset()
@@ -132,7 +133,7 @@ class TensorReplica:
             _finite(measured())
         if sync.sparse and batches:
             chosen = sparse_sync.choose(self._buckets(), self._copies(), sync, batches)
-        whole = self._taken(index for index in sorted(self.anchor) if not self._is_sparse(index))
+        whole = self._taken(index for index in sorted(self._shared()) if not self._is_sparse(index))
         if not self._helper:
             packed = self._pack(whole, chosen)
             self._own = lambda: entries_of(packed)
@@ -144,9 +145,9 @@ class TensorReplica:
 
     @_ours
     def peek(self) -> Packed:
-        if not self.attached:
+        if not self._gives():
             return self._placed
-        moved = self._moved(self._drifts(sorted(self.anchor)))
+        moved = self._moved(self._drifts(sorted(self._shared())))
         return {
             index: raw(to_host(values.float() if values.is_floating_point() else values)) for index, values in moved
         }
@@ -171,19 +172,19 @@ class TensorReplica:
             return
         self._track_all(drift)
         offset = by_segment(drift)
-        for index, anchor in self.anchor.items():
+        for index, anchor in self._shared().items():
             moved = to_device(offset[index].values(), anchor.device) if index in offset else 0
             self.tensors[index].copy_(anchor + moved)
         self._meter.reset()
 
     @_ours
     def export(self, weight: float = 1.0) -> State:
-        state = {}
+        state, own = {}, self._shared() if self._gives() else {}
         for index, segment in enumerate(self.layout):
             if not segment.frozen:
-                source = self.tensors[index] if self.attached else self.anchor[index]
+                source = self.tensors[index] if index in own else self.anchor[index]
                 values = self.tensors.widened(index, source, copy=True)
-                if segment.monitored and weight != 1 and self.attached:
+                if segment.monitored and weight != 1 and index in own:
                     values += (weight - 1) * self._drift(index)
                 state[index] = to_host(self._checked(index, values))
         return state
@@ -192,13 +193,14 @@ class TensorReplica:
     def adopt(self, state: State) -> None:
         for index, array in state.items():
             values = to_device(array, self.anchor[index].device if index in self.anchor else self.tensors[index].device)
-            if self.attached:
+            if self.attached and not (index in self._reshaped and array.shape == self.layout[index].shape):
                 self.tensors.write(index, values)
             if index in self.anchor:
                 self.anchor[index] = self.tensors.widened(index, values, copy=True)
             if index in self.anchor and self.attached:
                 self.reference[index] = self.tensors[index].clone()
-        self._own, self._plan, self._missed = lambda: NO_ENTRIES, None, None if self.attached else []
+        self._own = lambda: NO_ENTRIES
+        self._plan, self._missed = None, None if self.attached else []
 
     def detach(self) -> None:
         self.attached = False
@@ -206,36 +208,73 @@ class TensorReplica:
     def attach(self) -> None:
         """The weights follow the steps that they missed, and keep what they have learnt meanwhile."""
         self.workplace.follow_caller()
+        self._notice_changes()
         if not self.attached:
-            self.attached = True
+            self.passed_over += self._asked_while_away
+            self.attached, self._asked_while_away = True, False
             with self.workplace():
                 self._catch_up()
+
+    @_ours
+    def extend(self, segment: Segment, values: np.ndarray) -> None:
+        """A site has added a parameter. A private tensor stands in for it until this site has added it too."""
+        self.tensors.stand_in(segment, to_device(values, self.device))
+        self._track(len(self.layout) - 1)
+
+    def take_up_additions(self) -> list[tuple[Segment, torch.Tensor]]:
+        """Returns those of the optimisers' new parameters that no site has announced yet."""
+        unknown = []
+        for place in self.tensors.additions():
+            if not self._takes_newcomers:
+                raise Refusal(f"The parameter {place.name} was added during the run. Use fgm, or add it before join.")
+            with self.workplace():
+                if (index := self.tensors.take_over(place)) is None:
+                    segment = self.tensors.segment_of(place)
+                    values = torch.view_as_real(place.tensor) if place.tensor.is_complex() else place.tensor
+                    unknown.append((segment, values.to(getattr(torch, segment.anchor_dtype))))
+                    continue
+                for copies in (self.anchor, self.reference):
+                    copies[index] = copies[index].to(place.tensor.device)
+                self._plan = None
+        return unknown
+
+    def unshared(self) -> set[int]:
+        return set(range(len(self.layout))) - self._shared().keys()
 
     @_ours
     def settle(self) -> None:
         """The run is over: the weights become the anchor, and any residual is dropped."""
         self.attach()
-        for index, anchor in self.anchor.items():
+        for index, anchor in self._shared().items():
             self.tensors[index].copy_(anchor)
             self.reference[index].copy_(anchor)
 
     @_ours
     def show_anchor(self) -> dict[int, torch.Tensor]:
         """Returns the weights, for `put_back`."""
-        own = {index: self.tensors[index].clone() for index in self.anchor}
-        self.put_back(self.anchor)
+        self._notice_changes()
+        own = {index: self.tensors[index].clone() for index in self._shared()}
+        self.put_back(self._shared())
         return own
+
+    @_ours
+    def set_weights_aside(self) -> State:
+        """Returns the weights, and goes back to the reference, as if nothing had been trained since."""
+        self._notice_changes()
+        state = {i: to_host(self.tensors.widened(i, self.tensors[i], copy=True)) for i in self._shared()}
+        self.put_back({index: self.reference[index] for index in state})
+        return state
 
     @_ours
     def put_back(self, weights: dict[int, torch.Tensor]) -> None:
         for index, values in weights.items():
-            self.tensors[index].copy_(values)
+            if self.tensors[index].shape == values.shape:
+                self.tensors[index].copy_(values)
 
-    def anchor_arrays(self) -> Iterator[np.ndarray]:
-        for index in range(len(self.layout)):
-            yield to_host(
-                self.anchor[index] if index in self.anchor else self.tensors.widened(index, self.tensors[index])
-            )
+    def anchor_arrays(self, segments: Iterable[int] | None = None) -> Iterator[np.ndarray]:
+        shared = self._shared()
+        for index in range(len(self.layout)) if segments is None else segments:
+            yield to_host(shared[index] if index in shared else self.tensors.widened(index, self.tensors[index]))
 
     def digest(self) -> bytes:
         return digest(self.anchor_arrays())
@@ -306,7 +345,7 @@ class TensorReplica:
             sparse_sync.add(self._buckets(), Entries.combined(missed), copies.weights, copies.reference)
         self._track_all(self._placed)
         placed = by_segment(self._placed)
-        for index, anchor in self.anchor.items():
+        for index, anchor in self._shared().items():
             if not (keeps_residual and self._is_sparse(index)):
                 segment = self.layout[index]
                 # Running statistics are not carried over: anchor + drift could be a negative variance.
@@ -316,6 +355,24 @@ class TensorReplica:
                 self.tensors[index].copy_(weights)
                 self.reference[index].copy_(anchor)
         self._missed, self._placed = None, {}
+
+    def _gives(self) -> bool:
+        """Whether the site has anything to give, now that it is asked."""
+        self._asked_while_away = not self.attached
+        self.passed_over *= not self.attached
+        return self.attached
+
+    def _shared(self) -> dict[int, torch.Tensor]:
+        return {index: anchor for index, anchor in self.anchor.items() if index not in self._reshaped}
+
+    def _notice_changes(self) -> None:
+        """Parameters that have thawed join in, and buffers that have changed shape drop out."""
+        layout, tensors = self.layout, self.tensors
+        self._reshaped.update(index for index in tensors.buffers if tensors[index].shape != layout[index].shape)
+        for index in range(len(layout)) if self._takes_newcomers and len(self.anchor) < len(layout) else ():
+            if index not in self.anchor and tensors.held(index).requires_grad:
+                with self.workplace():
+                    self._track(index)
 
     def _track_all(self, indices: Iterable[int]) -> None:
         for index in set(indices) - self.anchor.keys():

@@ -5,33 +5,31 @@ from pathlib import Path
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save, save_file
-from torch import nn
 
 MODEL_FILE = "model.safetensors"
 _METADATA = {"format": "pt"}
 
 
-def write_model(module: nn.Module, path: Path, **metadata: str) -> None:
+def write_model(state: dict[str, torch.Tensor], path: Path, **metadata: str) -> None:
     path.touch()
     mode = path.stat().st_mode
     try:
-        save_file(_tensors(module), path, _METADATA | metadata)
+        save_file(_unshared(state), path, _METADATA | metadata)
     except SafetensorError as error:
         raise OSError(f"cannot write the model to {path.parent}: {error}") from error
     path.chmod(mode)  # safetensors leaves its file readable by its owner alone
 
 
-def model_bytes(module: nn.Module) -> bytes:
-    return save(_tensors(module), _METADATA)
+def model_bytes(state: dict[str, torch.Tensor]) -> bytes:
+    return save(_unshared(state), _METADATA)
 
 
-def _tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+def _unshared(state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """A tied tensor is stored under each of its names, so that a strict `load_state_dict` takes the file."""
     tensors, stored = {}, set()
-    for name, value in module.state_dict().items():
-        if isinstance(value, torch.Tensor):
-            tensor = value.cpu().contiguous()
-            memory = tensor.untyped_storage().data_ptr()
-            tensors[name] = tensor.clone() if memory in stored else tensor
-            stored.add(memory)
+    for name, value in state.items():
+        tensor = value.cpu().contiguous()
+        memory = tensor.untyped_storage().data_ptr()
+        tensors[name] = tensor.clone() if memory in stored else tensor
+        stored.add(memory)
     return tensors

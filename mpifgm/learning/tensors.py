@@ -1,14 +1,15 @@
-"""A module's parameters and buffers, seen as segments."""
+"""A module's parameters and buffers, and whatever else its optimisers update, seen as segments."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Collection, Iterator, Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from mpifgm.compression.segments import Segment, State
+from mpifgm.compression.segments import Segment, State, digest
 from mpifgm.errors import Refusal
 from mpifgm.learning.devices import to_device, to_host
 
@@ -19,38 +20,49 @@ class Inputs(Enum):
     NONE, COLUMNS, ROWS = range(3)
 
 
-class Tensors:
-    """Tied tensors count once. Each is looked up afresh, as a module may assign a buffer anew."""
+class Place(NamedTuple):
+    name: str
+    tensor: torch.Tensor
+    owner: nn.Module | None = None
+    buffer: str | None = None  # its name in the owner, which may assign it anew
 
-    def __init__(self, module: nn.Module) -> None:
-        self.module = module
-        self._places: list[tuple[str, nn.Module, str]] = []
-        seen = set()
-        for prefix, owner in module.named_modules():
-            for name, tensor in (*owner._parameters.items(), *owner._buffers.items()):
-                if tensor is None or id(tensor) in seen or name in owner._non_persistent_buffers_set:
-                    continue
-                full_name = f"{prefix}.{name}".lstrip(".")
-                if nn.parameter.is_lazy(tensor) or tensor.is_meta:
-                    raise Refusal(f"{full_name} has no values yet. Run one batch through the model first.")
-                seen.add(id(tensor))
-                self._places.append((full_name, owner, name))
+
+def plain_name(name: str) -> str:
+    """Without the wrappers that `torch.compile` adds."""
+    return name.replace("_orig_mod.", "")
+
+
+class Tensors:
+    """Tied tensors count once. `order` has the names of a run that is being resumed."""
+
+    def __init__(
+        self, module: nn.Module, optimizers: Sequence[torch.optim.Optimizer] = (), order: Sequence[str] | None = None
+    ) -> None:
+        self.module, self._optimizers = module, optimizers
+        self._places = list(_places_in(module))
+        self._stand_ins: dict[str, int] = {}  # for parameters that other sites have added, and this one has yet to
+        self._optimised: list[int] = []
+        self._places += [place for place in self.additions() if order is None or place.name in order]
+        position = {name: number for number, name in enumerate(order or ())}
+        self._places.sort(key=lambda place: position.get(place.name, len(position)))
+        self._optimised = []
         self.layout = self.describe()
+        self.buffers = [index for index, place in enumerate(self._places) if place.buffer]
 
     def describe(self) -> list[Segment]:
-        return [self._segment(index) for index in range(len(self._places))]
+        return [self.segment_of(place._replace(tensor=self.held(i))) for i, place in enumerate(self._places)]
 
     def __getitem__(self, index: int) -> torch.Tensor:
-        tensor = self.held(index).detach()
-        return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+        return _real(self.held(index))
 
     def held(self, index: int) -> torch.Tensor:
-        _, owner, name = self._places[index]
-        return getattr(owner, name)
+        _, tensor, owner, buffer = self._places[index]
+        now = getattr(owner, buffer, None) if buffer else None
+        return tensor if now is None else now
 
     def inputs(self, index: int) -> Inputs:
         """The last matrix is taken for the model's head, whose rows are classes or tokens."""
-        segment, owner = self.layout[index], self._places[index][1]
+        segment, owner = self.layout[index], self._places[index].owner
         is_last = all(len(later.shape) < 2 or not later.monitored for later in self.layout[index + 1 :])
         if len(segment.shape) < 2 or segment.embedding or is_last:
             return Inputs.NONE
@@ -79,19 +91,89 @@ class Tensors:
     def write(self, index: int, values: torch.Tensor) -> None:
         if values.shape == self[index].shape:
             self[index].copy_(values)
-        else:  # a model that has grown since it was built
-            self.held(index).data = values.to(self[index].device, self[index].dtype, copy=True)
-            self.layout[index] = self._segment(index)
+            return
+        self.held(index).data = values.to(self[index].device, self[index].dtype, copy=True)
+        if not self._places[index].buffer:  # a buffer keeps its first shape there, as other sites may not have grown
+            self.layout[index] = self.segment_of(self._places[index])
 
-    def _segment(self, index: int) -> Segment:
-        tensor, held = self[index], self.held(index)
-        parameter = isinstance(held, nn.Parameter)
+    def additions(self) -> list[Place]:
+        """Parameters that an optimiser has gained. Until it gains more, asking again is quick."""
+        optimised = [p for optimizer in self._optimizers for group in optimizer.param_groups for p in group["params"]]
+        if self._optimised == (identities := list(map(id, optimised))):
+            return []
+        known = {id(place.tensor) for place in self._places}
+        new = {id(parameter): parameter for parameter in optimised if id(parameter) not in known}
+        in_module = {id(place.tensor): place for place in _places_in(self.module)} if new else {}
+        taken = {place.name for place in self._places} - self._stand_ins.keys()
+        places = []
+        for key, parameter in new.items():
+            place = in_module.get(key, Place("outside the model", parameter))
+            names = itertools.chain([place.name], (f"{place.name} ({count})" for count in itertools.count(2)))
+            taken.add(name := next(name for name in names if name not in taken))
+            places.append(place._replace(name=name))
+        self._optimised = [] if places else identities
+        return places
+
+    def stand_in(self, segment: Segment, values: torch.Tensor) -> None:
+        self._stand_ins[segment.name] = len(self._places)
+        self._places.append(Place(segment.name, values.to(getattr(torch, segment.dtype), copy=True)))
+        self.layout.append(segment)
+
+    def take_over(self, place: Place) -> int | None:
+        """If something stands in for this parameter, it gets those values and that index."""
+        index = self._stand_ins.pop(place.name, None)
+        if index is not None:
+            if _real(place.tensor).shape != self[index].shape:
+                raise Refusal(f"The sites added the parameter {place.name} in different shapes. Add the same ones.")
+            _real(place.tensor).copy_(self[index])
+            self._places[index] = place
+        return index
+
+    def strangers(self) -> dict[str, bytes]:
+        """Digests of the tensors that the module has gained, and that no optimiser was given."""
+        known = {id(self.held(index)) for index in range(len(self._places))}
+        new = (place for place in _places_in(self.module) if id(place.tensor) not in known)
+        return {place.name: digest([to_host(_real(place.tensor).double())]) for place in new}
+
+    def for_the_file(self, untrained: Collection[int] = ()) -> dict[str, torch.Tensor]:
+        """The module's state, less the parameters among the `untrained` segments."""
+        left_out = {id(self.held(index)) for index in untrained if not self._places[index].buffer}
+        return {
+            plain_name(name): value.detach()
+            for name, value in self.module.state_dict(keep_vars=True).items()
+            if isinstance(value, torch.Tensor) and value.layout == torch.strided and id(value) not in left_out
+        }
+
+    def segment_of(self, place: Place) -> Segment:
+        tensor = _real(place.tensor)
         rules: dict[str, Any] = {"monitored": False, "compressible": False}
         if not tensor.is_floating_point():
-            rules |= {"merge": "max", "frozen": parameter}
-        elif parameter:
-            rules = {"frozen": not held.requires_grad, "compressible": not hasattr(self.module, "lossless")}
-            rules["embedding"] = isinstance(self._places[index][1], nn.Embedding | nn.EmbeddingBag)
+            rules |= {"merge": "max", "frozen": not place.buffer}
+        elif place.buffer:
+            rules["frozen"] = not bool(tensor.isfinite().all())  # infinities have no differences
         else:
-            rules["frozen"] = not bool(tensor.isfinite().all())  # a mask of infinities has no differences
-        return Segment(self._places[index][0], tuple(tensor.shape), str(tensor.dtype)[6:], **rules)
+            rules = {"frozen": not place.tensor.requires_grad, "compressible": not hasattr(self.module, "lossless")}
+            rules["embedding"] = isinstance(place.owner, nn.Embedding | nn.EmbeddingBag)
+        return Segment(place.name, tuple(tensor.shape), str(tensor.dtype)[6:], **rules)
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+
+
+def _places_in(module: nn.Module) -> Iterator[Place]:
+    """Buffers that are sparse, or that the module does not save, stay at their site."""
+    seen = set()
+    for prefix, owner in module.named_modules():
+        unsaved = getattr(owner, "_non_persistent_buffers_set", ())
+        parameters = [(name, tensor, None) for name, tensor in owner.named_parameters(recurse=False)]
+        buffers = [(name, tensor, name) for name, tensor in owner.named_buffers(recurse=False) if name not in unsaved]
+        for name, tensor, buffer in (*parameters, *buffers):
+            full_name = f"{prefix}.{name}".lstrip(".")
+            if nn.parameter.is_lazy(tensor) or tensor.is_meta:
+                raise Refusal(f"{full_name} has no values yet. Run one batch through the model first.")
+            if tensor.layout != torch.strided and not buffer:
+                raise Refusal(f"{full_name} is a sparse parameter, which cannot be shared. Make it dense.")
+            if id(tensor) not in seen and tensor.layout == torch.strided:
+                seen.add(id(tensor))
+                yield Place(full_name, tensor, owner, buffer)

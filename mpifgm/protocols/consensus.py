@@ -34,31 +34,31 @@ class Config(ProtocolConfig):
         )
 
 
-class Mix(Message, kind="model"):
+class Mix(Message, kind="model", code=74):
     epoch: int
     stage: int
     values: State
 
 
-class Wake(Message, kind="control"):
+class Wake(Message, kind="control", code=75):
     """Tells a neighbour that is sent nothing at first that an epoch has begun, in case it is resting."""
 
     epoch: int
 
 
-class Settle(Message, kind="control"):
+class Settle(Message, kind="control", code=76):
     pass
 
 
-class Reached(Message, kind="control"):
+class Reached(Message, kind="control", code=77):
     epoch: int
 
 
-class Last(Message, kind="control"):
+class Last(Message, kind="control", code=78):
     epoch: int
 
 
-class Agreed(Message, kind="control"):
+class Agreed(Message, kind="control", code=79):
     pass
 
 

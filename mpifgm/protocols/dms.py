@@ -16,14 +16,14 @@ class Config(MonitorConfig):
     name: Literal["dms"] = "dms"
 
 
-class Violation(Message, kind="model"):
+class Violation(Message, kind="model", code=62):
     round: int
     batches: int
     norm2: float
     packed: Packed
 
 
-class Balanced(Message, kind="model"):
+class Balanced(Message, kind="model", code=63):
     """The mean drift of a group, which each of its sites takes as its own."""
 
     round: int

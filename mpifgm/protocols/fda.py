@@ -21,13 +21,13 @@ class Config(MonitorConfig):
     estimate: Annotated[Literal["linear", "sketch"], AnyCase] = "linear"
 
 
-class Probe(Message, kind="control"):
+class Probe(Message, kind="control", code=66):
     round: int
     norm2: float
     summary: float | np.ndarray  # linear in the drift, so the mean of these describes the mean drift
 
 
-class Proceed(Message, kind="control"):
+class Proceed(Message, kind="control", code=67):
     round: int
 
 

@@ -31,25 +31,25 @@ class Config(MonitorConfig):
         safe.named(self.safe_function)
 
 
-class Quantum(Message, kind="control"):
+class Quantum(Message, kind="control", code=56):
     round: int
     subround: int
     theta: float
     halved: bool  # the site has given half of its ζ to the coordinator's balance
 
 
-class Increment(Message, kind="control"):
+class Increment(Message, kind="control", code=57):
     round: int
     subround: int
     amount: int
 
 
-class Poll(Message, kind="control"):
+class Poll(Message, kind="control", code=58):
     round: int
     subround: int
 
 
-class Zeta(Message, kind="control"):
+class Zeta(Message, kind="control", code=59):
     round: int
     subround: int
     value: float

@@ -49,6 +49,9 @@ class Averager(Stateful):
         for state in (self.balance, self.velocity, self.residuals):
             state.update({index: padded(values, layout[index].shape) for index, values in state.items()})
 
+    def forget_round(self) -> None:
+        self.balance, self.heard = {}, ()
+
     def fold(self, drift: Packed, site: int = 0) -> None:
         if SPARSE in drift:
             self.heard = (*self.heard, (site, drift[SPARSE]))

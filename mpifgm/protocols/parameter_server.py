@@ -16,18 +16,18 @@ class Config(ProtocolConfig):
     period: Count = 32
 
 
-class Push(Message, kind="model"):
+class Push(Message, kind="model", code=70):
     version: int  # of the shared model that the change was made to
     last: bool
     packed: Packed
 
 
-class Pull(Message, kind="model"):
+class Pull(Message, kind="model", code=71):
     version: int
     weights: State
 
 
-class Flush(Message, kind="control"):
+class Flush(Message, kind="control", code=72):
     pass
 
 

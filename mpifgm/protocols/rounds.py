@@ -18,29 +18,29 @@ class MonitorConfig(ProtocolConfig):
     check_every: Count = 1
 
 
-class Begin(Message, kind="control"):
+class Begin(Message, kind="control", code=48):
     """The terms of the first round. Later ones come with the step."""
 
     threshold: float
     patience: int
 
 
-class Overdue(Message, kind="control"):
+class Overdue(Message, kind="control", code=49):
     round: int
 
 
-class Collect(Message, kind="control"):
+class Collect(Message, kind="control", code=50):
     round: int
 
 
-class Drift(Message, kind="model"):
+class Drift(Message, kind="model", code=51):
     round: int
     batches: int
     norm2: float
     packed: Packed
 
 
-class Step(Message, kind="model"):
+class Step(Message, kind="model", code=52):
     round: int
     threshold: float
     patience: int
@@ -115,8 +115,14 @@ class RoundSite(Site):
 
 class RoundCoordinator(Coordinator):
     saved: ClassVar[tuple[str, ...]] = (
-        *("pacer", "threshold", "expected", "arrived", "collecting"),
-        *("contributors", "lengths", "norms"),
+        "pacer",
+        "threshold",
+        "expected",
+        "arrived",
+        "collecting",
+        "contributors",
+        "lengths",
+        "norms",
     )
     merger: Merger
 

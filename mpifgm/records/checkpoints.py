@@ -12,7 +12,7 @@ from mpifgm import serial
 from mpifgm.errors import Refusal
 from mpifgm.records.files import replacing
 
-FORMAT = 1
+FORMAT = 2  # 1 had no sparse payloads, and reads as it stands
 _MAGIC = b"mpifgm checkpoint\n"
 _LENGTH_AT = len(_MAGIC) + hashlib.sha256().digest_size
 _STATE_AT = _LENGTH_AT + 8

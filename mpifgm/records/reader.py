@@ -14,6 +14,7 @@ from mpifgm.records.files import about, last_row, open_log
 from mpifgm.records.schema import BYTE_COLUMNS, TABLES, find_logs
 
 _LARGEST_EXPONENT = 700
+_AT_RANK_0 = ("progress", "events", "evaluations")
 
 
 class Run:
@@ -44,9 +45,9 @@ class Run:
         """
         if name not in TABLES:
             raise Refusal(f"A log has no table {name!r}. Choose from {', '.join(TABLES)}.")
-        ranks = (
-            [rank] if rank is not None else [0] if name in ("progress", "events", "evaluations") else sorted(self._logs)
-        )
+        ranks = [rank] if rank is not None else [0] if name in _AT_RANK_0 else sorted(self._logs)
+        if name == "metrics" and rank is None:  # rank 0 has only a sample of the sites' rows
+            ranks = ranks[1:]
         parts = [(rank, attempt, rows) for rank in ranks for attempt, rows in self._read(name, rank, most)]
         frame = pd.DataFrame(np.concatenate([np.empty(0, TABLES[name]), *(rows for *_, rows in parts)]))
         for position, column in enumerate(("rank", "attempt")):
@@ -63,7 +64,8 @@ class Run:
         with open_log(self._logs[0][self._attempt]) as file:
             outcome = last_row(file, "outcome")  # first: once it is there, the other rows are final
             progress, evaluation = last_row(file, "progress"), last_row(file, "evaluations")
-            events = file["events"][:] if self.config.get("fault_tolerance") else np.empty(0, TABLES["events"])
+            events = file["events"][0 if self.config.get("fault_tolerance") else -1 :]
+        waiting = events["value"][events["kind"] == b"waiting"].tolist()
         byte_counts = {column: progress.get(column, 0) for column in BYTE_COLUMNS}
         summary = {
             "path": str(self.path),
@@ -81,14 +83,18 @@ class Run:
             "metrics": self._metrics(evaluation),
             **{name: progress.get(name) for name in ("prequential_accuracy", "shared_prequential_accuracy")},
             **{name: progress.get(name, 0.0) for name in ("seconds", "train_seconds")},
+            "waiting_share": waiting[-1] if waiting else None,
             "config": self.config,
         }
         return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in summary.items()}
 
-    def _metrics(self, evaluation: dict[str, Any]) -> dict[str, float]:
+    def _metrics(self, evaluation: dict[str, Any]) -> dict[str, float | None]:
         predicts_tokens = self.config["data"]["name"] == "text" and not self.config["model"].get("loss")
         loss = evaluation.get("loss", math.nan)
-        return {"perplexity": math.exp(loss)} if predicts_tokens and loss < _LARGEST_EXPONENT else {}
+        metrics = {"perplexity": math.exp(loss)} if predicts_tokens and loss < _LARGEST_EXPONENT else {}
+        latest = self.table("metrics", 0).drop_duplicates(["name", "site"], keep="last")
+        metrics |= {str(name): float(np.mean(rows["value"].to_numpy())) for name, rows in latest.groupby("name")}
+        return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
 
     def _read(self, name: str, rank: int, most: int | None) -> list[tuple[int, np.ndarray]]:
         """Follows the chain of resumes back, taking from each attempt the rows that its checkpoint covers."""
@@ -107,7 +113,7 @@ class Run:
         for attempt, limit in chain:
             if attempt in logs:
                 with open_log(logs[attempt]) as file:
-                    rows = file[name][:limit]
+                    rows = file[name][:limit] if name in file else np.empty(0, TABLES[name])
                 step = max(1, len(rows) * len(chain) // most) if most else 1
                 parts.append((attempt, rows[(len(rows) - 1) % step :: step]))
         return parts

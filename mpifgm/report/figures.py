@@ -14,6 +14,7 @@ from matplotlib.ticker import EngFormatter, PercentFormatter
 from mpifgm.records.reader import Run
 from mpifgm.records.schema import BYTE_COLUMNS, TIME_COLUMNS
 from mpifgm.report.summary import differing_keys
+from mpifgm.settings import EXTERNAL
 
 Named = tuple[str, Figure]
 
@@ -58,7 +59,8 @@ def of_one_run(run: Run) -> Iterator[Named]:
     progress, evaluations = run.table("progress", most=_POINTS), run.table("evaluations", most=_POINTS)
     ranks = np.unique(np.linspace(1, run.sites, min(run.sites, _MOST_RANKS)).round().astype(int))
     batches = {rank: table for rank in ranks if len(table := run.table("batches", int(rank), most=4 * _POINTS))}
-    for column in ("accuracy", "loss"):
+    yield from _logged(run.table("metrics", 0))
+    for column in () if run.config["model"]["name"] == EXTERNAL else ("accuracy", "loss"):
         axes = new_axes("batches, all sites", column)
         if batches and not progress.empty:
             rank, site = next(iter(batches.items()))
@@ -77,6 +79,17 @@ def of_one_run(run: Run) -> Iterator[Named]:
         yield _psi(run.table("events"))
     if batches:
         yield _timeline(batches)
+
+
+def _logged(metrics: pd.DataFrame) -> Iterator[Named]:
+    """What a user's loop logged, a figure for each name."""
+    for name, rows in list(metrics.groupby("name", sort=False))[: 2 * _MOST_LINES]:
+        axes = new_axes("batches, all sites", "value")
+        for site, own in list(rows.groupby("site"))[:_MOST_LINES]:
+            own = _thinned(own, _POINTS)
+            look = _look(len(axes.lines)) | {"marker": "." * (len(own) < 30), "linewidth": 1}
+            axes.plot(own["batches"], own["value"], label=f"site {site}", **look)
+        yield _done(f"Logged: {name}", axes)
 
 
 def _psi(events: pd.DataFrame) -> Named:

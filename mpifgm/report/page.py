@@ -45,7 +45,7 @@ def write_report(runs: Sequence[Run], out: Path) -> list[Path]:
 
 
 def _write_png(title: str, figure: Figure, out: Path) -> Path:
-    words = re.findall(r"[a-z]+", title.partition("(")[0].lower().replace("ψ", "psi").replace("'", ""))
+    words = re.findall(r"[a-z0-9]+", title.partition("(")[0].lower().replace("ψ", "psi").replace("'", ""))
     path = out.with_stem("-".join([out.stem, *words]))
     figure.savefig(path, dpi=_DPI)
     return path

@@ -24,7 +24,7 @@ def shown(field: str, value: Any) -> str:
         return f"{value:.4g}"
     if field.startswith("bytes"):
         return decimal(round(value))
-    if field.endswith("accuracy"):
+    if field.endswith(("accuracy", "_share")):
         return f"{value:.2%}"
     if field.endswith("seconds"):
         return f"{value:,.1f} s"

@@ -2,11 +2,13 @@
 
 from collections import Counter, deque
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from mpifgm.messages import Message, Send
 from mpifgm.runtime.messages import MAIL
 from mpifgm.transport.wire import Wire
+
+M = TypeVar("M", bound=Message)
 
 _BY_NAME = {cls.__name__: cls for cls in MAIL}
 assert len(_BY_NAME) == len(MAIL), "checkpoints tell held messages apart by name"
@@ -19,18 +21,18 @@ class Mail:
         self.sent: Counter[int] = Counter()
         self.received = 0
         self.conducted = False  # under a deterministic timing, rank 0 must learn of every message
-        self._unreported: list[int] = []
+        self.unreported: list[int] = []
 
     def post(self, sends: list[Send]) -> None:
         if sends:
             self._wire.send(sends)
             self.sent.update(send.to for send in sends)
             if self.conducted:
-                self._unreported += [send.to for send in sends]
+                self.unreported += [send.to for send in sends]
 
     def report(self) -> tuple[int, ...]:
         """Who was sent a message since the last call."""
-        destinations, self._unreported = tuple(self._unreported), []
+        destinations, self.unreported = tuple(self.unreported), []
         return destinations
 
     def hold(self, sender: int, message: Message) -> None:
@@ -48,6 +50,15 @@ class Mail:
         if not self._held[sender]:
             del self._held[sender]
         return message
+
+    def pluck(self, kind: type[M]) -> list[tuple[int, M]]:
+        """Takes these out of turn, for a rank that cannot act on the mail before them."""
+        found = [(sender, m) for sender, queue in self._held.items() for m in queue if isinstance(m, kind)]
+        for sender in {sender for sender, _ in found}:
+            self._held[sender] = deque(m for m in self._held[sender] if not isinstance(m, kind))
+            if not self._held[sender]:
+                del self._held[sender]
+        return found
 
     def next_sender(self) -> int | None:
         return next(iter(self._held), None)

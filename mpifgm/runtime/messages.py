@@ -1,5 +1,6 @@
 """The runtime's own messages, in the order that a run uses them."""
 
+from enum import IntEnum
 from typing import Any
 
 from mpifgm.compression.segments import State
@@ -9,39 +10,45 @@ from mpifgm.protocols import PROTOCOLS, growth
 Values = tuple[Any, ...]  # a named tuple, which arrives as a plain one
 
 
+class Restoring(IntEnum):
+    """Where a site's weights come from, if its folder holds an unfinished run."""
+
+    CHECKPOINT, SCRIPT, AFRESH = range(3)
+
+
 # Starting.
 
 
-class Arrival(Message, kind="runtime"):
+class Arrival(Message, kind="runtime", code=1):
     host: str
     cores: tuple[int, ...]
 
 
-class Place(Message, kind="runtime"):
+class Place(Message, kind="runtime", code=2):
     local_rank: int
     threads: int
     drift_at: int | None
     default_out: str
 
 
-class Offer(Message, kind="runtime"):
+class Offer(Message, kind="runtime", code=3):
     summary: dict[str, Any]
 
 
-class Agreement(Message, kind="runtime"):
+class Agreement(Message, kind="runtime", code=4):
     schema: str
 
 
-class Ready(Message, kind="runtime"):
+class Ready(Message, kind="runtime", code=5):
     layout: tuple[Values, ...]
     fingerprint: bytes
     checkpoints: tuple[int, ...]
-    holds_out: bool
     config: str | None  # from site 1 of a user's loop, where rank 0 has none of its own
     out: str | None
+    restoring: int  # a `Restoring`
 
 
-class Start(Message, kind="runtime"):
+class Start(Message, kind="runtime", code=6):
     attempt: int
     token: str
     format: int
@@ -51,40 +58,40 @@ class Start(Message, kind="runtime"):
     batches: int
 
 
-class Digest(Message, kind="runtime"):
+class Digest(Message, kind="runtime", code=7):
     value: bytes
     shares_folder: bool
 
 
-class Donate(Message, kind="runtime"):
+class Donate(Message, kind="runtime", code=8):
     pass
 
 
-class Weights(Message, kind="model"):
+class Weights(Message, kind="model", code=9):
     state: State
 
 
-class Go(Message, kind="runtime"):
+class Go(Message, kind="runtime", code=10):
     pass
 
 
 # Training.
 
 
-class Turn(Message, kind="runtime"):
+class Turn(Message, kind="runtime", code=11):
     """Deterministic timings: take the next message from each of `senders`, or train one batch."""
 
     senders: tuple[int, ...]
     train: bool
 
 
-class Report(Message, kind="runtime"):
+class Report(Message, kind="runtime", code=12):
     sent_to: tuple[int, ...]
     trained: bool
     ready: bool
 
 
-class Progress(Message, kind="runtime"):
+class Progress(Message, kind="runtime", code=13):
     """The scores and the bytes sent to other sites are those since the last of these."""
 
     batches: int
@@ -93,30 +100,42 @@ class Progress(Message, kind="runtime"):
     shared: Values
     peer_bytes: int
     peer_control_bytes: int
+    metrics: dict[str, float]  # the latest value of each name that was logged meanwhile
 
 
-class Heartbeat(Message, kind="runtime"):
+class Heartbeat(Message, kind="runtime", code=14):
     pass
 
 
-class Fetch(Message, kind="runtime"):
-    pass
+class Fetch(Message, kind="runtime", code=15):
+    segments: tuple[int, ...] | None  # None for all
 
 
-class Snapshot(Message, kind="runtime"):
+class Snapshot(Message, kind="runtime", code=16):
     state: State
 
 
-class Resting(Message, kind="control"):
+class Resting(Message, kind="control", code=17):
     resting: bool
     done: bool
 
 
-class Stop(Message, kind="control"):
+class Stop(Message, kind="control", code=18):
     pass
 
 
-class Request(Message, kind="runtime"):
+class Share(Message, kind="control", code=19):
+    """A site's part in a mean, for which it waits."""
+
+    values: tuple[float, ...]
+    weight: float
+
+
+class Mean(Message, kind="control", code=20):
+    values: tuple[float, ...]
+
+
+class Request(Message, kind="runtime", code=21):
     """A site asks for the run to end: for good, or after a checkpoint."""
 
     reason: str
@@ -126,62 +145,88 @@ class Request(Message, kind="runtime"):
 # Checkpoints.
 
 
-class Pause(Message, kind="runtime"):
-    pass
+class Pause(Message, kind="runtime", code=22):
+    urgent: bool  # a site that is away answers when it is back, instead of declining
 
 
-class Paused(Message, kind="runtime"):
-    sent: dict[int, int]
+class Paused(Message, kind="runtime", code=23):
+    sent: dict[int, int] | None  # None if the site cannot pause now
 
 
-class Save(Message, kind="runtime"):
+class Save(Message, kind="runtime", code=25):
     number: int
     expected: int  # messages that were sent to this site, which must all have arrived
 
 
-class Saved(Message, kind="runtime"):
+class Saved(Message, kind="runtime", code=26):
     number: int
     rows: dict[str, int]
 
 
-class Continue(Message, kind="runtime"):
+class Continue(Message, kind="runtime", code=27):
+    pass
+
+
+class Prune(Message, kind="runtime", code=42):
     keep: tuple[int, ...]
 
 
 # Ending.
 
 
-class Finish(Message, kind="runtime"):
-    status: str
-    reason: str
-    save_model: bool
-
-
-class Farewell(Message, kind="runtime"):
-    digest: bytes
-    held_out: Values
-    model: bytes | None
-
-
-class Trouble(Message, kind="runtime"):
-    exit_status: int
-    text: str
-
-
-class Halt(Message, kind="runtime"):
-    exit_status: int
-    text: str
-
-
-class Gone(Message, kind="runtime"):
+class Compare(Message, kind="runtime", code=28):
     pass
 
 
-# These are acted on as they arrive. All others are mail, whose delivery the timing decides.
-IMMEDIATE = (
-    *(Arrival, Place, Offer, Agreement, Ready, Start, Digest, Donate, Weights, Go),
-    *(Turn, Report, Progress, Heartbeat, Fetch, Snapshot, Request),
-    *(Pause, Paused, Save, Saved, Continue, Finish, Farewell, Trouble, Halt, Gone),
-)
-MAIL = tuple(dict.fromkeys((Resting, Stop, *growth.MESSAGES, *(cls for p in PROTOCOLS.values() for cls in p.messages))))
+class Marks(Message, kind="runtime", code=29):
+    """Digests of the segments that the rounds have not kept equal, and how the site spent its time."""
+
+    digests: dict[int, bytes]
+    seconds: tuple[float, float, float]
+
+
+class Adopt(Message, kind="runtime", code=40):
+    """The shared model becomes the site's own, for good."""
+
+
+class Adopted(Message, kind="runtime", code=41):
+    digest: bytes
+    strangers: dict[str, bytes]  # digests of tensors that the model gained and no optimiser was given
+
+
+class SaveModel(Message, kind="runtime", code=30):
+    pass
+
+
+class ModelSaved(Message, kind="runtime", code=31):
+    file: bytes | None  # unless the site could write it into rank 0's folder
+
+
+class Finish(Message, kind="runtime", code=32):
+    status: str
+    reason: str
+
+
+class Farewell(Message, kind="runtime", code=33):
+    held_out: Values
+
+
+class Trouble(Message, kind="runtime", code=34):
+    exit_status: int
+    text: str
+
+
+class Halt(Message, kind="runtime", code=35):
+    exit_status: int
+    text: str
+
+
+class Gone(Message, kind="runtime", code=36):
+    pass
+
+
+# Mail is delivered when the timing says so. All other messages are acted on as they arrive.
+_OF_PROTOCOLS = [cls for protocol in PROTOCOLS.values() for cls in protocol.messages]
+MAIL = tuple(dict.fromkeys([Resting, Stop, Share, Mean, *growth.MESSAGES, *_OF_PROTOCOLS]))
+IMMEDIATE = tuple(cls for cls in Message.__subclasses__() if cls.__module__ == __name__ and cls not in MAIL)
 ALL = IMMEDIATE + MAIL

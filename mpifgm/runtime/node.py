@@ -22,7 +22,8 @@ from mpifgm.records.writer import Log
 from mpifgm.runtime import messages
 from mpifgm.runtime.mail import Mail
 from mpifgm.settings import flatten
-from mpifgm.transport.wire import Transport, Wire
+from mpifgm.transport.base import Transport
+from mpifgm.transport.wire import Wire
 from mpifgm.version import VERSION
 
 T = TypeVar("T")
@@ -54,7 +55,7 @@ class Node:
         self.log: Log | None = None
         self.about: dict[str, Any] = {}
         self.born = self.active_at = time.monotonic()  # `born` moves back by the length of earlier attempts
-        self.heard: dict[int, float] = {}
+        self._heard: dict[int, tuple[int, float]] = {}  # pieces from each rank, and when that number last rose
         self.times = {"compute": 0.0, "transfer": 0.0}
         self.quiet = False  # no more heartbeats: the byte counts are about to be final
         self._beat_at = self.born
@@ -62,7 +63,7 @@ class Node:
     def configure(self, config: RunConfig) -> None:
         self.config = config
         self.mail.conducted = config.timing != "free"
-        self.heard = dict.fromkeys(self.heard, time.monotonic())
+        self._heard = {}
 
     @property
     def seconds(self) -> float:
@@ -76,18 +77,24 @@ class Node:
         self.wire.send([Send(to, message)])
 
     def take_in(self) -> None:
-        now = self.active_at = time.monotonic()
+        self.active_at = time.monotonic()
         for sender, message in self.wire.receive():
-            self.heard[sender] = now
             if type(message) in _IMMEDIATE:
                 self.react(sender, message)
             else:
                 self.mail.hold(sender, message)
 
+    def silence(self, rank: int) -> float:
+        """Seconds since any part of a frame came from `rank`, as closely as this is asked."""
+        pieces, now = self.wire.transport.pieces_from[rank], time.monotonic()
+        if self._heard.get(rank, (None,))[0] != pieces:
+            self._heard[rank] = pieces, now
+        return now - self._heard[rank][1]
+
     def react(self, sender: int, message: Message) -> None:
         raise NotImplementedError
 
-    def tend(self) -> None:
+    def keep_alive(self) -> None:
         """Called a few times a second from another thread, under MPI."""
         with self.wire.lock:
             if not self.quiet and time.monotonic() - self._beat_at > self.heartbeat_seconds:
@@ -142,9 +149,20 @@ def needs_traceback(error: BaseException) -> bool:
 
 def fingerprint(config: RunConfig) -> bytes:
     """Equal for ranks that mean the same run, wherever each host keeps its files."""
-    local = (*PATH_KEYS, "device", "threads", "format")  # a resumed run takes its format from rank 0
-    shared = [(key, value) for key, value in sorted(flatten(config.table())) if key not in local]
+    local = (*PATH_KEYS, "device", "threads", "format")  # rank 0 says the format of a resumed run
+    shared = [
+        (key, _portable(key, value) if key in PATH_KEYS else value)
+        for key, value in sorted(flatten(config.table()))
+        if key not in local or key.startswith("protocol.")
+    ]
     return hashlib.sha256(json.dumps(shared).encode()).digest()[:8]
+
+
+def _portable(key: str, reference: str) -> str:
+    """A graph's file by what it holds; any other by its name, without the folder."""
+    if key == "protocol.graph" and Path(reference).is_file():
+        return " ".join(Path(reference).read_text("utf-8-sig").split())
+    return Path(reference).name
 
 
 @functools.cache

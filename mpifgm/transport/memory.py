@@ -1,6 +1,6 @@
 """Ranks in one process. Real frames pass between them, so sizes and copies are as under MPI."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 
 Post = Callable[[int, int, bytearray], None]
@@ -10,6 +10,7 @@ class MemoryTransport:
     def __init__(self, rank: int, size: int, post: Post) -> None:
         self.rank, self.size, self._post = rank, size, post
         self.lost: set[int] = set()
+        self.pieces_from: Counter[int] = Counter()
         self.inbox: deque[tuple[int, bytearray]] = deque()
 
     def send(self, to: int, frame: bytearray) -> None:
@@ -19,6 +20,7 @@ class MemoryTransport:
         if not self.inbox:
             return None
         sender, frame = self.inbox.popleft()
+        self.pieces_from[sender] += 1
         return sender, bytearray(frame)
 
 

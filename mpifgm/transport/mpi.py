@@ -10,11 +10,13 @@ from mpi4py import MPI
 
 from mpifgm.errors import RunError
 
-CHUNK = 1 << 26  # MPI counts are 32-bit
+CHUNK = 1 << 18  # MPI shows no progress within a message, and this takes a second at 2 Mbit/s
 _LAST, _MORE = 0, 1
 _SHORTEST_NAP, _BUSY_NAP, _LONGEST_NAP = 50e-6, 5e-4, 1e-2
 _NAP_SHARE = 0.2  # of the time since the last frame: a quick exchange stays quick, and a long wait is cheap
 _LOSSES = {getattr(MPI, name, -1) for name in ("ERR_PROC_FAILED", "ERR_PROC_FAILED_PENDING")}
+# Transfers with a lost peer may never end, and MPI may still use their buffers, which these requests keep alive.
+_ABANDONED: list[MPI.Request] = []
 
 
 def world() -> MPI.Intracomm:
@@ -40,14 +42,14 @@ class MpiTransport:
             time.sleep(_LONGEST_NAP)
         self.rank, self.size = self._comm.Get_rank(), self._comm.Get_size()
         self.lost: set[int] = set()
-        self.frames_from: Counter[int] = Counter()
+        self.pieces_from: Counter[int] = Counter()
         self._chunk = chunk
         self._start_send = self._comm.Issend if synchronous else self._comm.Isend
         self._lock = threading.RLock()
         self._status = MPI.Status()
         self._sending: deque[tuple[int, MPI.Request]] = deque()
         self._receiving: dict[int, deque[tuple[MPI.Request, bytearray, int]]] = {}
-        self._partial: dict[int, list[bytearray]] = defaultdict(list)
+        self._partial: dict[int, bytearray] = defaultdict(bytearray)
         self._arrived: deque[tuple[int, bytearray]] = deque()
         self.tolerant = survives_losses()
         self._acknowledged = 0
@@ -81,12 +83,12 @@ class MpiTransport:
             for sender, queue in list(self._receiving.items()):
                 while queue and self._done(sender, queue[0][0]):
                     _, buffer, tag = queue.popleft()
-                    self._partial[sender].append(buffer)
-                    if tag == _LAST and sender not in self.lost:
-                        parts = self._partial.pop(sender)
-                        self.frames_from[sender] += 1
+                    if sender not in self.lost:
+                        self._partial[sender] += buffer
+                        self.pieces_from[sender] += 1
                         self._stirred_at = time.monotonic()
-                        self._arrived.append((sender, buffer if len(parts) == 1 else bytearray().join(parts)))
+                        if tag == _LAST:
+                            self._arrived.append((sender, self._partial.pop(sender)))
                 if not queue:
                     del self._receiving[sender]
             while self._sending and self._done(*self._sending[0]):
@@ -134,11 +136,14 @@ class MpiTransport:
 
     def _done(self, peer: int, request: MPI.Request) -> bool:
         try:
-            return request.Test() or peer in self.lost
+            if request.Test():
+                return True
         except MPI.Exception as error:
             self._note_loss(error)
             self.lost.add(peer)
-            return True
+        if peer in self.lost:
+            _ABANDONED.append(request)
+        return peer in self.lost
 
     def _note_loss(self, error: MPI.Exception) -> None:
         if not self.tolerant or error.Get_error_class() not in _LOSSES:

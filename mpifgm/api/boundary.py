@@ -1,0 +1,208 @@
+"""The one point between two batches at which mpifgm reads or changes a user's model, optimiser and state.
+
+Everything here runs on the user's thread, except `while_away`. That never touches a live tensor.
+"""
+
+import contextlib
+import statistics
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from enum import Enum, auto
+from typing import TYPE_CHECKING
+
+from torch.optim import Optimizer
+
+from mpifgm.api import place
+from mpifgm.api.loop import Number
+from mpifgm.api.metrics import Metrics
+from mpifgm.api.optimizers import refuse_second_copies
+from mpifgm.api.saved import RandomState
+from mpifgm.api.watch import Watch
+from mpifgm.errors import FINISHED, INTERRUPTED, Refusal, RunError
+from mpifgm.learning.replica import TensorReplica
+from mpifgm.messages import COORDINATOR, Send
+from mpifgm.runtime import messages as m
+from mpifgm.runtime.growth.additions import SiteAdditions
+from mpifgm.runtime.node import Ended, Steps
+from mpifgm.runtime.phases import SitePhase
+from mpifgm.runtime.site.turns import Turns
+
+if TYPE_CHECKING:
+    from mpifgm.runtime.drivers.rank import Rank
+
+# A loop is away once it has been gone for this many of its usual batches, and for at least these seconds.
+_AWAY_BATCHES, _AWAY_SECONDS = 4, 0.5
+_LISTENING_SECONDS = 0.1
+_MOST_PASSED_OVER = 2  # absences in a row; then the others wait, or its training might never be shared
+_OPTIMISER_CHECKS = (1, 8, 32)  # the steps after which its state is looked at
+
+
+class Doing(Enum):
+    BETWEEN_BATCHES = auto()
+    IN_A_BATCH = auto()  # and silent, so that a site that is stuck there is noticed
+    ASIDE_FROM_A_BATCH = auto()  # such as validating in the middle of an accumulation
+
+
+class Boundary:
+    def __init__(
+        self, rank: "Rank", turns: Turns, replica: TensorReplica, optimizers: Sequence[Optimizer], random: RandomState
+    ) -> None:
+        self._rank, self._turns, self._node, self._replica = rank, turns, turns.node, replica
+        self._optimizers, self._random = optimizers, random
+        self._additions = turns.trainee.growth = SiteAdditions(replica)
+        sync = turns.machine.setting.sync
+        self._watch, self._metrics = Watch(replica.tensors, sync.sparse or sync.low_rank > 0), Metrics(turns.reporter)
+        self.steps = self._first_step = turns.node.batches
+        self._lock = threading.RLock()
+        self._doing, self._showing, self._stopping = Doing.BETWEEN_BATCHES, False, False
+        self._crossed_at = time.monotonic()
+        self._gaps = deque([_AWAY_SECONDS], 9)
+        rank.while_away = self.while_away
+
+    @property
+    def interrupted(self) -> bool:
+        return self._node.phase.now is SitePhase.ENDED
+
+    def begin_batch(self) -> bool:
+        if self._showing:
+            return True
+        if self._doing is not Doing.BETWEEN_BATCHES:
+            self._doing = Doing.IN_A_BATCH
+            self._watch.within_a_batch()
+            return True
+        if self._stopping:
+            return False
+        with self._lock:
+            self._watch.between_batches()
+            if not self._cross():
+                return False
+            self._random.apply()
+            self._doing = Doing.IN_A_BATCH
+        return True
+
+    def end_batch(self, steps: int = 1) -> None:
+        """It only takes note: the loop may have more to do for this batch, such as a scheduler's step."""
+        if self._showing:
+            raise RunError("it trained inside site.shared(), where the step would be lost. Step outside that block.")
+        with self._lock:
+            self.steps += steps
+            self._turns.uncounted += steps
+            self._doing = Doing.BETWEEN_BATCHES
+            self._watch.remember()
+        if self.steps - self._first_step in _OPTIMISER_CHECKS:
+            refuse_second_copies(self._optimizers)
+
+    def busy_elsewhere(self) -> None:
+        if self._doing is Doing.IN_A_BATCH:
+            self._doing = Doing.ASIDE_FROM_A_BATCH
+
+    @contextlib.contextmanager
+    def shared(self, keep_loaded: bool = False) -> Iterator[None]:
+        """With `keep_loaded`, weights that the script loads meanwhile stay."""
+        if self._showing:
+            yield
+            return
+        with self._lock:
+            self.busy_elsewhere()
+            own, self._showing = self._replica.show_anchor(), True
+            shown = Watch(self._replica.tensors, lossy=False) if keep_loaded else None
+        try:
+            yield
+        finally:
+            with self._lock:
+                if not (shown and shown.was_replaced()):
+                    self._replica.put_back(own)
+                self._showing = False
+
+    def log(self, values: Mapping[str, Number]) -> None:
+        self._metrics.add(values, self.steps)
+
+    def mean(self, values: Sequence[float], weight: float) -> Sequence[float]:
+        with self._lock:
+            if self._node.done:
+                return values
+            self.busy_elsewhere()
+            asked_at = time.monotonic()
+            self._rank.drive(self._until_mean(m.Share(tuple(values), weight)))
+            self._node.times["compute"] -= time.monotonic() - asked_at
+            return self._turns.mean or ()
+
+    def stop(self) -> None:
+        self._stopping, self._doing = True, Doing.BETWEEN_BATCHES
+        self._node.request_end("site.stop()")
+
+    def close(self, error: BaseException | None) -> None:
+        rank = self._rank
+        with self._lock:
+            rank.while_away = lambda: None
+            if isinstance(error, Ended | RunError | Refusal):
+                place.end(rank, error)
+            if error:
+                rank.leave(rank.fail(error, show=False))  # Python shows the user's own exception
+                return
+            with place.failing(rank):
+                if not self.interrupted:
+                    self._watch.at_the_end(self.steps - self._first_step)
+                    if self._watch.was_replaced():
+                        self._turns.trainee.last_word = self._replica.set_weights_aside()
+                    self._metrics.write(everything=True)
+                    self._cross()
+                finish = rank.drive(self._turns.until_end())
+            if rank.leave(FINISHED if finish.status == "finished" else INTERRUPTED):
+                sys.exit(INTERRUPTED)
+
+    def while_away(self) -> None:
+        if time.monotonic() - self._crossed_at < _LISTENING_SECONDS or not self._lock.acquire(blocking=False):
+            return None
+        try:
+            if self._node.done:
+                return self._node.listen() if self._node.phase.now is SitePhase.DONE else None
+            self._watch.from_afar()
+            if self._doing is not Doing.IN_A_BATCH or self._node.phase.now is SitePhase.AWAY:
+                self._answer(may_leave=self._replica.passed_over < _MOST_PASSED_OVER)
+        finally:
+            self._lock.release()
+
+    def _cross(self) -> bool:
+        """Counts the last batch, acts on the mail, and waits for this site's turn."""
+        gap = time.monotonic() - self._crossed_at
+        self._gaps.append(gap)
+        self._node.times["compute"] += gap
+        self._metrics.write()
+        going_on = self._rank.drive(self._turns.until_turn())
+        while going_on and (request := self._additions.request()):
+            self._turns.ask(request)
+            going_on = self._rank.drive(self._turns.until_turn())
+        self._watch.after_our_work()
+        self._crossed_at = time.monotonic()
+        return going_on
+
+    def _answer(self, may_leave: bool) -> None:
+        """Under a deterministic timing, the clock decides nothing."""
+        self._node.listen()
+        if not self._node.mail.conducted:
+            usual = max(_AWAY_SECONDS, _AWAY_BATCHES * statistics.median(self._gaps))
+            if may_leave and time.monotonic() - self._crossed_at > usual:
+                self._turns.leave()
+            if self._node.phase.now is SitePhase.AWAY:
+                self._turns.serve()
+
+    def _until_mean(self, share: m.Share) -> Steps[None]:
+        turns, mail = self._turns, self._node.mail
+        turns.mean = None
+        mail.post([Send(COORDINATOR, share)])
+        if mail.conducted:
+            turns.leave()
+        while True:
+            if mail.conducted:
+                turns.serve()
+            else:
+                self._answer(may_leave=True)
+                for _, answer in mail.pluck(m.Mean):
+                    turns.mean = answer.values
+            if turns.mean is not None:
+                return
+            yield False

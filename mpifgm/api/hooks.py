@@ -1,0 +1,93 @@
+"""Telling, from hooks on the model and the optimisers, where a user's batches begin and end."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.amp import GradScaler
+from torch.optim import Optimizer
+
+from mpifgm.api.loop import Loop
+from mpifgm.api.optimizers import stepping
+
+_MOST_REPEATS = 16  # steps of one optimiser, after which the others are taken to be out of use
+
+
+class Leave(BaseException):
+    """Unwinds the user's loop as far as the `with` block."""
+
+
+class Hooks(contextlib.ExitStack):
+    """With several optimisers, a batch ends when each that is in use has stepped."""
+
+    def __init__(self, loop: Loop, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        super().__init__()
+        self._loop, self._optimizers = loop, optimizers
+        self._in_use, self._stepped = set(optimizers), Counter[Optimizer]()
+        self._steps_seen = 0
+        self._sees_forward = False
+        for module in _entries(model):
+            self.enter_context(module.register_forward_pre_hook(self._before_forward, prepend=True))
+        for optimizer in optimizers:
+            self.enter_context(optimizer.register_step_pre_hook(lambda *_: self.begin_batch()))
+            self.enter_context(optimizer.register_step_post_hook(lambda stepped, *_: self._after_step(stepped)))
+        if optimizers:
+            self._count_skipped_steps()
+
+    def begin_batch(self) -> None:
+        if not self._loop.begin_batch():
+            raise Leave
+
+    def step_by_hand(self) -> None:
+        if not self._optimizers:
+            self.begin_batch()
+            self._loop.end_batch()
+            self.begin_unannounced_batch()
+
+    def begin_unannounced_batch(self) -> None:
+        """Where nothing will show the next batch's start, it begins now."""
+        if not (self._optimizers or self._sees_forward):
+            self.begin_batch()
+
+    def _before_forward(self, module: nn.Module, inputs: Any) -> None:
+        if torch.compiler.is_compiling():  # the optimiser's step marks the batch instead, and the graph stays whole
+            return
+        if torch.is_grad_enabled() and (module.training or not self._optimizers):
+            self._sees_forward = True
+            self.begin_batch()
+        else:
+            self._loop.busy_elsewhere()
+
+    def _after_step(self, optimizer: Optimizer) -> None:
+        self._steps_seen += 1
+        self._stepped[optimizer] += 1
+        if self._in_use <= self._stepped.keys() or self._stepped[optimizer] >= _MOST_REPEATS:
+            stepped, self._stepped = self._stepped, Counter()
+            self._in_use = set(stepped)
+            self._loop.end_batch(max(stepped.values()))
+
+    def _count_skipped_steps(self) -> None:
+        """A GradScaler leaves the optimiser out when gradients overflow, and offers no hook. The batch still counts."""
+        step = GradScaler.step
+
+        @functools.wraps(step)
+        def counting(scaler: GradScaler, optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+            before, result = self._steps_seen, step(scaler, optimizer, *args, **kwargs)
+            if self._steps_seen == before and (inner := stepping(optimizer)[0]) in self._optimizers:
+                self._after_step(inner)
+            return result
+
+        GradScaler.step = counting  # type: ignore[assignment, method-assign]
+        self.callback(setattr, GradScaler, "step", step)
+
+
+def _entries(model: nn.Module) -> list[nn.Module]:
+    """The modules that a loop calls. TorchScript takes no hooks."""
+    if isinstance(model, torch.jit.ScriptModule):
+        return []
+    is_container = type(model).forward is nn.Module.forward and "forward" not in vars(model)
+    return [entry for child in model.children() for entry in _entries(child)] if is_container else [model]

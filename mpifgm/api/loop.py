@@ -1,0 +1,69 @@
+"""What a user's loop needs of a run, and the run of a script that trains alone."""
+
+import contextlib
+import math
+import time
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+import torch
+
+from mpifgm.config import StopConfig
+
+Number = float | torch.Tensor
+
+
+class Loop(Protocol):
+    steps: int
+
+    @property
+    def interrupted(self) -> bool: ...
+
+    def begin_batch(self) -> bool:
+        """False once the loop is to end. Within a batch it does nothing."""
+
+    def end_batch(self, steps: int = 1) -> None: ...
+    def busy_elsewhere(self) -> None: ...
+    def shared(self, keep_loaded: bool = False) -> contextlib.AbstractContextManager[None]: ...
+    def log(self, values: Mapping[str, Number]) -> None: ...
+    def mean(self, values: Sequence[float], weight: float) -> Sequence[float]: ...
+    def stop(self) -> None: ...
+
+    def close(self, error: BaseException | None) -> None:
+        """Ends the process, if the run did not finish and `error` is not the script's own."""
+
+
+class Alone:
+    """It obeys the `stop` keys, and writes nothing."""
+
+    interrupted = False
+
+    def __init__(self, limits: StopConfig) -> None:
+        self.steps, self._last_step = 0, limits.batches or math.inf
+        self._deadline = time.monotonic() + (limits.seconds or math.inf)
+
+    def begin_batch(self) -> bool:
+        return self.steps < self._last_step
+
+    def end_batch(self, steps: int = 1) -> None:
+        self.steps += steps
+        if time.monotonic() >= self._deadline:
+            self.stop()
+
+    def busy_elsewhere(self) -> None:
+        """Nobody waits for it."""
+
+    def shared(self, keep_loaded: bool = False) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def log(self, values: Mapping[str, Number]) -> None:
+        """There is no log."""
+
+    def mean(self, values: Sequence[float], weight: float) -> Sequence[float]:
+        return values
+
+    def stop(self) -> None:
+        self._last_step = 0
+
+    def close(self, error: BaseException | None) -> None:
+        """There is nothing to end."""

@@ -1,0 +1,47 @@
+"""The values that a loop logs, held until they have left the device and the loop is between batches."""
+
+from collections import deque
+from collections.abc import Mapping
+
+import torch
+
+from mpifgm.api.loop import Number
+from mpifgm.errors import Refusal
+from mpifgm.learning.devices import OnTheirWay
+from mpifgm.records.schema import LONGEST_METRIC_NAME
+from mpifgm.runtime.site.reporting import Reporter
+
+
+def check(values: Mapping[str, Number]) -> None:
+    for name, value in values.items():
+        if not isinstance(name, str) or not 0 < len(name.encode()) <= LONGEST_METRIC_NAME:
+            raise Refusal(f"site.log: {name!r} is no name for a metric. Use text of 1 to {LONGEST_METRIC_NAME} bytes.")
+        if not (value.numel() == 1 if isinstance(value, torch.Tensor) else _is_one_number(value)):
+            raise Refusal(f"site.log: {name!r} is not one number. Log a number, or a tensor with one value.")
+
+
+def _is_one_number(value: object) -> bool:
+    return hasattr(value, "__float__") and not getattr(value, "ndim", 0)
+
+
+class Metrics:
+    def __init__(self, reporter: Reporter) -> None:
+        self._reporter = reporter
+        self._held: deque[tuple[int, list[str], OnTheirWay]] = deque()
+
+    def add(self, values: Mapping[str, Number], batch: int) -> None:
+        copies = [
+            value.detach().to(torch.float32, copy=True) if isinstance(value, torch.Tensor) else _scalar(value)
+            for value in values.values()
+        ]
+        self._held.append((batch, list(values), OnTheirWay(copies)))
+
+    def write(self, everything: bool = False) -> None:
+        while self._held and (everything or self._held[0][2].have_arrived()):
+            batch, names, values = self._held.popleft()
+            for name, array in zip(names, values.arrays(), strict=True):
+                self._reporter.metric(name, array.item(), batch)
+
+
+def _scalar(value: float) -> torch.Tensor:
+    return torch.tensor(float(value), dtype=torch.float64, device="cpu")

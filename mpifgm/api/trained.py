@@ -1,0 +1,127 @@
+"""A finished run's model, with the run's own preprocessing and class names."""
+
+import csv
+import os
+from pathlib import Path
+from typing import Any, TextIO
+
+import numpy as np
+import pandas as pd
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file
+from torch import nn
+
+from mpifgm import config as configs
+from mpifgm.data.base import Arrays, Examples, Schema
+from mpifgm.data.config import FILES
+from mpifgm.data.hdf5 import Hdf5File
+from mpifgm.data.images import ImageFolder, find_images
+from mpifgm.data.table.reader import Table
+from mpifgm.data.transforms import with_hog
+from mpifgm.errors import Refusal
+from mpifgm.learning.scoring import fit_input
+from mpifgm.learning.storage import MODEL_FILE
+from mpifgm.learning.tensors import plain_name
+from mpifgm.runtime.coordinator.history import CONFIG_FILE
+from mpifgm.runtime.initial import initial_module
+from mpifgm.spreadsheet import inert
+
+_BATCH = 256
+
+
+class Trained:
+    """`model` is the torch module, in evaluation mode; `classes` names its outputs, or is empty for regression."""
+
+    def __init__(self, model: nn.Module, schema: Schema, config: configs.RunConfig) -> None:
+        self.model, self.classes = model, schema.classes
+        self._schema, self._config = schema, config
+
+    @torch.no_grad()
+    def predict(self, data: Any) -> pd.DataFrame:
+        """One row an example. `data` is a path like the run's own data, or an array of raw inputs."""
+        examples, schema = self._examples(data), self._schema
+        if not len(examples):
+            raise Refusal("There are no examples to predict. Check the path.")
+        hog = self._config.data.drift in ("virtual", "hybrid")
+        batches = (
+            examples.take(rows)[0] for rows in np.array_split(np.arange(len(examples)), -(-len(examples) // _BATCH))
+        )
+        outputs = torch.cat(
+            [self.model(fit_input(self.model, with_hog(x) if hog else x)).float().cpu() for x in batches]
+        )
+        if not self.classes:
+            values = outputs.reshape(len(outputs), -1).double().numpy() * schema.target_scale + schema.target_mean
+            names = [f"prediction_{i + 1}" for i in range(values.shape[1])] if values.shape[1] > 1 else ["prediction"]
+            frame = pd.DataFrame(values, columns=names)
+        else:
+            frame = pd.DataFrame({"prediction": [self.classes[index] for index in outputs.argmax(1).tolist()]})
+            if self._config.model.is_network:
+                frame["probability"] = outputs.softmax(1).amax(1).double().numpy().round(6)
+        if self._config.data.name == "images" and isinstance(data, str | os.PathLike):
+            frame["file"] = [str(file) for file in find_images(Path(data))]
+        return frame
+
+    def _examples(self, data: Any) -> Examples:
+        name, shape = self._config.data.name, self._schema.shape
+        if name == "text":
+            raise Refusal("A language model has no table of predictions. Call mpifgm.load(DIR).model on token ids.")
+        if isinstance(data, str | os.PathLike):
+            path = Path(data)
+            if not path.exists():
+                raise Refusal(f"{path} does not exist. Check the path.")
+            if name in FILES:
+                reader: Any = {"table": Table, "images": ImageFolder}.get(name, Hdf5File)
+                return reader.inputs(path, self._config.data, self._schema)
+            try:
+                data = np.load(path)
+            except (OSError, ValueError, EOFError) as error:
+                raise Refusal(
+                    f'A model of data.name = "{name}" takes its inputs as a .npy file, '
+                    f"with examples of shape {tuple(shape)}; {path} is not one."
+                ) from error
+        x = np.asarray(data)
+        if x.dtype.kind not in "biuf" or x.ndim < 2 or x[:1].size != np.prod(shape):
+            raise Refusal(
+                f"The model takes numbers of shape (examples, {str(shape)[1:-1]}), not {x.dtype} of {x.shape}."
+            )
+        if self._schema.integer_inputs:
+            x = x.astype(np.int64)
+        elif name == "mnist":
+            x = (x / 255).astype(np.float32)
+        elif x.dtype != np.uint8 or name == "digits":
+            x = ((x.reshape(len(x), -1) - self._schema.input_mean) / self._schema.input_scale).astype(np.float32)
+        return Arrays(x.reshape(len(x), *shape), np.zeros(len(x)))
+
+
+def load(folder: str | os.PathLike[str]) -> Trained:
+    """The model of a finished run. If its config names a function of yours, that code is run."""
+    file = Path(folder, MODEL_FILE)
+    try:
+        with safe_open(file, "pt") as opened:
+            described = opened.metadata().get("schema")
+    except (OSError, SafetensorError) as error:
+        raise Refusal(f"{folder} has no readable {MODEL_FILE}. Name the --out folder of a finished run.") from error
+    if not described:
+        raise Refusal(f"{file} comes from your own loop. Load it into your model with safetensors.torch.load_file.")
+    config, schema = configs.load(str(Path(folder, CONFIG_FILE))), Schema.model_validate_json(described)
+    with torch.random.fork_rng(devices=[]):
+        model = initial_module(config, schema)
+    try:
+        # What the file leaves out is as the model was built: frozen parameters, if so asked, and sparse buffers.
+        built = model.state_dict()
+        kept = {
+            name: value
+            for name, value in built.items()
+            if config.save == "trained" or getattr(value, "is_sparse", False)
+        }
+        names = {plain_name(name): name for name in built}
+        model.load_state_dict(kept | {names.get(name, name): value for name, value in load_file(file).items()})
+    except RuntimeError as error:
+        raise Refusal(f"{config.model.name} no longer builds the model in {file}: {error}") from error
+    return Trained(model.eval(), schema, config)
+
+
+def write_csv(frame: pd.DataFrame, stream: TextIO) -> None:
+    rows = ([inert(value) for value in row] for row in frame.itertuples(index=False))
+    csv.writer(stream, lineterminator="\n").writerows([list(frame.columns), *rows])

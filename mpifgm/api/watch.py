@@ -1,0 +1,99 @@
+"""A safety net: noticing weights that change when no batch is counted, or between two batches."""
+
+import time
+
+import torch
+
+from mpifgm.learning.tensors import Tensors
+from mpifgm.runtime.node import say
+
+_SAMPLE = 256
+_PATIENCE_SECONDS = 2.0
+_FIRST_BATCHES = 4  # in which a loop shows whether it edits its weights after every step, as by clipping them
+
+_UNCOUNTED = (
+    "the weights change, but no batch is counted, so the sites do not synchronise. Give join every optimiser that "
+    "steps, or give it none and call site.step() after each batch"
+)
+_REPLACED = (
+    "the script changed the weights between two batches. That counts as training, of which a compressed round passes "
+    "on only a part; load weights before join, or as the block's last act"
+)
+
+
+class Watch:
+    """It keeps a sample of one parameter. Only `from_afar` may be called from another thread."""
+
+    def __init__(self, tensors: Tensors, lossy: bool) -> None:
+        self._tensors, self._lossy = tensors, lossy
+        self._said: set[str] = set()
+        self._crossings = self._edits = 0
+        self._weights = self._choose()
+        self.remember()
+
+    def remember(self) -> None:
+        if not self._weights.requires_grad:
+            self._weights = self._choose()
+        self._sample, self._version = self._values().clone(), self._weights._version
+        self._looked_at, self._moves = time.monotonic(), 0
+        self._versions_seen: set[int] = set()
+
+    def after_our_work(self) -> None:
+        if self._weights._version != self._version:
+            self.remember()
+        self._looked_at = time.monotonic()
+
+    def was_replaced(self) -> bool:
+        """Since the last step, and not by habit. It waits for the device."""
+        return self._edits < 2 and self._differs()
+
+    def between_batches(self) -> None:
+        self._crossings += 1
+        if self._crossings <= _FIRST_BATCHES:
+            edited = self._differs()
+            self._edits += edited
+            if edited and self._crossings == 1 and self._lossy:
+                self._say(_REPLACED)
+        elif self._lossy and self._weights._version != self._version and self.was_replaced():
+            self._say(_REPLACED)
+
+    def within_a_batch(self) -> None:
+        """One move is no fault: SAM makes one in every batch."""
+        if time.monotonic() - self._looked_at > _PATIENCE_SECONDS and _UNCOUNTED not in self._said:
+            self._looked_at = time.monotonic()
+            self._moves += self._differs()
+            self._sample = self._values().clone()
+            if self._moves > 1:
+                self._say(_UNCOUNTED)
+
+    def from_afar(self) -> None:
+        """Reads only torch's count of the writes to the parameter."""
+        if time.monotonic() - self._looked_at > _PATIENCE_SECONDS and _UNCOUNTED not in self._said:
+            self._versions_seen.add(self._weights._version)
+            if len(self._versions_seen) > 8:
+                self._say(_UNCOUNTED)
+
+    def at_the_end(self, steps: int) -> None:
+        if not steps and (self._moves or self._differs()):
+            self._say(_UNCOUNTED)
+
+    def _choose(self) -> torch.Tensor:
+        """The largest that is trained; an embedding only if there is nothing else, as most of its rows lie still."""
+        layout, held = self._tensors.layout, self._tensors.held
+        merits = {
+            index: (held(index).requires_grad, not segment.embedding, held(index).is_contiguous(), segment.size)
+            for index, segment in enumerate(layout)
+            if segment.monitored
+        }
+        return held(max(merits, key=merits.__getitem__))
+
+    def _values(self) -> torch.Tensor:
+        return self._weights.detach().reshape(-1)[:: max(1, self._weights.numel() // _SAMPLE) | 1]
+
+    def _differs(self) -> bool:
+        return not torch.equal(self._values(), self._sample.to(self._weights.device))
+
+    def _say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            say(f"warning: {text}")

@@ -1,0 +1,65 @@
+"""Train, or resume the run in --out."""
+
+import argparse
+import contextlib
+
+from mpifgm.cli import summary
+from mpifgm.cli.arguments import add_config, out_folder, positive
+from mpifgm.errors import Refusal
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add_config(parser, "VALUE", "dms")
+    parser.add_argument(
+        "--sites", metavar="K", type=positive, help="start mpirun with K + 1 ranks; not needed under one"
+    )
+    parser.add_argument("--dry-run", action="store_true", help="check the config, and print all of it as TOML")
+    parser.add_argument("--launcher", nargs=2, help=argparse.SUPPRESS)
+
+
+def main(options: argparse.Namespace) -> int:
+    from mpifgm.runtime import signals
+
+    signals.listen()  # first, as loading torch takes seconds
+    from mpifgm import config as configs
+    from mpifgm.runtime.drivers import launch
+
+    def load() -> configs.RunConfig:
+        return configs.load(options.config, options.overrides)
+
+    if options.dry_run:
+        config = load()
+        if options.sites:
+            config.check(options.sites)
+        print(config.settled().toml(), end="")
+        return 0
+    options.out = out_folder(options)
+    launched = launch.launched_size()
+    ranks = launched[1] if launched else 1
+    if ranks > 1 and (options.simulate or options.sites not in (None, ranks - 1)):
+        raise Refusal(f"A launcher has started {ranks} ranks already. Drop --sites and --simulate, or the launcher.")
+    if ranks == 1 and not options.sites:
+        raise Refusal("A run needs a coordinator and k sites. Start it with mpirun -n k+1, or add --sites k.")
+
+    if options.simulate:
+        config = load()
+        from mpifgm.runtime.drivers.simulator import Simulator
+
+        exit_status = Simulator(config, options.out, options.sites).run()
+    elif ranks == 1:
+        config = load()
+        config.check(options.sites)
+        words = ["run", options.config, *options.overrides, "--out", str(options.out)]
+        exit_status = launch.launch(words, options.sites, config.fault_tolerance)
+    else:
+        rank = launch.start_mpi().Get_rank()
+        from mpifgm.runtime.drivers.rank import run_rank
+
+        launcher = options.launcher and launch.Launcher(options.launcher[0], int(options.launcher[1]))
+        exit_status = run_rank(load, options.out, launcher)
+        if launcher or rank:
+            return 0 if launcher else exit_status  # our launcher has the status, and mpirun stays quiet
+    if exit_status == 0:
+        with contextlib.suppress(Refusal):  # rank 0 may have run on a host with another disk
+            summary.main(argparse.Namespace(folders=[options.out], form="text"))
+    return exit_status

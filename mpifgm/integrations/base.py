@@ -1,0 +1,94 @@
+"""What the callbacks share: a site whose batches a framework announces, and whose checkpoints are the framework's."""
+
+import contextlib
+from collections.abc import Iterator, MutableMapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from mpifgm.api import place
+from mpifgm.api.loop import Loop
+from mpifgm.api.site import PathLike, Script
+from mpifgm.errors import Refusal, RunError
+from mpifgm.records.schema import LONGEST_METRIC_NAME
+from mpifgm.runtime.messages import Restoring
+from mpifgm.runtime.node import Ended
+
+
+class FrameworkSite:
+    def __init__(self, out: PathLike | None, config: PathLike | None, tables: dict[str, Any]) -> None:
+        self.me = place.known_place() or place.find_place(None, "auto", only_own_gpu=True)
+        self._out, self._config, self._tables = out, config, {"checkpoint": {"every": 0}} | tables
+        self._loop: Loop | None = None
+        self._exits, self._shown = contextlib.ExitStack(), contextlib.ExitStack()
+
+    @property
+    def writes(self) -> bool:
+        return self.me.index == 0
+
+    def open(self, model: nn.Module, optimizers: Sequence[Optimizer], resumed: bool) -> None:
+        restoring = Restoring.SCRIPT if resumed else Restoring.AFRESH
+        self._loop = Script(model, optimizers, self._out, self._config, self._tables, restoring).open(self._exits)
+        device = next(model.parameters()).device
+        if self.me.count > 1 and device.type == self.me.device.type == "cuda" and device != self.me.device:
+            self.refuse(f"The model is on {device}, and this site's GPU is {self.me.device}.")
+
+    def refuse(self, cause: str) -> None:
+        self.close(Refusal(f"{cause} Create the SiteCallback before anything else, without calling mpifgm.init()."))
+
+    def begin_batch(self) -> bool:
+        """False once training is to end."""
+        self._shown.close()
+        with self._ending_on_errors():
+            if not self._loop or self._loop.begin_batch():
+                return True
+            if self._loop.interrupted:
+                self.close()
+        return False
+
+    def end_batch(self) -> None:
+        with self._ending_on_errors():
+            if self._loop:
+                self._loop.end_batch()
+
+    def show_shared(self, keep_loaded: bool = False) -> None:
+        """Until the next batch, so that what is validated is what is saved."""
+        if self._loop:
+            self._shown.enter_context(self._loop.shared(keep_loaded))
+
+    def log(self, values: MutableMapping[str, Any]) -> None:
+        if self._loop:
+            self._loop.log(
+                {name: values[name] for name in _numbers(values) if len(name.encode()) <= LONGEST_METRIC_NAME}
+            )
+
+    def means(self, values: MutableMapping[str, Any]) -> dict[str, float]:
+        names = _numbers(values)
+        with self._ending_on_errors():
+            own = [float(values[name]) for name in names]
+            return dict(zip(names, self._loop.mean(own, 1.0) if self._loop else own, strict=True))
+
+    def close(self, error: BaseException | None = None) -> None:
+        self._shown.close()
+        loop, self._loop = self._loop, None
+        with self._exits:
+            if loop:
+                loop.close(error)
+
+    @contextlib.contextmanager
+    def _ending_on_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (Ended, RunError, Refusal) as error:
+            self.close(error)
+            raise
+
+
+def _numbers(values: MutableMapping[str, Any]) -> list[str]:
+    return sorted(
+        name
+        for name, value in values.items()
+        if isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+    )

@@ -1,0 +1,82 @@
+"""Lightning's Trainer as a site. Needs the `lightning` extra."""
+
+from typing import Any
+
+import lightning
+import torch
+from lightning.pytorch.plugins.io import TorchCheckpointIO
+from lightning.pytorch.utilities import rank_zero_only
+
+from mpifgm.api.site import PathLike
+from mpifgm.integrations.base import FrameworkSite
+
+
+class _ReadOnly(TorchCheckpointIO):
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """The first site writes."""
+
+    def remove_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        """The first site removes."""
+
+
+class SiteCallback(lightning.Callback):
+    """`out`, `config` and `tables` are as for `join`. `me` is what `init` returns, which this calls."""
+
+    def __init__(self, out: PathLike | None = None, config: PathLike | None = None, **tables: Any) -> None:
+        self._site = FrameworkSite(out, config, tables)
+        self.me = self._site.me
+        self._steps = 0
+        rank_zero_only.rank = self.me.index  # type: ignore[attr-defined]  # so that other sites' loggers write nothing
+
+    def setup(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule, stage: str) -> None:
+        # First, so that early stopping and checkpoints see the means. The list is being walked, so it stays.
+        trainer.callbacks = [self, *(other for other in trainer.callbacks if other is not self)]  # type: ignore[attr-defined]
+        if not self._site.writes:
+            trainer.strategy.checkpoint_io = _ReadOnly()
+            for callback in trainer.checkpoint_callbacks:
+                callback._enable_version_counter = False  # type: ignore[attr-defined]  # the file is the first site's
+            if bar := trainer.progress_bar_callback:
+                bar.disable()
+
+    def on_train_start(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
+        self._steps = trainer.global_step
+        self._site.open(pl_module, trainer.optimizers, resumed=trainer.ckpt_path is not None)
+        if trainer.world_size > 1 and self.me.count > 1:
+            self._site.refuse(f"Lightning trains on {trainer.world_size} devices at one site.")
+
+    def on_train_batch_start(self, trainer: lightning.Trainer, *args: Any) -> None:
+        if not self._site.begin_batch():
+            trainer.should_stop = True
+
+    def on_train_batch_end(self, trainer: lightning.Trainer, *args: Any) -> None:
+        if trainer.global_step != self._steps:  # not while gradients accumulate
+            self._steps = trainer.global_step
+            self._site.end_batch()
+            if self._steps % max(1, trainer.log_every_n_steps) == 0:  # type: ignore[attr-defined]
+                self._site.log(trainer.callback_metrics)
+
+    def on_validation_start(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
+        self._site.show_shared()
+
+    def on_validation_end(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
+        self._agree(trainer)
+
+    def on_train_epoch_end(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
+        self._site.show_shared()
+        self._agree(trainer)
+
+    def on_train_end(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
+        self._site.close()
+
+    def on_exception(
+        self, trainer: lightning.Trainer, pl_module: lightning.LightningModule, exception: BaseException
+    ) -> None:
+        self._site.close(exception)
+
+    def _agree(self, trainer: lightning.Trainer) -> None:
+        """In place, because Lightning reads its metrics anew from its own store."""
+        metrics = {name: value for name, value in trainer.callback_metrics.items() if value.is_floating_point()}
+        with torch.inference_mode():
+            for name, mean in self._site.means(metrics).items():
+                metrics[name].fill_(mean)
+        self._site.log(metrics)

@@ -1,0 +1,56 @@
+"""Hugging Face's Trainer as a site. Needs the `huggingface` extra."""
+
+from typing import Any
+
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+
+from mpifgm.api.site import PathLike
+from mpifgm.integrations.base import FrameworkSite
+
+
+class SiteCallback(TrainerCallback):
+    """`out`, `config` and `tables` are as for `join`. `me` is what `init` returns, which this calls.
+
+    Create it before the TrainingArguments, and list it before an EarlyStoppingCallback.
+    """
+
+    def __init__(self, out: PathLike | None = None, config: PathLike | None = None, **tables: Any) -> None:
+        self._site = FrameworkSite(out, config, tables)
+        self.me = self._site.me
+
+    def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        """The other sites become what the Trainer calls other processes, which neither write nor report."""
+        if not self._site.writes and args.process_index == 0:
+            indices = dict.fromkeys(("process_index", "local_process_index"), self.me.index)
+            args.__class__ = type(type(args).__name__, (type(args),), indices)
+            args.save_strategy, args.load_best_model_at_end = type(args.save_strategy)("no"), False
+            state.is_world_process_zero = state.is_local_process_zero = False
+
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
+    ) -> None:
+        self.on_init_end(args, state, control)  # in case it came by add_callback
+        self._site.open(given["model"], [given["optimizer"]], resumed=state.global_step > 0)
+        if (args.n_gpu > 1 or args.world_size > 1) and self.me.count > 1:
+            self._site.refuse("The Trainer would use several devices at one site.")
+
+    def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if not self._site.begin_batch():
+            control.should_training_stop = True
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._site.end_batch()
+        self.on_epoch_end(args, state, control)
+
+    def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        if control.should_evaluate or control.should_save:
+            self._site.show_shared(keep_loaded=True)  # the best model may be loaded before the next callback
+
+    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
+        given["metrics"].update(self._site.means(given["metrics"]))
+
+    def on_log(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
+        self._site.log(given["logs"])
+
+    def on_train_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        self._site.close()

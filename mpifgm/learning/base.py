@@ -1,0 +1,59 @@
+"""What the runtime asks of a site's model and of rank 0's, beyond what a protocol does."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, Protocol
+
+import numpy as np
+
+from mpifgm.compression.config import Sync
+from mpifgm.compression.packed import Packed
+from mpifgm.compression.segments import Layout, Segment, State
+from mpifgm.learning.tensors import Tensors
+
+
+class Saveable(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
+
+
+class SiteModel(Saveable, Protocol):
+    tensors: Tensors
+
+    @property
+    def layout(self) -> list[Segment]: ...
+
+    def configure(self, sync: Sync, may_lag: bool = False, takes_newcomers: bool = True) -> None: ...
+    def after_batch(self) -> None: ...
+    def ready_for(self, step: Packed) -> bool: ...
+    def adopt(self, state: State) -> None: ...
+    def reshape(self) -> None: ...
+
+    def anchor_arrays(self, segments: Iterable[int] | None = None) -> Iterator[np.ndarray]:
+        """The shared model, as this site has it."""
+
+    def digest(self) -> bytes: ...
+
+    def unshared(self) -> set[int]:
+        """The segments that take no part in the rounds."""
+
+    def settle(self) -> None:
+        """The run is over, and the weights become the shared ones."""
+
+    def detach(self) -> None:
+        """Until `attach`, the weights are neither read nor written."""
+
+    def attach(self) -> None: ...
+
+
+class SharedState(Saveable, Protocol):
+    """`anchor` is None where rank 0 was never given the weights."""
+
+    layout: Layout
+    anchor: State | None
+
+    def fold(self, drift: Packed, site: int = 0) -> None: ...
+    def step(self, contributors: int, final: bool) -> Packed: ...
+    def reshape(self, layout: Layout, anchor: State) -> None: ...
+
+    def forget_round(self) -> None:
+        """Drops the drifts collected so far."""

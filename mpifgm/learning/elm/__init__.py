@@ -1,0 +1,1 @@
+"""The extreme learning machine: the model, its learner, and exact merging."""

@@ -1,0 +1,97 @@
+"""Handing the sites' mail to whoever it is for: the protocol, the model's growth, or a mean that is being taken."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from mpifgm.errors import RunError
+from mpifgm.messages import Message, Send
+from mpifgm.protocols import growth
+from mpifgm.protocols.base import Note
+from mpifgm.runtime import messages as m
+from mpifgm.runtime.coordinator.conductor import Conductor
+from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.coordinator.membership import Status
+from mpifgm.runtime.coordinator.opening import Opened
+from mpifgm.runtime.coordinator.recording import Recorder
+from mpifgm.runtime.node import Steps
+from mpifgm.runtime.phases import RunPhase
+
+
+class Delivery:
+    def __init__(self, hub: Hub, opened: Opened, recorder: Recorder) -> None:
+        self._hub, self._machine, self._growth, self._recorder = hub, opened.machine, opened.growth, recorder
+        self.conductor = Conductor(hub, self._deliver) if hub.mail.conducted else None
+        self._shares: dict[int, m.Share] = {}
+        hub.on_loss = self._lose
+        if not self.conductor:
+            hub.on_mail = self._deliver_all
+
+    def advance(self) -> Steps[None]:
+        if self.conductor:
+            yield from self.conductor.advance()
+        else:
+            yield False
+            self._hub.serve()
+
+    def flush(self) -> Steps[None]:
+        """Delivers whatever a deterministic timing still holds back."""
+        if self.conductor:
+            yield from self.conductor.settle(everything=True)
+
+    def _deliver_all(self) -> None:
+        hub = self._hub
+        if hub.phase.now in (RunPhase.PAUSED, RunPhase.CONCLUDED, RunPhase.CLOSING):
+            self._shares.update(hub.mail.pluck(m.Share))  # a site cannot pause until it has its mean
+            self._answer_shares()
+            return
+        while (sender := hub.mail.next_sender()) is not None:
+            if sender in hub.live:
+                self._deliver(sender)
+            else:
+                hub.mail.discard(sender)
+
+    def _deliver(self, sender: int) -> None:
+        hub, machine, before = self._hub, self._machine, self._machine.round
+        with hub.timed("transfer"):
+            match message := hub.mail.take(sender):
+                case m.Resting(resting, done):
+                    hub.members.mark(sender, Status.DONE if done else Status.AWAY if resting else Status.TRAINING)
+                    hub.mail.post(machine.rest(sender, resting))
+                case m.Share():
+                    self._shares[sender] = message
+                case _ if isinstance(message, growth.MESSAGES):
+                    self._announce(self._growth.grant(message))
+                case _:
+                    hub.mail.post(machine.handle(sender, message))
+        self._answer_shares()
+        while machine.notes:
+            self._recorder.note(machine.notes.pop(0))
+        if machine.round != before:
+            self._recorder.row()
+            if not machine.concluding:
+                self._announce(self._growth.after_round(hub.members.batches))
+
+    def _announce(self, changes: Iterator[tuple[Message, Note]]) -> None:
+        for message, note in changes:
+            self._hub.mail.post(self._machine.broadcast(message))
+            self._recorder.note(note)
+
+    def _answer_shares(self) -> None:
+        """Once every site that still trains has given one."""
+        members = self._hub.members
+        if not self._shares or members.live - members.those(Status.DONE) - self._shares.keys():
+            return
+        shares, self._shares = dict(sorted(self._shares.items())), {}
+        if len({len(share.values) for share in shares.values()}) > 1:
+            raise RunError("the sites took means of different things. Call site.mean alike at every site.")
+        counted = [share for share in shares.values() if share.weight] or list(shares.values())
+        values = np.average([share.values for share in counted], 0, [share.weight or 1 for share in counted])
+        mean = m.Mean(tuple(values.tolist()))
+        self._hub.mail.post([Send(site, mean) for site in shares if site in members.live])
+
+    def _lose(self, site: int) -> None:
+        self._recorder.note(Note("lost", self._hub.members.site_batches[site], site=site))
+        if not self._machine.concluded:
+            self._hub.mail.post(self._machine.lose(site))
+        self._answer_shares()

@@ -1,0 +1,114 @@
+"""The end of a run: the last synchronisation, making sure that all sites hold one model, and saving it."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+from mpifgm.compression.segments import State, digest
+from mpifgm.errors import FINISHED, INTERRUPTED, RunError
+from mpifgm.learning.scoring import Score
+from mpifgm.learning.storage import MODEL_FILE
+from mpifgm.records.files import replacing
+from mpifgm.runtime import messages as m
+from mpifgm.runtime.coordinator.checkpointing import Checkpointer
+from mpifgm.runtime.coordinator.delivery import Delivery
+from mpifgm.runtime.coordinator.evaluation import Evaluator
+from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.coordinator.opening import Opened
+from mpifgm.runtime.coordinator.reconciling import reconcile
+from mpifgm.runtime.coordinator.recording import Recorder
+from mpifgm.runtime.node import Steps, say
+
+
+@dataclass
+class Ending:
+    hub: Hub
+    opened: Opened
+    delivery: Delivery
+    checkpointer: Checkpointer
+    recorder: Recorder
+    evaluator: Evaluator
+
+    def interrupt(self, cause: str) -> Steps[int]:
+        """The sites are paused."""
+        self.evaluator.finish()
+        yield from self.checkpointer.save()
+        yield from self._dismiss("interrupted", cause)
+        self._close("interrupted", cause)
+        say(f"stopped by {cause} at batch {self.hub.members.batches:,}; run the same command again to resume")
+        return INTERRUPTED
+
+    def finish(self, reason: str | None) -> Steps[int]:
+        hub, machine, model = self.hub, self.opened.machine, self.opened.model
+        hub.phase.move("conclude")
+        hub.mail.post(machine.conclude())
+        yield from self.delivery.flush()
+        yield from hub.wait(lambda: machine.concluded)
+        yield from self.checkpointer.pause(urgent=True)  # their answers show that the last step has reached the sites
+        self.recorder.stop_clock()
+        self.evaluator.finish()
+        hub.broadcast(m.Compare())
+        marks = yield from hub.gather(m.Marks)
+        yield from reconcile(hub, self.opened.merger, {site: mark.digests for site, mark in marks.items()})
+        if hub.config.checkpoint.every:
+            yield from self.checkpointer.save()
+        state = (yield from self.evaluator.shared_state()) if model else None
+        yield from self._check_agreement(state)
+        if not model:
+            yield from self._have_a_site_save()
+        reason = reason or self._why_it_ended()
+        farewells = list((yield from self._dismiss("finished", reason)).values())
+
+        score = functools.reduce(Score.plus, (Score(*farewell.held_out) for farewell in farewells))
+        if model and state is not None:
+            with replacing(self.opened.out / MODEL_FILE) as draft:
+                model.save(state, draft)
+            score = self.evaluator.final_score(state) or score
+        if score.examples:
+            self.recorder.evaluated(score, self.recorder.moment())
+        advice = None if hub.simulated else self.recorder.waiting({site: mark.seconds for site, mark in marks.items()})
+        self._close("finished", reason)
+        if advice:
+            say(advice)
+        return FINISHED
+
+    def _why_it_ended(self) -> str:
+        hub = self.hub
+        if hub.request and not hub.request.interrupt:
+            return hub.request.reason
+        quota_met = hub.members.batches >= (hub.config.stop.batches or math.inf)
+        return "batches" if quota_met or len(hub.live) < hub.sites else "end of data"
+
+    def _have_a_site_save(self) -> Steps[None]:
+        """If that site is lost meanwhile, the next one does."""
+        replies: dict[int, m.ModelSaved] = {}
+        while not replies:
+            self.hub.send(site := min(self.hub.live), m.SaveModel())
+            replies = yield from self.hub.gather(m.ModelSaved, [site])
+        if file := replies[site].file:
+            with replacing(self.opened.out / MODEL_FILE) as draft:
+                draft.write_bytes(file)
+
+    def _check_agreement(self, state: State | None) -> Steps[None]:
+        """Before any site leaves, so that none goes on with a model that is not the others'."""
+        self.hub.broadcast(m.Adopt())
+        replies = (yield from self.hub.gather(m.Adopted)).values()
+        for name in sorted({name for reply in replies for name in reply.strangers}):
+            if len({reply.strangers.get(name) for reply in replies}) > 1:
+                raise RunError(
+                    f"the sites ended with different values of {name}, which the model gained after join. Create it "
+                    "before join, or give that parameter to the optimiser that join has."
+                )
+        own = [] if state is None else [digest(state[index] for index in sorted(state))]
+        if len({*own, *(reply.digest for reply in replies)}) > 1:
+            raise RunError("the ranks' copies of the shared model differ. Please report this, with the config.")
+
+    def _dismiss(self, status: str, reason: str) -> Steps[dict[int, m.Farewell]]:
+        self.hub.phase.move("close")
+        self.hub.fall_quiet()
+        self.hub.broadcast(m.Finish(status, reason))
+        return (yield from self.hub.gather(m.Farewell))
+
+    def _close(self, status: str, reason: str) -> None:
+        self.recorder.close()
+        self.hub.close(status, reason)

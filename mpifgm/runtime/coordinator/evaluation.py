@@ -1,0 +1,61 @@
+"""Scoring the shared model on rank 0's held-out data, as the run goes and at its end."""
+
+from concurrent.futures import Future
+
+from mpifgm.compression.segments import State
+from mpifgm.learning.scoring import Score
+from mpifgm.runtime import messages as m
+from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.coordinator.opening import Opened
+from mpifgm.runtime.coordinator.recording import Moment, Recorder
+from mpifgm.runtime.node import Steps
+
+_EVALUATIONS = 10
+_OPEN_ENDED_EVALUATION = 200
+
+
+class Evaluator:
+    def __init__(self, hub: Hub, opened: Opened, recorder: Recorder) -> None:
+        self._hub, self._model, self._merger, self._recorder = hub, opened.model, opened.merger, recorder
+        total, every = hub.config.stop.batches, hub.config.evaluation.every
+        usual = max(1, total // _EVALUATIONS) if total else _OPEN_ENDED_EVALUATION
+        self._every = usual if every is None else every
+        self.last = (0, -1)  # which interval of batches, and which round
+        self._running: tuple[Moment, Future[Score]] | None = None
+
+    def look(self) -> Steps[None]:
+        hub, recorder = self._hub, self._recorder
+        if self._model and self._model.held_out and self._is_due():
+            state = yield from self.shared_state()
+            scoring = self._model.evaluate(state, self._position(), not (hub.simulated or hub.mail.conducted))
+            self.last = hub.members.batches // self._every, recorder.counters()[0]
+            self._running = recorder.moment(), scoring
+        if self._running and self._running[1].done():
+            self.finish()
+
+    def finish(self) -> None:
+        if self._running:
+            (moment, scoring), self._running = self._running, None
+            self._recorder.evaluated(scoring.result(), moment)
+
+    def final_score(self, state: State) -> Score | None:
+        if not (self._model and self._model.held_out):
+            return None
+        with self._hub.timed("compute"):
+            return self._model.evaluate(state, self._position(), in_background=False).result()
+
+    def shared_state(self) -> Steps[State]:
+        if self._hub.config.definition.keeps_anchor:
+            assert self._merger.anchor is not None
+            return self._merger.anchor
+        self._hub.send(1, m.Fetch(None))
+        return (yield from self._hub.gather(m.Snapshot, [1]))[1].state
+
+    def _is_due(self) -> bool:
+        members = self._hub.members
+        if not self._every or self._running or members.all_done or members.batches // self._every <= self.last[0]:
+            return False
+        return self._recorder.counters()[0] != self.last[1] or self._hub.config.data.drift != "none"
+
+    def _position(self) -> int:
+        return max(0, self._hub.members.batches - 1)

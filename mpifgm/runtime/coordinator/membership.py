@@ -1,0 +1,40 @@
+"""Who is in the run. Nothing else at rank 0 decides that; the protocol is told of each change."""
+
+from enum import Enum, auto
+
+
+class Status(Enum):
+    JOINING = auto()
+    TRAINING = auto()
+    AWAY = auto()
+    DONE = auto()
+    LOST = auto()
+
+
+class Membership:
+    """Sites are numbered from 1, and each set is kept as it changes, since there may be a thousand."""
+
+    def __init__(self, sites: int) -> None:
+        self.live = set(range(1, sites + 1))
+        self.site_batches = dict.fromkeys(self.live, 0)
+        self.batches = 0
+        self._by_status: dict[Status, set[int]] = {status: set() for status in Status}
+        self._by_status[Status.JOINING] |= self.live
+
+    def those(self, status: Status) -> set[int]:
+        return self._by_status[status]
+
+    def mark(self, site: int, status: Status) -> None:
+        for sites in self._by_status.values():
+            sites.discard(site)
+        self._by_status[status].add(site)
+        if status is Status.LOST:
+            self.live.discard(site)
+
+    @property
+    def all_done(self) -> bool:
+        return len(self._by_status[Status.DONE]) == len(self.live)
+
+    def count_batches(self, site: int, batches: int) -> None:
+        self.batches += batches - self.site_batches[site]
+        self.site_batches[site] = batches

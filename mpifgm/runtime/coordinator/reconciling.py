@@ -1,0 +1,56 @@
+"""Making equal, at the end, whatever the rounds did not carry.
+
+That is frozen parameters which the script moved itself, buffers that began at infinity or changed shape, and weights
+that the script loaded as its last act. Nothing is sent for those that are equal already.
+"""
+
+import numpy as np
+
+from mpifgm.compression.segments import State, digest
+from mpifgm.learning.base import SharedState
+from mpifgm.runtime import messages as m
+from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.node import Steps, say
+
+
+def reconcile(hub: Hub, merger: SharedState, marks: dict[int, dict[int, bytes]]) -> Steps[None]:
+    """`marks` has each site's digests, by segment."""
+    anchor = merger.anchor if hub.config.definition.keeps_anchor else None
+    wanted: dict[int, list[int]] = {site: [] for site in marks}
+    unequal = set()
+    for index in sorted({index for own in marks.values() for index in own}):
+        holders = {site: own[index] for site, own in marks.items() if index in own}
+        alike = len(set(holders.values())) == 1
+        if not alike or len(holders) < len(marks):
+            unequal.add(index)
+        if index in unequal or (anchor and digest([anchor[index]])[:8] not in holders.values()):
+            for site in [min(holders)] if alike else holders:
+                wanted[site].append(index)
+
+    asked = [site for site in wanted if wanted[site] and site in hub.live]
+    for site in asked:
+        hub.send(site, m.Fetch(tuple(wanted[site])))
+    states = [snapshot.state for snapshot in (yield from hub.gather(m.Snapshot, asked)).values()]
+    merged = {index: _merged([own[index] for own in states if index in own]) for index in set().union(*states)}
+    if anchor:
+        anchor |= merged
+    if shared := {index: merged[index] for index in sorted(unequal & merged.keys())}:
+        hub.broadcast(m.Weights(shared))
+        _explain(merger, shared)
+
+
+def _merged(arrays: list[np.ndarray]) -> np.ndarray:
+    """Of those that have grown the most: the largest whole numbers, or the mean of the finite values."""
+    shape = max((array.shape for array in arrays), key=lambda shape: (np.prod(shape), shape))
+    stack = np.stack([array for array in arrays if array.shape == shape])
+    if stack.dtype.kind != "f":
+        return np.asarray(stack.max(0))
+    return np.asarray(np.ma.filled(np.ma.masked_invalid(stack).mean(0, np.float64), stack[0]), stack.dtype)
+
+
+def _explain(merger: SharedState, shared: State) -> None:
+    if parameters := [merger.layout[index].name for index in shared if merger.layout[index].monitored]:
+        say(
+            f"the script itself set parameters, such as {parameters[0]}, and not alike at all sites; "
+            "every site now has the mean over those that did"
+        )

@@ -1,0 +1,127 @@
+"""What rank 0 logs and shows while the run goes."""
+
+import math
+import time
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from mpifgm.learning.scoring import Score
+from mpifgm.protocols.base import Coordinator, Note
+from mpifgm.runtime import messages as m
+from mpifgm.runtime.coordinator.display import Board, ProgressBar
+from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.coordinator.slowness import Seconds, advice, waiting_share
+
+_ROW_SECONDS = 1.0
+
+
+class Moment(NamedTuple):
+    seconds: float
+    batches: int
+    round: int
+    bytes_total: int
+
+
+class Recorder:
+    def __init__(self, hub: Hub, machine: Coordinator, out: Path) -> None:
+        self._hub, self._machine = hub, machine
+        self._own, self._shared = Score(), Score()
+        self._accuracy = math.nan
+        self._site_round = 0
+        self._metrics: dict[str, dict[int, float]] = {}  # each site's latest
+        self._began = self._row_at = time.monotonic()
+        self._ended_at: float | None = None
+        self._earlier = (0, 0, 0)  # rounds, subrounds and rebalances of attempts whose protocol state is gone
+        self._bar = ProgressBar(hub.config.stop.batches, hub.members.batches, launched=not hub.simulated)
+        self._board = Board(out if hub.config.tensorboard else None, hub.members.batches)
+        hub.on_progress = self._progress
+
+    @property
+    def train_seconds(self) -> float:
+        return (self._ended_at or time.monotonic()) - self._began
+
+    def stop_clock(self) -> None:
+        self._ended_at = time.monotonic()
+
+    def counters(self) -> tuple[int, int, int]:
+        machine, earlier = self._machine, self._earlier
+        rounds = machine.round if self._hub.config.definition.keeps_anchor else max(0, self._site_round - 1)
+        return earlier[0] + rounds, earlier[1] + machine.subrounds, earlier[2] + machine.rebalances
+
+    def moment(self) -> Moment:
+        return Moment(self._hub.seconds, self._hub.members.batches, self.counters()[0], sum(self._hub.byte_counts()))
+
+    def target_met(self) -> str | None:
+        stop = self._hub.config.stop
+        if stop.accuracy and self._accuracy >= stop.accuracy:
+            return "accuracy"
+        return "seconds" if stop.seconds and self.train_seconds >= stop.seconds else None
+
+    def note(self, note: Note) -> None:
+        self._add("events", self._hub.seconds, self._hub.members.batches, self.counters()[0], *note)
+
+    def evaluated(self, score: Score, moment: Moment) -> None:
+        self._accuracy = score.accuracy
+        self._add("evaluations", *moment, score.accuracy, score.mean_loss)
+        self._board.plot(moment.batches, {"held_out/accuracy": score.accuracy, "held_out/loss": score.mean_loss})
+
+    def waiting(self, sites: dict[int, Seconds]) -> str | None:
+        """Logs the share of the sites' time that was not training, and returns what to do if it is large."""
+        self.note(Note("waiting", waiting_share(sites)))
+        return advice(sites, self._hub.times["transfer"])
+
+    def row(self) -> None:
+        hub, self._row_at = self._hub, time.monotonic()
+        seconds, counts = self.train_seconds, (hub.members.batches, *self.counters(), *hub.byte_counts())
+        scores = self._own.accuracy, self._shared.accuracy, self._own.mean_loss
+        self._add("progress", hub.seconds, seconds, *counts, *scores, *hub.time_columns(seconds))
+
+    def update(self) -> None:
+        if time.monotonic() - self._row_at > _ROW_SECONDS:
+            self.row()
+            moment = self.moment()
+            self._board.plot(moment.batches, {"mpifgm/rounds": moment.round, "mpifgm/bytes": moment.bytes_total})
+        if self._bar.is_due():
+            self._bar.show(*self.moment()[1:], self._accuracy)
+
+    def close(self) -> None:
+        self._bar.show(*self.moment()[1:], self._accuracy)
+        self._bar.close()
+        self._board.close()
+        self.row()
+
+    def state_dict(self) -> dict[str, Any]:
+        return {
+            "train_seconds": self.train_seconds,
+            "counters": self.counters(),
+            "earlier": self._earlier,
+            "own": tuple(self._own),
+            "shared": tuple(self._shared),
+            "site_round": self._site_round,
+        }
+
+    def load_state_dict(self, state: dict[str, Any], whole: bool) -> None:
+        self._began -= state["train_seconds"]
+        self._earlier = state["earlier" if whole else "counters"]
+        self._own, self._shared = Score(*state["own"]), Score(*state["shared"])
+        self._site_round = state["site_round"] if whole else 0
+
+    def carry_on(self, progress: dict[str, Any]) -> None:
+        """From an earlier attempt's last row, where there is no checkpoint to go by."""
+        self._began -= progress["train_seconds"]
+        self._earlier = progress["rounds"], progress["subrounds"], progress["rebalances"]
+
+    def _progress(self, site: int, progress: m.Progress) -> None:
+        hub = self._hub
+        if not hub.mail.conducted:  # the conductor counts each batch itself
+            hub.members.count_batches(site, progress.batches)
+        self._site_round = max(self._site_round, progress.round)
+        self._own, self._shared = self._own.plus(Score(*progress.own)), self._shared.plus(Score(*progress.shared))
+        for name, value in progress.metrics.items():
+            self._add("metrics", hub.seconds, hub.members.batches, site, name.encode(), value)
+            self._metrics.setdefault(name, {})[site] = value
+            self._board.plot(hub.members.batches, {name: sum(self._metrics[name].values()) / len(self._metrics[name])})
+
+    def _add(self, table: str, *row: Any) -> None:
+        if self._hub.log:
+            self._hub.log.add(table, *row)

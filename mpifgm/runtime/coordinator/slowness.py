@@ -1,0 +1,30 @@
+"""Why a run was slow, from how the sites and rank 0 spent their time."""
+
+from statistics import median
+
+Seconds = tuple[float, float, float]  # computing, synchronising and waiting
+
+_WORTH_SAYING = 0.2
+
+
+def waiting_share(sites: dict[int, Seconds]) -> float:
+    return 1 - sum(own[0] for own in sites.values()) / max(1e-9, sum(map(sum, sites.values())))
+
+
+def advice(sites: dict[int, Seconds], coordinator_busy: float) -> str | None:
+    """Names whichever accounts for the most of an average site's lost time."""
+    if (share := waiting_share(sites)) <= _WORTH_SAYING:
+        return None
+    computing, synchronising, waiting = (sum(column) / len(sites) for column in zip(*sites.values(), strict=True))
+    slowest = max(sites, key=lambda site: sites[site][0])
+    others = median([own[0] for site, own in sites.items() if site != slowest] or [computing])
+    behind = min(waiting, sites[slowest][0] - computing)
+    merging = min(waiting - behind, coordinator_busy)
+    causes = {
+        f"site {slowest} is a straggler, computing for {sites[slowest][0]:.1f} s against {others:.1f} s; "
+        "give it fewer batches, and say so in data.rates": behind,
+        "the coordinator is busy merging; give rank 0 a core of its own, or use fewer sites": merging,
+        "the link is slow, or ranks share cores; raise sync.max_lag, or set a sync.budget": waiting - behind - merging,
+        "batches are short beside the work of a round; use larger ones, or raise protocol.check_every": synchronising,
+    }
+    return f"the sites spent {share:.0%} of their time not training: {max(causes, key=causes.__getitem__)}"

@@ -1,0 +1,110 @@
+"""Every rank in one process, on a virtual clock. The ranks' code and frames are the same as under MPI."""
+
+import contextlib
+import heapq
+import itertools
+import resource
+import time
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from mpifgm.config import RunConfig
+from mpifgm.errors import ProtocolError
+from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.coordinator.run import coordinate
+from mpifgm.runtime.node import Ended, Node, needs_traceback, say
+from mpifgm.runtime.site.node import SiteNode
+from mpifgm.runtime.site.worker import work
+from mpifgm.transport.memory import MemoryTransport
+
+_ATTENTION_SECONDS = 0.1  # rank 0 looks at the real clock this often, even if no message wakes it
+
+
+@dataclass
+class Conditions:
+    """In ticks. By default a site's speed follows its rate, and messages take no time."""
+
+    batch_time: Callable[[int], float] | None = None
+    latency: Callable[[int, int], float] = lambda sender, receiver: 0.0
+
+
+class Simulator:
+    def __init__(self, config: RunConfig, out: Path, sites: int, conditions: Conditions | None = None) -> None:
+        self.conditions = conditions or Conditions()
+        self.now = 0.0
+        shares = config.data.shares(sites)
+        fastest = max(shares)
+        self._batch_time = self.conditions.batch_time or (lambda site: fastest / shares[site - 1])
+        self._ends = [MemoryTransport(rank, sites + 1, self._post) for rank in range(sites + 1)]
+        self.hub = Hub(self._ends[0], simulated=True)
+        self.sites = [SiteNode(end, simulated=True) for end in self._ends[1:]]
+        self.nodes: list[Node] = [self.hub, *self.sites]
+        self.running = dict(enumerate([coordinate(self.hub, config, out), *(work(s, config, out) for s in self.sites)]))
+        # Time, order of creation, rank, and the frame that arrives, if that is the event.
+        self._events: list[tuple[float, int, int, tuple[int, bytearray] | None]] = []
+        self._order = itertools.count()
+        self._last_arrival: dict[tuple[int, int], float] = {}
+        self._scheduled: set[int] = set()
+        self._rank = 0
+
+    def run(self) -> int:
+        _allow_open_files(len(self.nodes) + 256)
+        for rank in self.running:
+            self._wake(rank, 0.0)
+        try:
+            return self._loop()
+        except (Exception, Ended) as error:
+            return self._fail(error)
+
+    def _loop(self) -> int:
+        attended = time.monotonic()
+        while self._events:
+            self.now, _, rank, frame = heapq.heappop(self._events)
+            if frame:
+                self._ends[rank].inbox.append(frame)
+                self._wake(rank, self.now)
+                continue
+            self._scheduled.discard(rank)
+            self._rank = rank
+            try:
+                if rank in self.running and next(self.running[rank]):
+                    self._wake(rank, self.now + self._batch_time(rank))
+            except StopIteration as stop:
+                del self.running[rank]
+                if rank == 0:
+                    return stop.value
+            if time.monotonic() - attended > _ATTENTION_SECONDS and self._events:
+                attended = time.monotonic()
+                self._wake(0, self.now)
+        self._rank = 0
+        raise ProtocolError("every rank is waiting, and no message is under way")
+
+    def _post(self, sender: int, receiver: int, frame: bytearray) -> None:
+        arrival = self.now + self.conditions.latency(sender, receiver)
+        arrival = self._last_arrival[sender, receiver] = max(arrival, self._last_arrival.get((sender, receiver), 0))
+        heapq.heappush(self._events, (arrival, next(self._order), receiver, (sender, frame)))
+
+    def _wake(self, rank: int, when: float) -> None:
+        if rank not in self._scheduled:  # a site in the middle of a batch sees its mail afterwards
+            self._scheduled.add(rank)
+            heapq.heappush(self._events, (when, next(self._order), rank, None))
+
+    def _fail(self, error: BaseException) -> int:
+        if needs_traceback(error):
+            traceback.print_exception(error)
+        ended = self.nodes[self._rank].explain(error)
+        say(ended.text)
+        for steps in self.running.values():
+            steps.close()
+        for node in self.nodes:
+            with contextlib.suppress(OSError):
+                node.close("failed", ended.text)
+        return ended.exit_status
+
+
+def _allow_open_files(count: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= soft < count:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (count if hard < 0 else min(count, hard), hard))

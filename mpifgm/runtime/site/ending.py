@@ -1,0 +1,49 @@
+"""A site's last orders: show what may differ between the sites, save the model, and say farewell."""
+
+from mpifgm.compression.segments import digest
+from mpifgm.learning.scoring import Score
+from mpifgm.learning.storage import MODEL_FILE, model_bytes, write_model
+from mpifgm.messages import COORDINATOR
+from mpifgm.records.files import replacing
+from mpifgm.runtime import messages as m
+from mpifgm.runtime.site.node import SiteNode
+from mpifgm.runtime.site.reporting import Reporter
+from mpifgm.runtime.site.trainee import Trainee
+
+
+class Ending:
+    def __init__(self, node: SiteNode, trainee: Trainee, reporter: Reporter, shares_folder: bool) -> None:
+        self._node, self._trainee, self._reporter, self._shares_folder = node, trainee, reporter, shares_folder
+        self.finish: m.Finish | None = None
+
+    def compare(self) -> None:
+        seconds, replica = self._reporter.seconds(), self._trainee.replica
+        replica.adopt(self._trainee.last_word)
+        segments = sorted(replica.unshared() | self._trainee.last_word.keys())
+        digests = {i: digest([array])[:8] for i, array in zip(segments, replica.anchor_arrays(segments), strict=True)}
+        self._node.send(COORDINATOR, m.Marks(digests, seconds))
+
+    def adopt(self) -> None:
+        replica = self._trainee.replica
+        replica.settle()
+        self._node.send(COORDINATOR, m.Adopted(replica.digest(), replica.tensors.strangers()))
+
+    def save_model(self) -> None:
+        replica = self._trainee.replica
+        untrained = replica.unshared() if self._node.config.save == "trained" else ()
+        tensors = replica.tensors.for_the_file(untrained)
+        if self._shares_folder:
+            with replacing(self._trainee.out / MODEL_FILE) as draft:
+                write_model(tensors, draft)
+        self._node.send(COORDINATOR, m.ModelSaved(None if self._shares_folder else model_bytes(tensors)))
+
+    def say_farewell(self, finish: m.Finish) -> None:
+        node, trainee = self._node, self._trainee
+        node.phase.move("close")
+        held_out = trainee.score_held_out() if trainee.score_held_out and finish.status == "finished" else Score()
+        self._reporter.progress()
+        node.fall_quiet()
+        node.send(COORDINATOR, m.Farewell(tuple(held_out)))
+        self.finish = finish
+        node.phase.move("end")
+        node.close(finish.status, finish.reason)

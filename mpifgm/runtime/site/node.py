@@ -1,0 +1,76 @@
+"""A site's end of the wire: its phase, and the orders that it has yet to obey."""
+
+from collections import deque
+from typing import TypeVar
+
+from mpifgm.errors import ProtocolError
+from mpifgm.messages import COORDINATOR, Message
+from mpifgm.runtime import messages as m
+from mpifgm.runtime import placement, signals
+from mpifgm.runtime.node import Ended, Node, Steps
+from mpifgm.runtime.phases import SITE_MOVES, Phases, SitePhase
+from mpifgm.transport.base import Transport
+
+M = TypeVar("M", bound=Message)
+
+_FINISHED_TRAINING = (SitePhase.DONE, SitePhase.DONE_PAUSED, SitePhase.CLOSING, SitePhase.ENDED)
+# Loading data, saving and scoring may take any time.
+_UNHURRIED = (SitePhase.OPENING, SitePhase.PAUSED, SitePhase.DONE_PAUSED, SitePhase.CLOSING)
+
+
+class SiteNode(Node):
+    def __init__(self, transport: Transport, simulated: bool = False) -> None:
+        super().__init__(transport, simulated)
+        self.phase = Phases(SITE_MOVES)
+        self.batches = 0
+        self.orders: deque[Message] = deque()
+        self._request: m.Request | None = None
+
+    @property
+    def done(self) -> bool:
+        return self.phase.now in _FINISHED_TRAINING
+
+    @property
+    def may_lag(self) -> bool:
+        return not (self.mail.conducted or self.simulated)
+
+    def arrive(self) -> Steps[m.Place]:
+        self.send(COORDINATOR, placement.arrival())
+        return (yield from self.expect(m.Place))
+
+    def expect(self, *kinds: type[M]) -> Steps[M]:
+        self.take_in()
+        while not self.orders:
+            yield False
+            self.take_in()
+        order = self.orders.popleft()
+        if not isinstance(order, kinds):
+            raise ProtocolError(
+                f"it expected {kinds[0].__name__} from rank 0, not {type(order).__name__}. "
+                "Start the same program on every rank."
+            )
+        return order
+
+    def listen(self) -> None:
+        """Takes in what has arrived and passes a signal on, but acts on nothing."""
+        self.take_in()
+        if signals.received and self.phase.now is not SitePhase.ENDED:
+            self.request_end(signals.received, interrupt=True)
+
+    def request_end(self, reason: str, interrupt: bool = False) -> None:
+        if not self._request:
+            self._request = m.Request(reason, interrupt)
+            self.send(COORDINATOR, self._request)
+
+    def react(self, sender: int, message: Message) -> None:
+        if isinstance(message, m.Halt):
+            raise Ended(message.exit_status, message.text)
+        if not isinstance(message, m.Heartbeat):
+            self.orders.append(message)
+
+    def listeners(self, last_beat: float) -> list[int]:
+        """A site that is stuck in a batch falls silent, though its process lives."""
+        return [COORDINATOR] if self.phase.now in _UNHURRIED or self.active_at > last_beat else []
+
+    def whereabouts(self) -> str:
+        return " in set-up" if self.phase.now is SitePhase.OPENING else f" at its batch {self.batches + 1}"

@@ -1,0 +1,52 @@
+"""What a site writes into its log, and the progress that it tells rank 0."""
+
+import math
+import time
+from collections import Counter
+
+from mpifgm.learning.scoring import Score
+from mpifgm.messages import COORDINATOR
+from mpifgm.protocols.base import Site
+from mpifgm.runtime import messages as m
+from mpifgm.runtime.site.node import SiteNode
+
+_REPORTS = 50  # over a quota
+_REPORT_SECONDS = 5.0
+
+
+class Reporter:
+    def __init__(self, node: SiteNode, machine: Site, quota: int | None) -> None:
+        self._node, self._machine, self._quota = node, machine, quota
+        self._own, self._shared = Score(), Score()
+        self._metrics: dict[str, float] = {}
+        self._reported: Counter[str] = Counter()
+        self._began = self._reported_at = time.monotonic()
+
+    def seconds(self) -> tuple[float, float, float]:
+        """Spent computing, synchronising and waiting."""
+        return self._node.time_columns(time.monotonic() - self._began)
+
+    def batch(self, own: Score, shared: Score | None) -> None:
+        node, machine = self._node, self._machine
+        self._own, self._shared = self._own.plus(own), self._shared.plus(shared or Score())
+        scores = own.examples, own.mean_loss, own.accuracy, shared.accuracy if shared else math.nan
+        assert node.log
+        node.log.add("batches", node.batches, node.seconds, machine.round, *scores, machine.monitored, *self.seconds())
+        stride = max(1, self._quota // _REPORTS if self._quota else min(100, node.batches // 20))
+        by_the_clock = node.may_lag and not node.config.sync.budget
+        if node.batches % stride == 0 or (by_the_clock and time.monotonic() - self._reported_at > _REPORT_SECONDS):
+            self.progress()
+
+    def metric(self, name: str, value: float, batch: int) -> None:
+        node, self._metrics[name] = self._node, value
+        if node.log:
+            node.log.add("metrics", node.seconds, batch, node.rank, name.encode(), value)
+
+    def progress(self) -> None:
+        node = self._node
+        new = node.wire.to_sites - self._reported
+        self._reported += new
+        own, shared = (tuple(score) if score.examples else () for score in (self._own, self._shared))
+        sizes = new["bytes_peer"], new["bytes_control"]
+        node.send(COORDINATOR, m.Progress(node.batches, self._machine.round, own, shared, *sizes, self._metrics))
+        self._own, self._shared, self._metrics, self._reported_at = Score(), Score(), {}, time.monotonic()

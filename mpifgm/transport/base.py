@@ -1,0 +1,19 @@
+"""The contract that every transport keeps."""
+
+from collections import Counter
+from typing import Protocol
+
+
+class Transport(Protocol):
+    """Frames between two parties arrive whole, once and in order. Party 0 is the coordinator; the others are sites."""
+
+    rank: int
+    size: int
+    lost: set[int]  # parties that have died, or been given up on
+    pieces_from: Counter[int]  # rises as any part of a frame arrives, so that a slow link is not taken for silence
+
+    def send(self, to: int, frame: bytearray) -> None:
+        """Never blocks, and never changes `frame`."""
+
+    def receive(self) -> tuple[int, bytearray] | None:
+        """The next whole frame and its sender, if one has arrived."""

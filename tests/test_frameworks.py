@@ -1,0 +1,75 @@
+"""Lightning and Hugging Face's Trainer, themselves, under mpirun: killed half-way, and resumed in their own way."""
+
+import json
+import os
+import sys
+
+import pytest
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file
+from support import ROOT, TESTS, mpirun, weights
+
+import mpifgm
+from mpifgm.runtime import placement
+
+KILLED_IN_EPOCH_3 = """
+import os, runpy, sys, lightning
+lightning.LightningModule.on_train_epoch_start = lambda self: self.current_epoch == 3 and os.kill(os.getpid(), 9)
+sys.argv.pop(0)
+runpy.run_path(sys.argv[0])
+"""
+
+
+def test_lightning_resumes_stops_early_at_all_sites_together_and_writes_once(out):
+    example = [ROOT / "examples/lightning_digits.py", "--out", out]
+    assert mpirun(3, sys.executable, "-c", KILLED_IN_EPOCH_3, *example).returncode
+    done = mpirun(3, sys.executable, *example)
+    assert done.returncode == 0, done.stderr[-3000:]
+    first, second = (json.loads(line) for line in done.stdout.splitlines() if line.startswith("{"))
+    assert first == second and 3 < first["epochs"] < 100 and first["accuracy"] > 0.94
+    assert len(list(out.glob("lightning/*.ckpt"))) == len(list(out.glob("lightning_logs/*"))) == 2
+    run = mpifgm.Run(out)
+    losses = run.table("metrics").query("name == 'val_loss' and attempt == 1").groupby("site")["value"].last()
+    assert losses[1] == losses[2] == run.summary()["metrics"]["val_loss"]
+
+
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
+    root = tmp_path_factory.mktemp("trainer")
+    first = mpirun(3, sys.executable, TESTS / "frameworks.py", root, "first")
+    assert first.returncode and (root / "broken/trainer/checkpoint-20").exists(), first.stderr[-3000:]
+    second = mpirun(3, sys.executable, TESTS / "frameworks.py", root, "second")
+    assert second.returncode == 0, second.stderr[-3000:]
+    return root
+
+
+@pytest.mark.parametrize("name", ["unbroken", "broken", "early"])
+def test_the_trainers_sites_end_alike_and_only_the_first_writes(trained, name):
+    first, second = (load_file(trained / f"{name}-{index}.safetensors") for index in range(2))
+    assert all(torch.equal(first[key], second[key]) for key in first)
+    assert all("lora" in key and torch.equal(value, first[key]) for key, value in weights(trained / name).items())
+    assert any((trained / f"{name}-saved-by-0").iterdir()) and not list(trained.glob(f"{name}-saved-by-1/*"))
+
+
+def test_a_resumed_trainer_ends_near_an_unbroken_one(trained):
+    broken, unbroken = (mpifgm.Run(trained / name) for name in ("broken", "unbroken"))
+    losses = unbroken.table("metrics", 1).query("name == 'eval_loss'")["value"]
+    gap = broken.summary()["metrics"]["eval_loss"] - unbroken.summary()["metrics"]["eval_loss"]
+    assert abs(gap) < 0.1 * (losses.iloc[0] - losses.iloc[-1]) and set(broken.table("progress")["attempt"]) == {0, 1}
+
+
+def test_the_trainer_stops_early_at_all_sites_together_and_ends_with_its_best_model(trained):
+    for index in range(2):
+        assert safe_open(trained / f"early-{index}.safetensors", "pt").metadata()["steps"] == "30"
+    best = load_file(trained / "early/trainer/checkpoint-10/adapter_model.safetensors")
+    final = weights(trained / "early")
+    assert len(best) == len(final) and all(torch.equal(best[key.replace(".default", "")], final[key]) for key in final)
+
+
+def test_each_site_is_left_with_one_of_the_gpus_that_the_job_was_given(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5,7")
+    placement.hide_other_gpus(4)
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "5"
