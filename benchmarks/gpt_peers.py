@@ -77,7 +77,13 @@ def train(options: argparse.Namespace) -> dict[str, float]:
     anchor, quota = parameters_to_vector(shared.parameters()).detach(), config.stop.batches // SITES
     exchange, size = (outer(options, shared), 0.0) if outer else (None, 4.0 * (SITES - 1) * len(anchor) * quota)
 
+    def held_out_loss() -> float:
+        return evaluate(shared, standard_loss, held_out_batches(sources[0].held_out(schema), 0)).mean_loss
+
+    curve = []
     for number in range(quota):
+        if options.curve and number and number % (quota // 10) == 0:
+            curve.append((number * SITES, round(size if outer else size * number / quota), held_out_loss()))
         batches = [stream.batch(number) for stream in streams]
         batches = batches if outer else [tuple(map(torch.cat, zip(*batches, strict=True)))]
         for model, optimizer, (x, y) in zip(models, optimizers, batches, strict=True):
@@ -92,8 +98,8 @@ def train(options: argparse.Namespace) -> dict[str, float]:
                 anchor, size = anchor + step, size + cost
                 for model in (shared, *models):
                     nn.utils.vector_to_parameters(anchor.clone(), model.parameters())
-    score = evaluate(shared, standard_loss, held_out_batches(sources[0].held_out(schema), 0))
-    return {"loss": score.mean_loss, "bytes": round(size)}
+    curve.append((quota * SITES, round(size), held_out_loss()))
+    return {"loss": curve[-1][2], "bytes": round(size)} | ({"curve": curve} if options.curve else {})
 
 
 if __name__ == "__main__":
@@ -104,5 +110,6 @@ if __name__ == "__main__":
     parser.add_argument("--momentum", type=float, help="DiLoCo's; or how much of SparseLoCo's residual a round keeps")
     parser.add_argument("--outer-lr", type=float, default=1.0)
     parser.add_argument("--density", type=float)
+    parser.add_argument("--curve", action="store_true", help="also evaluate at every tenth of the run")
     torch.set_num_threads(1)
     print(json.dumps(train(parser.parse_args())))

@@ -1,8 +1,10 @@
 """Ways to run mpifgm from a test."""
 
+import functools
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -67,14 +69,28 @@ def same_model(first, second):
     return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
 
 
+@functools.cache
+def _warm_server():
+    folder = tempfile.TemporaryDirectory()
+    command = [sys.executable, TESTS / "warm.py", "serve", f"{folder.name}/socket"]
+    server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)  # it ends when this process does
+    server.stdout.readline()
+    return folder, server
+
+
+def python(*words):
+    """The command that runs `python WORDS`, without the time that its imports take."""
+    return [sys.executable, "-S", str(TESTS / "warm.py"), f"{_warm_server()[0].name}/socket", *map(str, words)]
+
+
 def cli(*words, **options):
-    return subprocess.run([*PROGRAM, *map(str, words)], capture_output=True, text=True, timeout=120, **options)
+    return subprocess.run(python("-m", "mpifgm", *words), capture_output=True, text=True, timeout=120, **options)
 
 
 def mpirun(ranks, *words, environment=None, timeout=180, **options):
     command, base = mpirun_command(ranks)
     base |= {"PYTHONPATH": os.pathsep.join([str(TESTS), base.get("PYTHONPATH", "")])} | (environment or {})
-    command += ["--timeout", str(timeout), *map(str, words)]
+    command += ["--timeout", str(timeout), *(python(*words[1:]) if words[0] == sys.executable else map(str, words))]
     return subprocess.run(command, env=base, capture_output=True, text=True, timeout=timeout + 20, **options)
 
 

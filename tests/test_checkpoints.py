@@ -24,7 +24,7 @@ def run_until(monkeypatch):
 
         def watched(turns, *scores):
             node = turns.node
-            if (node.rank, node.batches + 1) == (1, batch):
+            if node.rank == 1 and node.batches + 1 >= batch:
                 if crash:
                     node.log.flush()
                     raise OSError("the power is off")

@@ -13,6 +13,7 @@ from support import ROOT, TESTS, mpirun, weights
 import mpifgm
 from mpifgm.runtime import placement
 
+LIGHTNING, TRAINER = {"WARM_IMPORTS": "lightning"}, {"WARM_IMPORTS": "peft transformers.trainer"}
 KILLED_IN_EPOCH_3 = """
 import os, runpy, sys, lightning
 lightning.LightningModule.on_train_epoch_start = lambda self: self.current_epoch == 3 and os.kill(os.getpid(), 9)
@@ -23,8 +24,8 @@ runpy.run_path(sys.argv[0])
 
 def test_lightning_resumes_stops_early_at_all_sites_together_and_writes_once(out):
     example = [ROOT / "examples/lightning_digits.py", "--out", out]
-    assert mpirun(3, sys.executable, "-c", KILLED_IN_EPOCH_3, *example).returncode
-    done = mpirun(3, sys.executable, *example)
+    assert mpirun(3, sys.executable, "-c", KILLED_IN_EPOCH_3, *example, environment=LIGHTNING).returncode
+    done = mpirun(3, sys.executable, *example, environment=LIGHTNING)
     assert done.returncode == 0, done.stderr[-3000:]
     first, second = (json.loads(line) for line in done.stdout.splitlines() if line.startswith("{"))
     assert first == second and 3 < first["epochs"] < 100 and first["accuracy"] > 0.94
@@ -37,9 +38,9 @@ def test_lightning_resumes_stops_early_at_all_sites_together_and_writes_once(out
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
     root = tmp_path_factory.mktemp("trainer")
-    first = mpirun(3, sys.executable, TESTS / "frameworks.py", root, "first")
+    first = mpirun(3, sys.executable, TESTS / "frameworks.py", root, "first", environment=TRAINER)
     assert first.returncode and (root / "broken/trainer/checkpoint-20").exists(), first.stderr[-3000:]
-    second = mpirun(3, sys.executable, TESTS / "frameworks.py", root, "second")
+    second = mpirun(3, sys.executable, TESTS / "frameworks.py", root, "second", environment=TRAINER)
     assert second.returncode == 0, second.stderr[-3000:]
     return root
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 import toys
 from safetensors.torch import load_file
-from support import ROOT, TESTS, TOYS, cli, mpirun, same_model, simulate, weights
+from support import ROOT, TESTS, TOYS, cli, mpirun, python, same_model, simulate, weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mpifgm
@@ -129,7 +129,7 @@ for phase in range(3):
 
 
 def test_torchrun_is_refused():
-    command = [sys.executable, ROOT / "examples/joined.py"]
+    command = python(ROOT / "examples/joined.py")
     done = subprocess.run(command, env=os.environ | {"WORLD_SIZE": "2"}, capture_output=True, text=True)
     assert done.returncode == 2 and "torchrun" in done.stderr and "Traceback" not in done.stderr
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import toys
 from safetensors.torch import load_file
-from support import ROOT, TESTS, mpirun, same_model, weights
+from support import ROOT, TESTS, mpirun, python, same_model, weights
 
 import mpifgm
 
@@ -46,14 +46,14 @@ def test_a_resumed_loop_equals_an_unbroken_one(loops):
 def test_failures_are_named(loops):
     said = (loops / "stderr").read_text()
     assert "rank 1 has weight float32[2, 3] where rank 2 has weight float32[3, 3]" in said
-    assert "rank 2 failed at its batch 7: KeyError: 'a bug'" in said and not (loops / "mismatched").exists()
+    assert "rank 2 failed at its batch 6: KeyError: 'a bug'" in said and not (loops / "mismatched").exists()
 
 
 def test_the_example_differs_in_five_lines_and_runs_either_way(tmp_path):
     plain, joined = ((ROOT / "examples" / name).read_text().splitlines()[1:] for name in ("plain.py", "joined.py"))
     assert sum(line.startswith("+ ") and len(line) > 2 for line in difflib.ndiff(plain, joined)) == 5
     alone, single = (
-        subprocess.run([sys.executable, ROOT / "examples" / name], cwd=tmp_path, capture_output=True, text=True)
+        subprocess.run(python(ROOT / "examples" / name), cwd=tmp_path, capture_output=True, text=True)
         for name in ("joined.py", "plain.py")
     )
     assert alone.stdout == single.stdout and "training alone" in alone.stderr

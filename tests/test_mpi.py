@@ -8,7 +8,7 @@ import time
 
 import contract
 import pytest
-from support import PACED, PROGRAM, PROTOCOLS, TESTS, TOYS, cli, mpirun, same_model, simulate, weights
+from support import PACED, PROGRAM, PROTOCOLS, TESTS, TOYS, cli, mpirun, python, same_model, simulate, weights
 
 import mpifgm
 from mpifgm.runtime.drivers.launch import mpirun_command
@@ -168,16 +168,8 @@ def test_bad_data_under_mpirun_is_one_message_and_status_2(out):
 @pytest.mark.parametrize(("batch", "where"), [(0, "in set-up"), (140, "at its batch 141")])
 def test_one_rank_raises_and_all_end(out, batch, where):
     command, environment = mpirun_command(3)
-    command += [
-        *PROGRAM,
-        "run",
-        "demo",
-        *PACED.split(),
-        f"data.args.fail_at={batch}",
-        "stop.batches=100000",
-        "--out",
-        out,
-    ]
+    words = f"run demo {PACED} data.args.fail_at={batch} stop.batches=100000 --out {out}"
+    command += python("-m", "mpifgm", *words.split())
     with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as process:
         assert any(f"rank 2 failed {where}: ValueError: the sensor is unplugged" in line for line in process.stderr)
         said = time.monotonic()

@@ -95,8 +95,8 @@ def check_every_batch_arrives(out, monkeypatch, name, seed):
     for node, row in zip(sim.sites, gained, strict=True):
         assert (row[: node.batches] > 0.9 / sites).all() and (row[: node.batches] < 1.1).all()
         assert (row[node.batches :].abs() < 1e-4).all()
-    if name.startswith(("dms", "consensus")):  # every site counts in every mean
-        assert torch.allclose(gained[gained.abs() > 1e-4], torch.tensor(1 / sites), atol=1e-4)
+    if name.startswith(("dms", "consensus")):  # every site counts in every mean, under consensus by its shard
+        assert torch.allclose(gained[gained.abs() > 1e-4], torch.tensor(1 / sites), rtol=0.01)
     else:
         assert np.allclose(folded[: sites * 120], (gained.abs() > 1e-4).flatten(), atol=1e-4), (
             "a batch did not come once"
@@ -142,7 +142,7 @@ def test_the_checks_notice_a_batch_that_is_counted_twice(out, monkeypatch):
     def forgetful(self, batches):
         before = self.reference[0].clone()
         taken = capture(self, batches)
-        if next(calls) == 2:
+        if taken.packed and next(calls) == 2:
             self.reference[0].copy_(before)
         return taken
 

@@ -20,7 +20,7 @@ FADING = 0.95  # of the residual, in such a round
 LOOKAHEAD = 0.7  # the share of its residual that a site keeps in its weights
 WHITENED_GAIN = 1.5
 _SHARE_OF_DDP = 1 / 1200  # of its bytes at 16 bits, which leaves room for TCP and MPI under a thousandth
-_HEADER_BITS = 800
+_HEADER_BITS = 2700  # what a round costs on a TCP link beside its payloads, for each of them
 _MOST_RELAYED = 8  # sites; with more, the coordinator sends the largest values of their sum
 
 

@@ -41,8 +41,8 @@ def test_waiting_does_not_spin_and_the_users_messages_are_left_alone():
     transport, world = MpiTransport(), MPI.COMM_WORLD
     request = world.Isend(b"mine", (transport.rank + 1) % transport.size, 0)
     used = time.process_time()
-    transport.wait(10)
-    assert time.process_time() - used < 1.0 and transport.receive() is None
+    transport.wait(3)
+    assert time.process_time() - used < 0.3 and transport.receive() is None
     world.Recv(mine := bytearray(4), tag=0)
     request.Wait()
     assert mine == b"mine"

@@ -55,6 +55,8 @@ def _begin(hub: Hub, opened: Opened, delivery: Delivery, checkpointer: Checkpoin
     if opened.carried:
         recorder.carry_on(opened.carried)
     recorder.row()
+    if hub.log:  # so that a start which is killed at once still counts
+        hub.log.flush()
     if delivery.conductor:
         yield from delivery.conductor.begin()
     if opened.resume:  # a site that was done may have more to do now, and must be heard first
