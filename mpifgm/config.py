@@ -65,6 +65,7 @@ class RunConfig(Section):
     seed: Natural = 0
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     threads: Count | None = None
+    ranks_per_site: Annotated[Literal["host"], AnyCase] | Annotated[Count, Field(le=4096)] = 1
     timing: Annotated[Literal["free", "lockstep", "serial"], AnyCase] = "free"
     site_timeout: Positive = 600.0
     fault_tolerance: bool = False
@@ -114,6 +115,9 @@ class RunConfig(Section):
             'text needs model.name = "gpt", or a function of your own': self.data.name == "text"
             and self.model.name != "gpt"
             and ":" not in self.model.name,
+            f'model.name = "{self.model.name}" has no gradients for a site\'s ranks to share; remove ranks_per_site': (
+                self.ranks_per_site != 1 and not self.model.is_network
+            ),
             "consensus cannot go on without a site; set fault_tolerance = false": self.fault_tolerance
             and protocol.name == "consensus",
         }

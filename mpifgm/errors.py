@@ -15,3 +15,11 @@ class RunError(Exception):
 
 class ProtocolError(RunError):
     """A message arrived that the receiver's state does not allow."""
+
+
+class MemberDied(RunError):
+    """One of a site's ranks is gone, and so the site is."""
+
+
+class MemberFailed(RunError):
+    """Another of a site's ranks has failed. The text names it."""

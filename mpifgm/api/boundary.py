@@ -11,7 +11,6 @@ import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
-from typing import TYPE_CHECKING
 
 from torch.optim import Optimizer
 
@@ -20,18 +19,17 @@ from mpifgm.api.loop import Number
 from mpifgm.api.metrics import Metrics
 from mpifgm.api.optimizers import refuse_second_copies
 from mpifgm.api.saved import RandomState
-from mpifgm.api.watch import Watch
+from mpifgm.api.watch import Watch, showing_shared
 from mpifgm.errors import FINISHED, INTERRUPTED, Refusal, RunError
 from mpifgm.learning.replica import TensorReplica
 from mpifgm.messages import COORDINATOR, Send
 from mpifgm.runtime import messages as m
+from mpifgm.runtime.drivers.rank import Rank
 from mpifgm.runtime.growth.additions import SiteAdditions
 from mpifgm.runtime.node import Ended, Steps
 from mpifgm.runtime.phases import SitePhase
+from mpifgm.runtime.site.crew.replicas import Sharded
 from mpifgm.runtime.site.turns import Turns
-
-if TYPE_CHECKING:
-    from mpifgm.runtime.drivers.rank import Rank
 
 # A loop is away once it has been gone for this many of its usual batches, and for at least these seconds.
 _AWAY_BATCHES, _AWAY_SECONDS = 4, 0.5
@@ -48,7 +46,12 @@ class Doing(Enum):
 
 class Boundary:
     def __init__(
-        self, rank: "Rank", turns: Turns, replica: TensorReplica, optimizers: Sequence[Optimizer], random: RandomState
+        self,
+        rank: Rank,
+        turns: Turns,
+        replica: TensorReplica | Sharded,
+        optimizers: Sequence[Optimizer],
+        random: RandomState,
     ) -> None:
         self._rank, self._turns, self._node, self._replica = rank, turns, turns.node, replica
         self._optimizers, self._random = optimizers, random
@@ -101,37 +104,35 @@ class Boundary:
 
     @contextlib.contextmanager
     def shared(self, keep_loaded: bool = False) -> Iterator[None]:
-        """With `keep_loaded`, weights that the script loads meanwhile stay."""
         if self._showing:
             yield
             return
-        with self._lock:
-            self.busy_elsewhere()
-            own, self._showing = self._replica.show_anchor(), True
-            shown = Watch(self._replica.tensors, lossy=False) if keep_loaded else None
+        self.busy_elsewhere()
+        self._showing = True
         try:
-            yield
+            with showing_shared(self._replica, keep_loaded, self._lock):
+                yield
         finally:
-            with self._lock:
-                if not (shown and shown.was_replaced()):
-                    self._replica.put_back(own)
-                self._showing = False
+            self._showing = False
 
     def log(self, values: Mapping[str, Number]) -> None:
         self._metrics.add(values, self.steps)
 
     def mean(self, values: Sequence[float], weight: float) -> Sequence[float]:
         with self._lock:
-            if self._node.done:
-                return values
-            self.busy_elsewhere()
-            asked_at = time.monotonic()
-            self._rank.drive(self._until_mean(m.Share(tuple(values), weight)))
-            self._node.times["compute"] -= time.monotonic() - asked_at
-            return self._turns.mean or ()
+            share = self._turns.share(values, weight)
+            self._turns.mean = share.values
+            if not self._node.done:
+                self.busy_elsewhere()
+                asked_at = time.monotonic()
+                self._rank.drive(self._until_mean(share))
+                self._node.times["compute"] -= time.monotonic() - asked_at
+            self._turns.pass_on_mean(self._turns.mean)
+            return self._turns.mean
 
     def stop(self) -> None:
-        self._stopping, self._doing = True, Doing.BETWEEN_BATCHES
+        if not self._node.crew:  # whose ranks must all end at one batch, which rank 0's answer sets
+            self._stopping, self._doing = True, Doing.BETWEEN_BATCHES
         self._node.request_end("site.stop()")
 
     def close(self, error: BaseException | None) -> None:
@@ -144,6 +145,7 @@ class Boundary:
                 rank.leave(rank.fail(error, show=False))  # Python shows the user's own exception
                 return
             with place.failing(rank):
+                self._turns.stop_training()
                 if not self.interrupted:
                     self._watch.at_the_end(self.steps - self._first_step)
                     if self._watch.was_replaced():

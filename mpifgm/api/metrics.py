@@ -2,14 +2,15 @@
 
 from collections import deque
 from collections.abc import Mapping
+from typing import Protocol
 
 import torch
 
 from mpifgm.api.loop import Number
 from mpifgm.errors import Refusal
 from mpifgm.learning.devices import OnTheirWay
+from mpifgm.learning.tensors import local
 from mpifgm.records.schema import LONGEST_METRIC_NAME
-from mpifgm.runtime.site.reporting import Reporter
 
 
 def check(values: Mapping[str, Number]) -> None:
@@ -24,6 +25,10 @@ def _is_one_number(value: object) -> bool:
     return hasattr(value, "__float__") and not getattr(value, "ndim", 0)
 
 
+class Reporter(Protocol):
+    def metric(self, name: str, value: float, batch: int) -> None: ...
+
+
 class Metrics:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
@@ -31,7 +36,7 @@ class Metrics:
 
     def add(self, values: Mapping[str, Number], batch: int) -> None:
         copies = [
-            value.detach().to(torch.float32, copy=True) if isinstance(value, torch.Tensor) else _scalar(value)
+            local(value).to(torch.float32, copy=True) if isinstance(value, torch.Tensor) else _scalar(value)
             for value in values.values()
         ]
         self._held.append((batch, list(values), OnTheirWay(copies)))

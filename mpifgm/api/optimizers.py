@@ -7,6 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from mpifgm.errors import Refusal
+from mpifgm.learning.tensors import local
 
 _KNOWN_TO_KEEP_A_COPY = re.compile(r"lookahead|schedule_?free", re.IGNORECASE)
 _HARMLESS_COPIES = ("p0",)  # Prodigy's start, which is never written back
@@ -57,4 +58,4 @@ def _holds_a_copy(optimizer: Optimizer) -> bool:
 
 
 def _sample(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor.detach().flatten()[:: max(1, tensor.numel() // _SAMPLE)].float().cpu()
+    return local(tensor).flatten()[:: max(1, tensor.numel() // _SAMPLE)].float().cpu()

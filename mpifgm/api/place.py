@@ -10,19 +10,25 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, NoReturn
 
 import torch
+from torch import distributed
 
+from mpifgm import config as configs
 from mpifgm.errors import FINISHED, REFUSED, Refusal, RunError
+from mpifgm.messages import COORDINATOR
 from mpifgm.runtime import placement, signals
 from mpifgm.runtime.coordinator import run
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.drivers import launch
+from mpifgm.runtime.drivers.rank import Rank
 from mpifgm.runtime.node import Ended, say
+from mpifgm.runtime.site.crew.group import Crew, Post, open_store, start_default_group
+from mpifgm.runtime.site.crew.member import Exit
 from mpifgm.runtime.site.node import SiteNode
 
 if TYPE_CHECKING:  # importing these starts MPI
     from mpi4py.MPI import Intracomm
 
-    from mpifgm.runtime.drivers.rank import Rank
+    from mpifgm.runtime.drivers.muster import Mustered
     from mpifgm.runtime.drivers.series import Series
 
 # Libraries such as Hugging Face's Trainer start a distributed mode of their own when they see these.
@@ -42,16 +48,20 @@ _LAUNCHER_VARIABLES = (
 
 @dataclass(frozen=True)
 class Me:
-    index: int  # from 0, like a DDP rank
+    index: int  # of this site, from 0
     count: int
     device: torch.device
+    rank: int = 0  # within the site
+    ranks: int = 1
+    shard: int = 0  # among all processes that train
+    shards: int = 1
 
 
 @dataclass
 class Connection:
     """A site's link to rank 0, for one run."""
 
-    rank: "Rank"
+    rank: Rank
     node: SiteNode
     local_rank: int
     default_out: str
@@ -59,60 +69,59 @@ class Connection:
 
 
 @dataclass
+class Membership:
+    """The part of a rank that does not speak for its site."""
+
+    crew: Crew
+    exit: Exit
+
+
+@dataclass
 class _Process:
     me: Me
-    connection: Connection | None = None  # none in a script that runs alone
-    series: "Series | None" = None  # none if the script brought its own communicator
+    connection: Connection | Membership | None = None  # none in a script that runs alone
+    series: "Series | None" = None  # at a site's speaker, unless the script brought its own communicator
+    crew: Crew | None = None
 
 
 _process: _Process | None = None
 
 
-def coordinate(comm: "Intracomm | None" = None) -> int:
+def coordinate(comm: "Intracomm | None" = None, ranks_per_site: int | str | None = None) -> int:
     """Be rank 0 for the sites that call `init(comm)`. Returns the run's exit status."""
-    return _coordinate(comm)[0]
+    if ranks_per_site is None:
+        return _coordinate(comm)[0]
+    mustered = _muster(launch.start_mpi() if comm is None else comm, ranks_per_site, "cpu")
+    return _coordinate(mustered.speakers, mustered.bytes)[0]
 
 
-def init(comm: "Intracomm | None" = None, device: str = "auto") -> Me:
-    """Find this process's place. Rank 0 coordinates inside this call, and exits when the script's runs have ended."""
-    return find_place(comm, device, only_own_gpu=False)
+def init(comm: "Intracomm | None" = None, device: str = "auto", ranks_per_site: int | str | None = None) -> Me:
+    """Find this process's place. Rank 0 coordinates inside this call, and exits when the script's runs have ended.
+
+    With `ranks_per_site`, a number or "host", a site's ranks become torch.distributed's default group.
+    """
+    return find_place(comm, device, ranks_per_site, only_own_gpu=False)
 
 
-def find_place(comm: "Intracomm | None", device: str, only_own_gpu: bool) -> Me:
+def find_place(comm: "Intracomm | None", device: str, ranks_per_site: int | str | None, only_own_gpu: bool) -> Me:
     global _process
-    if comm is None and _process and _process.series:
+    if comm is None and _process and (_process.series or _process.crew):
         return _process.me
-    series = None
     with refusing():
+        if ranks_per_site is not None:
+            ranks_per_site = configs.validate({"ranks_per_site": ranks_per_site}).ranks_per_site
         launched = launch.launched_size()
-        if comm is None and launched and launched[1] > 1:
-            comm = launch.start_mpi()
-            from mpifgm.runtime.drivers.series import Series
-
-            series = Series(comm)
+        is_ours = comm is None and launched is not None and launched[1] > 1
+        comm = launch.start_mpi() if is_ours else comm
         if comm is None or comm.Get_size() == 1:
-            if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-                raise Refusal("Under torchrun each process would train alone. Start this script with mpirun -n k+1.")
-            say("training alone; start this script with mpirun -n k+1 to train on k sites")
-            _process = _Process(Me(0, 1, placement.choose_device(device, 0)))
+            _process = _alone(device, ranks_per_site)
             return _process.me
-    if comm.Get_rank() == 0:
-        exit_status, lost = _coordinate(comm)
-        while series and exit_status == FINISHED and series.another_is_wanted(lost):
-            exit_status, lost = _coordinate(comm)
-        sys.exit(exit_status)
-
-    connection = _connect(comm)
-    with failing(connection.rank):
-        if only_own_gpu:
-            placement.hide_other_gpus(connection.local_rank)
-        chosen = placement.choose_device(device, connection.local_rank)
+    _process = _under_mpi(comm, device, ranks_per_site, only_own_gpu, several_runs=is_ours)
     for name in _LAUNCHER_VARIABLES:
         os.environ.pop(name, None)
-    _process = _Process(Me(connection.node.rank - 1, connection.node.sites, chosen), connection, series)
     atexit.register(_sign_off)
-    if series:
-        series.before_finalizing(_sign_off)
+    if _process.series:
+        _process.series.before_finalizing(_sign_off)
     return _process.me
 
 
@@ -120,25 +129,32 @@ def known_place() -> Me | None:
     return _process.me if _process else None
 
 
-def take_connection() -> Connection | None:
+def has_crew() -> bool:
+    return bool(_process and (_process.crew or not _process.connection))
+
+
+def take_connection() -> Connection | Membership | None:
     """For one `join` block."""
-    if not _process or (_process.connection and _process.connection.joined and not _process.series):
+    connection = _process and _process.connection
+    if not _process or (isinstance(connection, Connection) and connection.joined and not _process.series):
         raise Refusal("Call mpifgm.init() before each mpifgm.join().")
-    if _process.connection and _process.connection.joined and _process.series:
-        if _process.connection.rank.exit_status != FINISHED:
-            raise Refusal("The last mpifgm.join() has not finished, so no other can begin. Start the script again.")
-        _process.connection = _connect(_process.series.ask_for_another())
-    if _process.connection:
-        _process.connection.joined = True
+    if isinstance(connection, Membership):
+        connection.crew.lifeline.hold()
+    elif connection:
+        if connection.joined and _process.series:
+            if connection.rank.exit_status != FINISHED:
+                raise Refusal("The last mpifgm.join() has not finished, so no other can begin. Start the script again.")
+            connection = _process.connection = _connect(_process.series.ask_for_another(), _process.crew)
+        connection.joined = True
     return _process.connection
 
 
-def end(rank: "Rank", error: BaseException) -> NoReturn:
+def end(rank: Rank, error: BaseException) -> NoReturn:
     sys.exit(rank.leave(rank.fail(error)))
 
 
 @contextlib.contextmanager
-def failing(rank: "Rank") -> Iterator[None]:
+def failing(rank: Rank) -> Iterator[None]:
     """An error inside ends the whole run, and this process with the run's status."""
     try:
         yield
@@ -155,25 +171,84 @@ def refusing() -> Iterator[None]:
         sys.exit(REFUSED)
 
 
-def _coordinate(comm: "Intracomm | None") -> tuple[int, set[int]]:
+def _alone(device: str, ranks_per_site: int | str | None) -> _Process:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise Refusal("Under torchrun each process would train alone. Start this script with mpirun -n k+1.")
+    say("training alone; start this script with mpirun -n k+1 to train on k sites")
+    chosen = placement.choose_device(device, 0)
+    if ranks_per_site is not None and not distributed.is_initialized():  # so that the script's DDP still works
+        post = Post(1, 1, 0, 1, 0, 1, 1, 0, 1, 0, torch.get_num_threads())
+        store, host, port = open_store(post)
+        start_default_group(post, chosen, host, port, store)
+    return _Process(Me(0, 1, chosen))
+
+
+def _under_mpi(
+    comm: "Intracomm", device: str, ranks_per_site: int | str | None, only_own_gpu: bool, several_runs: bool
+) -> _Process:
+    from mpifgm.runtime.drivers.series import Series
+    from mpifgm.transport import mpi
+
+    crew, muster_bytes = None, 0
+    if ranks_per_site is not None:
+        signals.listen((signal.SIGUSR1,))
+        mustered = _muster(comm, ranks_per_site, device)
+        comm, crew, muster_bytes = mustered.speakers, mustered.crew, mustered.bytes
+        if crew and crew.rank:
+            membership = Membership(crew, Exit(crew, mpi.finalize))
+            crew.lifeline.hold()
+            return _Process(_me(crew.post, mustered.device), membership, None, crew)
+    series = Series(comm) if several_runs else None
+    if comm.Get_rank() == COORDINATOR:
+        exit_status, lost = _coordinate(comm, muster_bytes)
+        while series and exit_status == FINISHED and series.another_is_wanted(lost):
+            exit_status, lost = _coordinate(comm)
+        sys.exit(exit_status)
+
+    connection = _connect(comm, crew)
+    with failing(connection.rank):
+        if only_own_gpu and not crew:
+            placement.hide_other_gpus(connection.local_rank)
+        chosen = placement.choose_device(device, connection.local_rank)
+    index, count = connection.node.rank - 1, connection.node.sites
+    me = _me(crew.post, chosen) if crew else Me(index, count, chosen, shard=index, shards=count)
+    return _Process(me, connection, series, crew)
+
+
+def _me(post: Post, device: torch.device) -> Me:
+    return Me(post.site - 1, post.sites, device, post.rank, post.ranks, post.shard, post.shards)
+
+
+def _muster(comm: "Intracomm", ranks_per_site: int | str, device: str) -> "Mustered":
+    from mpifgm.runtime.drivers import muster
+
+    try:
+        muster.check_division(comm.Get_size(), ranks_per_site)
+    except Refusal as refusal:
+        if comm.Get_rank() == COORDINATOR:
+            say(str(refusal))
+        sys.exit(REFUSED)
+    return muster.muster(comm, ranks_per_site, device)
+
+
+def _coordinate(comm: "Intracomm | None", muster_bytes: int = 0) -> tuple[int, set[int]]:
     """The exit status, and the sites that were lost."""
-    from mpifgm.runtime.drivers.rank import Rank
     from mpifgm.transport.mpi import MpiTransport
 
     handlers = signals.listen()
     try:
         hub = Hub(transport := MpiTransport(comm))
+        hub.unseen_bytes["bytes_runtime"] += muster_bytes
         return Rank(hub, transport).run(run.coordinate(hub, None, None)), transport.lost
     finally:
         signals.restore(handlers)
 
 
-def _connect(comm: "Intracomm") -> Connection:
-    from mpifgm.runtime.drivers.rank import Rank
+def _connect(comm: "Intracomm", crew: Crew | None) -> Connection:
     from mpifgm.transport.mpi import MpiTransport
 
     signals.listen((signal.SIGUSR1,))
-    node = SiteNode(transport := MpiTransport(comm))
+    node = SiteNode(transport := MpiTransport(comm), crew=crew)
     rank = Rank(node, transport)
     with failing(rank):
         place = rank.drive(node.arrive())
@@ -183,10 +258,13 @@ def _connect(comm: "Intracomm") -> Connection:
 
 def _sign_off() -> None:
     """Rank 0 would otherwise wait for ever: for a run that the script never ended, or for its next one."""
-    if _process and (connection := _process.connection):
+    assert _process
+    connection, error = _process.connection, getattr(sys, "last_value", None)
+    if isinstance(connection, Membership) and connection.crew.lifeline.is_held:
+        connection.exit.fail(RunError(f"the script ended before its site's run did{f': {error!r}' * bool(error)}"))
+    if isinstance(connection, Connection):
         if connection.rank.exit_status is None:
             fault = "in the middle of the run" if connection.joined else "without calling mpifgm.join"
-            cause = getattr(sys, "last_value", None) or RunError(f"the script ended {fault}")
-            connection.rank.leave(connection.rank.fail(cause, show=False))
+            connection.rank.leave(connection.rank.fail(error or RunError(f"the script ended {fault}"), show=False))
         if _process.series and connection.rank.exit_status == FINISHED:
             _process.series.end()

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 
 from mpifgm.errors import Refusal
+from mpifgm.learning import shards
 from mpifgm.learning.base import Saveable
-from mpifgm.runtime.site.checkpointing import read_tensors
+from mpifgm.runtime.site.belongings import read_tensors
 
 
 class RandomState:
@@ -35,7 +36,7 @@ def check_storable(name: str, part: Saveable) -> None:
     """Now, and not when the checkpoint is needed."""
     buffer = io.BytesIO()
     try:
-        torch.save((part.state_dict(), part.load_state_dict.__name__), buffer)
+        torch.save((shards.stored(part.state_dict()), part.load_state_dict.__name__), buffer)
         read_tensors(io.BytesIO(buffer.getvalue()))
     except (AttributeError, TypeError, pickle.PickleError) as error:
         raise Refusal(

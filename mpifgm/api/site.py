@@ -14,25 +14,27 @@ from torch import nn
 from torch.optim import Optimizer
 
 from mpifgm import config as configs
-from mpifgm.api import metrics, optimizers, place
+from mpifgm.api import metrics, optimizers, parallel, place
 from mpifgm.api.boundary import Boundary
+from mpifgm.api.following import Following
 from mpifgm.api.hooks import Hooks, Leave
 from mpifgm.api.loop import Alone, Loop, Number
 from mpifgm.api.saved import RandomState, check_storable
 from mpifgm.errors import Refusal
-from mpifgm.learning.base import Saveable
+from mpifgm.learning.base import Saveable, SiteModel
 from mpifgm.learning.replica import TensorReplica
 from mpifgm.learning.tensors import Tensors
 from mpifgm.runtime import placement, signals
 from mpifgm.runtime.messages import Restoring
 from mpifgm.runtime.site.checkpointing import saved_names
+from mpifgm.runtime.site.crew.group import Crew
+from mpifgm.runtime.site.crew.member import Member
+from mpifgm.runtime.site.crew.replicas import Mirrored, Sharded
 from mpifgm.runtime.site.opening import open_site
 from mpifgm.runtime.site.trainee import Trainee
 from mpifgm.settings import EXTERNAL, flatten
 
 PathLike = str | os.PathLike[str]
-
-_PARALLEL_WRAPPERS = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule")
 
 
 def join(
@@ -70,18 +72,27 @@ class Script:
     state: Mapping[str, Saveable] = field(default_factory=dict)
 
     def open(self, exits: contextlib.ExitStack) -> Loop:
-        connection = place.take_connection()
-        if not connection:
-            with place.refusing():
-                return Alone(self._read_config().stop)
-        with place.failing(connection.rank):
-            loop = self._join_the_others(connection)
+        loop: Loop
+        match place.take_connection():
+            case place.Connection() as connection:
+                with place.failing(connection.rank):
+                    loop = self._join_the_others(connection)
+            case place.Membership() as membership:
+                try:
+                    loop = self._follow(membership)
+                except Exception as error:
+                    membership.exit.fail(error)
+            case _:
+                with place.refusing():
+                    return Alone(self._read_config().stop)
         exits.callback(signals.restore, signals.listen())
         return loop
 
     def _read_config(self) -> configs.RunConfig:
         table = configs.read(os.fspath(self.config)) if self.config else {}
         table = configs.overridden(table, dict(flatten(self.tables)))
+        if table.pop("ranks_per_site", 1) != 1 and not place.has_crew():
+            raise Refusal("ranks_per_site belongs to mpifgm.init(), which divides the ranks. Give it there.")
         rates = {key: value for key, value in table.get("data", {}).items() if key == "rates"}
         return configs.validate(table | {"model": {"name": EXTERNAL}, "data": {"name": EXTERNAL, **rates}})
 
@@ -90,20 +101,42 @@ class Script:
         node.configure(self._read_config())
         if node.config.threads:
             node.about["threads"] = placement.use_threads(node.config.threads, 1)
-        _refuse_other_parallelism(self.model)
+        order = saved_names(out, node.rank) if self.restoring is Restoring.CHECKPOINT else None
+        tensors = self._tensors(node.crew, order)
+        replica: TensorReplica | Sharded
+        if node.crew and tensors.are_sharded:
+            replica = Sharded(parallel.own_shard(tensors, node.crew, node.config), node.crew, out)
+        elif node.crew and node.crew.size > 1:
+            replica = Mirrored(tensors, node.crew)
+        else:
+            replica = TensorReplica(tensors)
+        node.tell_crew(str(out), order)
+        node.about["device"] = str(replica.device)
+        trainee = self._trainee(out, replica, node.ranks, random := RandomState())
+        turns = connection.rank.drive(open_site(node, trainee))
+        return Boundary(connection.rank, turns, replica, self.optimizers, random)
+
+    def _follow(self, membership: place.Membership) -> Following:
+        crew, config = membership.crew, self._read_config()
+        placement.use_threads(config.threads, crew.post.threads)
+        out, order = crew.hear()
+        tensors = self._tensors(crew, order)
+        replica = parallel.own_shard(tensors, crew, config) if tensors.are_sharded else TensorReplica(tensors)
+        member = Member(crew, self._trainee(Path(out), replica, crew.size, random := RandomState()), membership.exit)
+        return Following(crew, member, membership.exit, replica, random)
+
+    def _tensors(self, crew: Crew | None, order: Sequence[str] | None) -> Tensors:
+        model = parallel.unwrapped(self.model, crew)
         optimizers.refuse_second_copies(self.optimizers)
         for name, part in self.state.items():
             check_storable(name, part)
-        stepping, random = optimizers.stepping(self.optimizers), RandomState()
-        order = saved_names(out, node.rank) if self.restoring is Restoring.CHECKPOINT else None
-        replica = TensorReplica(Tensors(self.model, stepping, order))
-        node.about["device"] = str(replica.device)
+        return Tensors(model, optimizers.stepping(self.optimizers), order)
+
+    def _trainee(self, out: Path, replica: SiteModel, ranks: int, random: RandomState) -> Trainee:
+        stepping = optimizers.stepping(self.optimizers)
         own = {f".optimizer{number or ''}": optimizer for number, optimizer in enumerate(stepping)}
-        trainee = Trainee(
-            out, replica, {**self.state, ".random": random, **own}, own_loop=True, restoring=self.restoring
-        )
-        turns = connection.rank.drive(open_site(node, trainee))
-        return Boundary(connection.rank, turns, replica, self.optimizers, random)
+        objects = {**self.state, ".random": random, **own}
+        return Trainee(out, replica, objects, examples=ranks, own_loop=True, restoring=self.restoring)
 
 
 class Site:
@@ -163,13 +196,3 @@ class Site:
     def stop(self) -> None:
         """End every site's loop, at its next batch."""
         self._loop.stop()
-
-
-def _refuse_other_parallelism(model: nn.Module) -> None:
-    for module in model.modules():
-        name = next((cls.__name__ for cls in type(module).__mro__ if cls.__name__ in _PARALLEL_WRAPPERS), None)
-        if name and torch.distributed.get_world_size(getattr(module, "process_group", None)) > 1:
-            raise Refusal(
-                f"The model is wrapped in {name}, whose replicas would go apart as each site synchronises on its own. "
-                "Give join the plain model: mpifgm takes the wrapper's place."
-            )

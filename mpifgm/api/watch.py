@@ -1,10 +1,13 @@
 """A safety net: noticing weights that change when no batch is counted, or between two batches."""
 
+import contextlib
 import time
+from collections.abc import Iterator
+from typing import Protocol
 
 import torch
 
-from mpifgm.learning.tensors import Tensors
+from mpifgm.learning.tensors import Tensors, local
 from mpifgm.runtime.node import say
 
 _SAMPLE = 256
@@ -88,7 +91,8 @@ class Watch:
         return held(max(merits, key=merits.__getitem__))
 
     def _values(self) -> torch.Tensor:
-        return self._weights.detach().reshape(-1)[:: max(1, self._weights.numel() // _SAMPLE) | 1]
+        weights = local(self._weights)
+        return weights.reshape(-1)[:: max(1, weights.numel() // _SAMPLE) | 1]
 
     def _differs(self) -> bool:
         return not torch.equal(self._values(), self._sample.to(self._weights.device))
@@ -97,3 +101,26 @@ class Watch:
         if text not in self._said:
             self._said.add(text)
             say(f"warning: {text}")
+
+
+class Showable(Protocol):
+    tensors: Tensors
+
+    def show_anchor(self) -> dict[int, torch.Tensor]: ...
+    def put_back(self, weights: dict[int, torch.Tensor]) -> None: ...
+
+
+@contextlib.contextmanager
+def showing_shared(
+    replica: Showable, keep_loaded: bool, lock: contextlib.AbstractContextManager[object] | None = None
+) -> Iterator[None]:
+    """With `keep_loaded`, weights that the script loads meanwhile stay."""
+    with lock or contextlib.nullcontext():
+        own = replica.show_anchor()
+    shown = Watch(replica.tensors, lossy=False) if keep_loaded else None
+    try:
+        yield
+    finally:
+        with lock or contextlib.nullcontext():
+            if not (shown and shown.was_replaced()):
+                replica.put_back(own)

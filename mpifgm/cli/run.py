@@ -2,16 +2,20 @@
 
 import argparse
 import contextlib
+from typing import TYPE_CHECKING
 
 from mpifgm.cli import summary
 from mpifgm.cli.arguments import add_config, out_folder, positive
 from mpifgm.errors import Refusal
 
+if TYPE_CHECKING:
+    from mpifgm.config import RunConfig
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_config(parser, "VALUE", "dms")
     parser.add_argument(
-        "--sites", metavar="K", type=positive, help="start mpirun with K + 1 ranks; not needed under one"
+        "--sites", metavar="K", type=positive, help="start mpirun with rank 0 and K sites; not needed under one"
     )
     parser.add_argument("--dry-run", action="store_true", help="check the config, and print all of it as TOML")
     parser.add_argument("--launcher", nargs=2, help=argparse.SUPPRESS)
@@ -36,13 +40,15 @@ def main(options: argparse.Namespace) -> int:
     options.out = out_folder(options)
     launched = launch.launched_size()
     ranks = launched[1] if launched else 1
-    if ranks > 1 and (options.simulate or options.sites not in (None, ranks - 1)):
+    if ranks > 1 and (options.simulate or (options.sites and _ranks_for(options.sites, load()) != ranks)):
         raise Refusal(f"A launcher has started {ranks} ranks already. Drop --sites and --simulate, or the launcher.")
     if ranks == 1 and not options.sites:
         raise Refusal("A run needs a coordinator and k sites. Start it with mpirun -n k+1, or add --sites k.")
 
     if options.simulate:
         config = load()
+        if config.ranks_per_site != 1:
+            raise Refusal("The simulator has one process for a site. Multiply data.batch_size by ranks_per_site.")
         from mpifgm.runtime.drivers.simulator import Simulator
 
         exit_status = Simulator(config, options.out, options.sites).run()
@@ -50,7 +56,7 @@ def main(options: argparse.Namespace) -> int:
         config = load()
         config.check(options.sites)
         words = ["run", options.config, *options.overrides, "--out", str(options.out)]
-        exit_status = launch.launch(words, options.sites, config.fault_tolerance)
+        exit_status = launch.launch(words, _ranks_for(options.sites, config), config.fault_tolerance)
     else:
         rank = launch.start_mpi().Get_rank()
         from mpifgm.runtime.drivers.rank import run_rank
@@ -63,3 +69,9 @@ def main(options: argparse.Namespace) -> int:
         with contextlib.suppress(Refusal):  # rank 0 may have run on a host with another disk
             summary.main(argparse.Namespace(folders=[options.out], form="text"))
     return exit_status
+
+
+def _ranks_for(sites: int, config: "RunConfig") -> int:
+    if config.ranks_per_site == "host":
+        raise Refusal('With ranks_per_site = "host" the launcher places the ranks. Use mpirun or srun, and no --sites.')
+    return 1 + sites * config.ranks_per_site

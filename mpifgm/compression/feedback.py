@@ -12,10 +12,13 @@ class Encoder:
     def __init__(self, sync: Sync) -> None:
         self.sync = sync
         self.residuals: dict[int, Array] = {}
+        self.whole_shapes: dict[int, tuple[int, ...]] = {}  # of the segments that are shards
 
     def encode(self, index: int, segment: Segment, values: Array, backend: Backend = HOST) -> Payload:
         """Takes `values` over, and may change them."""
         codec = _codec(segment, self.sync)
+        if isinstance(codec, LowRankCodec) and index in self.whole_shapes:
+            codec = codec.for_a_shard(segment.shape, self.whole_shapes[index])
         if segment.merge == "max" or (codec == DenseCodec(32) and segment.anchor_dtype == "float32"):
             return raw(backend.to_host(values))
         if index in self.residuals:

@@ -46,6 +46,13 @@ class LowRankCodec(NamedTuple):
         payload = Factored(Form.FACTORED, shape, left.payload, right.payload)
         return Encoded(payload, (left.sent.T @ right.sent).reshape(shape))
 
+    def for_a_shard(self, shape: tuple[int, ...], whole: tuple[int, ...]) -> "LowRankCodec":
+        """With the rank at which the shards together cost what the whole tensor would."""
+        size, factors = math.prod(shape), sum(map(math.prod, _factor_shapes(whole, self.rank)))
+        if not (factors and size):
+            return self._replace(rank=0)
+        return self._replace(rank=max(1, factors * size // math.prod(whole) // (shape[0] + size // shape[0])))
+
     def largest_size(self, shape: tuple[int, ...]) -> int:
         sides = _factor_shapes(shape, self.rank)
         return 24 + sum(map(self.dense.largest_size, sides)) if sides else self.dense.largest_size(shape)

@@ -4,7 +4,9 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from mpifgm.compression.base import BadPayload, Form, Payload
+import numpy as np
+
+from mpifgm.compression.base import BadPayload, Form, Payload, add_whole, require
 from mpifgm.compression.dense import Deflated, Quantised, Raw
 from mpifgm.compression.low_rank import Factored
 from mpifgm.compression.sparse import NO_ENTRIES, Block, Entries, Relayed, Sparse
@@ -23,12 +25,53 @@ class Capture(NamedTuple):
     packed: Packed | Future[Packed]
 
 
+class Tiled(NamedTuple):
+    """A tensor whose shards were encoded apart. Each tile has its start along `side`."""
+
+    form: int
+    shape: tuple[int, ...]
+    side: int
+    tiles: tuple[tuple[int, Payload], ...]
+
+    @property
+    def nbytes(self) -> int:
+        return 24 + sum(8 + tile.nbytes for _, tile in self.tiles)
+
+    def values(self) -> np.ndarray:
+        require(0 <= self.side < len(self.shape), "it is cut along a side that it lacks")
+        whole, end = np.zeros(self.shape, np.float32), 0
+        for start, tile in self.tiles:
+            require(start >= end and len(tile.shape) == whole.ndim, "its tiles overlap")
+            end = start + tile.shape[self.side]
+            place = (slice(None),) * self.side + (slice(start, end),)
+            require(whole[place].shape == tuple(tile.shape), "a tile does not fit")
+            values = tile.values()
+            whole = whole.astype(np.result_type(whole, values), copy=False)
+            whole[place] = values
+        return whole
+
+    def add_to(self, target: np.ndarray, weight: float = 1.0) -> None:
+        add_whole(self, target, weight)
+
+
 def typed(fields: Sequence[Any]) -> Payload:
     match fields:
+        case (Form.TILED, shape, side, tiles):
+            return Tiled(Form.TILED, shape, side, tuple((start, _untiled(tile)) for start, tile in tiles))
+    return _untiled(fields)
+
+
+def _untiled(fields: Sequence[Any]) -> Payload:
+    match fields:
         case (Form.FACTORED, shape, left, right):
-            return Factored(Form.FACTORED, shape, typed(left), typed(right))
+            return Factored(Form.FACTORED, shape, _flat(left), _flat(right))
         case (Form.SPARSE, *_):
             return _sparse(fields)
+    return _flat(fields)
+
+
+def _flat(fields: Sequence[Any]) -> Payload:
+    match fields:
         case (int(form), *_) if form in _FLAT_FORMS and len(fields) == len(_FLAT_FORMS[Form(form)]._fields):  # type: ignore[attr-defined]
             return _FLAT_FORMS[Form(form)](*fields)
     raise BadPayload("a payload is of no known form")
@@ -36,7 +79,7 @@ def typed(fields: Sequence[Any]) -> Payload:
 
 def typed_sparse(fields: Sequence[Any]) -> Sparse | Relayed:
     if fields[0] == Form.RELAYED:
-        return Relayed(Form.RELAYED, tuple((site, part and _sparse(part)) for site, part in fields[1]))
+        return Relayed(Form.RELAYED, tuple((site, part and _sparse(part)) for site, part in fields[1]), fields[2])
     return _sparse(fields)
 
 

@@ -114,17 +114,22 @@ class Relayed(NamedTuple):
 
     form: int
     parts: tuple[tuple[int, Sparse | None], ...]
+    weights: tuple[float, ...] = ()  # of the parts, where sites differ in size
 
     @property
     def nbytes(self) -> int:
-        return 8 + sum(8 + (part.nbytes if part else 0) for _, part in self.parts)
+        return 8 + 9 * len(self.weights) + sum(8 + (part.nbytes if part else 0) for _, part in self.parts)
 
     def for_site(self, site: int) -> "Relayed":
-        return Relayed(self.form, tuple((sender, None if sender == site else part) for sender, part in self.parts))
+        return self._replace(parts=tuple((sender, None if sender == site else part) for sender, part in self.parts))
 
     def entries(self, own: Entries = NO_ENTRIES) -> Entries:
         """Each place moves by the mean of the sites that sent it."""
-        return Entries.combined((part.entries() if part else own for _, part in self.parts), mean=True)
+        return Entries.combined(self.weighted(own), mean=True)
+
+    def weighted(self, own: Entries = NO_ENTRIES) -> list[Entries]:
+        parts = [part.entries() if part else own for _, part in self.parts]
+        return list(map(Entries.scaled, parts, self.weights)) if self.weights else parts
 
 
 class SparseCodec(NamedTuple):

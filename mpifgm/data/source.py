@@ -49,13 +49,13 @@ class Source:
         assert self._reader
         return self._reader.summarize(self._rows)
 
-    def stream(self, schema: Schema) -> Stream:
-        """A site's batches; on rank 0, batches of all the training data, for the warm-up."""
+    def stream(self, schema: Schema, member: int = 0, ranks: int = 1) -> Stream:
+        """A site's batches, or those of one of its `ranks`; on rank 0, batches of all the data, for the warm-up."""
         assert self._reader
         if isinstance(self._reader, UserData) and self._reader.iterable:
-            return IterableStream(self._reader)
+            return IterableStream(self._reader, member, ranks)
         share = self.config.shares(self.sites)[self.rank - 1] if self.rank else float("inf")
-        return ShardStream(self._concepts(self._reader, self._rows, schema), self.rank, share)
+        return ShardStream(self._concepts(self._reader, self._rows, schema), self.rank, share, member, ranks)
 
     def held_out(self, schema: Schema) -> Concepts | None:
         """The held-out examples that this rank scores, if any."""

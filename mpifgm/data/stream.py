@@ -49,8 +49,8 @@ class Concepts:
 class ShardStream:
     """Shuffled passes over a shard. A batch depends only on its number, so a resume needs nothing else."""
 
-    def __init__(self, concepts: Concepts, site: int, share: float) -> None:
-        self.concepts, self.site, self.share = concepts, site, share
+    def __init__(self, concepts: Concepts, site: int, share: float, member: int = 0, ranks: int = 1) -> None:
+        self.concepts, self.site, self.share, self._member, self._ranks = concepts, site, share, member, ranks
         self.examples = len(concepts.source)
         self._shuffled: tuple[tuple[int, int], np.ndarray] = ((-1, 0), np.empty(0))
         for position in (0, concepts.config.drift_at or 0):
@@ -62,6 +62,7 @@ class ShardStream:
 
     def batch(self, number: int) -> Batch:
         concept, rows = self.concepts.at(number / self.share)
+        number = number * self._ranks + self._member
         size = min(self.concepts.config.batch_size, len(rows))
         sweep, start = divmod(number * size, len(rows))
         chosen = self._order(sweep, len(rows))[start : start + size]

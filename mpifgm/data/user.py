@@ -106,10 +106,11 @@ class IterableStream:
 
     examples = 1
 
-    def __init__(self, data: UserData) -> None:
+    def __init__(self, data: UserData, member: int = 0, ranks: int = 1) -> None:
         if data.config.augment or data.config.drift != "none":
             raise Refusal("data.augment and data.drift need a Dataset, not an iterable. Turn them off.")
-        self._batches = data.batches
+        # A site's ranks take batches in turn, and all end where there are too few for each to have one.
+        self._batches = (dealt[member] for dealt in zip(*[data.batches] * ranks, strict=False))
         self._number = -1
         self._current: Batch | None = None
 

@@ -19,7 +19,7 @@ from mpifgm.runtime.node import Ended
 
 class FrameworkSite:
     def __init__(self, out: PathLike | None, config: PathLike | None, tables: dict[str, Any]) -> None:
-        self.me = place.known_place() or place.find_place(None, "auto", only_own_gpu=True)
+        self.me = place.known_place() or place.find_place(None, "auto", tables.get("ranks_per_site"), only_own_gpu=True)
         self._out, self._config, self._tables = out, config, {"checkpoint": {"every": 0}} | tables
         self._loop: Loop | None = None
         self._exits, self._shown = contextlib.ExitStack(), contextlib.ExitStack()
@@ -36,7 +36,8 @@ class FrameworkSite:
             self.refuse(f"The model is on {device}, and this site's GPU is {self.me.device}.")
 
     def refuse(self, cause: str) -> None:
-        self.close(Refusal(f"{cause} Create the SiteCallback before anything else, without calling mpifgm.init()."))
+        remedy = "Create the SiteCallback before anything else, and give it ranks_per_site for a site of several GPUs."
+        self.close(Refusal(f"{cause} {remedy}"))
 
     def begin_batch(self) -> bool:
         """False once training is to end."""

@@ -26,9 +26,10 @@ class SiteCallback(lightning.Callback):
         self._site = FrameworkSite(out, config, tables)
         self.me = self._site.me
         self._steps = 0
-        rank_zero_only.rank = self.me.index  # type: ignore[attr-defined]  # so that other sites' loggers write nothing
+        self._silence_other_loggers()
 
     def setup(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule, stage: str) -> None:
+        self._silence_other_loggers()
         # First, so that early stopping and checkpoints see the means. The list is being walked, so it stays.
         trainer.callbacks = [self, *(other for other in trainer.callbacks if other is not self)]  # type: ignore[attr-defined]
         if not self._site.writes:
@@ -41,8 +42,8 @@ class SiteCallback(lightning.Callback):
     def on_train_start(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
         self._steps = trainer.global_step
         self._site.open(pl_module, trainer.optimizers, resumed=trainer.ckpt_path is not None)
-        if trainer.world_size > 1 and self.me.count > 1:
-            self._site.refuse(f"Lightning trains on {trainer.world_size} devices at one site.")
+        if trainer.world_size != self.me.ranks and self.me.shards > 1:
+            self._site.refuse(f"Lightning trains on {trainer.world_size} devices, at a site of {self.me.ranks} ranks.")
 
     def on_train_batch_start(self, trainer: lightning.Trainer, *args: Any) -> None:
         if not self._site.begin_batch():
@@ -72,6 +73,9 @@ class SiteCallback(lightning.Callback):
         self, trainer: lightning.Trainer, pl_module: lightning.LightningModule, exception: BaseException
     ) -> None:
         self._site.close(exception)
+
+    def _silence_other_loggers(self) -> None:
+        rank_zero_only.rank = self.me.shard  # type: ignore[attr-defined]
 
     def _agree(self, trainer: lightning.Trainer) -> None:
         """In place, because Lightning reads its metrics anew from its own store."""

@@ -20,8 +20,8 @@ class SiteCallback(TrainerCallback):
 
     def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """The other sites become what the Trainer calls other processes, which neither write nor report."""
-        if not self._site.writes and args.process_index == 0:
-            indices = dict.fromkeys(("process_index", "local_process_index"), self.me.index)
+        if not self._site.writes and args.process_index != self.me.shard:
+            indices = dict.fromkeys(("process_index", "local_process_index"), self.me.shard)
             args.__class__ = type(type(args).__name__, (type(args),), indices)
             args.save_strategy, args.load_best_model_at_end = type(args.save_strategy)("no"), False
             state.is_world_process_zero = state.is_local_process_zero = False
@@ -31,8 +31,8 @@ class SiteCallback(TrainerCallback):
     ) -> None:
         self.on_init_end(args, state, control)  # in case it came by add_callback
         self._site.open(given["model"], [given["optimizer"]], resumed=state.global_step > 0)
-        if (args.n_gpu > 1 or args.world_size > 1) and self.me.count > 1:
-            self._site.refuse("The Trainer would use several devices at one site.")
+        if (devices := max(args.n_gpu, args.world_size)) != self.me.ranks and self.me.shards > 1:
+            self._site.refuse(f"The Trainer would use {devices} devices, at a site of {self.me.ranks} ranks.")
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         if not self._site.begin_batch():

@@ -1,9 +1,10 @@
 """What the runtime asks of a site's model and of rank 0's, beyond what a protocol does."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, Protocol
 
 import numpy as np
+import torch
 
 from mpifgm.compression.config import Sync
 from mpifgm.compression.packed import Packed
@@ -38,6 +39,10 @@ class SiteModel(Saveable, Protocol):
 
     def settle(self) -> None:
         """The run is over, and the weights become the shared ones."""
+
+    def forget_drift(self) -> None: ...
+    def strangers(self) -> dict[str, bytes]: ...
+    def for_the_file(self, untrained: Collection[int] = ()) -> dict[str, torch.Tensor]: ...
 
     def detach(self) -> None:
         """Until `attach`, the weights are neither read nor written."""

@@ -34,6 +34,7 @@ class Learner:
     def __init__(self, module: Any, config: ModelConfig, optimizer: OptimizerConfig) -> None:
         self.module, self.config, self.loss = module, config, loss_for(config)
         self.replica = self._replica()
+        self.trained = module  # or a wrapper that averages its gradients over the site's ranks
         self.may_lag = False  # then an accelerator's scores come one batch late, and it is never waited for
         self.stateful: dict[str, Saveable] = {}  # whatever else a checkpoint must hold
 
@@ -78,7 +79,7 @@ class NetworkLearner(Learner):
         def closure() -> Any:
             self.optimizer.zero_grad()
             with self._autocast:
-                output = self.module(x)
+                output = self.trained(x)
                 loss = self.loss(output, y)
             loss.backward()
             if self.schedule.clip:

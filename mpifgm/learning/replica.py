@@ -6,7 +6,7 @@ nothing new to give, and steps move only the anchor.
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Concatenate, NamedTuple, ParamSpec, TypeVar
 
@@ -31,7 +31,7 @@ T = TypeVar("T")
 _MOST_MISSED = 16  # sparse steps kept for a site that is away; after more, its residual is stale and is dropped
 
 
-class _Step(NamedTuple):
+class Step(NamedTuple):
     """Decoded. The weights have this site's own entries already, so they move by `others`."""
 
     dense: Packed
@@ -66,11 +66,11 @@ class TensorReplica:
         self._meter = drift.LateMeter()
         self._plan: list[buckets.Bucket] | None = None
         self._own: Callable[[], Entries] = lambda: NO_ENTRIES  # sent, and not yet part of a step
-        self._unpacking: tuple[Packed, Future[_Step]] | None = None
+        self._unpacking: tuple[Packed, Future[Step]] | None = None
         self._missed: list[Entries] | None = None  # what the weights have yet to follow, if anything
-        self._backlog: list[_Step] = []  # steps that need a frozen tensor's values
+        self._backlog: list[Step] = []  # steps that need a frozen tensor's values
         self._placed: Packed = {}
-        self._reshaped: set[int] = set()  # buffers, which from then on take no part in the rounds
+        self.reshaped: set[int] = set()  # buffers, which from then on take no part in the rounds
         self._takes_newcomers = True
         self.passed_over = 0  # absences in which it was asked for its drift, since it last gave one
         self._asked_while_away = False
@@ -193,7 +193,7 @@ class TensorReplica:
     def adopt(self, state: State) -> None:
         for index, array in state.items():
             values = to_device(array, self.anchor[index].device if index in self.anchor else self.tensors[index].device)
-            if self.attached and not (index in self._reshaped and array.shape == self.layout[index].shape):
+            if self.attached and not (index in self.reshaped and array.shape == self.layout[index].shape):
                 self.tensors.write(index, values)
             if index in self.anchor:
                 self.anchor[index] = self.tensors.widened(index, values, copy=True)
@@ -248,6 +248,22 @@ class TensorReplica:
         for index, anchor in self._shared().items():
             self.tensors[index].copy_(anchor)
             self.reference[index].copy_(anchor)
+
+    def forget_drift(self) -> None:
+        """With whatever was held back or under way, which may have been sent since."""
+        self.settle()
+        self.encoder.residuals, self._own, self._unpacking = {}, lambda: NO_ENTRIES, None
+
+    @_ours
+    def mirrored(self, weights: Iterable[int], anchor: Sequence[int]) -> list[torch.Tensor]:
+        self._track_all(anchor)
+        return [*map(self.tensors.__getitem__, weights), *map(self.anchor.__getitem__, anchor)]
+
+    def strangers(self) -> dict[str, bytes]:
+        return self.tensors.strangers()
+
+    def for_the_file(self, untrained: Collection[int] = ()) -> dict[str, torch.Tensor]:
+        return self.tensors.for_the_file(untrained)
 
     @_ours
     def show_anchor(self) -> dict[int, torch.Tensor]:
@@ -317,11 +333,11 @@ class TensorReplica:
             packed[SPARSE] = payload
         return packed
 
-    def _unpack(self, step: Packed) -> _Step:
+    def _unpack(self, step: Packed) -> Step:
         own = self._own()
         entries = entries_of(step, own)
         positions, values = Entries.combined([entries, own.scaled(-1)])
-        return _Step(step, entries, Entries(positions[values != 0], values[values != 0]))
+        return Step(step, entries, Entries(positions[values != 0], values[values != 0]))
 
     def _catch_up(self) -> None:
         while self._backlog:
@@ -363,12 +379,12 @@ class TensorReplica:
         return self.attached
 
     def _shared(self) -> dict[int, torch.Tensor]:
-        return {index: anchor for index, anchor in self.anchor.items() if index not in self._reshaped}
+        return {index: anchor for index, anchor in self.anchor.items() if index not in self.reshaped}
 
     def _notice_changes(self) -> None:
         """Parameters that have thawed join in, and buffers that have changed shape drop out."""
         layout, tensors = self.layout, self.tensors
-        self._reshaped.update(index for index in tensors.buffers if tensors[index].shape != layout[index].shape)
+        self.reshaped.update(index for index in tensors.buffers if tensors[index].shape != layout[index].shape)
         for index in range(len(layout)) if self._takes_newcomers and len(self.anchor) < len(layout) else ():
             if index not in self.anchor and tensors.held(index).requires_grad:
                 with self.workplace():

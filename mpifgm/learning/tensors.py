@@ -39,6 +39,8 @@ class Tensors:
         self, module: nn.Module, optimizers: Sequence[torch.optim.Optimizer] = (), order: Sequence[str] | None = None
     ) -> None:
         self.module, self._optimizers = module, optimizers
+        self._sharding = [part for part in module.modules() if "FSDPModule" in _class_names(part)]
+        self.reshard()
         self._places = list(_places_in(module))
         self._stand_ins: dict[str, int] = {}  # for parameters that other sites have added, and this one has yet to
         self._optimised: list[int] = []
@@ -48,6 +50,15 @@ class Tensors:
         self._optimised = []
         self.layout = self.describe()
         self.buffers = [index for index, place in enumerate(self._places) if place.buffer]
+
+    @property
+    def are_sharded(self) -> bool:
+        return any(is_sharded(place.tensor) for place in self._places)
+
+    def reshard(self) -> None:
+        """FSDP keeps the weights that it gathered for a forward pass, and would not see the shards change."""
+        for part in self._sharding:
+            part.reshard()  # type: ignore[operator]
 
     def describe(self) -> list[Segment]:
         return [self.segment_of(place._replace(tensor=self.held(i))) for i, place in enumerate(self._places)]
@@ -131,6 +142,7 @@ class Tensors:
 
     def strangers(self) -> dict[str, bytes]:
         """Digests of the tensors that the module has gained, and that no optimiser was given."""
+        self.reshard()
         known = {id(self.held(index)) for index in range(len(self._places))}
         new = (place for place in _places_in(self.module) if id(place.tensor) not in known)
         return {place.name: digest([to_host(_real(place.tensor).double())]) for place in new}
@@ -139,7 +151,7 @@ class Tensors:
         """The module's state, less the parameters among the `untrained` segments."""
         left_out = {id(self.held(index)) for index in untrained if not self._places[index].buffer}
         return {
-            plain_name(name): value.detach()
+            plain_name(name): local(value)
             for name, value in self.module.state_dict(keep_vars=True).items()
             if isinstance(value, torch.Tensor) and value.layout == torch.strided and id(value) not in left_out
         }
@@ -157,8 +169,21 @@ class Tensors:
         return Segment(place.name, tuple(tensor.shape), str(tensor.dtype)[6:], **rules)
 
 
+def is_sharded(value: object) -> bool:
+    return hasattr(value, "_local_tensor")
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """Detached; and of a sharded tensor, this rank's shard."""
+    return getattr(tensor, "_local_tensor", tensor).detach()
+
+
 def _real(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.view_as_real(tensor.detach()) if tensor.is_complex() else tensor.detach()
+    return torch.view_as_real(local(tensor)) if tensor.is_complex() else local(tensor)
+
+
+def _class_names(module: nn.Module) -> list[str]:
+    return [cls.__name__ for cls in type(module).__mro__]
 
 
 def _places_in(module: nn.Module) -> Iterator[Place]:

@@ -143,6 +143,11 @@ class Site(Machine):
         """A waiting site does not train."""
         raise NotImplementedError
 
+    @property
+    def may_exchange(self) -> bool:
+        """Whether the next batch could make the site wait, or send its weights, with no message arriving first."""
+        return True
+
     def start(self) -> list[Send]:
         return []
 

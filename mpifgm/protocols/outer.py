@@ -25,7 +25,7 @@ _FULL_WEIGHT_SITES = 4  # sparse payloads seldom overlap, so more of them than t
 class Averager(Stateful):
     """`anchor` is None where the coordinator was never given the weights; most protocols need only drifts."""
 
-    saved: ClassVar[tuple[str, ...]] = ("anchor", "balance", "velocity", "residuals", "heard", "unsent")
+    saved: ClassVar[tuple[str, ...]] = ("anchor", "balance", "velocity", "residuals", "heard", "unsent", "folded")
 
     def __init__(self, layout: Layout, sync: Sync, anchor: State | None) -> None:
         self.layout, self.sync, self.anchor = layout, sync, anchor
@@ -33,6 +33,8 @@ class Averager(Stateful):
         self.velocity: State = {}
         self.heard: Sequence[tuple[int, Sequence[Any]]] = ()  # this round's sparse payloads, by site
         self.unsent: Sequence[np.ndarray] = NO_ENTRIES  # what was left out of their sums
+        self.sizes: dict[int, int] = {}  # each site's ranks, which train on that many times the examples
+        self.folded: set[int] = set()
         self._encoder = Encoder(sync)
 
     @property
@@ -50,9 +52,11 @@ class Averager(Stateful):
             state.update({index: padded(values, layout[index].shape) for index, values in state.items()})
 
     def forget_round(self) -> None:
-        self.balance, self.heard = {}, ()
+        self.balance, self.heard, self.folded = {}, (), set()
 
     def fold(self, drift: Packed, site: int = 0) -> None:
+        self.folded.add(site)
+        weight = self._weight(site)
         if SPARSE in drift:
             self.heard = (*self.heard, (site, drift[SPARSE]))
         for index, payload in by_segment(drift).items():
@@ -60,6 +64,8 @@ class Averager(Stateful):
             require(len(payload.shape) == len(segment.shape), f"it does not fit {segment.name}")
             require(all(map(operator.le, payload.shape, segment.shape)), f"it is larger than {segment.name}")
             values = padded(payload.values(), segment.shape)  # a model may have grown since
+            if weight != 1 and segment.merge == "mean":
+                values = values * np.float32(weight)
             if index not in self.balance:
                 self.balance[index] = values.astype(segment.anchor_dtype)
             elif segment.merge == "max":
@@ -85,8 +91,9 @@ class Averager(Stateful):
     def step(self, contributors: int, final: bool) -> Packed:
         step: Packed = self._sparse_step() if self.heard else {}
         trust = self._trust()
+        total, self.folded = contributors * float(np.mean([*map(self._weight, self.folded)] or 1)), set()
         for index in sorted(self.balance):
-            segment, change = self.layout[index], self._pop_mean(index, contributors)
+            segment, change = self.layout[index], self._pop_mean(index, total)
             if segment.monitored and not final:
                 self._accelerate(index, change, trust)
             step[index] = payload = self._encoder.encode(index, segment, change)
@@ -97,9 +104,13 @@ class Averager(Stateful):
     def threshold_unit(self) -> float:
         return 1.0
 
+    def _weight(self, site: int) -> float:
+        return self.sizes[site] / max(self.sizes.values()) if site in self.sizes else 1.0
+
     def _sparse_step(self) -> Packed:
         """Its cost follows the payloads, and not the model."""
-        relayed, self.heard = typed_sparse((Form.RELAYED, self.heard)), ()
+        weights = tuple(self._weight(site) for site, _ in self.heard)
+        relayed, self.heard = typed_sparse((Form.RELAYED, self.heard, weights if min(weights) < 1 else ())), ()
         assert isinstance(relayed, Relayed)
         step: Packed = {SPARSE: relayed if self.sync.relay else self._largest_of(relayed)}
         if self.anchor is not None:
@@ -110,7 +121,7 @@ class Averager(Stateful):
 
     def _largest_of(self, relayed: Relayed) -> sparse.Sparse:
         """As many of each segment's values as one site sent. The next largest wait for later rounds."""
-        parts, starts = [part.entries() for _, part in relayed.parts if part], offsets(self.layout)
+        parts, starts = relayed.weighted(), offsets(self.layout)
         counts = np.max([np.diff(np.searchsorted(part.positions, starts)) for part in parts], 0)
         weight = min(1.0, math.sqrt(_FULL_WEIGHT_SITES / len(parts)))
         total = Entries.combined(
@@ -136,7 +147,7 @@ class Averager(Stateful):
         along, new, old = (sum(float(np.vdot(p[a], p[b])) for p in pairs) for a, b in ((0, 1), (0, 0), (1, 1)))
         return float(np.interp(along / math.sqrt(new * old), _TRUSTED_COSINES, (0, 1))) if new * old else 0.0
 
-    def _pop_mean(self, index: int, contributors: int) -> np.ndarray:
+    def _pop_mean(self, index: int, contributors: float) -> np.ndarray:
         total = self.balance.pop(index)
         if self.layout[index].merge == "mean":
             total /= contributors

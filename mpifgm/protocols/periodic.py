@@ -29,6 +29,10 @@ class Site(RoundSite):
     def waiting(self) -> bool:
         return super().waiting or (self.sent and reached(self.batches, self.due + self._stride()))
 
+    @property
+    def may_exchange(self) -> bool:
+        return super().may_exchange or reached(self.batches + 1, self.due)
+
     def after_batch(self) -> list[Send]:
         self.batches += 1
         return self.test()

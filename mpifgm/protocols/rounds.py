@@ -66,6 +66,10 @@ class RoundSite(Site):
         lagging = self.held_at is not None and self.batches - self.held_at >= self.setting.sync.max_lag
         return lagging or math.isnan(self.threshold)
 
+    @property
+    def may_exchange(self) -> bool:
+        return self.held_at is not None or not self.setting.sync.max_lag or math.isnan(self.threshold)
+
     def after_batch(self) -> list[Send]:
         self.batches += 1
         if self.sent:

@@ -19,15 +19,17 @@ _STATE_AT = _LENGTH_AT + 8
 
 
 class Checkpoints:
-    def __init__(self, folder: Path, rank: int) -> None:
-        self.folder, self.rank = folder / "checkpoints", rank
+    """A site's files go by its number, and those of its further ranks by their `member` numbers too."""
+
+    def __init__(self, folder: Path, site: int, member: int = 0) -> None:
+        self.folder, self._owner = folder / "checkpoints", f"{site}-{member}" if member else site
 
     def path(self, number: int) -> Path:
-        return self.folder / f"{number}.rank-{self.rank}.ckpt"
+        return self.folder / f"{number}.rank-{self._owner}.ckpt"
 
     def numbers(self) -> list[int]:
         """Newest first."""
-        stems = (path.name.partition(".")[0] for path in self.folder.glob(f"*.rank-{self.rank}.ckpt"))
+        stems = (path.name.partition(".")[0] for path in self.folder.glob(f"*.rank-{self._owner}.ckpt"))
         return sorted((int(stem) for stem in stems if stem.isdecimal()), reverse=True)
 
     def intact(self) -> list[int]:
@@ -60,7 +62,7 @@ class Checkpoints:
 
     def keep_only(self, numbers: Collection[int]) -> None:
         stale = [self.path(number) for number in self.numbers() if number not in numbers]
-        for path in (*stale, *self.folder.glob(f".*.rank-{self.rank}.ckpt.*.part")):
+        for path in (*stale, *self.folder.glob(f".*.rank-{self._owner}.ckpt.*.part")):
             path.unlink(missing_ok=True)
 
     def _is_intact(self, number: int) -> bool:

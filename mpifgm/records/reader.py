@@ -32,6 +32,11 @@ class Run:
                 self._abouts[attempt] = about(file)
         self.config: dict[str, Any] = self._abouts[self._attempt]["config"]
         self.sites: int = self._abouts[self._attempt]["sites"]
+        self._speakers: list[int] = self._abouts[self._attempt].get("speakers") or list(range(1, self.sites + 1))
+
+    def rank_of(self, site: int) -> int:
+        """The rank that speaks for a site; both count from 1."""
+        return self._speakers[site - 1]
 
     def about(self, rank: int = 0) -> dict[str, Any]:
         """The rank's host, device, threads and library versions."""

@@ -19,7 +19,7 @@ _HEADROOM = 1 << 20
 
 class Log:
     def __init__(self, folder: Path, rank: int, attempt: int, about: dict[str, Any]) -> None:
-        self._folder = folder
+        self._folder, self.about = folder, about
         self._check_room()
         path = log_path(folder, rank, attempt)
         draft = path.with_suffix(".part")

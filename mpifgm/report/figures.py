@@ -57,8 +57,8 @@ def _done(title: str, axes: Axes, beside: bool = False) -> Named:
 
 def of_one_run(run: Run) -> Iterator[Named]:
     progress, evaluations = run.table("progress", most=_POINTS), run.table("evaluations", most=_POINTS)
-    ranks = np.unique(np.linspace(1, run.sites, min(run.sites, _MOST_RANKS)).round().astype(int))
-    batches = {rank: table for rank in ranks if len(table := run.table("batches", int(rank), most=4 * _POINTS))}
+    sites = np.unique(np.linspace(1, run.sites, min(run.sites, _MOST_RANKS)).round().astype(int))
+    batches = {site: table for site in sites if len(table := run.table("batches", run.rank_of(site), 4 * _POINTS))}
     yield from _logged(run.table("metrics", 0))
     for column in () if run.config["model"]["name"] == EXTERNAL else ("accuracy", "loss"):
         axes = new_axes("batches, all sites", column)

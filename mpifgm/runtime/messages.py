@@ -46,6 +46,8 @@ class Ready(Message, kind="runtime", code=5):
     config: str | None  # from site 1 of a user's loop, where rank 0 has none of its own
     out: str | None
     restoring: int  # a `Restoring`
+    ranks: int
+    number: int  # of the log of the rank that speaks for the site
 
 
 class Start(Message, kind="runtime", code=6):
@@ -160,7 +162,7 @@ class Save(Message, kind="runtime", code=25):
 
 class Saved(Message, kind="runtime", code=26):
     number: int
-    rows: dict[str, int]
+    rows: dict[int, dict[str, int]]  # in each table of each rank's log
 
 
 class Continue(Message, kind="runtime", code=27):
@@ -214,6 +216,12 @@ class Farewell(Message, kind="runtime", code=33):
 class Trouble(Message, kind="runtime", code=34):
     exit_status: int
     text: str
+
+
+class Leaving(Message, kind="runtime", code=43):
+    """A site cannot go on, though the run might."""
+
+    why: str
 
 
 class Halt(Message, kind="runtime", code=35):

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mpifgm.config import PATH_KEYS, RunConfig
-from mpifgm.errors import FAILED, REFUSED, Refusal, RunError
+from mpifgm.errors import FAILED, REFUSED, MemberFailed, Refusal, RunError
 from mpifgm.messages import Message, Send
 from mpifgm.records.writer import Log
 from mpifgm.runtime import messages
@@ -50,6 +50,7 @@ class Node:
     def __init__(self, transport: Transport, simulated: bool) -> None:
         self.wire = Wire(transport, messages.ALL)
         self.rank, self.sites, self.simulated = transport.rank, transport.size - 1, simulated
+        self.number = self.rank  # among all processes, where `rank` counts only those that speak for a site
         self.mail = Mail(self.wire)
         self.config = RunConfig()  # until the run's own is known
         self.log: Log | None = None
@@ -122,7 +123,7 @@ class Node:
 
     def open_log(self, folder: Path, attempt: int, **about: Any) -> None:
         about |= {"config": self.config.table(), "sites": self.sites, "simulated": self.simulated}
-        self.log = Log(folder, self.rank, attempt, self.about | about | {"versions": _versions()})
+        self.log = Log(folder, self.number, attempt, self.about | about | {"versions": _versions()})
 
     def close(self, status: str, reason: str) -> None:
         log, self.log = self.log, None
@@ -132,15 +133,19 @@ class Node:
             log.close(self.seconds, status, reason)
 
     def explain(self, error: BaseException) -> Ended:
-        if isinstance(error, Ended):
-            return error
-        if isinstance(error, Refusal):
-            return Ended(REFUSED, str(error))
-        cause = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
-        return Ended(FAILED, f"rank {self.rank} failed{self.whereabouts()}: {cause}")
+        return explain(error, f"rank {self.number} failed{self.whereabouts()}")
 
     def whereabouts(self) -> str:
         return ""
+
+
+def explain(error: BaseException, who_failed: str) -> Ended:
+    if isinstance(error, Ended):
+        return error
+    if isinstance(error, Refusal | MemberFailed):
+        return Ended(REFUSED if isinstance(error, Refusal) else FAILED, str(error))
+    cause = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
+    return Ended(FAILED, f"{who_failed}: {cause}")
 
 
 def needs_traceback(error: BaseException) -> bool:

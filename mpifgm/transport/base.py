@@ -1,7 +1,7 @@
 """The contract that every transport keeps."""
 
 from collections import Counter
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 
 class Transport(Protocol):
@@ -17,3 +17,20 @@ class Transport(Protocol):
 
     def receive(self) -> tuple[int, bytearray] | None:
         """The next whole frame and its sender, if one has arrived."""
+
+
+class Link(Transport, Protocol):
+    """A transport between processes. It may be used from several threads."""
+
+    about: dict[str, str]  # for the log
+    tolerant: bool  # the other processes live on if one dies
+
+    def pump(self) -> bool:
+        """Advances the transfers. True if some are unfinished."""
+
+    def wait(self, seconds: float) -> None:
+        """Sleeps until a frame has arrived, or for `seconds`."""
+
+    def flush(self, seconds: float) -> None: ...
+    def close(self) -> None: ...
+    def abort(self, status: int) -> NoReturn: ...

@@ -27,6 +27,11 @@ def library() -> str:
     return MPI.Get_library_version().splitlines()[0].split(",")[0].strip("\0 ")
 
 
+def finalize() -> None:
+    if not MPI.Is_finalized():
+        MPI.Finalize()
+
+
 def survives_losses() -> bool:
     """Whether the launcher turned on ULFM."""
     return os.environ.get("OMPI_MCA_mpi_ft_enable", "0").lower() in ("1", "true")
@@ -43,7 +48,7 @@ class MpiTransport:
         self.rank, self.size = self._comm.Get_rank(), self._comm.Get_size()
         self.lost: set[int] = set()
         self.pieces_from: Counter[int] = Counter()
-        self._chunk = chunk
+        self.about, self._chunk = {"mpi": library()}, chunk
         self._start_send = self._comm.Issend if synchronous else self._comm.Isend
         self._lock = threading.RLock()
         self._status = MPI.Status()

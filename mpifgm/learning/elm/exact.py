@@ -1,7 +1,7 @@
 """Exact merging for the ELM: sites sum HᵀH and HᵀY, and the coordinator adds the sums and solves."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -67,6 +67,16 @@ class SumReplica:
 
     def settle(self) -> None:
         """β is the shared one already."""
+
+    def forget_drift(self) -> None:
+        self.gram, self.moment = torch.zeros_like(self.gram), torch.zeros_like(self.moment)
+        self.pending, self.examples, self.trace = [], 0, 0.0
+
+    def strangers(self) -> dict[str, bytes]:
+        return {}
+
+    def for_the_file(self, untrained: Collection[int] = ()) -> dict[str, torch.Tensor]:
+        return self.tensors.for_the_file(untrained)
 
     def capture(self, batches: int = 1) -> Capture:
         return Capture(self.drift_norm2(), self.take_sums() if self.examples else {})

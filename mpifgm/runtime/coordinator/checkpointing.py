@@ -63,7 +63,7 @@ class Checkpointer:
         self._number += 1
         for site in sorted(members):
             hub.send(site, m.Save(self._number, self._mail_to[site] + hub.mail.sent[site]))
-        rows = {site: saved.rows for site, saved in (yield from hub.gather(m.Saved)).items()}
+        rows = {rank: own for saved in (yield from hub.gather(m.Saved)).values() for rank, own in saved.rows.items()}
         self._write(hub.live if members == hub.live else set(), rows)
         hub.broadcast(m.Prune(self._kept))
 

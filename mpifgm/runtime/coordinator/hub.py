@@ -76,6 +76,8 @@ class Hub(Node):
                 pass
             case m.Trouble(exit_status, text):
                 raise Ended(exit_status, text)
+            case m.Leaving(why):
+                self.lose(sender, why)
             case m.Request():
                 self.request = self.request or message
             case m.Progress():

@@ -75,6 +75,7 @@ def open_run(hub: Hub, config: RunConfig | None, out: Path | None) -> Steps[Open
     sync = _choose_sync(config, layout, hub.sites)
     anchor = model.state() if model else None
     merger: Averager | Solver = Averager(layout, sync, anchor)
+    weigh_sites(config, merger, {site: ready.ranks for site, ready in readies.items()})
     if config.model.sums_exactly and anchor:
         merger = Solver(config.model, hub.sites, layout, anchor)
     sent_layout = merger.sent_layout if isinstance(merger, Solver) else layout
@@ -93,7 +94,8 @@ def open_run(hub: Hub, config: RunConfig | None, out: Path | None) -> Steps[Open
         allowance.check()
 
     parameters = sum(s.size for s in layout if s.monitored)
-    _claim(hub, history, resume, parameters=parameters, sync=sync._asdict())
+    speakers = [ready.number for ready in readies.values()]
+    _claim(hub, history, resume, parameters=parameters, sync=sync._asdict(), speakers=speakers)
     if model and model.schema.label and not config.data.label:
         task = f"{len(model.schema.classes)} classes" if model.schema.classes else "regression"
         say(f"learning the last column, {model.schema.label!r} ({task}); data.label names another")
@@ -167,6 +169,13 @@ def _choose_sync(config: RunConfig, layout: Layout, sites: int) -> Sync:
     if config.sync.asks_for_lossy or config.sync.max_lag not in ("auto", 0):
         say(f"{config.protocol.name} exchanges whole models and waits for them, so [sync] is left out")
     return Sync()
+
+
+def weigh_sites(config: RunConfig, merger: SharedState, sizes: dict[int, int]) -> None:
+    if isinstance(merger, Averager):
+        if len({*merger.sizes.values(), *sizes.values()}) > 1 and config.protocol.name in ("dms", "async"):
+            raise Refusal(f"{config.protocol.name} cannot weigh sites of different sizes. Use fgm, or equal sites.")
+        merger.sizes |= sizes
 
 
 def _restore_model(resume: Resume, merger: SharedState, model: SharedModel | None, out: Path) -> None:

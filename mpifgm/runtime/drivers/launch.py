@@ -88,9 +88,9 @@ class Launcher:
             return True
 
 
-def launch(arguments: Sequence[str], sites: int, fault_tolerant: bool) -> int:
-    """Runs `mpifgm ARGUMENTS` on `sites` + 1 ranks, and returns rank 0's exit status."""
-    command, environment = mpirun_command(sites + 1, fault_tolerant)
+def launch(arguments: Sequence[str], ranks: int, fault_tolerant: bool) -> int:
+    """Runs `mpifgm ARGUMENTS` on that many ranks, and returns rank 0's exit status."""
+    command, environment = mpirun_command(ranks, fault_tolerant)
     command += [
         sys.executable,
         "-m",

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from mpifgm.config import RunConfig
-from mpifgm.errors import FAILED, FINISHED, INTERRUPTED, Refusal
+from mpifgm.errors import FAILED, FINISHED, INTERRUPTED, REFUSED, MemberDied, MemberFailed, Refusal
 from mpifgm.messages import COORDINATOR
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
@@ -18,25 +18,33 @@ from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.run import coordinate
 from mpifgm.runtime.drivers.launch import Launcher
 from mpifgm.runtime.node import Ended, Node, Steps, needs_traceback, say
+from mpifgm.runtime.site.crew.group import Crew
+from mpifgm.runtime.site.crew.member import Exit
 from mpifgm.runtime.site.node import SiteNode
-from mpifgm.runtime.site.worker import work
-from mpifgm.transport.mpi import MpiTransport, library
+from mpifgm.runtime.site.worker import assist, work
+from mpifgm.transport.base import Link
 
 T = TypeVar("T")
 
 _WAIT_SECONDS = 0.1
 _KEEP_ALIVE_SECONDS = 0.1
 _JOIN_SECONDS = 5.0
+_DEATH_SECONDS = 1.0
 
 
 class Rank:
     """A second thread keeps transfers and heartbeats moving while this one computes."""
 
-    def __init__(self, node: Node, transport: MpiTransport, launcher: Launcher | None = None) -> None:
+    def __init__(self, node: Node, transport: Link, launcher: Launcher | None = None) -> None:
         self.node, self.transport, self.launcher = node, transport, launcher
-        node.about["mpi"] = library()
+        node.about |= transport.about
+        self._lifeline = node.crew.lifeline if isinstance(node, SiteNode) and node.crew else None
+        if self._lifeline:
+            self._lifeline.hold()
         self.while_away: Callable[[], None] = lambda: None
         self.exit_status: int | None = None  # once it has left
+        self._failing = threading.Lock()
+        self._failed_with: int | None = None
         self._parent = os.getppid()
         self._over = threading.Event()
         self._background = threading.Thread(target=self._keep_moving, name="mpifgm", daemon=True)
@@ -62,6 +70,8 @@ class Rank:
         if exit_status == INTERRUPTED:
             signals.received = None  # it has been obeyed, and must not stop a later run
         self._over.set()
+        if self._lifeline:
+            self._lifeline.let_go(FINISHED if exit_status == INTERRUPTED else exit_status, "its site has failed")
         self._background.join(_JOIN_SECONDS)  # a thread that frees tensors while Python exits aborts the process
         if self.launcher and self.node.rank == COORDINATOR:
             self.launcher.report(exit_status)
@@ -72,7 +82,14 @@ class Rank:
 
     def fail(self, error: BaseException, show: bool = True) -> int:
         """Rank 0 says why, once. Returns only if every rank has stopped, so that MPI can finalise."""
+        with self._failing:  # both threads may notice one fault
+            if self._failed_with is None:
+                self._failed_with = self._fail(error, show)
+            return self._failed_with
+
+    def _fail(self, error: BaseException, show: bool) -> int:
         node = self.node
+        error = self._members_fault(_DEATH_SECONDS * isinstance(error, RuntimeError)) or error
         if show and needs_traceback(error):
             traceback.print_exception(error)
         ended = node.explain(error)
@@ -88,7 +105,8 @@ class Rank:
             return ended.exit_status
         self._close(ended)
         if not isinstance(error, Ended):
-            node.send(COORDINATOR, m.Trouble(ended.exit_status, ended.text))
+            lost = isinstance(error, MemberDied)
+            node.send(COORDINATOR, m.Leaving(str(error)) if lost else m.Trouble(ended.exit_status, ended.text))
             halt = self._await(m.Halt, {COORDINATOR}, grace)
             if halt is None:
                 say(ended.text)
@@ -96,6 +114,15 @@ class Rank:
             ended = Ended(halt.exit_status, halt.text)
         node.send(COORDINATOR, m.Gone())
         return ended.exit_status
+
+    def _members_fault(self, seconds: float = 0) -> BaseException | None:
+        """A collective may fail on a death just before the lifeline does."""
+        word = self._lifeline and self._lifeline.bad_news(seconds)
+        if not word:
+            return None
+        if word.text is None:
+            return MemberDied(f"has lost its rank {word.rank}")
+        return Refusal(word.text) if word.exit_status == REFUSED else MemberFailed(word.text)
 
     def _close(self, ended: Ended) -> None:
         with contextlib.suppress(OSError):
@@ -127,12 +154,16 @@ class Rank:
                     kept_alive_at = time.monotonic()
                     self._exit_if_orphaned()
                     self.node.keep_alive()
+                    if not self.node.quiet and (fault := self._members_fault()):
+                        raise fault
                 self.node.wire.send(())  # whatever has been packed meanwhile
                 self.while_away()
         except BaseException as error:  # the main thread may be anywhere, so the process ends here
             exit_status = self.fail(error)
             self.transport.flush(1)
-            os._exit(exit_status)
+            if self._lifeline:
+                self._lifeline.let_go(exit_status, "its site has failed")
+            os._exit(FINISHED if self.launcher and isinstance(error, MemberDied) else exit_status)
 
     def _exit_if_orphaned(self) -> None:
         """Never outlive the launcher or the coordinator."""
@@ -150,11 +181,37 @@ def run_rank(
     load: Callable[[], RunConfig], out: Path, launcher: Launcher | None = None, **transport_options: Any
 ) -> int:
     """This process's part in a run of the command line."""
-    transport = MpiTransport(**transport_options)
-    node = SiteNode(transport) if transport.rank else Hub(transport)
+    from mpifgm.runtime.drivers import muster
+    from mpifgm.transport import mpi
+
+    def checked() -> RunConfig:
+        config = load()
+        muster.check_division(mpi.world().Get_size(), config.ranks_per_site)
+        return config
+
+    mustered = None
+    with contextlib.suppress(Refusal):  # it comes again below, where rank 0 alone says it
+        if (config := checked()).ranks_per_site != 1:
+            mustered = muster.muster(mpi.world(), config.ranks_per_site, config.device)
+            transport_options["comm"] = mustered.speakers
+    crew = mustered and mustered.crew
+    if crew and crew.rank:
+        return run_member(crew, out, Exit(crew, mpi.finalize, status_is_reported=bool(launcher)))
+    transport = mpi.MpiTransport(**transport_options)
+    node = SiteNode(transport, crew=crew) if transport.rank else Hub(transport)
+    if mustered and isinstance(node, Hub):
+        node.unseen_bytes["bytes_runtime"] += mustered.bytes
 
     def steps() -> Steps[int]:
-        config = load()
+        config = checked()
         return (yield from work(node, config, out) if isinstance(node, SiteNode) else coordinate(node, config, out))
 
     return Rank(node, transport, launcher).run(steps())
+
+
+def run_member(crew: Crew, out: Path, exit: Exit) -> int:
+    crew.lifeline.hold()
+    try:
+        return assist(crew, out, exit)
+    except BaseException as error:
+        exit.fail(error)

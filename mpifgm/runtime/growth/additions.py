@@ -1,19 +1,27 @@
 """A user's loop gives its optimiser more parameters. They start from the values of the first site to ask."""
 
 from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+import torch
 
 from mpifgm.compression.segments import Segment
 from mpifgm.errors import RunError
 from mpifgm.learning.base import SharedState
 from mpifgm.learning.devices import to_host
-from mpifgm.learning.replica import TensorReplica
 from mpifgm.messages import Message
 from mpifgm.protocols.base import Note
 from mpifgm.protocols.growth import Added
 
 
+class Extensible(Protocol):
+    def take_up_additions(self) -> list[tuple[Segment, torch.Tensor]]: ...
+    def extend(self, segment: Segment, values: np.ndarray) -> None: ...
+
+
 class SiteAdditions:
-    def __init__(self, replica: TensorReplica) -> None:
+    def __init__(self, replica: Extensible) -> None:
         self._replica = replica
         self.wanted: tuple[int, ...] | None = None
         self._names: set[str] = set()

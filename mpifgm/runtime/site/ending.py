@@ -26,12 +26,12 @@ class Ending:
     def adopt(self) -> None:
         replica = self._trainee.replica
         replica.settle()
-        self._node.send(COORDINATOR, m.Adopted(replica.digest(), replica.tensors.strangers()))
+        self._node.send(COORDINATOR, m.Adopted(replica.digest(), replica.strangers()))
 
     def save_model(self) -> None:
         replica = self._trainee.replica
         untrained = replica.unshared() if self._node.config.save == "trained" else ()
-        tensors = replica.tensors.for_the_file(untrained)
+        tensors = replica.for_the_file(untrained)
         if self._shares_folder:
             with replacing(self._trainee.out / MODEL_FILE) as draft:
                 write_model(tensors, draft)

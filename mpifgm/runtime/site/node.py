@@ -1,5 +1,6 @@
 """A site's end of the wire: its phase, and the orders that it has yet to obey."""
 
+import dataclasses
 from collections import deque
 from typing import TypeVar
 
@@ -9,6 +10,7 @@ from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement, signals
 from mpifgm.runtime.node import Ended, Node, Steps
 from mpifgm.runtime.phases import SITE_MOVES, Phases, SitePhase
+from mpifgm.runtime.site.crew.group import Crew
 from mpifgm.transport.base import Transport
 
 M = TypeVar("M", bound=Message)
@@ -19,8 +21,10 @@ _UNHURRIED = (SitePhase.OPENING, SitePhase.PAUSED, SitePhase.DONE_PAUSED, SitePh
 
 
 class SiteNode(Node):
-    def __init__(self, transport: Transport, simulated: bool = False) -> None:
+    def __init__(self, transport: Transport, simulated: bool = False, crew: Crew | None = None) -> None:
         super().__init__(transport, simulated)
+        self.crew, self.ranks, self.number = crew, crew.size if crew else 1, crew.post.number if crew else self.rank
+        self.about["site"] = self.rank
         self.phase = Phases(SITE_MOVES)
         self.batches = 0
         self.orders: deque[Message] = deque()
@@ -36,7 +40,14 @@ class SiteNode(Node):
 
     def arrive(self) -> Steps[m.Place]:
         self.send(COORDINATOR, placement.arrival())
-        return (yield from self.expect(m.Place))
+        place = yield from self.expect(m.Place)
+        if self.crew:  # rank 0 has seen only the speakers
+            return dataclasses.replace(place, local_rank=self.crew.post.local_rank, threads=self.crew.post.threads)
+        return place
+
+    def tell_crew(self, *command: object) -> None:
+        if self.crew:
+            self.crew.tell(*command)
 
     def expect(self, *kinds: type[M]) -> Steps[M]:
         self.take_in()

@@ -10,6 +10,8 @@ from mpifgm.records.schema import log_path
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.node import Steps, fingerprint, say
 from mpifgm.runtime.site.checkpointing import Checkpointer
+from mpifgm.runtime.site.crew.replicas import CrewModel
+from mpifgm.runtime.site.crew.speaker import Speaker
 from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.trainee import Trainee
 from mpifgm.runtime.site.turns import Turns
@@ -18,9 +20,10 @@ from mpifgm.runtime.site.turns import Turns
 def open_site(node: SiteNode, trainee: Trainee) -> Steps[Turns]:
     config, out, replica = node.config, trainee.out, trainee.replica
     checkpointer = Checkpointer(node, trainee)
-    found = tuple(checkpointer.files.intact()) if trainee.restoring is m.Restoring.CHECKPOINT else ()
+    found = checkpointer.intact() if trainee.restoring is m.Restoring.CHECKPOINT else ()
     text, folder = (config.toml(as_given=True), str(out)) if trainee.own_loop and node.rank == 1 else (None, None)
-    node.send(COORDINATOR, m.Ready(tuple(replica.layout), fingerprint(config), found, text, folder, trainee.restoring))
+    agreed = tuple(replica.layout), fingerprint(config)
+    node.send(COORDINATOR, m.Ready(*agreed, found, text, folder, trainee.restoring, node.ranks, node.number))
     start = yield from node.expect(m.Start)
 
     node.config = config = config.model_copy(update={"format": start.format})
@@ -33,10 +36,11 @@ def open_site(node: SiteNode, trainee: Trainee) -> Steps[Turns]:
         was_done = checkpointer.restore(start.checkpoint, machine if start.whole else None)
         if trainee.own_loop and node.rank == 1:
             say("the checkpoint has replaced the script's weights and optimiser; join(restore=False) keeps them")
-    if log_path(out, node.rank, start.attempt).exists():
+    if log_path(out, node.number, start.attempt).exists():
         raise Refusal(f"{out} at site {node.rank} holds another run's log. Choose another --out.")
     out.mkdir(parents=True, exist_ok=True)
     node.open_log(out, start.attempt)
+    node.tell_crew("log", start.attempt, node.log and node.log.about, node.seconds)
 
     shares_folder = is_shared(out, start.attempt, start.token)
     node.send(COORDINATOR, m.Digest(b"" if start.whole else replica.digest(), shares_folder))
@@ -45,6 +49,6 @@ def open_site(node: SiteNode, trainee: Trainee) -> Steps[Turns]:
             replica.adopt(order.state)
         else:
             node.send(COORDINATOR, m.Weights(dict(enumerate(replica.anchor_arrays()))))
-    turns = Turns(node, trainee, machine, checkpointer, shares_folder)
+    turns = (Speaker if isinstance(replica, CrewModel) else Turns)(node, trainee, machine, checkpointer, shares_folder)
     turns.begin(anew=not start.whole, was_done=was_done)
     return turns

@@ -1,6 +1,7 @@
 """A site between batches. Whoever trains calls `until_turn` before each batch, and `after_batch` after it."""
 
 import itertools
+from collections.abc import Sequence
 
 from mpifgm.data.config import deal
 from mpifgm.errors import ProtocolError
@@ -92,6 +93,16 @@ class Turns:
             self._phase.move("return")
             self._announce()
             self._check_quota()
+
+    def share(self, values: Sequence[float], weight: float) -> m.Share:
+        """The site's part in a mean."""
+        return m.Share(tuple(values), weight)
+
+    def pass_on_mean(self, values: Sequence[float]) -> None:
+        """To the site's other ranks, if it has any."""
+
+    def stop_training(self) -> None:
+        """Whoever trains will begin no other batch."""
 
     def until_end(self) -> Steps[m.Finish]:
         """Ends this site's stream, and keeps answering until the run is over."""
@@ -189,14 +200,12 @@ class Turns:
             case m.Save(number, expected):
                 if self._mail.received < expected:
                     return False
-                assert node.log
-                self._checkpointer.save(number, self.machine)
-                node.send(COORDINATOR, m.Saved(number, node.log.flush()))
+                node.send(COORDINATOR, m.Saved(number, self._checkpointer.save(number, self.machine)))
             case m.Continue():
                 if self._phase.allows("continue"):
                     self._phase.move("continue")
             case m.Prune(keep):
-                self._checkpointer.files.keep_only(keep)
+                self._checkpointer.keep_only(keep)
             case m.Fetch(segments):
                 arrays = self._replica.anchor_arrays(segments)
                 node.send(COORDINATOR, m.Snapshot(dict(zip(segments or itertools.count(), arrays, strict=False))))

@@ -1,9 +1,12 @@
 """A site that the command line runs: it loads its own data, builds its own model, and trains."""
 
+import tomllib
 from pathlib import Path
 
 import torch
+from torch.nn.parallel import DistributedDataParallel
 
+from mpifgm import config as configs
 from mpifgm.config import RunConfig
 from mpifgm.data.base import Schema
 from mpifgm.data.embedded import fetch_mnist
@@ -20,6 +23,9 @@ from mpifgm.runtime import placement
 from mpifgm.runtime.growth.elm import SiteElm
 from mpifgm.runtime.initial import initial_module
 from mpifgm.runtime.node import Steps
+from mpifgm.runtime.site.crew.group import Crew
+from mpifgm.runtime.site.crew.member import Exit, Member
+from mpifgm.runtime.site.crew.replicas import Mirrored
 from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.opening import open_site
 from mpifgm.runtime.site.trainee import Trainee
@@ -49,6 +55,20 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Steps[int]:
     return FINISHED if finish.status == "finished" else INTERRUPTED
 
 
+def assist(crew: Crew, out: Path, exit: Exit) -> int:
+    """The same at a rank that does not speak for its site."""
+    table, agreed = crew.hear()
+    config, schema, post = configs.validate(tomllib.loads(table)), Schema.model_validate_json(agreed), crew.post
+    placement.use_threads(config.threads, post.threads)
+    stream = Source(config.data, config.seed, post.site, post.sites).stream(schema, crew.rank, crew.size)
+    learner = _learner(config, schema, placement.choose_device(config.device, post.local_rank), crew)
+    learner.may_lag = config.timing == "free"
+    member = Member(crew, Trainee(out, learner.replica, learner.stateful), exit)
+    while member.cross() and (batch := stream.batch(member.batches)):
+        member.after_batch(learner.train(*batch, member.batches, member.quota, (config.seed, post.site, crew.rank)))
+    return member.until_end()
+
+
 def _set_up(node: SiteNode, config: RunConfig) -> Steps[tuple[Learner, Stream, Concepts | None]]:
     node.configure(config)
     place = yield from node.arrive()
@@ -56,15 +76,26 @@ def _set_up(node: SiteNode, config: RunConfig) -> Steps[tuple[Learner, Stream, C
     device = placement.choose_device(config.device, place.local_rank)
     threads = placement.use_threads(config.threads, place.threads)
     node.about |= {"host": placement.arrival().host, "device": str(device), "threads": threads}
-    if device.type == "cuda" and config.timing != "free":
-        torch.backends.cudnn.deterministic = True
 
     if config.data.name == "mnist":
         fetch_mnist(config.data)
     source = Source(config.data, config.seed, node.rank, node.sites)
     node.send(COORDINATOR, m.Offer(source.summary()))
-    schema = Schema.model_validate_json((yield from node.expect(m.Agreement)).schema)
-    stream, held_out = source.stream(schema), source.held_out(schema)
-    learner = build_learner(initial_module(config, schema).to(device), config.model, config.optimizer)
+    agreed = (yield from node.expect(m.Agreement)).schema
+    node.tell_crew(config.toml(), agreed)
+    schema = Schema.model_validate_json(agreed)
+    stream, held_out = source.stream(schema, 0, node.ranks), source.held_out(schema)
+    learner = _learner(config, schema, device, node.crew)
+    if node.crew and node.ranks > 1:
+        learner.replica = Mirrored(learner.replica.tensors, node.crew)
     learner.may_lag = node.may_lag
     return learner, stream, held_out
+
+
+def _learner(config: RunConfig, schema: Schema, device: torch.device, crew: Crew | None) -> Learner:
+    if device.type == "cuda" and config.timing != "free":
+        torch.backends.cudnn.deterministic = True
+    learner = build_learner(initial_module(config, schema).to(device), config.model, config.optimizer)
+    if crew and crew.size > 1:
+        learner.trained = DistributedDataParallel(learner.module, find_unused_parameters=":" in config.model.name)
+    return learner

@@ -1,0 +1,110 @@
+"""Dividing a launch's ranks into sites. Only rank 0 and each site's speaker use MPI afterwards."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from mpi4py import MPI
+
+from mpifgm import serial
+from mpifgm.errors import Refusal
+from mpifgm.messages import COORDINATOR
+from mpifgm.runtime import placement
+from mpifgm.runtime.messages import Arrival
+from mpifgm.runtime.site.crew.group import Crew, Post, open_store, start_default_group
+from mpifgm.transport.mpi import MpiTransport
+
+
+@dataclass
+class Mustered:
+    speakers: MPI.Intracomm  # with rank 0; null at the other ranks
+    crew: Crew | None  # none at rank 0
+    device: torch.device
+    bytes: int  # that rank 0 exchanged
+
+
+def check_division(ranks: int, ranks_per_site: int | str) -> None:
+    if isinstance(ranks_per_site, int) and (ranks - 1) % ranks_per_site:
+        fitting = max(1, (ranks - 1) // ranks_per_site) * ranks_per_site + 1
+        raise Refusal(
+            f"{ranks} ranks do not make rank 0 and sites of {ranks_per_site}. "
+            f"Start {fitting} or {fitting + ranks_per_site}, or change ranks_per_site."
+        )
+
+
+def muster(comm: MPI.Intracomm, ranks_per_site: int | str, device: str) -> Mustered:
+    transport = MpiTransport(comm)
+    here = placement.arrival()
+    if transport.rank == COORDINATOR:
+        frames = dict(_receive(transport) for _ in range(1, transport.size))
+        arrivals = {rank: Arrival(*serial.loads(frame)) for rank, frame in frames.items()}
+        sites = _divide(arrivals, ranks_per_site)
+        speakers, size = [COORDINATOR, *(site[0] for site in sites)], sum(map(len, frames.values()))
+        for rank, post in posts(sites, {COORDINATOR: here} | arrivals).items():
+            frame = serial.dumps((post, sites[post.site - 1], speakers * (not post.rank)))
+            transport.send(rank, frame)
+            size += len(frame)
+        transport.close()
+        return Mustered(_among(comm, speakers), None, torch.device("cpu"), size)
+    transport.send(COORDINATOR, serial.dumps(here.fields()))
+    early: dict[int, Any] = {}
+    fields, ranks, speakers = _from(transport, COORDINATOR, early)
+    crew, chosen = _gather_crew(transport, Post(*fields), ranks, device, early)
+    return Mustered(_among(comm, list(speakers)) if speakers else MPI.Intracomm(), crew, chosen, 0)
+
+
+def posts(sites: list[list[int]], arrivals: dict[int, Arrival]) -> dict[int, Post]:
+    places, found = placement.share_hosts(arrivals), dict[int, Post]()
+    for number, ranks in enumerate(sites, 1):
+        on_host, seen = Counter(arrivals[rank].host for rank in ranks), Counter[str]()
+        for member, rank in enumerate(ranks):
+            host, among_all = arrivals[rank].host, (len(found), sum(map(len, sites)))
+            found[rank] = Post(
+                number, len(sites), member, len(ranks), *among_all, rank, seen[host], on_host[host], *places[rank]
+            )
+            seen[host] += 1
+    return found
+
+
+def _divide(arrivals: dict[int, Arrival], ranks_per_site: int | str) -> list[list[int]]:
+    sites: dict[int | str, list[int]] = {}
+    for rank in sorted(arrivals):
+        key = (rank - 1) // ranks_per_site if isinstance(ranks_per_site, int) else arrivals[rank].host
+        sites.setdefault(key, []).append(rank)
+    return list(sites.values())
+
+
+def _gather_crew(
+    transport: MpiTransport, post: Post, ranks: list[int], device: str, early: dict[int, Any]
+) -> tuple[Crew, torch.device]:
+    store = None
+    if post.rank:
+        host, port = _from(transport, ranks[0], early)
+    else:
+        store, host, port = open_store(post)
+        for rank in ranks[1:]:
+            transport.send(rank, serial.dumps((host, port)))
+    transport.close()
+    placement.use_threads(None, post.threads)
+    placement.hide_other_gpus(post.gpu - post.local_rank, post.local_ranks)
+    chosen = placement.choose_device("auto" if device == "cuda" else device, post.local_rank)
+    start_default_group(post, chosen, host, port, store)
+    return Crew(post), chosen
+
+
+def _among(comm: MPI.Intracomm, ranks: list[int]) -> MPI.Intracomm:
+    return comm.Create_group(comm.Get_group().Incl(ranks))
+
+
+def _from(transport: MpiTransport, sender: int, early: dict[int, Any]) -> Any:
+    while sender not in early:
+        rank, frame = _receive(transport)
+        early[rank] = serial.loads(frame)
+    return early.pop(sender)
+
+
+def _receive(transport: MpiTransport) -> tuple[int, bytearray]:
+    while not (arrival := transport.receive()):
+        transport.wait(1)
+    return arrival
