@@ -36,7 +36,7 @@ PATH_KEYS = (
     "protocol.graph",
     "protocol.safe_function",
 )
-_MAY_CHANGE = ("stop.", "checkpoint.", "site_timeout", "device", "threads", "save", "tensorboard")
+_MAY_CHANGE = ("stop.", "checkpoint.", "site_timeout", "device", "threads", "save", "tensorboard", "sync.grace")
 
 Table = dict[str, Any]
 
@@ -118,6 +118,9 @@ class RunConfig(Section):
             f'model.name = "{self.model.name}" has no gradients for a site\'s ranks to share; remove ranks_per_site': (
                 self.ranks_per_site != 1 and not self.model.is_network
             ),
+            'sync.quorum goes by the clock, so it needs timing = "free"': self.sync.quorum < 1 and self.timing != "free",
+            "sync.quorum is for fgm, gm, fda and periodic, without rebalancing; remove it": self.sync.quorum < 1
+            and (self.rebalances or not self.definition.cheap_sync),
             "consensus cannot go on without a site; set fault_tolerance = false": self.fault_tolerance
             and protocol.name == "consensus",
         }

@@ -17,6 +17,7 @@ class Message:
 
     kind: ClassVar[Kind]
     code: ClassVar[int]
+    __match_args__: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(cls, kind: Kind, code: int) -> None:
         cls.kind, cls.code = kind, code

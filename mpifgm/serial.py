@@ -1,19 +1,24 @@
 """Plain values and arrays as bytes, for messages and checkpoints. Reading runs no stored code.
 
-Layout: the header's length (one byte, or 255 and four more), a msgpack header, then the arrays' memory.
+Layout: the header's length (one byte, then four and eight more if need be), a msgpack header, then the arrays' memory.
 Sequences come back as tuples, and arrays as views of the buffer.
 """
 
 import math
+import operator
+import re
 import struct
 from typing import Any, BinaryIO
 
 import msgpack
 import numpy as np
 
+from mpifgm.errors import ProtocolError
+
 _ARRAY, _SET = 1, 2
 _ALIGNMENT = 8
-_LONG_HEADER = 255
+_LENGTHS = (("<I", 2**8 - 1), ("<Q", 2**32 - 1))  # a longer field, and the value of the one before that announces it
+_SURELY_SMALL = 1024
 
 
 def dumps(value: Any) -> bytearray:
@@ -53,23 +58,46 @@ def _lay_out(value: Any) -> tuple[bytes, list[tuple[int, np.ndarray]], int]:
         return msgpack.ExtType(_ARRAY, msgpack.packb((item.dtype.str, item.shape, offset)))
 
     header = msgpack.packb(value, default=extend)
-    short = len(header) < _LONG_HEADER
-    head = (bytes([len(header)]) if short else struct.pack("<BI", _LONG_HEADER, len(header))) + header
+    head = bytes([min(len(header), 255)])
+    for form, longer in _LENGTHS:
+        head += struct.pack(form, min(len(header), 256 ** struct.calcsize(form) - 1)) * (len(header) >= longer)
+    head += header
     return head + bytes(-len(head) % _ALIGNMENT if arrays else 0), arrays, size
 
 
 def loads(buffer: bytearray) -> Any:
-    first, length = (1, buffer[0]) if buffer[0] < _LONG_HEADER else (5, *struct.unpack_from("<I", buffer, 1))
+    """Any bytes give a value or a `ProtocolError`, in memory that follows their length."""
+    try:
+        return _loads(buffer)
+    except (ValueError, TypeError, IndexError, OverflowError, struct.error, msgpack.UnpackException) as error:
+        raise ProtocolError(f"a frame is damaged: {type(error).__name__}") from error
+
+
+def _loads(buffer: bytearray) -> Any:
+    first, length = 1, buffer[0]
+    for form, longer in _LENGTHS:
+        if length == longer:
+            first, length = first + struct.calcsize(form), struct.unpack_from(form, buffer, first)[0]
     end = first + length
     start = end + -end % _ALIGNMENT
 
     def restore(code: int, data: bytes) -> Any:
         if code == _SET:
-            return set(msgpack.unpackb(data))
-        dtype, shape, offset = msgpack.unpackb(data)
-        return _view(buffer, dtype, shape, start + offset)
+            return set(_unpack(data))
+        dtype, shape, offset = _unpack(data)
+        if not (re.fullmatch(r"[<|][biuf][1248]", dtype) and len(shape) <= 32 and min(offset, 0, *shape) == 0):
+            raise ValueError("not an array of numbers")
+        return _view(buffer, dtype, tuple(map(operator.index, shape)), start + offset)
 
-    return msgpack.unpackb(buffer[first:end], ext_hook=restore, use_list=False, strict_map_key=False)
+    return _unpack(memoryview(buffer)[first:end], ext_hook=restore)
+
+
+def _unpack(data: bytes | memoryview, **options: Any) -> Any:
+    if len(data) > _SURELY_SMALL:  # msgpack allocates a list at its stated length, so see first that all is there
+        walker = msgpack.Unpacker(max_buffer_size=len(data))
+        walker.feed(data)
+        walker.skip()
+    return msgpack.unpackb(data, use_list=False, strict_map_key=False, **options)
 
 
 def _view(buffer: bytearray, dtype: str, shape: tuple[int, ...], offset: int) -> np.ndarray:

@@ -205,6 +205,8 @@ class Boundary:
                 self._answer(may_leave=True)
                 for _, answer in mail.pluck(m.Mean):
                     turns.mean = answer.values
+            if turns.is_cut_off:  # nobody will answer
+                turns.mean = share.values
             if turns.mean is not None:
                 return
             yield False

@@ -7,10 +7,10 @@ import signal
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 import torch
-from torch import distributed
 
 from mpifgm import config as configs
 from mpifgm.errors import FINISHED, REFUSED, Refusal, RunError
@@ -21,9 +21,10 @@ from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.drivers import launch
 from mpifgm.runtime.drivers.rank import Rank
 from mpifgm.runtime.node import Ended, say
-from mpifgm.runtime.site.crew.group import Crew, Post, open_store, start_default_group
+from mpifgm.runtime.site.crew.group import Crew, Post, start_alone
 from mpifgm.runtime.site.crew.member import Exit
 from mpifgm.runtime.site.node import SiteNode
+from mpifgm.runtime.site.visiting import consent
 
 if TYPE_CHECKING:  # importing these starts MPI
     from mpi4py.MPI import Intracomm
@@ -31,6 +32,7 @@ if TYPE_CHECKING:  # importing these starts MPI
     from mpifgm.runtime.drivers.muster import Mustered
     from mpifgm.runtime.drivers.series import Series
 
+INVITATION_VARIABLE = "MPIFGM_INVITE"
 # Libraries such as Hugging Face's Trainer start a distributed mode of their own when they see these.
 _LAUNCHER_VARIABLES = (
     "OMPI_COMM_WORLD_SIZE",
@@ -82,6 +84,7 @@ class _Process:
     connection: Connection | Membership | None = None  # none in a script that runs alone
     series: "Series | None" = None  # at a site's speaker, unless the script brought its own communicator
     crew: Crew | None = None
+    brief: str | None = None  # what the coordinator sets, where the site has dialled in
 
 
 _process: _Process | None = None
@@ -105,11 +108,14 @@ def init(comm: "Intracomm | None" = None, device: str = "auto", ranks_per_site: 
 
 def find_place(comm: "Intracomm | None", device: str, ranks_per_site: int | str | None, only_own_gpu: bool) -> Me:
     global _process
-    if comm is None and _process and (_process.series or _process.crew):
+    if comm is None and _process and (_process.series or _process.crew or _process.brief is not None):
         return _process.me
     with refusing():
         if ranks_per_site is not None:
             ranks_per_site = configs.validate({"ranks_per_site": ranks_per_site}).ranks_per_site
+        if path := os.environ.get(INVITATION_VARIABLE):
+            _process = _invited(Path(path), device, ranks_per_site is not None)
+            return _settled(_process)
         launched = launch.launched_size()
         is_ours = comm is None and launched is not None and launched[1] > 1
         comm = launch.start_mpi() if is_ours else comm
@@ -117,12 +123,11 @@ def find_place(comm: "Intracomm | None", device: str, ranks_per_site: int | str 
             _process = _alone(device, ranks_per_site)
             return _process.me
     _process = _under_mpi(comm, device, ranks_per_site, only_own_gpu, several_runs=is_ours)
-    for name in _LAUNCHER_VARIABLES:
-        os.environ.pop(name, None)
-    atexit.register(_sign_off)
-    if _process.series:
-        _process.series.before_finalizing(_sign_off)
-    return _process.me
+    return _settled(_process)
+
+
+def brief() -> str | None:
+    return _process.brief if _process else None
 
 
 def known_place() -> Me | None:
@@ -136,6 +141,8 @@ def has_crew() -> bool:
 def take_connection() -> Connection | Membership | None:
     """For one `join` block."""
     connection = _process and _process.connection
+    if _process and _process.brief is not None and isinstance(connection, Connection) and connection.joined:
+        raise Refusal("An invitation is for one run, so its script has one mpifgm.join(). Start the next anew.")
     if not _process or (isinstance(connection, Connection) and connection.joined and not _process.series):
         raise Refusal("Call mpifgm.init() before each mpifgm.join().")
     if isinstance(connection, Membership):
@@ -171,15 +178,53 @@ def refusing() -> Iterator[None]:
         sys.exit(REFUSED)
 
 
+def _settled(process: _Process) -> Me:
+    for name in _LAUNCHER_VARIABLES:
+        os.environ.pop(name, None)
+    atexit.register(_sign_off)
+    if process.series:
+        process.series.before_finalizing(_sign_off)
+    return process.me
+
+
+def _invited(path: Path, device: str, wants_a_group: bool) -> _Process:
+    from mpifgm.runtime.drivers import dial
+    from mpifgm.transport.invitations import Invitation, need_grpc
+
+    need_grpc()
+    invitation = Invitation.read(path)
+    signals.listen((signal.SIGUSR1,))
+    team = dial.gather_crew(invitation.site, device, even_alone=wants_a_group)
+    crew, connection = team and team.crew, None
+    if team and team.exit:
+        team.crew.lifeline.hold()
+        try:
+            count, told, threads = *team.crew.hear(), team.crew.post.threads
+        except RuntimeError as error:
+            team.exit.fail(error)
+    else:
+        rank, node = dial.dial(invitation, crew)
+        with failing(rank):
+            place = rank.drive(node.arrive())
+            consent.read_brief(place.brief, for_a_script=True)
+        count, told, threads = place.sites, place.brief, place.threads
+        node.tell_crew(count, told)
+        node.about |= {"host": placement.arrival().host, "threads": threads}
+        connection = Connection(rank, node, place.local_rank, place.default_out)
+    placement.use_threads(None, threads)
+    index, (member, ranks, gpu) = invitation.site - 1, (crew.rank, crew.size, crew.post.local_rank) if crew else (0, 1, 0)
+    # Dealt by site first, so that shards never overlap, whatever the other sites' sizes.
+    me = Me(index, count, placement.choose_device(device, gpu), member, ranks, index + count * member, count * ranks)
+    return _Process(me, Membership(team.crew, team.exit) if team and team.exit else connection, None, crew, told)
+
+
 def _alone(device: str, ranks_per_site: int | str | None) -> _Process:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        raise Refusal("Under torchrun each process would train alone. Start this script with mpirun -n k+1.")
+        raise Refusal("Under torchrun each process would train alone. Use mpirun -n k+1, or set MPIFGM_INVITE.")
     say("training alone; start this script with mpirun -n k+1 to train on k sites")
     chosen = placement.choose_device(device, 0)
-    if ranks_per_site is not None and not distributed.is_initialized():  # so that the script's DDP still works
-        post = Post(1, 1, 0, 1, 0, 1, 1, 0, 1, 0, torch.get_num_threads())
-        store, host, port = open_store(post)
-        start_default_group(post, chosen, host, port, store)
+    if ranks_per_site is not None:
+        start_alone(1, chosen)
     return _Process(Me(0, 1, chosen))
 
 

@@ -30,8 +30,9 @@ from mpifgm.runtime.site.checkpointing import saved_names
 from mpifgm.runtime.site.crew.group import Crew
 from mpifgm.runtime.site.crew.member import Member
 from mpifgm.runtime.site.crew.replicas import Mirrored, Sharded
-from mpifgm.runtime.site.opening import open_site
 from mpifgm.runtime.site.trainee import Trainee
+from mpifgm.runtime.site.visiting import consent
+from mpifgm.runtime.site.visiting.visit import open_any
 from mpifgm.settings import EXTERNAL, flatten
 
 PathLike = str | os.PathLike[str]
@@ -93,6 +94,8 @@ class Script:
         table = configs.overridden(table, dict(flatten(self.tables)))
         if table.pop("ranks_per_site", 1) != 1 and not place.has_crew():
             raise Refusal("ranks_per_site belongs to mpifgm.init(), which divides the ranks. Give it there.")
+        if (brief := place.brief()) is not None:
+            table = consent.for_a_script(brief, table)
         rates = {key: value for key, value in table.get("data", {}).items() if key == "rates"}
         return configs.validate(table | {"model": {"name": EXTERNAL}, "data": {"name": EXTERNAL, **rates}})
 
@@ -113,7 +116,7 @@ class Script:
         node.tell_crew(str(out), order)
         node.about["device"] = str(replica.device)
         trainee = self._trainee(out, replica, node.ranks, random := RandomState())
-        turns = connection.rank.drive(open_site(node, trainee))
+        turns = connection.rank.drive(open_any(node, trainee))
         return Boundary(connection.rank, turns, replica, self.optimizers, random)
 
     def _follow(self, membership: place.Membership) -> Following:

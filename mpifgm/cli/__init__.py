@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from mpifgm.cli import predict, report, run, summary, sweep
+from mpifgm.cli import connect, invite, predict, report, revoke, run, serve, status, summary, sweep
 from mpifgm.errors import REFUSED, Refusal
 from mpifgm.version import VERSION
 
@@ -35,7 +35,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"mpifgm {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (run, sweep, summary, report, predict):
+    for module in (run, sweep, status, summary, report, predict, invite, serve, connect, revoke):
         name, about = module.__name__.rpartition(".")[2], module.__doc__
         command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         command.set_defaults(command=module.main)

@@ -69,6 +69,8 @@ class SyncConfig(Section):
     outer_lr: Annotated[float, Field(gt=0)] = 1.0
     max_lag: Literal["auto"] | Natural = "auto"
     budget: str | int | None = None
+    quorum: Annotated[float, Field(gt=0, le=1)] = 1.0
+    grace: Annotated[float, Field(ge=0)] = 0.0
 
     @field_validator("budget")
     @classmethod
@@ -110,7 +112,7 @@ class SyncConfig(Section):
         free = self.codec == "auto" and task.format > 1 and not (self._rules_out_sparse or task.rebalances)
         suits = task.network and task.parameters >= (_WORTH_FACTORING if task.embeds else _SHORT_OF_MEMORY)
         automatic = self._sparse(task) if self.asks_for_sparse or (free and suits) else self._dense(task)
-        chosen = self.model_dump(exclude={"budget", "codec"})
+        chosen = self.model_dump(exclude={"budget", "codec", "quorum", "grace"})
         return automatic._replace(**{key: value for key, value in chosen.items() if value != "auto"})
 
     def _sparse(self, task: Task) -> Sync:

@@ -50,6 +50,10 @@ def digest(arrays: Iterable[np.ndarray]) -> bytes:
     return hasher.digest()[:16]
 
 
+def digest_of(state: State) -> bytes:
+    return digest(state[index] for index in sorted(state))
+
+
 def padded(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     """`array` grown to `shape` with zeros."""
     if array.shape == tuple(shape):

@@ -20,6 +20,7 @@ class DataConfig(Section):
     args: dict[str, Any] = {}
     path: str | None = None
     test_path: str | None = None
+    split: bool = True
     holdout: Annotated[float, Field(ge=0, lt=1)] | None = None
     label: str | Count | None = None
     task: Annotated[Literal["auto", "classification", "regression"], AnyCase] = "auto"
@@ -66,7 +67,7 @@ class DataConfig(Section):
     @property
     def per_site(self) -> bool:
         """Whether each site has a source of its own, which no other rank reads."""
-        return ":" in self.name or (self.name in FILES and SITE_MARK in (self.path or ""))
+        return ":" in self.name or (self.name in FILES and (SITE_MARK in (self.path or "") or not self.split))
 
     def shares(self, sites: int) -> list[float]:
         """Each site's share of the batches."""

@@ -56,6 +56,10 @@ class SharedState(Saveable, Protocol):
     layout: Layout
     anchor: State | None
 
+    @property
+    def sent_segments(self) -> dict[int, Segment]:
+        """What a site's drift may hold."""
+
     def fold(self, drift: Packed, site: int = 0) -> None: ...
     def step(self, contributors: int, final: bool) -> Packed: ...
     def reshape(self, layout: Layout, anchor: State) -> None: ...

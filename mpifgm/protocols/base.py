@@ -1,5 +1,6 @@
 """What a protocol is: a `Site` and a `Coordinator` that turn events into messages, with no I/O or clock."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -11,6 +12,7 @@ from mpifgm.compression.packed import Capture, Packed
 from mpifgm.compression.segments import Layout, State
 from mpifgm.errors import ProtocolError
 from mpifgm.messages import Message, Send
+from mpifgm.protocols.journal import Journal
 from mpifgm.settings import Section
 
 
@@ -85,6 +87,7 @@ class Setting:
     sums: bool = False  # drifts are summed, not averaged
     examples: int = 1  # in this site's shard
     budget: Budget | None = None
+    quorum: float = 1.0  # the share of the sites whose answers suffice
 
     @property
     def sites(self) -> range:
@@ -171,6 +174,7 @@ class Coordinator(Machine):
         self.round = self.subrounds = self.rebalances = 0
         self.concluding = self.concluded = False
         self.notes: list[Note] = []
+        self.journal = Journal()
 
     def start(self) -> list[Send]:
         return []
@@ -181,6 +185,22 @@ class Coordinator(Machine):
 
     def lose(self, site: int) -> list[Send]:
         """Go on without `site`. No more of its messages will be handed over."""
+        raise NotImplementedError
+
+    def admit(self, site: int) -> list[Send]:
+        """`site` joins, holding the anchor of this round."""
+        raise NotImplementedError
+
+    def awaited(self) -> set[int]:
+        """The sites whose answers the protocol is waiting for."""
+        return set()
+
+    def has_quorum(self) -> bool:
+        missing, live = len(self.awaited()), len(self.live)
+        return 0 < missing <= live - math.ceil(self.setting.quorum * live - 1e-9) and not self.concluding
+
+    def go_on(self) -> list[Send]:
+        """Without the awaited answers."""
         raise NotImplementedError
 
     def conclude(self) -> list[Send]:

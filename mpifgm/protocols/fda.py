@@ -100,6 +100,12 @@ class Coordinator(RoundCoordinator):
     def rest(self, site: int, resting: bool) -> list[Send]:
         return super().rest(site, resting) + self._decide()
 
+    def awaited(self) -> set[int]:
+        return self.live - self.fresh - self.resting if self.fresh and not self.collecting else super().awaited()
+
+    def go_on(self) -> list[Send]:
+        return super().go_on() if self.collecting else self._estimate()
+
     def measure(self) -> float:
         if not self.latest:  # the first round has no threshold to probe for; this bounds the variance
             return math.fsum(norm**2 for norm in self.norms.values()) / len(self.live)
@@ -108,8 +114,9 @@ class Coordinator(RoundCoordinator):
     def _decide(self) -> list[Send]:
         if self.collecting or not self.fresh or len(self.fresh) + len(self.resting) < len(self.live):
             return []
-        if self.live - self.fresh - self.resting:
-            return []
+        return [] if self.awaited() else self._estimate()
+
+    def _estimate(self) -> list[Send]:
         estimate = self.measure()
         if estimate > self.threshold or not self.pacer.can_afford_a_round():
             return self.collect()

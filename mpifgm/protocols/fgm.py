@@ -152,9 +152,18 @@ class Coordinator(RoundCoordinator):
                 return self._polled() if len(self.answers) == len(self.live) else []
         return super().monitor(sender, message)
 
+    def awaited(self) -> set[int]:
+        return self.live - self.answers.keys() if self.polling and not self.collecting else super().awaited()
+
+    def go_on(self) -> list[Send]:
+        if self.collecting:
+            return super().go_on()
+        self.answers |= dict.fromkeys(self.awaited(), math.fsum(self.answers.values()) / len(self.answers))
+        return self._polled()
+
     def collected(self) -> list[Send]:
         mode = self.config.rebalance
-        spent = self.polling and not self.concluding  # not merely overdue, or restarted after a loss
+        spent = self.polling and not (self.concluding or self.joining)  # not merely overdue, or restarted after a loss
         if mode == "off" or not spent or not self.contributors or not self.pacer.can_afford_a_round():
             return self.end_round()
         count, full = len(self.contributors), self._full_psi()

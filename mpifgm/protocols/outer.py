@@ -13,7 +13,7 @@ from mpifgm.compression.config import FADING, Sync
 from mpifgm.compression.dense import raw
 from mpifgm.compression.feedback import Encoder
 from mpifgm.compression.packed import SPARSE, Packed, by_segment, entries_of, typed_sparse
-from mpifgm.compression.segments import Layout, State, offsets, padded
+from mpifgm.compression.segments import Layout, Segment, State, offsets, padded
 from mpifgm.compression.sparse import NO_ENTRIES, Entries, Relayed
 from mpifgm.protocols.base import Stateful
 
@@ -54,8 +54,13 @@ class Averager(Stateful):
     def forget_round(self) -> None:
         self.balance, self.heard, self.folded = {}, (), set()
 
+    @property
+    def sent_segments(self) -> dict[int, Segment]:
+        return dict(enumerate(self.layout))
+
     def fold(self, drift: Packed, site: int = 0) -> None:
-        self.folded.add(site)
+        """A drift that comes late is folded under minus its site, so that a relay takes it to that site too."""
+        self.folded.add(abs(site))
         weight = self._weight(site)
         if SPARSE in drift:
             self.heard = (*self.heard, (site, drift[SPARSE]))
@@ -105,7 +110,7 @@ class Averager(Stateful):
         return 1.0
 
     def _weight(self, site: int) -> float:
-        return self.sizes[site] / max(self.sizes.values()) if site in self.sizes else 1.0
+        return self.sizes[abs(site)] / max(self.sizes.values()) if abs(site) in self.sizes else 1.0
 
     def _sparse_step(self) -> Packed:
         """Its cost follows the payloads, and not the model."""

@@ -84,12 +84,16 @@ class Coordinator(base.Coordinator):
         self.live.discard(site)
         return self._finish()
 
+    def admit(self, site: int) -> list[Send]:
+        self.live.add(site)
+        return []
+
     def conclude(self) -> list[Send]:
         self.concluding = True
         return self.broadcast(Flush())
 
     def _finish(self) -> list[Send]:
-        if self.concluded or not self.live <= self._last_pushes.keys():
+        if self.concluded or not self.concluding or not self.live <= self._last_pushes.keys():
             return []
         self.concluded = True
         return self.broadcast(self._take([self._last_pushes[site] for site in sorted(self._last_pushes)]))

@@ -57,7 +57,7 @@ class Site(RoundSite):
 class Coordinator(RoundCoordinator):
     def handle(self, sender: int, message: Message) -> list[Send]:
         sends = []
-        if isinstance(message, Drift) and not self.collecting:
+        if isinstance(message, Drift) and message.round == self.round and not self.collecting:
             self.expect(sorted(self.live))
             sends = self._ask((self.resting & self.live) - {sender})
         return sends + super().handle(sender, message)

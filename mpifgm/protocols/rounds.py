@@ -127,6 +127,7 @@ class RoundCoordinator(Coordinator):
         "contributors",
         "lengths",
         "norms",
+        "late",
     )
     merger: Merger
 
@@ -140,6 +141,8 @@ class RoundCoordinator(Coordinator):
         self.contributors: set[int] = set()  # U: sites that have sent a non-zero drift in this round
         self.lengths: dict[int, int] = {}
         self.norms: dict[int, float] = {}
+        self.late: tuple[tuple[int, Packed], ...] = ()  # drifts whose rounds ended without them
+        self.joining: set[int] = set()  # they begin with this round's step
         self._final = False
         self._folded = 0
 
@@ -153,6 +156,9 @@ class RoundCoordinator(Coordinator):
     def handle(self, sender: int, message: Message) -> list[Send]:
         self.pacer.charge(size_of(message.packed) if isinstance(message, Drift) else 0)
         if getattr(message, "round", self.round) < self.round:
+            if isinstance(message, Drift) and self.setting.quorum < 1:
+                self.pacer.seen += message.batches
+                self.late = (*self.late, *[(sender, message.packed)] * bool(message.packed))
             return []
         match message:
             case Overdue(self.round):
@@ -165,10 +171,26 @@ class RoundCoordinator(Coordinator):
         return self.monitor(sender, message)
 
     def lose(self, site: int) -> list[Send]:
+        if site in self.joining:
+            self.joining.remove(site)
+            return []
         self.live.discard(site)
         if not self.collecting:
             return self.collect()
         self.arrived.setdefault(site, {})
+        return self._fold()
+
+    def admit(self, site: int) -> list[Send]:
+        self.joining.add(site)
+        self.resting.discard(site)
+        sends = self.collect()
+        return sends + (self._fold() if self.collecting else [])
+
+    def awaited(self) -> set[int]:
+        return set(self.expected[self._folded :]) - self.arrived.keys()
+
+    def go_on(self) -> list[Send]:
+        self.arrived |= {site: {} for site in self.awaited()}
         return self._fold()
 
     def conclude(self) -> list[Send]:
@@ -219,8 +241,13 @@ class RoundCoordinator(Coordinator):
 
     def end_round(self) -> list[Send]:
         final, self._final = self._final, False
+        for site, drift in self.late:
+            self.merger.fold(drift, -site)
+            self.contributors.add(site)
         packed = self.merger.step(max(1, len(self.contributors)), final)
-        steps = {site: for_site(packed, site) for site in sorted(self.live)}
+        self.journal.add(self.round, packed)
+        steps = {site: for_site(packed, site) for site in sorted(self.live)} | dict.fromkeys(self.joining, packed)
+        self.live, self.joining, self.late = self.live | self.joining, set(), ()
         for step in steps.values() if self.setting.budget else ():
             self.pacer.charge(size_of(step))
         self.notes.append(Note("round", self.measure(), self.threshold))
@@ -241,7 +268,7 @@ class RoundCoordinator(Coordinator):
                 self.merger.fold(packed, site)
                 self.contributors.add(site)
             self._folded += 1
-        if self._folded < len(self.expected):
+        if self._folded < len(self.expected) or not (self.live or self.joining):
             return []
         self.collecting, self.expected, self.arrived, self._folded = False, (), {}, 0
         return self.collected()

@@ -32,11 +32,14 @@ class Run:
                 self._abouts[attempt] = about(file)
         self.config: dict[str, Any] = self._abouts[self._attempt]["config"]
         self.sites: int = self._abouts[self._attempt]["sites"]
-        self._speakers: list[int] = self._abouts[self._attempt].get("speakers") or list(range(1, self.sites + 1))
+        self._speakers: list[int] = self._abouts[self._attempt].get("speakers") or []
+        self._served = self._abouts[self._attempt].get("served", False)
+        if self._served:
+            self.sites = max([self.sites, *self.table("events")["site"]])
 
     def rank_of(self, site: int) -> int:
         """The rank that speaks for a site; both count from 1."""
-        return self._speakers[site - 1]
+        return self._speakers[site - 1] if self._speakers else site
 
     def about(self, rank: int = 0) -> dict[str, Any]:
         """The rank's host, device, threads and library versions."""
@@ -70,15 +73,19 @@ class Run:
             outcome = last_row(file, "outcome")  # first: once it is there, the other rows are final
             progress, evaluation = last_row(file, "progress"), last_row(file, "evaluations")
             events = file["events"][0 if self.config.get("fault_tolerance") else -1 :]
+        lost, sites = set(events["site"][events["kind"] == b"lost"].tolist()), self.sites
+        if self._served:
+            last = self.table("events").query("kind in ('joined', 'lost')").groupby("site")["kind"].last()
+            lost, sites = set(last.index[last == "lost"].tolist()), len(last)
         waiting = events["value"][events["kind"] == b"waiting"].tolist()
         byte_counts = {column: progress.get(column, 0) for column in BYTE_COLUMNS}
         summary = {
             "path": str(self.path),
             "status": outcome.get("status", "incomplete"),
             "stop_reason": outcome.get("reason"),
-            "lost_sites": sorted(set(events["site"][events["kind"] == b"lost"].tolist())),
+            "lost_sites": sorted(lost),
             "protocol": self.config["protocol"]["name"],
-            "sites": self.sites,
+            "sites": sites,
             "parameters": self._abouts[self._attempt]["parameters"],
             **{name: progress.get(name, 0) for name in ("batches", "rounds", "subrounds", "rebalances")},
             **byte_counts,
@@ -112,7 +119,7 @@ class Run:
             chain.insert(0, (attempt, limit))
             continues = self._abouts[attempt].get("continues") or {}
             attempt, limit = continues.get("attempt"), continues.get("rows", {}).get(str(rank), {}).get(name)
-        if name in ("messages", "outcome"):
+        if name in ("messages", "outcome") or (rank and self._served):
             chain = [(attempt, None) for attempt in sorted(logs)]
         parts = []
         for attempt, limit in chain:

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 
 FORMAT = 2  # 1 had no metrics table
+STATUS_FILE = "status.json"
 LONGEST_METRIC_NAME = 64  # bytes
 BYTE_COLUMNS = ("bytes_up", "bytes_down", "bytes_peer", "bytes_control", "bytes_runtime")
 TIME_COLUMNS = ("compute_seconds", "transfer_seconds", "wait_seconds")

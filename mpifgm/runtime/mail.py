@@ -66,6 +66,9 @@ class Mail:
     def discard(self, sender: int) -> None:
         self._held.pop(sender, None)
 
+    def clear(self) -> None:
+        self._held, self.unreported = {}, []
+
     def state_dict(self) -> list[tuple[int, str, tuple[Any, ...]]]:
         return [(sender, type(m).__name__, m.fields()) for sender, queue in self._held.items() for m in queue]
 

@@ -3,6 +3,9 @@
 from enum import IntEnum
 from typing import Any
 
+import numpy as np
+
+from mpifgm.compression.packed import Packed
 from mpifgm.compression.segments import State
 from mpifgm.messages import Message
 from mpifgm.protocols import PROTOCOLS, growth
@@ -29,6 +32,8 @@ class Place(Message, kind="runtime", code=2):
     threads: int
     drift_at: int | None
     default_out: str
+    sites: int
+    brief: str  # for a site that dials in: the config, or what overrides a script's
 
 
 class Offer(Message, kind="runtime", code=3):
@@ -63,6 +68,8 @@ class Start(Message, kind="runtime", code=6):
 class Digest(Message, kind="runtime", code=7):
     value: bytes
     shares_folder: bool
+    # A site that dials in: the coordinator's attempt and the round that its anchor is from, and its own batches.
+    standing: tuple[int, int, int] | None = None
 
 
 class Donate(Message, kind="runtime", code=8):
@@ -73,8 +80,13 @@ class Weights(Message, kind="model", code=9):
     state: State
 
 
+class Missed(Message, kind="model", code=44):
+    steps: tuple[Packed, ...]
+
+
 class Go(Message, kind="runtime", code=10):
-    pass
+    round: int = 0
+    quota: int | None = None  # for a site that dials in
 
 
 # Training.
@@ -124,6 +136,12 @@ class Resting(Message, kind="control", code=17):
 
 class Stop(Message, kind="control", code=18):
     pass
+
+
+class Quota(Message, kind="control", code=45):
+    """Sites have come or gone, so the remaining batches are dealt anew."""
+
+    batches: int
 
 
 class Share(Message, kind="control", code=19):
@@ -201,7 +219,7 @@ class SaveModel(Message, kind="runtime", code=30):
 
 
 class ModelSaved(Message, kind="runtime", code=31):
-    file: bytes | None  # unless the site could write it into rank 0's folder
+    file: np.ndarray | None  # unless the site could write it into rank 0's folder
 
 
 class Finish(Message, kind="runtime", code=32):
@@ -235,6 +253,6 @@ class Gone(Message, kind="runtime", code=36):
 
 # Mail is delivered when the timing says so. All other messages are acted on as they arrive.
 _OF_PROTOCOLS = [cls for protocol in PROTOCOLS.values() for cls in protocol.messages]
-MAIL = tuple(dict.fromkeys([Resting, Stop, Share, Mean, *growth.MESSAGES, *_OF_PROTOCOLS]))
+MAIL = tuple(dict.fromkeys([Resting, Stop, Quota, Share, Mean, *growth.MESSAGES, *_OF_PROTOCOLS]))
 IMMEDIATE = tuple(cls for cls in Message.__subclasses__() if cls.__module__ == __name__ and cls not in MAIL)
 ALL = IMMEDIATE + MAIL

@@ -30,7 +30,7 @@ T = TypeVar("T")
 Steps = Generator[bool, None, T]
 
 _LONGEST_HEARTBEAT = 15.0
-_IMMEDIATE = frozenset(messages.IMMEDIATE)
+_MAIL = frozenset(messages.MAIL)
 
 
 class Ended(BaseException):
@@ -80,10 +80,13 @@ class Node:
     def take_in(self) -> None:
         self.active_at = time.monotonic()
         for sender, message in self.wire.receive():
-            if type(message) in _IMMEDIATE:
-                self.react(sender, message)
-            else:
-                self.mail.hold(sender, message)
+            self.sort(sender, message)
+
+    def sort(self, sender: int, message: Message) -> None:
+        if type(message) in _MAIL:
+            self.mail.hold(sender, message)
+        else:
+            self.react(sender, message)
 
     def silence(self, rank: int) -> float:
         """Seconds since any part of a frame came from `rank`, as closely as this is asked."""
@@ -156,14 +159,14 @@ def fingerprint(config: RunConfig) -> bytes:
     """Equal for ranks that mean the same run, wherever each host keeps its files."""
     local = (*PATH_KEYS, "device", "threads", "format")  # rank 0 says the format of a resumed run
     shared = [
-        (key, _portable(key, value) if key in PATH_KEYS else value)
+        (key, portable(key, value) if key in PATH_KEYS else value)
         for key, value in sorted(flatten(config.table()))
         if key not in local or key.startswith("protocol.")
     ]
     return hashlib.sha256(json.dumps(shared).encode()).digest()[:8]
 
 
-def _portable(key: str, reference: str) -> str:
+def portable(key: str, reference: str) -> str:
     """A graph's file by what it holds; any other by its name, without the folder."""
     if key == "protocol.graph" and Path(reference).is_file():
         return " ".join(Path(reference).read_text("utf-8-sig").split())

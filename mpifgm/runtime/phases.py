@@ -41,6 +41,8 @@ SITE_MOVES = {
     S.DONE_PAUSED: {"continue": S.DONE, "close": S.CLOSING},
     S.CLOSING: {"end": S.ENDED},
 }
+for _phase in (S.TRAINING, S.GRANTED, S.PAUSED, S.DONE, S.DONE_PAUSED):  # of a site that has dialled in
+    SITE_MOVES[_phase] |= {"reopen": S.OPENING, "depart": S.ENDED}
 RUN_MOVES = {
     R.TRAINING: {"pause": R.PAUSED, "stop": R.STOPPING, "conclude": R.CONCLUDING},
     R.PAUSED: {"continue": R.TRAINING, "close": R.CLOSING},

@@ -16,7 +16,7 @@ class Transport(Protocol):
         """Never blocks, and never changes `frame`."""
 
     def receive(self) -> tuple[int, bytearray] | None:
-        """The next whole frame and its sender, if one has arrived."""
+        """The next whole frame and its sender, if one has arrived. An empty one says that the party begins anew."""
 
 
 class Link(Transport, Protocol):
@@ -34,3 +34,13 @@ class Link(Transport, Protocol):
     def flush(self, seconds: float) -> None: ...
     def close(self) -> None: ...
     def abort(self, status: int) -> NoReturn: ...
+
+
+class Switchboard(Link, Protocol):
+    """The coordinator's end, where sites dial in."""
+
+    def limit_frames(self, size: int) -> None: ...
+    def hang_up(self, site: int) -> None: ...
+
+    def trouble(self, site: int, patience: float) -> str | None:
+        """Why the site cannot go on, such as that it has been disconnected for `patience` seconds."""

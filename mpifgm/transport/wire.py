@@ -1,12 +1,16 @@
 """Framing, and the one place where bytes are counted."""
 
+import functools
 import threading
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
+from typing import Any, get_type_hints
+
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from mpifgm import serial
-from mpifgm.errors import REFUSED, Refusal
+from mpifgm.errors import REFUSED, ProtocolError, Refusal
 from mpifgm.messages import COORDINATOR, Message, Send
 from mpifgm.transport.base import Transport
 
@@ -18,6 +22,10 @@ class Hello(Message, kind="runtime", code=24):
 
     exit_status: int
     text: str
+
+
+class Anew(Message, kind="runtime", code=-1):
+    """Never sent: a party has dialled in or restarted, and knows nothing of what was said before."""
 
 
 _HELLO = Hello(REFUSED, f"a rank speaks mpifgm wire {VERSION}; install one release on all")
@@ -40,6 +48,7 @@ class Wire:
         self.totals: Counter[str] = Counter()  # by summary column, in both directions
         self.to_sites: Counter[str] = Counter()  # the part sent to sites
         self._outbox: deque[Send] = deque()
+        self.on_bad_frame: Callable[[int, Exception], None] | None = None  # set where the senders are not trusted
         self.lock = threading.RLock()  # heartbeats are sent from another thread
 
     def send(self, sends: Iterable[Send]) -> None:
@@ -65,23 +74,52 @@ class Wire:
 
     def receive(self) -> Iterator[tuple[int, Message]]:
         self.send(())
-        while arrival := self.transport.receive():
-            sender, frame = arrival
-            if sender in self.foreign:
+        while True:
+            with self.lock:  # nothing is sent between a party's new beginning and the greeting that it needs
+                if not (arrival := self.transport.receive()):
+                    return
+                sender, frame = arrival
+                if not frame:
+                    self._begin_anew(sender)
+            try:
+                message = self._read(sender, frame) if frame else Anew()
+            except (ProtocolError, Refusal) as error:
+                if not self.on_bad_frame:
+                    raise
+                self.on_bad_frame(sender, error)
                 continue
-            if sender in self._to_hear:
-                self._check_greeting(sender, frame)
-                continue
-            code, *values = serial.loads(frame)
-            message = self._types[code](*values)
-            self._count(sender, False, message, len(frame))
-            yield sender, message
+            if message:
+                yield sender, message
+
+    def decode(self, frame: bytearray) -> Message:
+        match serial.loads(frame):
+            case int(code), *values if code in self._types and len(values) == len(self._types[code].__match_args__):
+                if self.on_bad_frame:
+                    _check_types(self._types[code], values)
+                return self._types[code](*values)
+        raise ProtocolError("a frame holds no known message")
 
     def rows(self) -> list[tuple[int, bool, str, str, int, int]]:
         """Peer, whether sent, message, kind, count and bytes."""
         with self.lock:
             counts = self._counts.items()
             return sorted((peer, sent, cls.__name__, cls.kind, n, size) for (peer, sent, cls), (n, size) in counts)
+
+    def _read(self, sender: int, frame: bytearray) -> Message | None:
+        if sender in self.foreign:
+            return None
+        if sender in self._to_hear:
+            self._check_greeting(sender, frame)
+            return None
+        message = self.decode(frame)
+        self._count(sender, False, message, len(frame))
+        return message
+
+    def _begin_anew(self, party: int) -> None:
+        self._outbox = deque(send for send in self._outbox if send.to != party)
+        self._to_greet.add(party)
+        self._to_hear.add(party)
+        self.foreign.discard(party)
 
     def _check_greeting(self, sender: int, frame: bytearray) -> None:
         self._to_hear.remove(sender)
@@ -102,3 +140,17 @@ class Wire:
             self.totals[column] += size
             if sent and peer != COORDINATOR:
                 self.to_sites[column] += size
+
+
+def _check_types(cls: type[Message], values: Sequence[Any]) -> None:
+    try:
+        _fields_of(cls).validate_python(tuple(values))
+    except ValidationError as error:
+        raise ProtocolError(f"a {cls.__name__} has a field of the wrong type") from error
+
+
+@functools.cache
+def _fields_of(cls: type[Message]) -> TypeAdapter[Any]:
+    hints = get_type_hints(cls)
+    fields: Any = tuple.__class_getitem__(tuple(hints[name] for name in cls.__match_args__))
+    return TypeAdapter(fields, config=ConfigDict(strict=True, arbitrary_types_allowed=True))

@@ -170,8 +170,8 @@ class Solver:
                 state[index] = padded(state.get(index, np.zeros(segment.shape)), segment.shape)
 
     @property
-    def sent_layout(self) -> Layout:
-        return message_layout(*self.anchor[BETA].shape)
+    def sent_segments(self) -> dict[int, Segment]:
+        return dict(enumerate(message_layout(*self.anchor[BETA].shape), GRAM))
 
     def forget_round(self) -> None:
         self.balance = {index: np.zeros_like(values) for index, values in self.balance.items()}

@@ -17,6 +17,7 @@ from mpifgm.runtime.node import Steps
 
 _PER_ATTEMPT = 1_000_000  # checkpoint numbers
 _LEAST_PATIENCE = 60.0  # seconds
+_SHARE_OF_TIME = 0.03
 
 
 class Checkpointer:
@@ -26,7 +27,7 @@ class Checkpointer:
         self._files = Checkpoints(opened.out, 0)
         self._number = opened.attempt * _PER_ATTEMPT
         self._kept: tuple[int, ...] = (opened.resume.number,) if opened.resume else ()
-        self._saved_at = time.monotonic()
+        self._saved_at, self._saved_round, self._cost = time.monotonic(), -1, 0.0
         self._mail_to: Counter[int] = Counter()  # from the sites, as of the pause
         if opened.resume:
             self._restore(opened.resume.state, opened.resume.whole)
@@ -35,10 +36,21 @@ class Checkpointer:
         """It is put off for a site that is away, until it is a whole interval late."""
         every, since = self._hub.config.checkpoint.every, time.monotonic() - self._saved_at
         urgent = since > every + max(every, _LEAST_PATIENCE)
+        if self._hub.is_open:
+            return self._save_alone(every, since)
         due = every and since > every and (urgent or not self._hub.members.those(Status.AWAY))
         if due and (yield from self.pause(urgent)):
             yield from self.save()
             self.release()
+
+    def _save_alone(self, every: float, since: float) -> None:
+        """Sites that dial in cannot be taken back to a checkpoint, so one is made after every round that it is cheap."""
+        round = self._opened.machine.round
+        if every and round != self._saved_round and since > min(every, self._cost / _SHARE_OF_TIME):
+            start, self._saved_round = time.monotonic(), round
+            self._number += 1
+            self._write(set(self._hub.live), {})
+            self._cost = time.monotonic() - start
 
     def pause(self, urgent: bool) -> Steps[bool]:
         """False if a site could not pause, and so all have been released."""
@@ -61,6 +73,8 @@ class Checkpointer:
     def save(self) -> Steps[None]:
         hub, members = self._hub, set(self._hub.live)
         self._number += 1
+        if hub.is_open:  # each site saves on its own
+            return self._write(members, {})
         for site in sorted(members):
             hub.send(site, m.Save(self._number, self._mail_to[site] + hub.mail.sent[site]))
         rows = {rank: own for saved in (yield from hub.gather(m.Saved)).values() for rank, own in saved.rows.items()}

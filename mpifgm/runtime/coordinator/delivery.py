@@ -1,5 +1,7 @@
 """Handing the sites' mail to whoever it is for: the protocol, the model's growth, or a mean that is being taken."""
 
+import contextlib
+import time
 from collections.abc import Iterator
 
 import numpy as np
@@ -23,7 +25,8 @@ class Delivery:
         self._hub, self._machine, self._growth, self._recorder = hub, opened.machine, opened.growth, recorder
         self.conductor = Conductor(hub, self._deliver) if hub.mail.conducted else None
         self._shares: dict[int, m.Share] = {}
-        hub.on_loss = self._lose
+        self._quorum: tuple[object, float] = None, 0.0  # for which answers it was reached, and when
+        hub.on_loss, hub.status.doing = self._lose, self._doing
         if not self.conductor:
             hub.on_mail = self._deliver_all
 
@@ -50,10 +53,28 @@ class Delivery:
                 self._deliver(sender)
             else:
                 hub.mail.discard(sender)
+        if hub.config.sync.quorum < 1 and self._grace_is_over():
+            with self.acting():
+                hub.mail.post(self._machine.go_on())
+
+    def _grace_is_over(self) -> bool:
+        machine = self._machine
+        if not machine.has_quorum():
+            return False
+        answers = machine.round, machine.subrounds, getattr(machine, "collecting", None)
+        if self._quorum[0] != answers:
+            self._quorum = answers, time.monotonic()
+        return time.monotonic() - self._quorum[1] >= self._hub.config.sync.grace
+
+    def _doing(self) -> str:
+        awaited, round = sorted(self._machine.awaited()), self._recorder.counters()[0] + 1
+        if not self._hub.live:
+            return f"round {round} waits for any site to come"
+        return f"round {round} waits for " + (f"site {', '.join(map(str, awaited))}" if awaited else "training")
 
     def _deliver(self, sender: int) -> None:
-        hub, machine, before = self._hub, self._machine, self._machine.round
-        with hub.timed("transfer"):
+        hub, machine = self._hub, self._machine
+        with hub.blame(sender), self.acting():
             match message := hub.mail.take(sender):
                 case m.Resting(resting, done):
                     hub.members.mark(sender, Status.DONE if done else Status.AWAY if resting else Status.TRAINING)
@@ -64,6 +85,13 @@ class Delivery:
                     self._announce(self._growth.grant(message))
                 case _:
                     hub.mail.post(machine.handle(sender, message))
+
+    @contextlib.contextmanager
+    def acting(self) -> Iterator[None]:
+        """Around anything that the protocol is told, to follow up on what it did."""
+        hub, machine, before = self._hub, self._machine, self._machine.round
+        with hub.timed("transfer"):
+            yield
         self._answer_shares()
         while machine.notes:
             self._recorder.note(machine.notes.pop(0))
@@ -94,4 +122,5 @@ class Delivery:
         self._recorder.note(Note("lost", self._hub.members.site_batches[site], site=site))
         if not self._machine.concluded:
             self._hub.mail.post(self._machine.lose(site))
+        self._shares.pop(site, None)
         self._answer_shares()

@@ -4,7 +4,7 @@ import functools
 import math
 from dataclasses import dataclass
 
-from mpifgm.compression.segments import State, digest
+from mpifgm.compression.segments import State, digest_of
 from mpifgm.errors import FINISHED, INTERRUPTED, RunError
 from mpifgm.learning.scoring import Score
 from mpifgm.learning.storage import MODEL_FILE
@@ -30,10 +30,11 @@ class Ending:
     evaluator: Evaluator
 
     def interrupt(self, cause: str) -> Steps[int]:
-        """The sites are paused."""
+        """The sites are paused; or they have dialled in, and will wait for the next start."""
         self.evaluator.finish()
         yield from self.checkpointer.save()
-        yield from self._dismiss("interrupted", cause)
+        if not self.hub.is_open:
+            yield from self._dismiss("interrupted", cause)
         self._close("interrupted", cause)
         say(f"stopped by {cause} at batch {self.hub.members.batches:,}; run the same command again to resume")
         return INTERRUPTED
@@ -59,14 +60,14 @@ class Ending:
         reason = reason or self._why_it_ended()
         farewells = list((yield from self._dismiss("finished", reason)).values())
 
-        score = functools.reduce(Score.plus, (Score(*farewell.held_out) for farewell in farewells))
+        score = functools.reduce(Score.plus, (Score(*farewell.held_out) for farewell in farewells), Score())
         if model and state is not None:
             with replacing(self.opened.out / MODEL_FILE) as draft:
                 model.save(state, draft)
             score = self.evaluator.final_score(state) or score
         if score.examples:
             self.recorder.evaluated(score, self.recorder.moment())
-        advice = None if hub.simulated else self.recorder.waiting({site: mark.seconds for site, mark in marks.items()})
+        advice = None if hub.simulated or not marks else self.recorder.waiting({site: mark.seconds for site, mark in marks.items()})
         self._close("finished", reason)
         if advice:
             say(advice)
@@ -77,29 +78,36 @@ class Ending:
         if hub.request and not hub.request.interrupt:
             return hub.request.reason
         quota_met = hub.members.batches >= (hub.config.stop.batches or math.inf)
-        return "batches" if quota_met or len(hub.live) < hub.sites else "end of data"
+        return "batches" if quota_met or (hub.config.stop.batches and len(hub.live) < hub.sites) else "end of data"
 
     def _have_a_site_save(self) -> Steps[None]:
         """If that site is lost meanwhile, the next one does."""
         replies: dict[int, m.ModelSaved] = {}
         while not replies:
+            if not self.hub.live:
+                raise RunError("every site left before the model was saved. Run the same command again.")
             self.hub.send(site := min(self.hub.live), m.SaveModel())
             replies = yield from self.hub.gather(m.ModelSaved, [site])
-        if file := replies[site].file:
+        if (file := replies[site].file) is not None:
             with replacing(self.opened.out / MODEL_FILE) as draft:
-                draft.write_bytes(file)
+                draft.write_bytes(file.data)
 
     def _check_agreement(self, state: State | None) -> Steps[None]:
         """Before any site leaves, so that none goes on with a model that is not the others'."""
         self.hub.broadcast(m.Adopt())
-        replies = (yield from self.hub.gather(m.Adopted)).values()
+        adopted = yield from self.hub.gather(m.Adopted)
+        if self.hub.is_open and state is not None:  # one site must not be able to deny the others their model
+            for site in [site for site, reply in adopted.items() if reply.digest != digest_of(state)]:
+                self.hub.lose(site, "ended with another model")
+                del adopted[site]
+        replies = adopted.values()
         for name in sorted({name for reply in replies for name in reply.strangers}):
             if len({reply.strangers.get(name) for reply in replies}) > 1:
                 raise RunError(
                     f"the sites ended with different values of {name}, which the model gained after join. Create it "
                     "before join, or give that parameter to the optimiser that join has."
                 )
-        own = [] if state is None else [digest(state[index] for index in sorted(state))]
+        own = [] if state is None else [digest_of(state)]
         if len({*own, *(reply.digest for reply in replies)}) > 1:
             raise RunError("the ranks' copies of the shared model differ. Please report this, with the config.")
 

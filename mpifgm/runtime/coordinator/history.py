@@ -61,6 +61,17 @@ class History:
         if not Checkpoints(self.out, 0).numbers():
             raise Refusal(f"{self.out} has finished and has no checkpoint to extend. Choose another --out.")
 
+    def resume_alone(self) -> Resume | None:
+        """Where sites dial in, rank 0's newest checkpoint is all that counts."""
+        own = Checkpoints(self.out, 0)
+        for number in own.intact():
+            state = own.load(number)
+            say(f"resuming from batch {state['batches']:,}")
+            return Resume(number, state, whole=False)
+        if self.progress:
+            say(f"warning: {self.out} has no usable checkpoint; starting again from the first batch")
+        return None
+
     def resume(self, at_sites: dict[int, tuple[int, ...]]) -> Resume | None:
         """The newest checkpoint that every rank has intact; or else the newest shared model."""
         if self._restoring is not Restoring.CHECKPOINT:

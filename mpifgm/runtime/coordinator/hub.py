@@ -1,5 +1,6 @@
 """Rank 0's end of the wire: its phase, the sites' replies, and noticing when one falls silent."""
 
+import contextlib
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
@@ -11,6 +12,7 @@ from mpifgm.records.claim import RENEWAL_SECONDS, Claim
 from mpifgm.records.schema import BYTE_COLUMNS
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.membership import Membership, Status
+from mpifgm.runtime.coordinator.status import StatusFile
 from mpifgm.runtime.node import Ended, Node, Steps, say
 from mpifgm.runtime.phases import RUN_MOVES, Phases
 from mpifgm.transport.base import Transport
@@ -25,6 +27,8 @@ class SiteLost(RunError):
 
 
 class Hub(Node):
+    is_open = False  # to sites that dial in
+
     def __init__(self, transport: Transport, simulated: bool = False) -> None:
         super().__init__(transport, simulated)
         self.phase, self.members = Phases(RUN_MOVES), Membership(self.sites)
@@ -33,6 +37,7 @@ class Hub(Node):
         self.on_mail: Callable[[], None] = lambda: None
         self.on_loss: Callable[[int], None] | None = None  # set once the run can go on without a site
         self.on_progress: Callable[[int, m.Progress], None] = lambda site, progress: None
+        self.status = StatusFile()
         self.unseen_bytes: Counter[str] = Counter()  # between sites, or in earlier attempts
         self._replies: dict[type, dict[int, Any]] = defaultdict(dict)
         self._pending: dict[type, set[int]] = {}
@@ -45,6 +50,9 @@ class Hub(Node):
 
     def broadcast(self, message: Message) -> None:
         self.wire.send(Send(site, message) for site in sorted(self.live))
+
+    def halt(self, message: m.Halt) -> None:
+        self.broadcast(message)
 
     def serve(self) -> None:
         self.take_in()
@@ -98,6 +106,7 @@ class Hub(Node):
 
     def close(self, status: str, reason: str) -> None:
         claim, self.claim = self.claim, None
+        self.status.remove()
         try:
             super().close(status, reason)
         finally:
@@ -106,6 +115,7 @@ class Hub(Node):
 
     def _watch(self) -> None:
         self._watched_at = time.monotonic()
+        self.status.update(self.members, self.silence)
         timeout = self.config.site_timeout
         for site in sorted(self.live - self._replies[m.Farewell].keys()):
             silence = self.silence(site)
@@ -123,10 +133,19 @@ class Hub(Node):
         if not (self.on_loss and self.config.fault_tolerance and len(self.live) > 1):
             raise SiteLost(f"site {site} {why}. Run the same command again to resume.")
         say(f"site {site} {why}; going on without it, and without what it learnt since its last round")
-        self.members.mark(site, Status.LOST)
         self.send(site, m.Halt(FAILED, "rank 0 gave up waiting for this site"))
         self.wire.transport.lost.add(site)
+        self.forget(site)
+
+    def forget(self, site: int) -> None:
+        was_live = site in self.live
+        self.members.mark(site, Status.LOST)
         self.mail.discard(site)
         for pending in self._pending.values():
             pending.discard(site)
-        self.on_loss(site)
+        if was_live and self.on_loss:
+            self.on_loss(site)
+
+    def blame(self, site: int) -> contextlib.AbstractContextManager[None]:
+        """Around the handling of a site's message. Under MPI a site is trusted, and a fault is the run's."""
+        return contextlib.nullcontext()

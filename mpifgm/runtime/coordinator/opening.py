@@ -10,7 +10,7 @@ from typing import Any
 from mpifgm import config as configs
 from mpifgm.compression.config import Sync, Task
 from mpifgm.compression.feedback import largest_message
-from mpifgm.compression.segments import Layout, Segment, digest, first_difference, trained_size
+from mpifgm.compression.segments import Layout, Segment, digest_of, first_difference, trained_size
 from mpifgm.config import RunConfig
 from mpifgm.data.base import Schema
 from mpifgm.data.config import deal
@@ -55,7 +55,7 @@ def open_run(hub: Hub, config: RunConfig | None, out: Path | None) -> Steps[Open
     """With no `config`, the sites run a user's loop, and site 1 supplies it."""
     history = model = None
     if config and out:
-        history = _read_history(hub, config, out)
+        history = read_history(hub, config, out)
         if hub.config.data.name == "mnist":
             fetch_mnist(hub.config.data)
     yield from _place_sites(hub)
@@ -66,24 +66,43 @@ def open_run(hub: Hub, config: RunConfig | None, out: Path | None) -> Steps[Open
     if not history:
         first = readies[1]
         config = configs.validate(tomllib.loads(str(first.config)))
-        history = _read_history(hub, config, Path(str(first.out)), m.Restoring(first.restoring))
+        history = read_history(hub, config, Path(str(first.out)), m.Restoring(first.restoring))
+    layout = agree_on_model(hub.config, readies, model)
+    resume = history.resume({site: ready.checkpoints for site, ready in readies.items()})
+    opened, allowance = set_up(hub, history, model, layout, readies, resume)
+    digests = yield from _start_sites(hub, history, opened.machine.setting.sync, resume)
+    allowance.sends_model_file &= not digests[1].shares_folder
+    if not (resume and resume.whole):
+        yield from _equalise(hub, opened.merger, digests, resume)
+        allowance.check()
+    hub.broadcast(m.Go())
+    for site in list(hub.live):
+        hub.members.mark(site, Status.TRAINING)
+    return opened
+
+
+def set_up(
+    hub: Hub,
+    history: History,
+    model: SharedModel | None,
+    layout: Layout,
+    readies: dict[int, m.Ready],
+    resume: Resume | None,
+) -> tuple[Opened, Allowance]:
+    """Builds rank 0's side of the protocol, and claims the folder."""
     config = hub.config
-    layout = _agree_on_model(config, readies, model)
     if config.stop.accuracy and not (model and model.held_out and model.schema.classes):
         raise Refusal("stop.accuracy needs classes, and held-out data on rank 0. Set data.test_path, or remove it.")
-
-    sync = _choose_sync(config, layout, hub.sites)
-    anchor = model.state() if model else None
+    sync, anchor = _choose_sync(config, layout, hub.sites), model.state() if model else None
     merger: Averager | Solver = Averager(layout, sync, anchor)
     weigh_sites(config, merger, {site: ready.ranks for site, ready in readies.items()})
     if config.model.sums_exactly and anchor:
         merger = Solver(config.model, hub.sites, layout, anchor)
-    sent_layout = merger.sent_layout if isinstance(merger, Solver) else layout
-    shares = config.data.shares(hub.sites)
-    allowance = Allowance(hub, layout, largest_message(sent_layout, sync, hub.sites), sends_model_file=model is None)
-    setting = Setting(shares, config.seed, sync, config.stop.batches, config.model.sums_exactly, 1, allowance.budget)
+    largest = largest_message(list(merger.sent_segments.values()), sync, hub.sites)
+    allowance = Allowance(hub, layout, largest, sends_model_file=model is None)
+    shares, sums = config.data.shares(hub.sites), config.model.sums_exactly
+    setting = Setting(shares, config.seed, sync, config.stop.batches, sums, 1, allowance.budget, config.sync.quorum)
     machine = config.definition.coordinator(config.protocol, setting, merger)
-    resume = history.resume({site: ready.checkpoints for site, ready in readies.items()})
     if resume:
         _restore_model(resume, merger, model, history.out)
     elif model:
@@ -94,24 +113,16 @@ def open_run(hub: Hub, config: RunConfig | None, out: Path | None) -> Steps[Open
         allowance.check()
 
     parameters = sum(s.size for s in layout if s.monitored)
-    speakers = [ready.number for ready in readies.values()]
-    _claim(hub, history, resume, parameters=parameters, sync=sync._asdict(), speakers=speakers)
+    speakers = None if hub.is_open else [ready.number for ready in readies.values()]
+    _claim(hub, history, resume, parameters=parameters, sync=sync._asdict(), speakers=speakers, served=hub.is_open)
     if model and model.schema.label and not config.data.label:
         task = f"{len(model.schema.classes)} classes" if model.schema.classes else "regression"
         say(f"learning the last column, {model.schema.label!r} ({task}); data.label names another")
-    digests = yield from _start_sites(hub, history, sync, resume)
-    allowance.sends_model_file &= not digests[1].shares_folder
-    if not (resume and resume.whole):
-        yield from _equalise(hub, merger, digests, resume)
-        allowance.check()
-    hub.broadcast(m.Go())
-    for site in hub.live:
-        hub.members.mark(site, Status.TRAINING)
     growth = SharedElm(model, merger) if model and config.model.grows else SharedAdditions(merger)
-    return Opened(history.out, history.attempt, machine, merger, growth, model, resume, history.carried)
+    return Opened(history.out, history.attempt, machine, merger, growth, model, resume, history.carried), allowance
 
 
-def _read_history(hub: Hub, config: RunConfig, out: Path, restoring: m.Restoring = m.Restoring.CHECKPOINT) -> History:
+def read_history(hub: Hub, config: RunConfig, out: Path, restoring: m.Restoring = m.Restoring.CHECKPOINT) -> History:
     hub.configure(config)
     config.check(hub.sites)
     if config.tensorboard and not importlib.util.find_spec("tensorboard"):
@@ -128,24 +139,31 @@ def _place_sites(hub: Hub) -> Steps[None]:
     hub.about |= {"host": here.host, "device": "cpu", "threads": threads}
     default_out = time.strftime("runs/%Y%m%d-%H%M%S")
     for site in sorted(hub.live):
-        hub.send(site, m.Place(*places[site], hub.config.data.drift_at, default_out))
+        hub.send(site, m.Place(*places[site], hub.config.data.drift_at, default_out, hub.sites, ""))
 
 
 def _agree_on_data(hub: Hub, earlier: str | None) -> Steps[SharedModel]:
     config = hub.config
     source = Source(config.data, config.seed, 0, hub.sites)
-    offers = yield from hub.gather(m.Offer)
-    schema = reader_class(config.data).agree({site: offer.summary for site, offer in offers.items()}, config.data)
-    if earlier:  # the weights were trained on inputs scaled and coded that way
-        schema = Schema.model_validate_json(earlier).continued_by(schema)
-    hub.about["schema"] = schema.model_dump_json(exclude_defaults=True)
+    schema = agree_on_schema(hub, (yield from hub.gather(m.Offer)), earlier)
     hub.broadcast(m.Agreement(hub.about["schema"]))
     return SharedModel(config, schema, source)
 
 
-def _agree_on_model(config: RunConfig, readies: dict[int, m.Ready], model: SharedModel | None) -> Layout:
+def agree_on_schema(hub: Hub, offers: dict[int, m.Offer], earlier: str | None) -> Schema:
+    data = hub.config.data
+    schema = Schema.model_validate_json(earlier) if earlier else None
+    if offers:
+        found = reader_class(data).agree({site: offer.summary for site, offer in sorted(offers.items())}, data)
+        schema = schema.continued_by(found) if schema else found  # the weights were trained on inputs coded that way
+    assert schema
+    hub.about["schema"] = schema.model_dump_json(exclude_defaults=True)
+    return schema
+
+
+def agree_on_model(config: RunConfig, readies: dict[int, m.Ready], model: SharedModel | None) -> Layout:
     layouts = {site: [Segment(*values) for values in ready.layout] for site, ready in readies.items()}
-    first, layout = (0, model.tensors.layout) if model else (1, layouts[1])
+    first, layout = (0, model.tensors.layout) if model else min(layouts.items())
     expected = fingerprint(config)
     for site, ready in readies.items():
         if difference := first_difference(layout, layouts[site]):
@@ -202,7 +220,7 @@ def _earlier_bytes(history: History, resume: Resume | None) -> dict[str, int]:
 
 
 def _claim(hub: Hub, history: History, resume: Resume | None, **about: Any) -> None:
-    hub.claim = Claim(history.out, history.attempt)
+    hub.claim, hub.status.folder = Claim(history.out, history.attempt), history.out
     with replacing(history.out / CONFIG_FILE) as draft:
         draft.write_text(hub.config.toml(), "utf-8")
     if resume:
@@ -233,9 +251,7 @@ def _equalise(hub: Hub, merger: SharedState, digests: dict[int, m.Digest], resum
     """Send the weights only to a site whose own differ. Where rank 0 has none, one site's count."""
     config, donor = hub.config, resume.donor if resume else 1
     known = merger.anchor is not None and (config.definition.keeps_anchor or not resume)
-    expected = (
-        digest(merger.anchor[i] for i in sorted(merger.anchor)) if known and merger.anchor else digests[donor].value
-    )
+    expected = digest_of(merger.anchor) if known and merger.anchor else digests[donor].value
     differing = [site for site in digests if digests[site].value != expected]
     uses_anchor = config.protocol.name == "async" or ":" in getattr(config.protocol, "safe_function", "")
     if not known and (differing or uses_anchor):

@@ -1,6 +1,7 @@
 """Rank 0's main loop, from the first batch until the run is to end."""
 
 import contextlib
+from collections.abc import Callable
 from pathlib import Path
 
 from mpifgm.config import RunConfig
@@ -17,28 +18,33 @@ from mpifgm.runtime.node import Steps
 
 
 def coordinate(hub: Hub, config: RunConfig | None, out: Path | None) -> Steps[int]:
-    opened = yield from open_run(hub, config, out)
+    return (yield from oversee(hub, (yield from open_run(hub, config, out))))
+
+
+def oversee(hub: Hub, opened: Opened, on_begun: Callable[[Delivery, Recorder], None] | None = None) -> Steps[int]:
     recorder = Recorder(hub, opened.machine, opened.out)
     evaluator, delivery = Evaluator(hub, opened, recorder), Delivery(hub, opened, recorder)
     checkpointer = Checkpointer(hub, opened, delivery, recorder, evaluator)
     ending = Ending(hub, opened, delivery, checkpointer, recorder, evaluator)
     try:
         yield from _begin(hub, opened, delivery, checkpointer, recorder)
+        if on_begun:
+            on_begun(delivery, recorder)
         reason = None
         while not hub.members.all_done:
             yield from delivery.advance()
             yield from evaluator.look()
             recorder.update()
-            if reason:
+            if reason and not (hub.is_open and signals.received):
                 continue
             asked = m.Request(signals.received, True) if signals.received else hub.request
             reason = recorder.target_met() or (asked.reason if asked and not asked.interrupt else None)
-            if reason:
+            if reason and hub.phase.allows("stop"):
                 hub.phase.move("stop")
                 hub.mail.post(opened.machine.broadcast(m.Stop()))
             elif not asked:
                 yield from checkpointer.save_if_due()
-            elif (yield from checkpointer.pause(urgent=True)):
+            elif hub.is_open or (yield from checkpointer.pause(urgent=True)):
                 return (yield from ending.interrupt(asked.reason))
         return (yield from ending.finish(reason))
     except BaseException as error:
@@ -59,7 +65,7 @@ def _begin(hub: Hub, opened: Opened, delivery: Delivery, checkpointer: Checkpoin
         hub.log.flush()
     if delivery.conductor:
         yield from delivery.conductor.begin()
-    if opened.resume:  # a site that was done may have more to do now, and must be heard first
+    if opened.resume and not hub.is_open:  # a site that was done may have more to do now, and must be heard first
         if (yield from checkpointer.pause(urgent=False)):
             checkpointer.release()
         if hub.members.all_done:

@@ -54,6 +54,21 @@ def muster(comm: MPI.Intracomm, ranks_per_site: int | str, device: str) -> Muste
     return Mustered(_among(comm, list(speakers)) if speakers else MPI.Intracomm(), crew, chosen, 0)
 
 
+def muster_one_site(comm: MPI.Intracomm, site: int, device: str) -> Crew:
+    """For a site that dials in, which has no coordinator among its ranks."""
+    transport, here, early = MpiTransport(comm), placement.arrival(), dict[int, Any]()
+    ranks = list(range(transport.size))
+    if transport.rank:
+        transport.send(0, serial.dumps(here.fields()))
+        post, early = Post(*_from(transport, 0, early)), {}
+    else:
+        arrivals = {rank + 1: Arrival(*_from(transport, rank, early)) if rank else here for rank in ranks}
+        post, *others = posts([list(arrivals)], arrivals).values()
+        for other in others:
+            transport.send(other.rank, serial.dumps(other))
+    return _gather_crew(transport, post.dialling(site), ranks, device, early)[0]
+
+
 def posts(sites: list[list[int]], arrivals: dict[int, Arrival]) -> dict[int, Post]:
     places, found = placement.share_hosts(arrivals), dict[int, Post]()
     for number, ranks in enumerate(sites, 1):

@@ -71,7 +71,7 @@ class Rank:
             signals.received = None  # it has been obeyed, and must not stop a later run
         self._over.set()
         if self._lifeline:
-            self._lifeline.let_go(FINISHED if exit_status == INTERRUPTED else exit_status, "its site has failed")
+            self._lifeline.let_go(exit_status or FAILED, "its site has ended")
         self._background.join(_JOIN_SECONDS)  # a thread that frees tensors while Python exits aborts the process
         if self.launcher and self.node.rank == COORDINATOR:
             self.launcher.report(exit_status)
@@ -98,12 +98,17 @@ class Rank:
         grace = 4 if ended.exit_status == FAILED else 60
         if isinstance(node, Hub):
             say(ended.text)
-            node.broadcast(m.Halt(ended.exit_status, ended.text))
+            node.halt(m.Halt(ended.exit_status, ended.text))
             self._close(ended)
-            if self._await(m.Gone, set(node.live), grace) is None:
+            if not node.is_open and self._await(m.Gone, set(node.live), grace) is None:
                 self._abort(ended.exit_status)
             return ended.exit_status
         self._close(ended)
+        if isinstance(node, SiteNode) and node.dials_in:  # its user sees only this side
+            say(ended.text)
+            if not isinstance(error, Ended) or ended.exit_status == INTERRUPTED:
+                node.send(COORDINATOR, m.Trouble(ended.exit_status, "it was refused, failed or was stopped"))
+            return ended.exit_status
         if not isinstance(error, Ended):
             lost = isinstance(error, MemberDied)
             node.send(COORDINATOR, m.Leaving(str(error)) if lost else m.Trouble(ended.exit_status, ended.text))
@@ -168,6 +173,8 @@ class Rank:
     def _exit_if_orphaned(self) -> None:
         """Never outlive the launcher or the coordinator."""
         node = self.node
+        if "grpc" in node.about:  # no launcher owns it, and the transport knows when to give up
+            return
         if os.getppid() != self._parent or (self.launcher and self.launcher.has_died()):
             os._exit(FAILED)
         if node.rank == COORDINATOR or node.quiet:

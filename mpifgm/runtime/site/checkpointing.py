@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from mpifgm.errors import Refusal
 from mpifgm.protocols.base import Site
@@ -38,6 +39,7 @@ class Checkpointer:
             "needed": trainee.growth and trainee.growth.wanted,
             "names": [segment.name for segment in trainee.replica.layout],
             "ranks": node.ranks,
+            "attempt": node.attempt,
             "batches": node.batches,
             "done": node.done,
             "seconds": node.seconds,
@@ -51,21 +53,21 @@ class Checkpointer:
         self._node.tell_crew("prune", numbers)
         self._files.keep_only(numbers)
 
-    def restore(self, number: int, machine: Site | None) -> bool:
-        """With no `machine`, only the shared model and the objects count. Returns whether the site was done."""
+    def restore(self, number: int, machine: Site | None) -> dict[str, Any]:
+        """With no `machine`, only the shared model and the objects count."""
         node, trainee = self._node, self._trainee
         node.tell_crew("restore", number)
         state = self._belongings.restore(number)
         node.born -= state["seconds"]
         if not machine:
             trainee.replica.forget_drift()
-            return False
+            return state
         machine.load_state_dict(state["machine"])
         node.mail.load_state_dict(state["mail"])
         node.batches = state["batches"]
         if trainee.growth:
             trainee.growth.wanted = state["needed"]
-        return state["done"]
+        return state
 
 
 def saved_names(out: Path, site: int) -> Sequence[str] | None:

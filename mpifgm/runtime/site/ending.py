@@ -1,5 +1,7 @@
 """A site's last orders: show what may differ between the sites, save the model, and say farewell."""
 
+import numpy as np
+
 from mpifgm.compression.segments import digest
 from mpifgm.learning.scoring import Score
 from mpifgm.learning.storage import MODEL_FILE, model_bytes, write_model
@@ -13,7 +15,7 @@ from mpifgm.runtime.site.trainee import Trainee
 
 class Ending:
     def __init__(self, node: SiteNode, trainee: Trainee, reporter: Reporter, shares_folder: bool) -> None:
-        self._node, self._trainee, self._reporter, self._shares_folder = node, trainee, reporter, shares_folder
+        self._node, self._trainee, self._reporter, self.shares_folder = node, trainee, reporter, shares_folder
         self.finish: m.Finish | None = None
 
     def compare(self) -> None:
@@ -32,10 +34,11 @@ class Ending:
         replica = self._trainee.replica
         untrained = replica.unshared() if self._node.config.save == "trained" else ()
         tensors = replica.for_the_file(untrained)
-        if self._shares_folder:
+        if self.shares_folder:
             with replacing(self._trainee.out / MODEL_FILE) as draft:
                 write_model(tensors, draft)
-        self._node.send(COORDINATOR, m.ModelSaved(None if self._shares_folder else model_bytes(tensors)))
+        file = None if self.shares_folder else np.frombuffer(model_bytes(tensors), np.uint8)  # msgpack ends at 4 GiB
+        self._node.send(COORDINATOR, m.ModelSaved(file))
 
     def say_farewell(self, finish: m.Finish) -> None:
         node, trainee = self._node, self._trainee
@@ -47,3 +50,13 @@ class Ending:
         self.finish = finish
         node.phase.move("end")
         node.close(finish.status, finish.reason)
+
+    def depart(self, reason: str) -> None:
+        """A site that dialled in leaves a run that goes on."""
+        node = self._node
+        self._reporter.progress()
+        node.fall_quiet()
+        node.send(COORDINATOR, m.Leaving(f"has left on {reason}"))
+        self.finish = m.Finish("interrupted", reason)
+        node.phase.move("depart")
+        node.close("interrupted", reason)

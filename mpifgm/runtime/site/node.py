@@ -21,6 +21,8 @@ _UNHURRIED = (SitePhase.OPENING, SitePhase.PAUSED, SitePhase.DONE_PAUSED, SitePh
 
 
 class SiteNode(Node):
+    dials_in = False
+
     def __init__(self, transport: Transport, simulated: bool = False, crew: Crew | None = None) -> None:
         super().__init__(transport, simulated)
         self.crew, self.ranks, self.number = crew, crew.size if crew else 1, crew.post.number if crew else self.rank
@@ -29,6 +31,8 @@ class SiteNode(Node):
         self.batches = 0
         self.orders: deque[Message] = deque()
         self._request: m.Request | None = None
+        self._place: m.Place | None = None
+        self.attempt = -1  # the coordinator's, which its rounds are counted in
 
     @property
     def done(self) -> bool:
@@ -39,11 +43,17 @@ class SiteNode(Node):
         return not (self.mail.conducted or self.simulated)
 
     def arrive(self) -> Steps[m.Place]:
-        self.send(COORDINATOR, placement.arrival())
-        place = yield from self.expect(m.Place)
+        if not self._place:
+            self.introduce(placement.arrival())
+            self._place = yield from self.expect(m.Place)
+            self.sites = self._place.sites
         if self.crew:  # rank 0 has seen only the speakers
-            return dataclasses.replace(place, local_rank=self.crew.post.local_rank, threads=self.crew.post.threads)
-        return place
+            post = self.crew.post
+            return dataclasses.replace(self._place, local_rank=post.local_rank, threads=post.threads)
+        return self._place
+
+    def introduce(self, message: m.Arrival | m.Offer | m.Ready) -> None:
+        self.send(COORDINATOR, message)
 
     def tell_crew(self, *command: object) -> None:
         if self.crew:

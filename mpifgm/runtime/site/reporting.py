@@ -16,7 +16,7 @@ _REPORT_SECONDS = 5.0
 
 class Reporter:
     def __init__(self, node: SiteNode, machine: Site, quota: int | None) -> None:
-        self._node, self._machine, self._quota = node, machine, quota
+        self._node, self.machine, self._quota = node, machine, quota
         self._own, self._shared = Score(), Score()
         self._metrics: dict[str, float] = {}
         self._reported: Counter[str] = Counter()
@@ -27,7 +27,7 @@ class Reporter:
         return self._node.time_columns(time.monotonic() - self._began)
 
     def batch(self, own: Score, shared: Score | None) -> None:
-        node, machine = self._node, self._machine
+        node, machine = self._node, self.machine
         self._own, self._shared = self._own.plus(own), self._shared.plus(shared or Score())
         scores = own.examples, own.mean_loss, own.accuracy, shared.accuracy if shared else math.nan
         assert node.log
@@ -48,5 +48,5 @@ class Reporter:
         self._reported += new
         own, shared = (tuple(score) if score.examples else () for score in (self._own, self._shared))
         sizes = new["bytes_peer"], new["bytes_control"]
-        node.send(COORDINATOR, m.Progress(node.batches, self._machine.round, own, shared, *sizes, self._metrics))
+        node.send(COORDINATOR, m.Progress(node.batches, self.machine.round, own, shared, *sizes, self._metrics))
         self._own, self._shared, self._metrics, self._reported_at = Score(), Score(), {}, time.monotonic()

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
+from typing import Protocol
 
 from mpifgm.data.config import deal
 from mpifgm.errors import ProtocolError
@@ -20,6 +21,18 @@ from mpifgm.runtime.site.reporting import Reporter
 from mpifgm.runtime.site.trainee import Trainee
 
 
+class Visit(Protocol):
+    """What a site that has dialled in does on its own account."""
+
+    @property
+    def is_due(self) -> bool: ...
+    @property
+    def is_cut_off(self) -> bool: ...
+
+    def attend(self, turns: "Turns") -> Steps[None]: ...
+    def save(self, machine: Site) -> None: ...
+
+
 class Turns:
     def __init__(
         self, node: SiteNode, trainee: Trainee, machine: Site, checkpointer: Checkpointer, shares_folder: bool
@@ -31,7 +44,8 @@ class Turns:
         self.reporter = Reporter(node, machine, self.quota)
         self.uncounted = 0  # batches that a user's loop has finished, which count when the next one begins
         self.mean: tuple[float, ...] | None = ()  # None while the site waits for one
-        self._ending = Ending(node, trainee, self.reporter, shares_folder)
+        self.ending = Ending(node, trainee, self.reporter, shares_folder)
+        self.visit: Visit | None = None
 
     def begin(self, anew: bool, was_done: bool) -> None:
         self._phase.move("begin")
@@ -42,12 +56,22 @@ class Turns:
         if (was_done, self.machine.resting) != (self.node.done, self.node.done):
             self._announce()
 
+    def begin_again(self, machine: Site) -> None:
+        self.machine = self.reporter.machine = machine
+        Turns.begin(self, anew=True, was_done=False)
+
+    @property
+    def is_cut_off(self) -> bool:
+        return bool(self.visit and self.visit.is_cut_off)
+
     def until_turn(self) -> Steps[bool]:
         """True when a batch may be trained; False once this site is to train no more."""
         yield from self.come_back()
         while True:
             if not (self.uncounted and self._has_turn()):
                 self.serve()
+            if self.visit:
+                yield from self.visit.attend(self)
             if self.node.done:
                 return False
             if not self._has_turn():
@@ -84,7 +108,8 @@ class Turns:
                 self._end_turn(trained=False)
 
     def come_back(self) -> Steps[None]:
-        while self._phase.now is SitePhase.AWAY and self.machine.waiting:  # an exchange without the weights ends so
+        """An exchange that began without the weights ends so."""
+        while self._phase.now is SitePhase.AWAY and self.machine.waiting and not self.is_cut_off:
             self.serve()
             if self.machine.waiting:
                 yield False
@@ -106,14 +131,14 @@ class Turns:
 
     def until_end(self) -> Steps[m.Finish]:
         """Ends this site's stream, and keeps answering until the run is over."""
-        if (yield from self.until_turn()):
-            self._run_out()
-            self._end_turn(trained=False)
-        self.serve()
-        while not self._ending.finish:
+        while True:
+            if (yield from self.until_turn()):
+                self._run_out()
+                self._end_turn(trained=False)
+                self.serve()
+            if self.ending.finish:
+                return self.ending.finish
             yield False
-            self.serve()
-        return self._ending.finish
 
     def serve(self) -> None:
         """Act on what has arrived. Never waits."""
@@ -132,6 +157,8 @@ class Turns:
             node.log.flush_if_due()
 
     def _may_act(self) -> bool:
+        if self.is_cut_off:
+            return False
         if self._mail.conducted and self._phase.now is SitePhase.AWAY:
             return not self._able()  # anything more would depend on when the loop comes back
         return self._phase.now not in (SitePhase.GRANTED, SitePhase.ENDED)
@@ -176,6 +203,9 @@ class Turns:
                 case m.Stop():
                     self.quota = self.node.batches
                     self._check_quota()
+                case m.Quota(batches):
+                    self.quota = batches
+                    self._check_quota()
                 case m.Mean(values):
                     self.mean = values
                 case _ if self.trainee.growth and isinstance(message, growth.MESSAGES):
@@ -210,15 +240,17 @@ class Turns:
                 arrays = self._replica.anchor_arrays(segments)
                 node.send(COORDINATOR, m.Snapshot(dict(zip(segments or itertools.count(), arrays, strict=False))))
             case m.Compare():
-                self._ending.compare()
+                self.ending.compare()
             case m.Weights(state):
                 self._replica.adopt(state)
             case m.Adopt():
-                self._ending.adopt()
+                self.ending.adopt()
             case m.SaveModel():
-                self._ending.save_model()
+                self.ending.save_model()
             case m.Finish():
-                self._ending.say_farewell(order)
+                if self.visit and node.config.checkpoint.every:
+                    self.visit.save(self.machine)
+                self.ending.say_farewell(order)
             case _:
                 raise ProtocolError(f"it cannot take {type(order).__name__} while the run is going")
         return True

@@ -17,7 +17,6 @@ from mpifgm.learning.build import build_learner
 from mpifgm.learning.elm.learner import ElmLearner
 from mpifgm.learning.learners import Learner
 from mpifgm.learning.scoring import evaluate
-from mpifgm.messages import COORDINATOR
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
 from mpifgm.runtime.growth.elm import SiteElm
@@ -27,8 +26,8 @@ from mpifgm.runtime.site.crew.group import Crew
 from mpifgm.runtime.site.crew.member import Exit, Member
 from mpifgm.runtime.site.crew.replicas import Mirrored
 from mpifgm.runtime.site.node import SiteNode
-from mpifgm.runtime.site.opening import open_site
 from mpifgm.runtime.site.trainee import Trainee
+from mpifgm.runtime.site.visiting.visit import open_any
 
 
 def work(node: SiteNode, config: RunConfig, out: Path) -> Steps[int]:
@@ -38,7 +37,7 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Steps[int]:
     if held_out:
         last_batch = (config.stop.batches or 1) - 1
         trainee.score_held_out = lambda: evaluate(learner.module, learner.loss, held_out_batches(held_out, last_batch))
-    turns = yield from open_site(node, trainee)
+    turns = yield from open_any(node, trainee)
     while (yield from turns.until_turn()):
         with node.timed("compute"):
             batch = stream.batch(node.batches)
@@ -57,10 +56,10 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Steps[int]:
 
 def assist(crew: Crew, out: Path, exit: Exit) -> int:
     """The same at a rank that does not speak for its site."""
-    table, agreed = crew.hear()
+    table, agreed, sites = crew.hear()
     config, schema, post = configs.validate(tomllib.loads(table)), Schema.model_validate_json(agreed), crew.post
     placement.use_threads(config.threads, post.threads)
-    stream = Source(config.data, config.seed, post.site, post.sites).stream(schema, crew.rank, crew.size)
+    stream = Source(config.data, config.seed, post.site, sites).stream(schema, crew.rank, crew.size)
     learner = _learner(config, schema, placement.choose_device(config.device, post.local_rank), crew)
     learner.may_lag = config.timing == "free"
     member = Member(crew, Trainee(out, learner.replica, learner.stateful), exit)
@@ -80,9 +79,9 @@ def _set_up(node: SiteNode, config: RunConfig) -> Steps[tuple[Learner, Stream, C
     if config.data.name == "mnist":
         fetch_mnist(config.data)
     source = Source(config.data, config.seed, node.rank, node.sites)
-    node.send(COORDINATOR, m.Offer(source.summary()))
+    node.introduce(m.Offer(source.summary()))
     agreed = (yield from node.expect(m.Agreement)).schema
-    node.tell_crew(config.toml(), agreed)
+    node.tell_crew(config.toml(), agreed, node.sites)
     schema = Schema.model_validate_json(agreed)
     stream, held_out = source.stream(schema, 0, node.ranks), source.held_out(schema)
     learner = _learner(config, schema, device, node.crew)

@@ -34,6 +34,10 @@ class Post(NamedTuple):
     gpu: int  # among all ranks on this host
     threads: int
 
+    def dialling(self, site: int) -> "Post":
+        """Ranks at different sites know nothing of each other, so their logs are numbered by the site."""
+        return self._replace(site=site, number=1000 * site + self.rank if self.rank else site)
+
 
 class Agenda(NamedTuple):
     """Summed over the ranks during a batch, and read after it."""
@@ -68,6 +72,15 @@ def start_default_group(post: Post, device: torch.device, host: str, port: int, 
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     store = store or distributed.TCPStore(host, port, post.ranks)
     distributed.init_process_group(backend_for(post, device), store=store, rank=post.rank, world_size=post.ranks)
+
+
+def start_alone(site: int, device: torch.device) -> Post:
+    """A group of one, so that a script's DDP works unchanged."""
+    post = Post(site, site, 0, 1, 0, 1, site, 0, 1, 0, torch.get_num_threads())
+    if not distributed.is_initialized():
+        store, host, port = open_store(post)
+        start_default_group(post, device, host, port, store)
+    return post
 
 
 def backend_for(post: Post, device: torch.device) -> str:

@@ -1,0 +1,24 @@
+"""Print an invitation, with which one site may dial in to the run in DIR."""
+
+import argparse
+import os
+import stat
+import sys
+from pathlib import Path
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", type=Path, help="the --out folder of mpifgm serve")
+    parser.add_argument("name", metavar="NAME", help="what to call the site")
+    parser.add_argument("--address", metavar="HOST:PORT", required=True, help="where the site reaches the coordinator")
+
+
+def main(options: argparse.Namespace) -> int:
+    from mpifgm.transport.invitations import Invitations, need_grpc
+
+    need_grpc()
+    invitation = Invitations(options.folder).give(options.name, options.address)
+    if sys.stdout is sys.__stdout__ and stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode):
+        os.fchmod(sys.stdout.fileno(), 0o600)  # the shell has made the file for all to read
+    print(invitation.toml(), end="")
+    return 0

@@ -1,0 +1,37 @@
+"""Show a live run: each site, its batches, when it was last heard, and what the round waits for."""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+_STALE_SECONDS = 30
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", metavar="DIR", type=Path, help="the coordinator's --out folder")
+
+
+def main(options: argparse.Namespace) -> int:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    from mpifgm.records.schema import STATUS_FILE
+
+    try:
+        status = json.loads((options.folder / STATUS_FILE).read_text())
+    except (OSError, ValueError):
+        from mpifgm.records.reader import Run
+
+        summary = Run(options.folder).summary()
+        print(f"not running: {summary['status']} at batch {summary['batches']:,}")
+        return 0
+    age = max(0.0, time.time() - status["written"])
+    table = Table("site", "name", "state", "batches", "last heard", box=None, pad_edge=False)
+    for site in status["sites"]:
+        heard = "never" if site["silent_seconds"] is None else f"{site['silent_seconds'] + age:.0f} s ago"
+        table.add_row(*map(Text, (str(site["site"]), site["name"] or "-", site["state"], f"{site['batches']:,}", heard)))
+    print(f"the coordinator has been silent for {age:.0f} s" if age > _STALE_SECONDS else status["doing"])
+    Console().print(table)
+    return 0
