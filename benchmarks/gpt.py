@@ -3,7 +3,7 @@
 tune       DiLoCo's and SparseLoCo's settings, on a narrower model and --tuning-text
 recipe     mpifgm there, with each part of its recipe changed in turn
 ddp        the `gpt` preset on --text: DDP's rate on one seed, then three seeds
-peers      the two tuned peers there
+peers      the two tuned peers there, with their curves and DDP's. DiLoCo is torchft's; see gpt_torchft.py.
 ours       mpifgm there, under mpirun, with bytes counted on the link
 lockstep   the same on one seed, with no step late
 alone      examples/gpt_loop.py on one process with all four batches, which is DDP's step: two widths, and --other-text
@@ -55,7 +55,11 @@ def peer(task: str, text: str, method: str, keys: str, rate: float, settings: di
     flags += [f"--density={SPARSELOCO_DENSITY * settings['period']}"] if method == "sparseloco" else []
     words = [method, *keys.split(), f"optimizer.lr={rate * settings.get('rate', 1):g}"]
     command = [sys.executable, str(HERE / "gpt_peers.py"), *words, f"data.path={text}", *flags]
-    return LEDGER.measure(" ".join([task, *words, *flags]), lambda: last_line(command))
+    command += ["--curve"] * (task == "curve")
+    if method == "torchft":
+        command = [sys.executable, str(HERE / "gpt_torchft.py"), *words[1:], f"data.path={text}", *flags]
+    wrapper = f"{LINK} 1gbit" if method == "torchft" else None
+    return LEDGER.measure(" ".join([task, *words, *flags]), lambda: last_line(command, wrapper=wrapper))
 
 
 def tuned(options: argparse.Namespace, method: str) -> dict[str, float]:
@@ -100,8 +104,9 @@ def ddp(options: argparse.Namespace) -> None:
 
 
 def peers(options: argparse.Namespace) -> None:
-    for method in SEARCHES:
-        peer("preset", options.text, method, "seed=0", ddp_rate(options), tuned(options, method))
+    peer("curve", options.text, "sparseloco", "seed=0", ddp_rate(options), tuned(options, "sparseloco"))
+    peer("curve", options.text, "torchft", "seed=0", ddp_rate(options), tuned(options, "diloco"))
+    peer("curve", options.text, "ddp", "seed=0", ddp_rate(options), {})
 
 
 def ours(options: argparse.Namespace) -> None:
@@ -111,8 +116,11 @@ def ours(options: argparse.Namespace) -> None:
 
 
 def lockstep(options: argparse.Namespace) -> None:
-    words = "gpt timing=lockstep evaluation.every=0 threads=1 --sites 4 --simulate"
-    LEDGER.measure("mpifgm lockstep", lambda: train(words, options.text))
+    def curve(out: Path) -> Result:
+        return {"curve": mpifgm.Run(out).table("evaluations")[["batches", "bytes_total", "loss"]].values.tolist()}
+
+    words = "gpt timing=lockstep checkpoint.every=0 threads=1 --sites 4 --simulate"
+    LEDGER.measure("mpifgm lockstep", lambda: train(words, options.text, inspect=curve))
 
 
 def loop(options: argparse.Namespace, name: str) -> list[str]:

@@ -23,6 +23,8 @@ from mpifgm.settings import EXTERNAL, AnyCase, Count, Natural, Positive, Section
 
 FORMAT = 2
 DEFAULT_BATCHES = 2000
+MOST_SITES = 4096
+_DEEPEST = 20  # tables or lists, one inside another
 PRESETS = resources.files("mpifgm") / "presets"
 
 # Keys that name a file, or a function that may be in one.
@@ -118,9 +120,16 @@ class RunConfig(Section):
             f'model.name = "{self.model.name}" has no gradients for a site\'s ranks to share; remove ranks_per_site': (
                 self.ranks_per_site != 1 and not self.model.is_network
             ),
-            'sync.quorum goes by the clock, so it needs timing = "free"': self.sync.quorum < 1 and self.timing != "free",
+            'sync.quorum goes by the clock, so it needs timing = "free"': self.sync.quorum < 1
+            and self.timing != "free",
             "sync.quorum is for fgm, gm, fda and periodic, without rebalancing; remove it": self.sync.quorum < 1
             and (self.rebalances or not self.definition.cheap_sync),
+            f"data.validation needs rounds that all sites share, which {protocol.name} lacks; remove it": (
+                self.data.validation and not self.can_validate
+            ),
+            "data.class_weights is for a network's own cross-entropy; remove it, or model.loss": (
+                self.data.class_weights != "none" and (self.model.loss or not self.model.is_network)
+            ),
             "consensus cannot go on without a site; set fault_tolerance = false": self.fault_tolerance
             and protocol.name == "consensus",
         }
@@ -134,12 +143,18 @@ class RunConfig(Section):
         return getattr(self.protocol, "rebalance", "off") != "off"
 
     @property
+    def can_validate(self) -> bool:
+        return self.protocol.name not in ("async", "consensus") and not self.model.grows
+
+    @property
     def definition(self) -> Definition:
         # Summed statistics have no partial averages, and DMS without them is plain GM.
         return PROTOCOLS["gm" if self.protocol.name == "dms" and self.model.sums_exactly else self.protocol.name]
 
     def check(self, sites: int) -> None:
         """Refuse what cannot run on this many sites."""
+        if sites > MOST_SITES:
+            raise Refusal(f"A run may have {MOST_SITES:,} sites, not {sites:,}. Use fewer, each of several ranks.")
         self.data.shares(sites)
         self.protocol.check(sites, self.seed)
 
@@ -151,13 +166,16 @@ class RunConfig(Section):
         unchosen = as_given and "format" not in self.model_fields_set
         return tomli_w.dumps({key: value for key, value in self.table().items() if key != "format" or not unchosen})
 
+    def in_format(self, format: int) -> Self:
+        return self.model_copy(update={"format": format, "data": self.data.in_format(format)})
+
     def with_drift_at(self, batch: int | None) -> Self:
         return self.model_copy(update={"data": self.data.model_copy(update={"drift_at": batch})})
 
     def settled(self, earlier: Table | None = None) -> Self:
         """As an earlier start of this run had it, where this config is silent; a drift comes at half by default."""
         if earlier and "format" not in self.model_fields_set:
-            self = self.model_copy(update={"format": earlier["format"]})
+            self = self.in_format(earlier["format"])
         if self.data.drift == "none" or self.data.drift_at:
             return self
         half = max(1, (self.stop.batches or 0) // 2)
@@ -183,7 +201,7 @@ def read(source: str) -> Table:
     if source in preset_names() and not path.is_file():
         return tomllib.loads((PRESETS / f"{source}.toml").read_text())
     try:
-        table = tomllib.loads(path.read_text("utf-8-sig"))
+        table = _parsed(path.read_text("utf-8-sig"), source)
     except OSError as error:
         raise Refusal(
             f"Cannot read {source} ({error.strerror}). Name a TOML file or a preset: {', '.join(preset_names())}."
@@ -198,13 +216,13 @@ def read(source: str) -> Table:
 
 def parse_override(text: str) -> tuple[str, Any]:
     key, equals, value = (part.strip() for part in text.partition("="))
-    if not equals or not key:
-        raise Refusal(f"{text!r} is not an override. Write KEY=VALUE, such as protocol.name=dms.")
+    if not equals or not key or key.count(".") > _DEEPEST:
+        raise Refusal(f"{text[:200]!r} is not an override. Write KEY=VALUE, such as protocol.name=dms.")
     parsed: Any = value
     with contextlib.suppress(ValueError):
         parsed = float(value)  # takes ".5", which TOML does not
     with contextlib.suppress(tomllib.TOMLDecodeError):
-        parsed = tomllib.loads(f"v = {value.lower() if value in ('True', 'False') else value}")["v"]
+        parsed = _parsed(f"v = {value.lower() if value in ('True', 'False') else value}", key)["v"]
     if key in PATH_KEYS:
         return key, _anchored(key, parsed if isinstance(parsed, str) else value, Path.cwd())
     return key, parsed
@@ -241,9 +259,10 @@ def validate(table: Table) -> RunConfig:
     except ValidationError as error:
         raise Refusal(_explain(error, ("protocol",), config_class)) from None
     try:
-        return RunConfig.model_validate(table | {"protocol": protocol})
+        config = RunConfig.model_validate(table | {"protocol": protocol})
     except ValidationError as error:
         raise Refusal(_explain(error, (), config_class)) from None
+    return config.in_format(1) if config.format == 1 else config
 
 
 def forbidden_change(earlier: Table, now: Table) -> str | None:
@@ -255,6 +274,16 @@ def forbidden_change(earlier: Table, now: Table) -> str | None:
         if before != after and not other_sites and not key.startswith(_MAY_CHANGE):
             return f"{key} = {before!r}, not {after!r}"
     return None
+
+
+def _parsed(text: str, source: str) -> Table:
+    with contextlib.suppress(RecursionError):
+        level: list[Any] = [table := tomllib.loads(text)]
+        for _ in range(_DEEPEST):
+            level = [v for x in level if isinstance(x, dict | list) for v in (x.values() if isinstance(x, dict) else x)]
+        if not level:
+            return table
+    raise Refusal(f"{source} has tables or lists nested more than {_DEEPEST} deep. No key needs that; flatten them.")
 
 
 def _comparable(value: Any) -> Any:

@@ -23,3 +23,7 @@ class MemberDied(RunError):
 
 class MemberFailed(RunError):
     """Another of a site's ranks has failed. The text names it."""
+
+
+class Stopped(RunError):
+    """A signal came before training had begun."""

@@ -10,7 +10,7 @@ Kind = Literal["model", "control", "runtime"]
 
 @dataclass_transform(frozen_default=True)
 class Message:
-    """Subclasses become frozen dataclasses: `class Poll(Message, kind="control", code=52)`.
+    """Subclasses become frozen dataclasses: `class Poll(Message, kind="control", code=58)`.
 
     The code names the message on the wire. One below 128 takes a single byte.
     """

@@ -14,9 +14,8 @@
 #SBATCH --open-mode=append
 set -u
 
-export SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1} # srun does not inherit it
 if [[ ${LAUNCHER:-mpirun} == srun ]]; then
-    srun --mpi=pmix --kill-on-bad-exit=1 mpifgm run "$@" &
+    srun --mpi=pmix --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 mpifgm run "$@" &
 else
     mpifgm run "$@" --sites $((SLURM_NTASKS - 1)) &
 fi

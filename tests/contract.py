@@ -8,12 +8,10 @@ from mpifgm.transport.wire import Wire
 SIZES = [0, 1, 999, 1000, 1001, 3000, 1 << 20, 0, 5]
 
 
-def everyone_sends_at_once(transport):
+def everyone_sends_at_once(transport, others=None, wire=None):
     """Order holds for each pair, with empty and large frames, and both ends count the same bytes."""
-    wire, others = (
-        Wire(transport, messages.ALL),
-        [rank for rank in range(transport.size) if rank != transport.rank],
-    )
+    wire = wire or Wire(transport, messages.ALL)
+    others = others or [rank for rank in range(transport.size) if rank != transport.rank]
     payload = lambda sender, size: np.random.default_rng([sender, size]).integers(256, size=size, dtype="u1")  # noqa: E731
     wire.send((to, messages.Weights({0: payload(transport.rank, size)})) for size in SIZES for to in others)
     received = {rank: [] for rank in others}

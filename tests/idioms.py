@@ -1,4 +1,4 @@
-"""Everyday idioms of training scripts, run under mpirun by test_idioms.py on two sites. Rank 0 coordinates each in turn."""
+"""Everyday idioms of training scripts, run by test_idioms.py on two sites. Rank 0 coordinates each in turn."""
 
 import contextlib
 import copy

@@ -41,6 +41,7 @@ _LAUNCHER_VARIABLES = (
     "OMPI_COMM_WORLD_LOCAL_RANK",
     "PMI_SIZE",
     "PMI_RANK",
+    "PMI_PORT",
     "MPI_LOCALNRANKS",
     "MPI_LOCALRANKID",
     "MV2_COMM_WORLD_SIZE",
@@ -195,7 +196,7 @@ def _invited(path: Path, device: str, wants_a_group: bool) -> _Process:
     invitation = Invitation.read(path)
     signals.listen((signal.SIGUSR1,))
     team = dial.gather_crew(invitation.site, device, even_alone=wants_a_group)
-    crew, connection = team and team.crew, None
+    crew, connection = team.crew if team else None, None
     if team and team.exit:
         team.crew.lifeline.hold()
         try:
@@ -212,7 +213,10 @@ def _invited(path: Path, device: str, wants_a_group: bool) -> _Process:
         node.about |= {"host": placement.arrival().host, "threads": threads}
         connection = Connection(rank, node, place.local_rank, place.default_out)
     placement.use_threads(None, threads)
-    index, (member, ranks, gpu) = invitation.site - 1, (crew.rank, crew.size, crew.post.local_rank) if crew else (0, 1, 0)
+    index, (member, ranks, gpu) = (
+        invitation.site - 1,
+        (crew.rank, crew.size, crew.post.local_rank) if crew else (0, 1, 0),
+    )
     # Dealt by site first, so that shards never overlap, whatever the other sites' sizes.
     me = Me(index, count, placement.choose_device(device, gpu), member, ranks, index + count * member, count * ranks)
     return _Process(me, Membership(team.crew, team.exit) if team and team.exit else connection, None, crew, told)

@@ -2,6 +2,7 @@
 
 import csv
 import os
+import warnings
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -17,7 +18,7 @@ from mpifgm.data.base import Arrays, Examples, Schema
 from mpifgm.data.config import FILES
 from mpifgm.data.hdf5 import Hdf5File
 from mpifgm.data.images import ImageFolder, find_images
-from mpifgm.data.table.reader import Table
+from mpifgm.data.table.reader import Unlabelled
 from mpifgm.data.transforms import with_hog
 from mpifgm.errors import Refusal
 from mpifgm.learning.scoring import fit_input
@@ -38,9 +39,19 @@ class Trained:
         self._schema, self._config = schema, config
 
     @torch.no_grad()
-    def predict(self, data: Any) -> pd.DataFrame:
-        """One row an example. `data` is a path like the run's own data, or an array of raw inputs."""
-        examples, schema = self._examples(data), self._schema
+    def predict(self, data: Any, id_column: str | None = None) -> pd.DataFrame:
+        """One row an example. `data` is a path like the run's own data, or an array of raw inputs.
+
+        A table's `id_column` is carried through, as it was written.
+        """
+        schema, table = self._schema, None
+        if self._config.data.name == "table" and isinstance(data, str | os.PathLike) and Path(data).exists():
+            table = Unlabelled(Path(data), self._config.data, schema, id_column)
+            for doubt in table.doubts:
+                warnings.warn(doubt, stacklevel=3)
+        elif id_column is not None:
+            raise Refusal("Only a table has a column to carry through. Leave out --id, or check the path.")
+        examples = table.examples if table else self._examples(data)
         if not len(examples):
             raise Refusal("There are no examples to predict. Check the path.")
         hog = self._config.data.drift in ("virtual", "hybrid")
@@ -50,6 +61,9 @@ class Trained:
         outputs = torch.cat(
             [self.model(fit_input(self.model, with_hog(x) if hog else x)).float().cpu() for x in batches]
         )
+        if len(wild := (~outputs.reshape(len(outputs), -1).isfinite().all(1)).nonzero()):
+            where = table.file.place(int(wild[0])) if table else f"Example {int(wild[0]) + 1}"
+            raise Refusal(f"{where} gives no finite prediction. Correct its values, which are missing or too large.")
         if not self.classes:
             values = outputs.reshape(len(outputs), -1).double().numpy() * schema.target_scale + schema.target_mean
             names = [f"prediction_{i + 1}" for i in range(values.shape[1])] if values.shape[1] > 1 else ["prediction"]
@@ -60,6 +74,8 @@ class Trained:
                 frame["probability"] = outputs.softmax(1).amax(1).double().numpy().round(6)
         if self._config.data.name == "images" and isinstance(data, str | os.PathLike):
             frame["file"] = [str(file) for file in find_images(Path(data))]
+        if table and id_column is not None:
+            frame.insert(0, table.file.names[table.file.position(id_column, "--id")], table.ids, allow_duplicates=True)
         return frame
 
     def _examples(self, data: Any) -> Examples:
@@ -71,7 +87,7 @@ class Trained:
             if not path.exists():
                 raise Refusal(f"{path} does not exist. Check the path.")
             if name in FILES:
-                reader: Any = {"table": Table, "images": ImageFolder}.get(name, Hdf5File)
+                reader = ImageFolder if name == "images" else Hdf5File
                 return reader.inputs(path, self._config.data, self._schema)
             try:
                 data = np.load(path)
@@ -124,4 +140,4 @@ def load(folder: str | os.PathLike[str]) -> Trained:
 
 def write_csv(frame: pd.DataFrame, stream: TextIO) -> None:
     rows = ([inert(value) for value in row] for row in frame.itertuples(index=False))
-    csv.writer(stream, lineterminator="\n").writerows([list(frame.columns), *rows])
+    csv.writer(stream, lineterminator="\n").writerows([list(map(inert, frame.columns)), *rows])

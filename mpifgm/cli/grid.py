@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import math
 import re
 import signal
 import subprocess
@@ -21,6 +22,7 @@ from mpifgm.records.schema import find_logs
 from mpifgm.runtime import signals
 
 _LONGEST_NAME = 120
+_MOST_CELLS = 10_000
 _TOKEN = re.compile(r"""("(?:\\.|[^"\\])*"|'[^']*'|[\[\]{},])""")
 
 
@@ -51,6 +53,8 @@ def plan(source: str, overrides: Sequence[str], site_counts: Sequence[int]) -> l
     for override in overrides:
         key = configs.parse_override(override)[0]
         axes[key] = split_values(override.partition("=")[2])
+    if (count := math.prod(map(len, axes.values())) * len(site_counts)) > _MOST_CELLS:
+        raise Refusal(f"This grid has {count:,} cells; the limit is {_MOST_CELLS:,}. Sweep fewer values at once.")
     section = configs.read(source).get("protocol")
     names = axes.get("protocol.name", [section.get("name", "fgm") if isinstance(section, dict) else "fgm"])
     keys = {name: _keys_of(name, axes) for name in names}

@@ -3,8 +3,9 @@
 import argparse
 import os
 import stat
-import sys
 from pathlib import Path
+
+_OUTPUT = 1
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -18,7 +19,7 @@ def main(options: argparse.Namespace) -> int:
 
     need_grpc()
     invitation = Invitations(options.folder).give(options.name, options.address)
-    if sys.stdout is sys.__stdout__ and stat.S_ISREG(os.fstat(sys.stdout.fileno()).st_mode):
-        os.fchmod(sys.stdout.fileno(), 0o600)  # the shell has made the file for all to read
+    if stat.S_ISREG(os.fstat(_OUTPUT).st_mode):
+        os.fchmod(_OUTPUT, 0o600)  # the shell has made the file for all to read
     print(invitation.toml(), end="")
     return 0

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import warnings
 from pathlib import Path
 
 
@@ -10,10 +11,16 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "data", metavar="DATA", type=Path, help="a table, an image, a folder of images, or an HDF5 file"
     )
+    parser.add_argument("--id", metavar="COLUMN", help="a column of the table to print beside each prediction")
 
 
 def main(options: argparse.Namespace) -> int:
     from mpifgm.api.trained import load, write_csv
 
-    write_csv(load(options.folder).predict(options.data), sys.stdout)
+    trained = load(options.folder)
+    with warnings.catch_warnings(record=True) as doubts:
+        predictions = trained.predict(options.data, options.id)
+    for doubt in doubts:
+        print(f"mpifgm: warning: {doubt.message}", file=sys.stderr)
+    write_csv(predictions, sys.stdout)
     return 0

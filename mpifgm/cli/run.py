@@ -38,7 +38,7 @@ def main(options: argparse.Namespace) -> int:
         print(config.settled().toml(), end="")
         return 0
     options.out = out_folder(options)
-    launched = launch.launched_size()
+    launched = launch.launched_size(starts_its_own=bool(options.sites))
     ranks = launched[1] if launched else 1
     if ranks > 1 and (options.simulate or (options.sites and _ranks_for(options.sites, load()) != ranks)):
         raise Refusal(f"A launcher has started {ranks} ranks already. Drop --sites and --simulate, or the launcher.")
@@ -47,6 +47,7 @@ def main(options: argparse.Namespace) -> int:
 
     if options.simulate:
         config = load()
+        config.check(options.sites)
         if config.ranks_per_site != 1:
             raise Refusal("The simulator has one process for a site. Multiply data.batch_size by ranks_per_site.")
         from mpifgm.runtime.drivers.simulator import Simulator

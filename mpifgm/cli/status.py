@@ -31,7 +31,9 @@ def main(options: argparse.Namespace) -> int:
     table = Table("site", "name", "state", "batches", "last heard", box=None, pad_edge=False)
     for site in status["sites"]:
         heard = "never" if site["silent_seconds"] is None else f"{site['silent_seconds'] + age:.0f} s ago"
-        table.add_row(*map(Text, (str(site["site"]), site["name"] or "-", site["state"], f"{site['batches']:,}", heard)))
+        table.add_row(
+            *map(Text, (str(site["site"]), site["name"] or "-", site["state"], f"{site['batches']:,}", heard))
+        )
     print(f"the coordinator has been silent for {age:.0f} s" if age > _STALE_SECONDS else status["doing"])
     Console().print(table)
     return 0

@@ -27,7 +27,9 @@ def _dense(fields: tuple[object, ...], segment: Segment) -> np.ndarray:
     payload = typed(fields)
     require(_same_shape(payload.shape, segment.shape), f"it does not fit {segment.name}")
     values = payload.values()
-    require(values.dtype.kind in {"max": "i", "sum": "if", "mean": "f"}[segment.merge], "its numbers are of another kind")
+    require(
+        values.dtype.kind in {"max": "i", "sum": "if", "mean": "f"}[segment.merge], "its numbers are of another kind"
+    )
     return values.astype(np.float64) if values.dtype.kind == "i" or values.itemsize < 4 else values
 
 

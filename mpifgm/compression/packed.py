@@ -106,6 +106,14 @@ def for_site(packed: Packed, site: int) -> Packed:
     return packed | {SPARSE: payload.for_site(site)} if isinstance(payload, Relayed) else packed
 
 
+def with_own_part(step: Packed, sent: Packed) -> Packed:
+    """Undoes `for_site`."""
+    relayed = typed_sparse(step[SPARSE]) if SPARSE in step else None
+    if not isinstance(relayed, Relayed):
+        return step
+    return step | {SPARSE: relayed._replace(parts=tuple((site, part or sent[SPARSE]) for site, part in relayed.parts))}
+
+
 def size_of(packed: Packed) -> int:
     """Bytes on the wire, or slightly more."""
     return sum((typed_sparse if index == SPARSE else typed)(fields).nbytes for index, fields in packed.items())

@@ -26,6 +26,16 @@ class Column(BaseModel):
     mean: float = 0.0
     scale: float = 1.0
     categories: list[str] | None = None
+    pooled: float = 0.0  # the share of rows with rarer words, which have one more input between them
+    time: list[str] = []  # what a date tells beside its trend: "days" of the year and week, and the "clock"
+    day_first: bool = False
+
+    @property
+    def widths(self) -> list[int | None]:
+        """For each value that is stored of a cell, its one-hot width, or None for a number."""
+        if self.categories is not None:
+            return [len(self.categories) + bool(self.pooled)]
+        return [None, *[None, None] * len(self.time), *[7] * ("days" in self.time)]
 
 
 class Schema(BaseModel):
@@ -38,6 +48,10 @@ class Schema(BaseModel):
     target_mean: float = 0.0
     target_scale: float = 1.0
     columns: list[Column] = []
+    dropped: list[str] = []  # columns that identify their rows
+    class_counts: list[int] = []
+    decimal: str | None = None
+    ranges: dict[str, tuple[float, float]] = {}  # of images with more than 8 bits: black and white, by their kind
     label: str | None = None
     header: bool = False
     integer_inputs: bool = False
@@ -46,7 +60,7 @@ class Schema(BaseModel):
 
     def continued_by(self, now: "Schema") -> "Schema":
         """This schema, if the data that a resumed run has found still fits it."""
-        names = [{key_of(column.name) for column in schema.columns} for schema in (self, now)]
+        names = [{*map(key_of, (*schema.dropped, *(c.name for c in schema.columns)))} for schema in (self, now)]
         new = (names[0] ^ names[1]) or {*map(key_of, now.classes)} - {*map(key_of, self.classes)}
         if new or (not self.columns and self.shape != now.shape):
             raise Refusal(
@@ -55,6 +69,19 @@ class Schema(BaseModel):
                 "Restore the data, or choose another --out."
             )
         return self
+
+    def remarks(self) -> list[str]:
+        """What was made of the columns, where a user might not expect it."""
+        found = {
+            "left out, as they identify their rows": self.dropped,
+            "rare values are pooled in": [column.name for column in self.columns if column.pooled],
+            "read as dates or times": [column.name for column in self.columns if column.time],
+        }
+        return [
+            f"{what}: {', '.join(map(repr, names[:10]))}" + f" and {len(names) - 10} more" * (len(names) > 10)
+            for what, names in found.items()
+            if names
+        ]
 
     @property
     def outputs(self) -> int:
@@ -81,6 +108,18 @@ class Arrays:
         return x / 255 if x.dtype == torch.uint8 else x, torch.from_numpy(self.y[rows])
 
 
+@dataclass
+class Part:
+    whole: Examples
+    rows: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def take(self, rows: np.ndarray) -> Batch:
+        return self.whole.take(self.rows[rows])
+
+
 class Reader(ABC):
     """One file or folder. Opening it reads only the labels; `load` reads only the rows asked for."""
 
@@ -88,6 +127,9 @@ class Reader(ABC):
 
     def usual_holdout(self) -> float:
         return 0.2
+
+    def usual_validation(self) -> float:
+        return 0.0
 
     @abstractmethod
     def summarize(self, rows: np.ndarray) -> Summary:
@@ -121,8 +163,8 @@ def class_names(labels: Iterable[str]) -> list[str]:
     for label in labels:
         spellings.setdefault(key_of(label), " ".join(label.split()))
     check_class_count(len(spellings))
-    numeric = all(key.removeprefix("-").isdecimal() for key in spellings)
-    return [spellings[key] for key in sorted(spellings, key=int if numeric else str)]
+    numeric = all(key.removeprefix("-").isdecimal() and len(key) < 100 for key in spellings)
+    return [spellings[key] for key in sorted(spellings, key=lambda key: (int(key) if numeric else 0, key))]
 
 
 def check_class_count(count: int) -> None:

@@ -1,10 +1,11 @@
 """The `[data]` table."""
 
+import codecs
 import heapq
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PrivateAttr, field_validator, model_validator
 
 from mpifgm.errors import Refusal
 from mpifgm.settings import AnyCase, Count, Name, Natural, Positive, Section, builtin_or_function
@@ -26,6 +27,11 @@ class DataConfig(Section):
     task: Annotated[Literal["auto", "classification", "regression"], AnyCase] = "auto"
     header: bool | None = None
     decimal: Literal[".", ","] | None = None
+    encoding: str = "utf-8"
+    day_first: bool | None = None
+    common: Count = 5
+    validation: Annotated[float, Field(ge=0, le=0.5)] | None = None
+    class_weights: Annotated[Literal["none", "balanced"], AnyCase] | dict[str, Positive] = "none"
     categorical: list[str] = []
     ignore: list[str] = []
     image_size: Annotated[int, Field(ge=4, le=1024)] = 32
@@ -42,6 +48,16 @@ class DataConfig(Section):
     rates: Annotated[Literal["uniform", "skewed"], AnyCase] | list[Positive] = "uniform"
     drift: Annotated[Literal["none", "virtual", "recurring", "sudden", "hybrid", "relabel"], AnyCase] = "none"
     drift_at: Count | None = None
+    _format: int = PrivateAttr(2)  # the run's
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_an_encoding(cls, name: str) -> str:
+        try:
+            "".encode(name)
+        except (LookupError, ValueError):
+            raise ValueError('should be the name of an encoding, such as "cp1252"') from None
+        return codecs.lookup(name).name.removesuffix("-sig")
 
     @field_validator("name")
     @classmethod
@@ -68,6 +84,16 @@ class DataConfig(Section):
     def per_site(self) -> bool:
         """Whether each site has a source of its own, which no other rank reads."""
         return ":" in self.name or (self.name in FILES and (SITE_MARK in (self.path or "") or not self.split))
+
+    @property
+    def is_legacy(self) -> bool:
+        """Format 1 has no dates, pools no categories, and keeps no best model."""
+        return self._format == 1
+
+    def in_format(self, format: int) -> Self:
+        copy = self.model_copy()
+        copy._format = format
+        return copy
 
     def shares(self, sites: int) -> list[float]:
         """Each site's share of the batches."""

@@ -1,14 +1,21 @@
 """Images in a folder per class. Each is turned upright, made RGB and resized to `data.image_size` squared."""
 
-from collections.abc import Sequence
+import contextlib
+import functools
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageOps
 
+from mpifgm.data import loading
 from mpifgm.data.base import Arrays, Reader, Schema, Summary, class_indices, key_of
 from mpifgm.data.config import DataConfig
 from mpifgm.errors import Refusal
+
+Ranges = Mapping[str, Sequence[float]]
 
 # The last few need a plug-in; listing them gets them reported instead of passed over.
 _SUFFIXES = (
@@ -19,7 +26,7 @@ _SUFFIXES = (
 
 class ImageFolder(Reader):
     def __init__(self, path: Path, config: DataConfig) -> None:
-        self.path, self.size = path, config.image_size
+        self.path, self.size, self._is_legacy = path, config.image_size, config.is_legacy
         self.files = [file for file in find_images(path) if path not in (file, file.parent)]
         if not self.files:
             raise Refusal(f"{path} has no images in sub-folders. Put each class's images in a folder named after it.")
@@ -29,14 +36,31 @@ class ImageFolder(Reader):
     @classmethod
     def inputs(cls, path: Path, config: DataConfig, schema: Schema) -> Arrays:
         files = find_images(path)
-        return Arrays(_pixels(files, schema.shape[1]), np.zeros(len(files)))
+        return Arrays(_pixels(files, schema.shape[1], schema.ranges), np.zeros(len(files)))
 
     def summarize(self, rows: np.ndarray) -> Summary:
-        return {"shape": (3, self.size, self.size), "classes": list(dict.fromkeys(self.names))}
+        ranges: Ranges = {}
+        for done, row in enumerate(() if self._is_legacy else rows):
+            loading.report(self.path, done / len(rows))
+            with _opened(self.files[row]) as image:
+                if kind := _deep_kind(image):
+                    ranges = _widened(ranges, {kind: np.nanquantile(_levels(image), (0.002, 0.998)).tolist()})
+        return {"shape": (3, self.size, self.size), "classes": dict(Counter(self.names)), "ranges": ranges}
+
+    @staticmethod
+    def agree(summaries: dict[int, Summary], config: DataConfig) -> Schema:
+        found = functools.reduce(_widened, (summary["ranges"] for summary in summaries.values()))
+        schema, counts = Reader.agree(summaries, config), Counter[str]()
+        for summary in summaries.values():
+            counts.update({key_of(name): count for name, count in summary["classes"].items()})
+        schema.class_counts = [counts[key_of(name)] for name in schema.classes]
+        # White is where the camera's bits end, so that it hardly depends on which images there are.
+        schema.ranges = {kind: (min(0.0, low), _full_scale(kind, high)) for kind, (low, high) in found.items()}
+        return schema
 
     def load(self, rows: np.ndarray, schema: Schema) -> Arrays:
         y = class_indices((self.names[row] for row in rows), schema, self.path)
-        return Arrays(_pixels([self.files[row] for row in rows], self.size), y)
+        return Arrays(_pixels([self.files[row] for row in rows], self.size, schema.ranges), y)
 
 
 def find_images(path: Path) -> list[Path]:
@@ -49,17 +73,53 @@ def find_images(path: Path) -> list[Path]:
     ]
 
 
-def _pixels(files: Sequence[Path], size: int) -> np.ndarray:
+@contextlib.contextmanager
+def _opened(file: Path) -> Iterator[Image.Image]:
+    try:
+        with Image.open(file) as image:
+            yield image
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise Refusal(f"{file} is not a readable image ({error}). Replace or remove it.") from error
+
+
+def _deep_kind(image: Image.Image) -> str | None:
+    """For an image of more than 8 bits, which a plain conversion would clip or leave black. It must be unread."""
+    if image.mode == "F":
+        return "float"
+    if image.mode.startswith("I"):
+        return "whole"
+    return "colour" if ";16" in str(getattr(image, "tile", "")) else None  # Pillow gives these by their high bytes
+
+
+def _levels(image: Image.Image) -> np.ndarray:
+    return np.nan_to_num(np.asarray(image.convert("RGB") if len(image.getbands()) > 1 else image, np.float32))
+
+
+def _widened(ranges: Ranges, more: Ranges) -> Ranges:
+    both = {
+        kind: (min(ranges[kind][0], more[kind][0]), max(ranges[kind][1], more[kind][1]))
+        for kind in ranges.keys() & more
+    }
+    return {**ranges, **more, **both}
+
+
+def _full_scale(kind: str, brightest: float) -> float:
+    if kind == "float" and brightest <= 2:
+        return 2.0 ** math.ceil(math.log2(brightest)) if brightest > 0 else 1.0
+    return 2.0 ** math.ceil(math.log2(max(1.0, brightest) + 1)) - 1
+
+
+def _pixels(files: Sequence[Path], size: int, ranges: Ranges) -> np.ndarray:
     pixels = np.empty((len(files), 3, size, size), np.uint8)
     for index, file in enumerate(files):
-        try:
-            with Image.open(file) as opened:
-                image = ImageOps.exif_transpose(opened)
-                if image.mode.startswith("I"):  # 16 bits, which a plain conversion would clip to white
-                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                image = image.convert("RGBA").resize((size, size), Image.Resampling.BILINEAR)
-        except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-            raise Refusal(f"{file} is not a readable image ({error}). Replace or remove it.") from error
+        loading.report(file.parent, index / len(files))
+        with _opened(file) as opened:
+            kind, image = _deep_kind(opened), ImageOps.exif_transpose(opened)
+            if kind and kind in ranges:
+                image = Image.fromarray(np.interp(_levels(image), ranges[kind], (0, 255)).round().astype(np.uint8))
+            elif kind == "whole":
+                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            image = image.convert("RGBA").resize((size, size), Image.Resampling.BILINEAR)
         flat = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
         pixels[index] = np.asarray(flat)[..., :3].transpose(2, 0, 1)
     return pixels

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from mpifgm.data import embedded
-from mpifgm.data.base import Reader, Schema, Summary
+from mpifgm.data.base import Examples, Part, Reader, Schema, Summary
 from mpifgm.data.config import EMBEDDED, SITE_MARK, DataConfig
 from mpifgm.data.partition import hold_out, partition
 from mpifgm.data.stream import Concepts, ShardStream, Stream
@@ -14,6 +14,7 @@ from mpifgm.data.user import IterableStream, UserData
 from mpifgm.errors import Refusal
 from mpifgm.settings import call_function
 
+_MOST_VALIDATED = 2_000  # examples at a site
 _FILE_READERS = {
     "table": "table.reader:Table",
     "images": "images:ImageFolder",
@@ -32,11 +33,11 @@ def reader_class(config: DataConfig) -> type[Reader]:
 class Source:
     """`rank` 0 gets the held-out rows, unless sites keep their own; the others get a shard."""
 
-    def __init__(self, config: DataConfig, seed: int, rank: int, sites: int) -> None:
+    def __init__(self, config: DataConfig, seed: int, rank: int, sites: int, validates: bool = False) -> None:
         self.config, self.seed, self.rank, self.sites = config, seed, rank, sites
         self._has_test_set = bool(config.test_path) or (config.name == "mnist" and config.holdout is None)
         self._reader: Reader | None = None
-        self._rows = self._held_rows = np.arange(0)
+        self._rows = self._held_rows = self._validating = np.arange(0)
         if rank or not config.per_site:
             self._reader = self._open(config.path, "train")
             share = self._reader.usual_holdout() if config.holdout is None else config.holdout
@@ -44,6 +45,10 @@ class Source:
             if rank and not config.per_site:
                 shards = partition(self._reader.labels[self._rows], sites, config, seed)
                 self._rows = np.sort(self._rows[shards[rank - 1]])
+            if rank and validates:
+                share = self._reader.usual_validation() if config.validation is None else config.validation
+                self._validating = hold_out(len(self._rows), min(share, _MOST_VALIDATED / max(1, len(self._rows))))[1]
+        self._loaded: Examples | None = None
 
     def summary(self) -> Summary:
         assert self._reader
@@ -55,7 +60,16 @@ class Source:
         if isinstance(self._reader, UserData) and self._reader.iterable:
             return IterableStream(self._reader, member, ranks)
         share = self.config.shares(self.sites)[self.rank - 1] if self.rank else float("inf")
-        return ShardStream(self._concepts(self._reader, self._rows, schema), self.rank, share, member, ranks)
+        self._loaded = examples = self._reader.load(self._rows, schema)
+        if len(self._validating):
+            examples = Part(examples, np.delete(np.arange(len(examples)), self._validating))
+        return ShardStream(Concepts(examples, self.config, schema, self.seed), self.rank, share, member, ranks)
+
+    def validation(self, schema: Schema) -> Concepts | None:
+        """The part of the site's shard that `stream`, which must come first, has left out."""
+        if not (self._loaded and len(self._validating)):
+            return None
+        return Concepts(Part(self._loaded, self._validating), self.config, schema, self.seed)
 
     def held_out(self, schema: Schema) -> Concepts | None:
         """The held-out examples that this rank scores, if any."""

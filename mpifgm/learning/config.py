@@ -16,7 +16,7 @@ Share = Annotated[float, Field(ge=0, le=1)]
 class ModelConfig(Section):
     name: Name = "mlp"
     args: dict[str, Any] = {}
-    hidden: Count | None = None
+    hidden: Annotated[Count, Field(le=1 << 20)] | None = None
     depth: Annotated[Count, Field(le=1024)] = 2
     heads: Count = 4
     loss: str | None = None

@@ -1,7 +1,7 @@
 """How each kind of model learns a batch. A batch is scored before it is learnt."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,7 @@ from mpifgm.learning.config import ModelConfig, OptimizerConfig
 from mpifgm.learning.devices import is_accelerator
 from mpifgm.learning.models.networks import autocast, build_optimizer
 from mpifgm.learning.replica import TensorReplica
-from mpifgm.learning.scoring import Score, Scoring, evaluate, fit_input, loss_for, score
+from mpifgm.learning.scoring import Loss, Score, Scoring, evaluate, fit_input, loss_for, score
 
 
 class OneAgainstRest(nn.Module):
@@ -33,6 +33,7 @@ class OneAgainstRest(nn.Module):
 class Learner:
     def __init__(self, module: Any, config: ModelConfig, optimizer: OptimizerConfig) -> None:
         self.module, self.config, self.loss = module, config, loss_for(config)
+        self.trained_loss = self.loss  # it may weigh the classes
         self.replica = self._replica()
         self.trained = module  # or a wrapper that averages its gradients over the site's ranks
         self.may_lag = False  # then an accelerator's scores come one batch late, and it is never waited for
@@ -45,11 +46,11 @@ class Learner:
             raise RunError(f"its loss is {result.loss}. Lower the learning rate, or check the data.")
         return result
 
-    def score_shared(self, x: torch.Tensor, y: torch.Tensor) -> Score:
+    def score_shared(self, batches: Iterable[tuple[torch.Tensor, torch.Tensor]], loss: Loss) -> Score:
         if not isinstance(self.replica, TensorReplica):  # it predicts with the shared weights anyway
-            return evaluate(self.module, self.loss, [(x, y)])
+            return evaluate(self.module, loss, batches)
         own = self.replica.show_anchor()
-        result = evaluate(self.module, self.loss, [(x, y)])
+        result = evaluate(self.module, loss, batches)
         self.replica.put_back(own)
         return result
 
@@ -80,7 +81,7 @@ class NetworkLearner(Learner):
             self.optimizer.zero_grad()
             with self._autocast:
                 output = self.trained(x)
-                loss = self.loss(output, y)
+                loss = self.trained_loss(output, y)
             loss.backward()
             if self.schedule.clip:
                 nn.utils.clip_grad_norm_(self.module.parameters(), self.schedule.clip)

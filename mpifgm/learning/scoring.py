@@ -8,8 +8,12 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from mpifgm.data.base import Batch, Schema, class_indices
+from mpifgm.data.config import DataConfig
+from mpifgm.errors import Refusal
 from mpifgm.learning.config import ModelConfig
 from mpifgm.learning.devices import OnTheirWay
+from mpifgm.learning.tally import Tally
 from mpifgm.settings import load_function
 
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
@@ -59,6 +63,21 @@ def loss_for(config: ModelConfig) -> Loss:
     return {"elm": one_hot_loss, "passive-aggressive": hinge_loss}.get(config.name, standard_loss)
 
 
+def weighted_loss(config: DataConfig, schema: Schema, device: torch.device) -> Loss | None:
+    """The training loss under `data.class_weights`. An average example weighs 1, where the counts are known."""
+    if config.class_weights == "none":
+        return None
+    counts = np.array(schema.class_counts or [1] * len(schema.classes), np.float64)
+    if not schema.classes or (config.class_weights == "balanced" and not schema.class_counts):
+        raise Refusal('data.class_weights needs classes, and "balanced" a table or images. Give each class a weight.')
+    weights = 1 / counts
+    if isinstance(config.class_weights, dict):
+        weights[:] = 1
+        weights[class_indices(config.class_weights, schema, "data.class_weights")] = [*config.class_weights.values()]
+    scaled = torch.tensor(weights * counts.sum() / (weights @ counts), dtype=torch.float32, device=device)
+    return lambda output, y: functional.cross_entropy(output.float(), y, scaled, reduction="none").mean()
+
+
 class Scoring:
     """A batch's score, on its way from the device."""
 
@@ -95,7 +114,7 @@ def fit_input(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def evaluate(module: nn.Module, loss: Loss, batches: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> Score:
+def evaluate(module: nn.Module, loss: Loss, batches: Iterable[Batch], tally: Tally | None = None) -> Score:
     training = module.training
     module.eval()
     total = Score()
@@ -103,5 +122,7 @@ def evaluate(module: nn.Module, loss: Loss, batches: Iterable[tuple[torch.Tensor
         x = fit_input(module, x)
         output, y = module(x), y.to(x.device)
         total = total.plus(score(output, y, loss(output, y)))
+        if tally:
+            tally.add(output, y)
     module.train(training)
     return total

@@ -77,8 +77,23 @@ class ShardReplica(TensorReplica):
         if self._sync.sparse:  # as dense as the whole model's message would be
             size = sum(self.whole_layout[index].size for index in self._monitored())
             self.encoder.sync = self._sync._replace(density=self._sync.density_after(batches, size))
-        norm2, packed = (field.result() if isinstance(field, Future) else field for field in self.capture(batches))
-        return norm2, packed
+        fields: list[Any] = [field.result() if isinstance(field, Future) else field for field in self.capture(batches)]
+        return fields[0], fields[1]
+
+    def joined(self, parts: Sequence[Packed]) -> Packed:
+        """One drift from those of the site's ranks."""
+        packed, starts = Packed(), offsets(self.whole_layout)
+        for part in parts:
+            for index, payload in by_segment(part).items():
+                if index in packed and isinstance(payload, Tiled):
+                    payload = payload._replace(tiles=(*packed[index].tiles, *payload.tiles))
+                packed[index] = payload
+        entries = Entries.combined(map(entries_of, parts))
+        for index in (index for index, cut in self._cuts.items() if cut.side):
+            # Such shards alternate within each row, and so would their magnitudes, at three bytes a change.
+            if len(values := entries.within(starts[index], starts[index + 1]).values):
+                values[:] = sparse.signed(values)
+        return packed | ({SPARSE: sparse.pack((int(starts[-1]),), entries)} if len(entries.values) else {})
 
     def anchor_shard(self, index: int) -> np.ndarray:
         return next(self.anchor_arrays([index]))
@@ -108,7 +123,7 @@ class ShardReplica(TensorReplica):
         return {plain_name(name): indices[id(value)] for name, value in named if id(value) in indices}
 
     def _pack(self, whole: Iterable[tuple[int, torch.Tensor]], chosen: sparse_sync.Chosen | None) -> Packed:
-        own, packed = super()._pack(whole, chosen), {}
+        own, packed = super()._pack(whole, chosen), Packed()
         for index, payload in by_segment(own).items():
             if cut := self._cuts.get(index):
                 packed[index] = Tiled(Form.TILED, cut.shape, cut.side, ((cut.start, payload),))
@@ -120,7 +135,6 @@ class ShardReplica(TensorReplica):
         return packed
 
     def _unpack(self, step: Packed) -> Step:
-        """Of a relay, the other ranks' entries come out wrong here, and are cut away."""
         whole, dense = super()._unpack(step), {}
         for index, payload in by_segment(step).items():
             dense[index] = raw(self._cuts[index].of(payload.values())) if index in self._cuts else payload
@@ -136,19 +150,6 @@ class ShardReplica(TensorReplica):
             if not cut or cut.length:
                 parts.append(Entries(part.positions + after[index], part.values))
         return Entries.joined(parts)
-
-
-def joined(parts: Sequence[Packed]) -> Packed:
-    """One drift from those of a site's ranks."""
-    packed: Packed = {}
-    for part in parts:
-        for index, payload in by_segment(part).items():
-            if index in packed and isinstance(payload, Tiled):
-                payload = payload._replace(tiles=(*packed[index].tiles, *payload.tiles))
-            packed[index] = payload
-    if shapes := [part[SPARSE][1] for part in parts if SPARSE in part]:
-        packed[SPARSE] = sparse.pack(shapes[0], Entries.joined(map(entries_of, parts)))
-    return packed
 
 
 def stored(state: Any) -> Any:
@@ -189,7 +190,7 @@ def _cut_of(tensors: Tensors, index: int, ranks: int) -> Cut | None:
     segment = tensors.layout[index]
     if not is_sharded(tensor) and not (segment.monitored and not segment.frozen and ranks > 1):
         return None
-    placements = tensor.placements if is_sharded(tensor) else ()
+    placements: Any = tensor.placements if is_sharded(tensor) else ()
     if [type(placement).__name__ for placement in placements] != ["Shard"] or tensor.device_mesh.size() != ranks:
         raise Refusal(
             f"{segment.name} is not sharded over all {ranks} ranks of its site, along one side. "

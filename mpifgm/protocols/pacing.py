@@ -16,7 +16,7 @@ _DRIFT_EXPONENT = 1.4  # squared drift grows with batches between diffusion (1) 
 _PATIENCE = 1.15
 # Sparse rounds are so short that polls would cost as much as the drifts. Their length ends them, unless the squared
 # drift reaches this many times the usual; below four, a steady site would send an increment in every round.
-_SPARSE_HEADROOM = 6
+_SPARSE_HEADROOM, _SPARSE_PATIENCE = 6, SPARSE_ROUND
 _EXACT_FRACTION = 0.05
 _CONTROL_MESSAGES = 40  # a site, in one round; kept in hand under a budget
 
@@ -76,7 +76,7 @@ class Pacer(Stateful):
             trusted = predicted < 16 * self.calibrated
             self.calibrated = math.sqrt(predicted * self.calibrated) if trusted else predicted
         if self.setting.sync.sparse and not self.setting.budget:
-            return Terms(_SPARSE_HEADROOM * self.calibrated or math.inf, SPARSE_ROUND)
+            return Terms(_SPARSE_HEADROOM * self.calibrated if self.calibrated else math.inf, _SPARSE_PATIENCE)
         if not self.setting.budget and self._batches_left() < _PATIENCE * length:
             return Terms(math.inf, math.ceil(_PATIENCE * length))  # the final synchronisation is near enough
         return Terms(self.calibrated or math.inf, math.ceil(length * (_PATIENCE if self.calibrated else 1)))

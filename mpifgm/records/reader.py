@@ -1,5 +1,6 @@
 """A run's logs as pandas tables. Works on live and killed runs, and needs neither MPI nor torch."""
 
+import json
 import math
 import os
 from collections.abc import Iterable
@@ -100,13 +101,18 @@ class Run:
         }
         return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in summary.items()}
 
-    def _metrics(self, evaluation: dict[str, Any]) -> dict[str, float | None]:
+    def _metrics(self, evaluation: dict[str, Any]) -> dict[str, Any]:
         predicts_tokens = self.config["data"]["name"] == "text" and not self.config["model"].get("loss")
         loss = evaluation.get("loss", math.nan)
         metrics = {"perplexity": math.exp(loss)} if predicts_tokens and loss < _LARGEST_EXPONENT else {}
         latest = self.table("metrics", 0).drop_duplicates(["name", "site"], keep="last")
-        metrics |= {str(name): float(np.mean(rows["value"].to_numpy())) for name, rows in latest.groupby("name")}
-        return {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        metrics |= {
+            str(name): float(np.mean(rows["value"].to_numpy())) for name, rows in latest.groupby("name", sort=False)
+        }
+        found: dict[str, Any] = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        classes = json.loads(self._abouts[self._attempt].get("schema", "{}")).get("classes", ())
+        recall = {name: found.pop(key) for i, name in enumerate(classes) if (key := f"recall.{i}") in found}
+        return found | ({"recall": recall} if recall else {})
 
     def _read(self, name: str, rank: int, most: int | None) -> list[tuple[int, np.ndarray]]:
         """Follows the chain of resumes back, taking from each attempt the rows that its checkpoint covers."""

@@ -59,7 +59,9 @@ def of_one_run(run: Run) -> Iterator[Named]:
     progress, evaluations = run.table("progress", most=_POINTS), run.table("evaluations", most=_POINTS)
     sites = np.unique(np.linspace(1, run.sites, min(run.sites, _MOST_RANKS)).round().astype(int))
     batches = {site: table for site in sites if len(table := run.table("batches", run.rank_of(site), 4 * _POINTS))}
-    yield from _logged(run.table("metrics", 0))
+    yield from _logged(run.table("metrics", 0).query("site > 0"))
+    if recall := run.summary()["metrics"].get("recall") if run.config["model"]["name"] != EXTERNAL else None:
+        yield _recall(recall)
     for column in () if run.config["model"]["name"] == EXTERNAL else ("accuracy", "loss"):
         axes = new_axes("batches, all sites", column)
         if batches and not progress.empty:
@@ -87,9 +89,18 @@ def _logged(metrics: pd.DataFrame) -> Iterator[Named]:
         axes = new_axes("batches, all sites", "value")
         for site, own in list(rows.groupby("site"))[:_MOST_LINES]:
             own = _thinned(own, _POINTS)
-            look = _look(len(axes.lines)) | {"marker": "." * (len(own) < 30), "linewidth": 1}
+            look: dict[str, Any] = _look(len(axes.lines)) | {"marker": "." * (len(own) < 30), "linewidth": 1}
             axes.plot(own["batches"], own["value"], label=f"site {site}", **look)
         yield _done(f"Logged: {name}", axes)
+
+
+def _recall(by_class: dict[str, float]) -> Named:
+    axes = new_axes("held-out accuracy within the class", "")
+    worst = sorted(by_class, key=by_class.__getitem__)[: 2 * _MOST_LINES][::-1]
+    axes.barh(range(len(worst)), [by_class[name] for name in worst], tick_label=[name[:30] for name in worst])
+    axes.set_xlim(0, 1)
+    axes.grid(False, axis="y")
+    return _done("Recall" + " (the worst classes)" * (len(worst) < len(by_class)), axes)
 
 
 def _psi(events: pd.DataFrame) -> Named:

@@ -16,6 +16,8 @@ from mpifgm.spreadsheet import inert
 
 Summary = Mapping[str, Any]
 
+_MOST_CLASSES = 10  # of the worst, whose recall is shown
+
 
 def shown(field: str, value: Any) -> str:
     if value is None or value == []:
@@ -33,7 +35,10 @@ def shown(field: str, value: Any) -> str:
 
 def results(summary: Summary) -> list[tuple[str, Any]]:
     """The fields that are not settings, with each metric as one."""
-    return list(flatten({field: value for field, value in summary.items() if field != "config"}))
+    fields = list(flatten({field: value for field, value in summary.items() if field != "config"}))
+    by_class = sorted((pair for pair in fields if pair[0].startswith("metrics.recall.")), key=lambda pair: pair[1] or 0)
+    hidden = {field for field, _ in by_class[_MOST_CLASSES:]}
+    return [(field, value) for field, value in fields if field not in hidden]
 
 
 def differing_keys(summaries: Sequence[Summary]) -> list[dict[str, Any]]:
@@ -50,7 +55,7 @@ def print_summaries(summaries: Sequence[Summary], form: str | None) -> None:
         rows = [dict(flatten(summary)) for summary in summaries]
         columns = list({key: None for row in rows for key in row})
         csv.writer(sys.stdout, lineterminator="\n").writerows(
-            [columns, *([inert(row.get(c)) for c in columns] for row in rows)]
+            [list(map(inert, columns)), *([inert(row.get(c)) for c in columns] for row in rows)]
         )
     else:
         table = _one(summaries[0]) if len(summaries) == 1 else _many(summaries)
@@ -62,7 +67,7 @@ def _one(summary: Summary) -> Table:
     for field, value in results(summary):
         if value not in (None, []):
             table.add_row(
-                field,
+                Text(field),
                 Text(shown(field, value), overflow="fold"),
                 style="bold" * (field in ("accuracy", "bytes_total")),
             )

@@ -32,6 +32,7 @@ class Place(Message, kind="runtime", code=2):
     threads: int
     drift_at: int | None
     default_out: str
+    format: int
     sites: int
     brief: str  # for a site that dials in: the config, or what overrides a script's
 
@@ -51,6 +52,7 @@ class Ready(Message, kind="runtime", code=5):
     config: str | None  # from site 1 of a user's loop, where rank 0 has none of its own
     out: str | None
     restoring: int  # a `Restoring`
+    validates: bool
     ranks: int
     number: int  # of the log of the rank that speaks for the site
 
@@ -80,7 +82,7 @@ class Weights(Message, kind="model", code=9):
     state: State
 
 
-class Missed(Message, kind="model", code=44):
+class Missed(Message, kind="model", code=102):
     steps: tuple[Packed, ...]
 
 
@@ -138,10 +140,22 @@ class Stop(Message, kind="control", code=18):
     pass
 
 
-class Quota(Message, kind="control", code=45):
+class Quota(Message, kind="control", code=103):
     """Sites have come or gone, so the remaining batches are dealt anew."""
 
     batches: int
+
+
+class Validate(Message, kind="runtime", code=104):
+    """It follows a step, and asks for the shared model's loss on the site's validation rows."""
+
+    batches: int
+
+
+class Validated(Message, kind="runtime", code=105):
+    batches: int
+    examples: int
+    loss: float
 
 
 class Share(Message, kind="control", code=19):
@@ -214,6 +228,15 @@ class Adopted(Message, kind="runtime", code=41):
     strangers: dict[str, bytes]  # digests of tensors that the model gained and no optimiser was given
 
 
+class Appraise(Message, kind="runtime", code=100):
+    """`Validate`, for the last model."""
+
+
+class Appraised(Message, kind="runtime", code=101):
+    examples: int
+    loss: float
+
+
 class SaveModel(Message, kind="runtime", code=30):
     pass
 
@@ -229,6 +252,7 @@ class Finish(Message, kind="runtime", code=32):
 
 class Farewell(Message, kind="runtime", code=33):
     held_out: Values
+    tally: Values
 
 
 class Trouble(Message, kind="runtime", code=34):
@@ -253,6 +277,6 @@ class Gone(Message, kind="runtime", code=36):
 
 # Mail is delivered when the timing says so. All other messages are acted on as they arrive.
 _OF_PROTOCOLS = [cls for protocol in PROTOCOLS.values() for cls in protocol.messages]
-MAIL = tuple(dict.fromkeys([Resting, Stop, Quota, Share, Mean, *growth.MESSAGES, *_OF_PROTOCOLS]))
+MAIL = tuple(dict.fromkeys([Resting, Stop, Quota, Validate, Validated, Share, Mean, *growth.MESSAGES, *_OF_PROTOCOLS]))
 IMMEDIATE = tuple(cls for cls in Message.__subclasses__() if cls.__module__ == __name__ and cls not in MAIL)
 ALL = IMMEDIATE + MAIL

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mpifgm.config import PATH_KEYS, RunConfig
-from mpifgm.errors import FAILED, REFUSED, MemberFailed, Refusal, RunError
+from mpifgm.errors import FAILED, INTERRUPTED, REFUSED, MemberFailed, Refusal, RunError, Stopped
 from mpifgm.messages import Message, Send
 from mpifgm.records.writer import Log
 from mpifgm.runtime import messages
@@ -145,6 +145,8 @@ class Node:
 def explain(error: BaseException, who_failed: str) -> Ended:
     if isinstance(error, Ended):
         return error
+    if isinstance(error, Stopped):
+        return Ended(INTERRUPTED, str(error))
     if isinstance(error, Refusal | MemberFailed):
         return Ended(REFUSED if isinstance(error, Refusal) else FAILED, str(error))
     cause = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"

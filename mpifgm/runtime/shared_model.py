@@ -16,6 +16,7 @@ from mpifgm.learning.build import build_learner
 from mpifgm.learning.elm.exact import SumReplica
 from mpifgm.learning.scoring import Score, evaluate, loss_for
 from mpifgm.learning.storage import write_model
+from mpifgm.learning.tally import Tally
 from mpifgm.learning.tensors import Tensors
 from mpifgm.runtime.initial import initial_module
 
@@ -63,12 +64,12 @@ class SharedModel:
             self._running.exception()  # wait: the evaluation is using the module
         self.tensors.share(state)
 
-    def evaluate(self, state: State, position: int, in_background: bool) -> Future[Score]:
+    def evaluate(self, state: State, position: int, in_background: bool, tally: Tally | None = None) -> Future[Score]:
         """Scores a snapshot of `state` on the held-out data of the concept at `position`."""
         assert self.held_out
         self.show({index: values.copy() for index, values in state.items()} if in_background else state)
         batches = held_out_batches(self.held_out, position)
-        self._running = self._thread.submit(evaluate, self.module, self._loss, batches)
+        self._running = self._thread.submit(evaluate, self.module, self._loss, batches, tally)
         if not in_background:
             self._running.exception()
         return self._running

@@ -142,7 +142,7 @@ class Wire:
                 self.to_sites[column] += size
 
 
-def _check_types(cls: type[Message], values: Sequence[Any]) -> None:
+def _check_types(cls: Any, values: Sequence[Any]) -> None:
     try:
         _fields_of(cls).validate_python(tuple(values))
     except ValidationError as error:
@@ -150,7 +150,7 @@ def _check_types(cls: type[Message], values: Sequence[Any]) -> None:
 
 
 @functools.cache
-def _fields_of(cls: type[Message]) -> TypeAdapter[Any]:
+def _fields_of(cls: Any) -> TypeAdapter[Any]:
     hints = get_type_hints(cls)
     fields: Any = tuple.__class_getitem__(tuple(hints[name] for name in cls.__match_args__))
     return TypeAdapter(fields, config=ConfigDict(strict=True, arbitrary_types_allowed=True))

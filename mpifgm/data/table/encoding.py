@@ -1,19 +1,20 @@
-"""A table's cells as a model's inputs: numeric columns are standardised, and the others one-hot."""
+"""A table's cells as a model's inputs: numbers are standardised, words are one-hot, and dates become cycles."""
 
-import difflib
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
-import pandas as pd
 import torch
 
-from mpifgm.data.base import (
-    Batch,
-    Schema,
-    key_of,
-)
-from mpifgm.data.table.cells import MISSING, Cells
-from mpifgm.errors import Refusal
+from mpifgm.data import base
+from mpifgm.data.base import Column, Schema
+from mpifgm.data.config import DataConfig
+from mpifgm.data.table.file import Batch, TableFile
+from mpifgm.data.table.values import DAY, MISSING, Words, category_key
+
+_YEAR = 365.2425 * DAY
+_NONE = -1  # a code that sets no input
 
 
 @dataclass
@@ -22,57 +23,80 @@ class TableRows:
 
     values: np.ndarray
     y: np.ndarray
-    schema: Schema
+    widths: list[int | None]  # of each stored value when it is one-hot; none for a number
 
     def __post_init__(self) -> None:
-        widths = [1 if column.categories is None else len(column.categories) for column in self.schema.columns]
-        self._starts = np.cumsum([0, *widths[:-1]])
-        self._coded = np.array([column.categories is not None for column in self.schema.columns])
+        self._starts = np.cumsum([0, *(1 if width is None else width for width in self.widths)])
+        self._coded = np.array([width is not None for width in self.widths], bool)
 
     def __len__(self) -> int:
         return len(self.y)
 
-    def take(self, rows: np.ndarray) -> Batch:
-        values, x = self.values[rows], np.zeros((len(rows), *self.schema.shape), np.float32)
-        x[:, self._starts[~self._coded]] = values[:, ~self._coded]
+    def take(self, rows: np.ndarray) -> base.Batch:
+        values, x, starts = self.values[rows], np.zeros((len(rows), self._starts[-1]), np.float32), self._starts[:-1]
+        x[:, starts[~self._coded]] = values[:, ~self._coded]
         codes = values[:, self._coded].astype(np.int64)
-        row, column = np.nonzero(codes >= 0)  # a category that training never saw sets nothing
-        x[row, self._starts[self._coded][column] + codes[row, column]] = 1
+        row, column = np.nonzero(codes != _NONE)
+        x[row, starts[self._coded][column] + codes[row, column]] = 1
         return torch.from_numpy(x), torch.from_numpy(self.y[rows])
 
 
-def position_of(cells: Cells, name: str, wanted_by: str) -> int:
-    keys = [key_of(known) for known in cells.names]
-    if key_of(name) not in keys:
-        nearest = difflib.get_close_matches(name, cells.names, 1, 0)[0]
-        raise Refusal(f"{cells.path} has no column {name!r}, which {wanted_by} names. Its nearest is {nearest!r}.")
-    return keys.index(key_of(name))
+class Encoder:
+    """`orders` has what the file's own dates show of whether the day comes first."""
+
+    def __init__(
+        self, file: TableFile, schema: Schema, config: DataConfig, orders: Mapping[int, set[bool | None]]
+    ) -> None:
+        self._file, self._orders, self._exact = file, orders, config.is_legacy
+        self._columns = {file.position(column.name, "the training data"): column for column in schema.columns}
+        self._codes = {
+            p: {word: code for code, word in enumerate(c.categories or ())} for p, c in self._columns.items()
+        }
+        self._filled, self._unseen = Counter[int](), Counter[int]()
+        self.widths = [width for column in schema.columns for width in column.widths]
+
+    def encode(self, batch: Batch, into: np.ndarray) -> np.ndarray:
+        stored = (values for position, column in self._columns.items() for values in self._of(batch, position, column))
+        by_column = np.empty(into.shape[::-1], np.float32)
+        with np.errstate(over="ignore"):  # a prediction that is not finite is refused
+            for row, values in zip(by_column, stored, strict=True):
+                row[:] = values
+        into[:] = by_column.T
+        return into
+
+    def doubts(self) -> list[str]:
+        return [
+            f"{self._unseen[position]:,} of the {filled:,} values in column {self._file.names[position]!r} were not "
+            "among its categories in training; check that it is written as it was then"
+            for position, filled in self._filled.items()
+            if self._unseen[position] / max(1, filled) > (1 + self._columns[position].pooled) / 2
+        ]
+
+    def _of(self, batch: Batch, position: int, column: Column) -> Iterator[np.ndarray]:
+        """An empty cell counts as the mean."""
+        if column.categories is not None:
+            yield self._category_codes(Words.of(batch.columns[position]), position, column)
+            return
+        if not column.time:
+            yield _or_zero((self._file.plain_numbers(batch, position) - column.mean) / column.scale)
+            return
+        shown = self._orders.get(position, set()) - {None}
+        seconds = self._file.seconds(batch, position, bool(shown.pop() if shown else column.day_first))
+        yield _or_zero((seconds - column.mean) / column.scale)
+        for period in [_YEAR] * ("days" in column.time) + [DAY] * ("clock" in column.time):
+            yield from (_or_zero(wave(2 * np.pi * seconds / period)) for wave in (np.sin, np.cos))
+        if "days" in column.time:
+            yield np.nan_to_num(seconds // DAY % 7, nan=_NONE)
+
+    def _category_codes(self, words: Words, position: int, column: Column) -> np.ndarray:
+        known, other = self._codes[position], len(self._codes[position]) if column.pooled else _NONE
+        keys = [category_key(word, self._exact) for word in words.distinct]
+        for key, count in zip(keys, words.counts().tolist(), strict=True):
+            self._filled[position] += count * (key not in MISSING)
+            self._unseen[position] += count * (key not in MISSING and key not in known)
+        return words.mapped([known.get(key, other) for key in keys])
 
 
-def not_a_number(cells: Cells, position: int, line: int, cell: str) -> Refusal:
-    return Refusal(
-        f"{cells.place(line, position)}: {cell!r} is not a plain number with the decimal mark {cells.decimal!r}. "
-        "Correct it, set data.decimal, or list the column in data.categorical."
-    )
-
-
-def plain_numbers(cells: Cells, chunk: pd.DataFrame, position: int) -> np.ndarray:
-    numbers = cells.numbers(chunk[position])
-    for line, cell in chunk[position][np.isnan(numbers)].items():
-        if cell.lower() not in MISSING:
-            raise not_a_number(cells, position, line, cell)
-    return numbers
-
-
-def encode(cells: Cells, chunk: pd.DataFrame, schema: Schema) -> np.ndarray:
-    values = np.empty((len(chunk), len(schema.columns)), np.float32)
-    positions = {key_of(name): position for position, name in enumerate(cells.names)}
-    for index, column in enumerate(schema.columns):
-        position = positions.get(key_of(column.name))
-        position = position_of(cells, column.name, "the training data") if position is None else position
-        if column.categories is None:  # an empty cell counts as the mean
-            values[:, index] = np.nan_to_num((plain_numbers(cells, chunk, position) - column.mean) / column.scale)
-        else:
-            codes = {category: code for code, category in enumerate(column.categories)}
-            values[:, index] = [codes.get(key_of(cell), -1) for cell in chunk[position]]
+def _or_zero(values: np.ndarray) -> np.ndarray:
+    values[np.isnan(values)] = 0
     return values

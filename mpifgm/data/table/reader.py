@@ -1,179 +1,140 @@
-"""Reading one table: which column is the label, what kind each is, and a site's own rows."""
+"""Reading one table: a first pass finds what its columns hold, and a second encodes a site's own rows."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
-import pandas as pd
 
-from mpifgm.data.base import (
-    Reader,
-    Schema,
-    Summary,
-    check_class_count,
-    class_indices,
-    key_of,
-)
+from mpifgm.data.base import Reader, Schema, Summary, class_indices
 from mpifgm.data.config import DataConfig
-from mpifgm.data.table.agreement import MAX_CATEGORIES, Moments, agreed_schema
-from mpifgm.data.table.cells import MISSING, NUMBER_LIKE, Cells
-from mpifgm.data.table.encoding import TableRows, encode, not_a_number, plain_numbers, position_of
+from mpifgm.data.table.agreement import agreed_schema
+from mpifgm.data.table.encoding import Encoder, TableRows
+from mpifgm.data.table.file import Batch, TableFile, Untidy
+from mpifgm.data.table.labels import Labels, label_words
+from mpifgm.data.table.survey import Kind, Survey
+from mpifgm.data.table.values import Words, day_orders
 from mpifgm.errors import Refusal
 
-_MOST_NUMBERED_CLASSES = 100  # more whole-number labels than this could as well be a quantity
+T = TypeVar("T")
 
-
-@dataclass
-class _Survey:
-    """What one column of the whole file holds."""
-
-    numbers: int = 0
-    words: int = 0
-    oddity: tuple[int, str] | None = None  # the first cell that is neither empty nor a plain number
-    categories: set[str] = field(default_factory=set)
+_VALIDATION = 0.12
 
 
 class Table(Reader):
     def __init__(self, path: Path, config: DataConfig) -> None:
-        self.cells, self.config = Cells(path, config), config
-        self._label = self._find(config.label, "data.label") if config.label else max(self._named())
+        self.file, self.config = TableFile(path, config), config
+        hidden = set() if config.is_legacy else self.file.indices
+        named = [position for position, name in enumerate(self.file.names) if name and position not in hidden]
+        self._label = self._find(config.label, "data.label") if config.label else max(named, default=0)
         ignored = {self._find(name, "data.ignore") for name in config.ignore}
-        self._forced = {self._find(name, "data.categorical") for name in config.categorical}
-        self._inputs = [position for position in self._named() if position not in (self._label, *ignored)]
+        self._inputs = [position for position in named if position not in (self._label, *ignored)]
         if not self._inputs:
             raise Refusal(f"{path} has only a label column. Separate its columns by commas, semicolons or tabs.")
-        self._surveys = {position: _Survey() for position in (*self._inputs, self._label)}
-        self._classes: dict[str, str] = {}
-        labels = [self._survey(chunk) for chunk in self.cells.chunks()]
-        if not labels:
-            raise Refusal(f"{path} has a header but no rows. Check data.path.")
-        self.labels = np.concatenate(labels)
-        for position in self._surveys:
-            self._check_column(position)
+        kinds: dict[int, Kind] = {self._find(name, "data.categorical"): "word" for name in config.categorical}
+        while mistaken := _again_if_tidied(functools.partial(self._survey, kinds)):
+            kinds |= mistaken
+        for survey in self._surveys.values():
+            survey.check()
+        self.labels = self._labels.values()
 
-    @classmethod
-    def inputs(cls, path: Path, config: DataConfig, schema: Schema) -> TableRows:
-        cells = Cells(path, config.model_copy(update={"header": schema.header, "label": schema.label}))
-        if not schema.header and len(cells.names) == len(schema.columns):  # the label's column is absent
-            cells.names = [column.name for column in schema.columns]
-        values = np.concatenate(
-            [np.empty((0, len(schema.columns))), *(encode(cells, c, schema) for c in cells.chunks())]
-        )
-        return TableRows(values, np.zeros(len(values)), schema)
+    def usual_validation(self) -> float:
+        return 0.0 if self.config.is_legacy else _VALIDATION
 
     def summarize(self, rows: np.ndarray) -> Summary:
-        moments = {position: Moments() for position in self._surveys if self._is_numeric(position)}
-        for chunk in self._own(rows):
-            for position, moment in moments.items():
-                moment.add(self.cells.numbers(chunk[position]))
-        columns = {
-            self.cells.names[p]: tuple(vars(moments[p]).values()) if p in moments else set(self._surveys[p].categories)
-            for p in self._inputs
-        }
-        regression = self._is_regression()
-        return {
-            "path": str(self.cells.path),
-            "header": self.cells.has_header,
-            "columns": columns,
-            "label": self.cells.names[self._label],
-            "classes": None if regression else list(self._classes.values()),
-            "target": tuple(vars(moments[self._label]).values()) if self._label in moments else None,
-        }
+        """Of the whole file, so that sites which share one agree at once."""
+        names, least_rows = self.file.names, 1 if self.config.is_legacy else self.config.common
+        columns = {names[position]: survey.summary(least_rows) for position, survey in self._surveys.items()}
+        described = {"path": str(self.file.path), "header": self.file.has_header, "decimal": self.file.decimal}
+        return described | {"columns": columns, "label": names[self._label]} | self._labels.summary()
 
     @staticmethod
     def agree(summaries: dict[int, Summary], config: DataConfig) -> Schema:
-        return agreed_schema(list(summaries.values()))
+        return agreed_schema(list(summaries.values()), config)
 
     def load(self, rows: np.ndarray, schema: Schema) -> TableRows:
-        values = np.empty((len(rows), len(schema.columns)), np.float32)
+        orders = {position: survey.orders for position, survey in self._surveys.items()}
+        encoder, file = Encoder(self.file, schema, self.config, orders), self.file
+        values = np.empty((len(rows), len(encoder.widths)), np.float32)
         y = np.empty(len(rows), np.int64 if schema.classes else np.float32)
-        label, start = position_of(self.cells, str(schema.label), "the training data"), 0
-        for chunk in self._own(rows):
-            part = slice(start, start := start + len(chunk))
-            values[part] = encode(self.cells, chunk, schema)
+        label, start = file.position(str(schema.label), "the training data"), 0
+        for batch in self._own(rows):
+            part = slice(start, start := start + len(batch.rows))
+            encoder.encode(batch, values[part])
             if schema.classes:
-                y[part] = class_indices(self._label_texts(chunk[label]), schema, self.cells.path)
+                words = label_words(file, batch, label, self.config.is_legacy)
+                y[part] = words.mapped(class_indices(words.distinct, schema, file.path))
             else:
-                y[part] = (plain_numbers(self.cells, chunk, label) - schema.target_mean) / schema.target_scale
-        return TableRows(values, y, schema)
-
-    def _named(self) -> list[int]:
-        return [position for position, name in enumerate(self.cells.names) if name]
+                y[part] = (file.plain_numbers(batch, label) - schema.target_mean) / schema.target_scale
+        if start != len(rows):
+            raise Refusal(f"{file.path} changed while it was being read. Start again when it is complete.")
+        return TableRows(values, y, encoder.widths)
 
     def _find(self, name: str | int, key: str) -> int:
         if isinstance(name, str):
-            return position_of(self.cells, name, key)
-        if name > len(self.cells.names):
-            raise Refusal(f"{key} = {name}, but {self.cells.path} has {len(self.cells.names)} columns. Count from 1.")
+            return self.file.position(name, key)
+        if name > len(self.file.names):
+            raise Refusal(f"{key} = {name}, but {self.file.path} has {len(self.file.names)} columns. Count from 1.")
         return name - 1
 
-    def _survey(self, chunk: pd.DataFrame) -> np.ndarray:
-        """Returns a code for each row's label."""
-        for position, survey in self._surveys.items():
-            column = chunk[position]
-            unparsed = column[np.isnan(self.cells.numbers(column))]
-            odd = unparsed[[cell.lower() not in MISSING for cell in unparsed]] if len(unparsed) else unparsed
-            number_like = sum(bool(NUMBER_LIKE.fullmatch(cell)) for cell in odd)
-            survey.numbers += len(column) - len(unparsed) + number_like
-            survey.words += len(odd) - number_like
-            if len(odd) and not survey.oddity:
-                survey.oddity = odd.index[0], odd.iloc[0]
-            if len(survey.categories) <= MAX_CATEGORIES and position != self._label:
-                survey.categories.update(map(key_of, column.unique()))
-            if not self._is_numeric(position):
-                self._check_column(position)
-        labels = chunk[self._label]
-        absent = MISSING if self._surveys[self._label].numbers > self._surveys[self._label].words else ("",)
-        if (empty := labels.str.lower().isin(absent)).any():
-            raise Refusal(
-                f"{self.cells.place(labels.index[empty][0], self._label)}: the label is empty. "
-                "Fill it in, or remove the row."
-            )
-        texts = self._label_texts(labels)
-        for text in dict.fromkeys(texts):
-            if len(self._classes) <= 10 * MAX_CATEGORIES:
-                self._classes.setdefault(key_of(text), text)
-        codes = {key: code for code, key in enumerate(self._classes)}
-        numbers = self.cells.numbers(labels)
-        return np.where(np.isnan(numbers), [codes.get(key_of(text), -1) for text in texts], numbers)
+    def _survey(self, kinds: dict[int, Kind]) -> dict[int, Kind]:
+        """Returns the true kinds of the columns whose first cells were misleading."""
+        file, config = self.file, self.config
+        self._surveys = {p: Survey(file, p, kinds.get(p), config.is_legacy) for p in self._inputs}
+        self._labels, empty = Labels(file, self._label, kinds.get(self._label), config), True
+        for batch in file.batches():
+            self._labels.add(batch)
+            for survey in self._surveys.values():
+                survey.add(batch)
+            empty = False
+        if empty:
+            raise Refusal(f"{file.path} has a header but no rows. Check data.path.")
+        surveys = self._surveys | {self._label: self._labels.survey}
+        return {p: survey.verdict() for p, survey in surveys.items() if survey.kind not in (None, survey.verdict())}
 
-    def _label_texts(self, labels: pd.Series) -> list[str]:
-        """1 and 1.0 are one class."""
-        pairs = zip(labels, self.cells.numbers(labels), strict=True)
-        return [text if math.isnan(number) else f"{number:.15g}" for text, number in pairs]
-
-    def _is_numeric(self, position: int) -> bool:
-        return position not in self._forced and self._surveys[position].numbers >= self._surveys[position].words
-
-    def _check_column(self, position: int) -> None:
-        survey = self._surveys[position]
-        if position == self._label and self.config.task == "classification":
-            return
-        if self._is_numeric(position) and survey.oddity:
-            raise not_a_number(self.cells, position, *survey.oddity)
-        if not self._is_numeric(position) and len(survey.categories) > MAX_CATEGORIES:
-            raise Refusal(
-                f"{self.cells.path}: column {self.cells.names[position]!r} has over {MAX_CATEGORIES:,} categories, "
-                "which is the limit. If it is an identifier or free text, list it in data.ignore."
-            )
-
-    def _is_regression(self) -> bool:
-        where = f"{self.cells.path}: the label column {self.cells.names[self._label]!r}"
-        numeric, task = self._is_numeric(self._label), self.config.task
-        if task == "regression" and not numeric:
-            raise Refusal(f"{where} holds text, so it cannot be regressed on. Check data.label.")
-        if task == "regression" or (task == "auto" and numeric and (self.labels % 1).any()):
-            return True
-        if task == "auto" and numeric and len(self._classes) > _MOST_NUMBERED_CLASSES:
-            raise Refusal(f'{where} holds many whole numbers. Set data.task to "regression" or "classification".')
-        check_class_count(len(self._classes))
-        return False
-
-    def _own(self, rows: np.ndarray) -> Iterator[pd.DataFrame]:
+    def _own(self, rows: np.ndarray) -> Iterator[Batch]:
         start = 0
-        for chunk in self.cells.chunks():
-            low, high = np.searchsorted(rows, (start, start + len(chunk)))
-            yield chunk.iloc[rows[low:high] - start]
-            start += len(chunk)
+        for batch in self.file.batches():
+            low, high = np.searchsorted(rows, (start, start + len(batch.rows)))
+            if high > low:
+                yield batch.take(rows[low:high] - start)
+            start += len(batch.rows)
+
+
+class Unlabelled:
+    """A table to predict: one example for each of its rows, whatever they hold."""
+
+    def __init__(self, path: Path, config: DataConfig, schema: Schema, id_column: str | None) -> None:
+        config = config.model_copy(update={"header": schema.header, "label": schema.label})
+        self.file = file = TableFile(path, config, every_row=True, decimal=schema.decimal)
+        inputs = sorted(
+            [*(column.name for column in schema.columns), *schema.dropped], key=lambda name: (len(name), name)
+        )
+        if not schema.header and len(file.names) == len(inputs):  # the label's column is absent
+            file.rename(inputs)
+        self._carried = None if id_column is None else file.position(id_column, "--id")
+        _again_if_tidied(lambda: self._read(schema, config))
+
+    def _read(self, schema: Schema, config: DataConfig) -> None:
+        dated = [self.file.position(column.name, "the training data") for column in schema.columns if column.time]
+        orders: dict[int, set[bool | None]] = {position: set() for position in dated}
+        for batch in self.file.batches() if dated else ():
+            for position in dated:
+                orders[position] |= day_orders(batch.columns[position])
+        encoder = Encoder(self.file, schema, config, orders)
+        parts, self.ids = [np.empty((0, len(encoder.widths)), np.float32)], []
+        for batch in self.file.batches():
+            parts.append(encoder.encode(batch, np.empty((len(batch.rows), len(encoder.widths)), np.float32)))
+            if self._carried is not None:
+                words = Words.of(batch.columns[self._carried])
+                self.ids += [words.distinct[code] for code in words.codes]
+        values = np.concatenate(parts)
+        self.examples, self.doubts = TableRows(values, np.zeros(len(values)), encoder.widths), encoder.doubts()
+
+
+def _again_if_tidied(read: Callable[[], T]) -> T:
+    try:
+        return read()
+    except Untidy:
+        return read()

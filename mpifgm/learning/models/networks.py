@@ -4,6 +4,7 @@ import difflib
 import math
 from collections.abc import Sequence
 
+import psutil
 import torch
 from torch import nn
 
@@ -13,10 +14,30 @@ from mpifgm.learning.models.gpt import GPT
 from mpifgm.learning.models.small import MLP, LeNet
 from mpifgm.settings import call_function
 
+_SURELY_FITS = 2048  # width times depth
+_BYTES_TO_TRAIN = 16  # a parameter: its value, gradient, anchor and reference
+
 
 def build_network(config: ModelConfig, shape: Sequence[int], outputs: int, seed: int) -> nn.Module:
     """The same seed gives every rank the same weights, which spares the first broadcast."""
+    if config.width * config.depth > _SURELY_FITS and ":" not in config.name:
+        with torch.device("meta"):
+            parameters = sum(map(torch.numel, _build(config, shape, outputs).parameters()))
+        if (needed := _BYTES_TO_TRAIN * parameters) > (memory := _largest_memory()):
+            raise Refusal(
+                f"A model of {parameters:,} parameters needs {needed / 1e9:,.0f} GB to train, and this host has "
+                f"{memory / 1e9:,.0f}. Lower model.hidden."
+            )
     torch.default_generator.manual_seed(seed)
+    return _build(config, shape, outputs)
+
+
+def _largest_memory() -> int:
+    gpus = (torch.cuda.get_device_properties(gpu).total_memory for gpu in range(torch.cuda.device_count()))
+    return max([psutil.virtual_memory().total, *gpus])
+
+
+def _build(config: ModelConfig, shape: Sequence[int], outputs: int) -> nn.Module:
     if config.name == "mlp":
         return MLP(math.prod(shape), config.width, outputs)
     if config.name == "lenet":

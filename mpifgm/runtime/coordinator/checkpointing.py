@@ -44,7 +44,7 @@ class Checkpointer:
             self.release()
 
     def _save_alone(self, every: float, since: float) -> None:
-        """Sites that dial in cannot be taken back to a checkpoint, so one is made after every round that it is cheap."""
+        """Sites that dial in cannot be taken back to a checkpoint, so one follows every round, if that is cheap."""
         round = self._opened.machine.round
         if every and round != self._saved_round and since > min(every, self._cost / _SHARE_OF_TIME):
             start, self._saved_round = time.monotonic(), round
@@ -102,6 +102,7 @@ class Checkpointer:
             "site_batches": hub.members.site_batches,
             "done": hub.members.those(Status.DONE),
             "grown": opened.growth.planned_steps,
+            "validator": opened.validator.state_dict(),
             "machine": opened.machine.state_dict(),
             "merger": opened.merger.state_dict(),
             "mail": hub.mail.state_dict(),
@@ -117,6 +118,8 @@ class Checkpointer:
         hub, machine = self._hub, self._opened.machine
         self._opened.growth.planned_steps = state["grown"]
         self._recorder.load_state_dict(state["recorder"], whole)
+        if "validator" in state:
+            self._opened.validator.load_state_dict(state["validator"], whole)
         self._evaluator.last = state["recorder"]["evaluated"]
         if whole:
             for site in state["done"]:

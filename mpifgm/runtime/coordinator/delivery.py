@@ -24,6 +24,7 @@ class Delivery:
     def __init__(self, hub: Hub, opened: Opened, recorder: Recorder) -> None:
         self._hub, self._machine, self._growth, self._recorder = hub, opened.machine, opened.growth, recorder
         self.conductor = Conductor(hub, self._deliver) if hub.mail.conducted else None
+        self._validator = opened.validator
         self._shares: dict[int, m.Share] = {}
         self._quorum: tuple[object, float] = None, 0.0  # for which answers it was reached, and when
         hub.on_loss, hub.status.doing = self._lose, self._doing
@@ -79,6 +80,8 @@ class Delivery:
                 case m.Resting(resting, done):
                     hub.members.mark(sender, Status.DONE if done else Status.AWAY if resting else Status.TRAINING)
                     hub.mail.post(machine.rest(sender, resting))
+                case m.Validated():
+                    self._validator.take(sender, message)
                 case m.Share():
                     self._shares[sender] = message
                 case _ if isinstance(message, growth.MESSAGES):
@@ -98,6 +101,8 @@ class Delivery:
         if machine.round != before:
             self._recorder.row()
             if not machine.concluding:
+                if request := self._validator.after_round():
+                    hub.mail.post([Send(site, request) for site in sorted(machine.live)])
                 self._announce(self._growth.after_round(hub.members.batches))
 
     def _announce(self, changes: Iterator[tuple[Message, Note]]) -> None:

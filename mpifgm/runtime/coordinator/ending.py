@@ -1,12 +1,10 @@
 """The end of a run: the last synchronisation, making sure that all sites hold one model, and saving it."""
 
-import functools
 import math
 from dataclasses import dataclass
 
 from mpifgm.compression.segments import State, digest_of
 from mpifgm.errors import FINISHED, INTERRUPTED, RunError
-from mpifgm.learning.scoring import Score
 from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.records.files import replacing
 from mpifgm.runtime import messages as m
@@ -57,20 +55,25 @@ class Ending:
         yield from self._check_agreement(state)
         if not model:
             yield from self._have_a_site_save()
+        elif best := (yield from self.opened.validator.better_than_the_last()):
+            state = best
+            if not model.held_out:  # the sites score it
+                hub.broadcast(m.Weights(best))
         reason = reason or self._why_it_ended()
         farewells = list((yield from self._dismiss("finished", reason)).values())
 
-        score = functools.reduce(Score.plus, (Score(*farewell.held_out) for farewell in farewells), Score())
         if model and state is not None:
             with replacing(self.opened.out / MODEL_FILE) as draft:
                 model.save(state, draft)
-            score = self.evaluator.final_score(state) or score
-        if score.examples:
-            self.recorder.evaluated(score, self.recorder.moment())
-        advice = None if hub.simulated or not marks else self.recorder.waiting({site: mark.seconds for site, mark in marks.items()})
+        doubt = None if state is None else self.evaluator.conclude(state, farewells)
+        advice = (
+            None
+            if hub.simulated or not marks
+            else self.recorder.waiting({site: mark.seconds for site, mark in marks.items()})
+        )
         self._close("finished", reason)
-        if advice:
-            say(advice)
+        for line in filter(None, (advice, doubt and f"warning: {doubt}")):
+            say(line)
         return FINISHED
 
     def _why_it_ended(self) -> str:

@@ -1,9 +1,11 @@
 """Scoring the shared model on rank 0's held-out data, as the run goes and at its end."""
 
+import contextlib
 from concurrent.futures import Future
 
 from mpifgm.compression.segments import State
 from mpifgm.learning.scoring import Score
+from mpifgm.learning.tally import Tally, doubts
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.opening import Opened
@@ -38,11 +40,21 @@ class Evaluator:
             (moment, scoring), self._running = self._running, None
             self._recorder.evaluated(scoring.result(), moment)
 
-    def final_score(self, state: State) -> Score | None:
-        if not (self._model and self._model.held_out):
-            return None
-        with self._hub.timed("compute"):
-            return self._model.evaluate(state, self._position(), in_background=False).result()
+    def conclude(self, state: State, farewells: list[m.Farewell]) -> str | None:
+        """Logs the final model's scores, which are rank 0's own or the sites'. Returns any doubt that they raise."""
+        assert self._model
+        tally, score = Tally(self._model.schema, stays_here=bool(self._model.held_out)), Score()
+        if self._model.held_out:
+            with self._hub.timed("compute"):
+                score = self._model.evaluate(state, self._position(), False, tally).result()
+        for farewell in () if self._model.held_out else farewells:
+            with contextlib.suppress(*[Exception] * self._hub.is_open):  # a stranger's bad scores are only left out
+                tally.absorb([farewell.tally])
+                score = score.plus(Score(*farewell.held_out))
+        if score.examples:
+            self._recorder.evaluated(score, self._recorder.moment())
+            self._recorder.measured(metrics := tally.metrics())
+        return doubts(metrics, score.accuracy, self._model.schema) if score.examples else None
 
     def shared_state(self) -> Steps[State]:
         if self._hub.config.definition.keeps_anchor:

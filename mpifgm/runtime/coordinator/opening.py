@@ -32,9 +32,11 @@ from mpifgm.runtime.coordinator.budget import Allowance
 from mpifgm.runtime.coordinator.history import CONFIG_FILE, History, Resume
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.membership import Status
+from mpifgm.runtime.coordinator.validation import Validator
 from mpifgm.runtime.growth.additions import SharedAdditions
 from mpifgm.runtime.growth.base import SharedGrowth
 from mpifgm.runtime.growth.elm import SharedElm
+from mpifgm.runtime.loading import attentively
 from mpifgm.runtime.node import Steps, fingerprint, say
 from mpifgm.runtime.shared_model import SharedModel
 
@@ -46,6 +48,7 @@ class Opened:
     machine: Coordinator
     merger: SharedState
     growth: SharedGrowth
+    validator: Validator
     model: SharedModel | None
     resume: Resume | None
     carried: dict[str, Any]  # the progress of an earlier attempt, if the script resumes it from a checkpoint of its own
@@ -95,7 +98,7 @@ def set_up(
         raise Refusal("stop.accuracy needs classes, and held-out data on rank 0. Set data.test_path, or remove it.")
     sync, anchor = _choose_sync(config, layout, hub.sites), model.state() if model else None
     merger: Averager | Solver = Averager(layout, sync, anchor)
-    weigh_sites(config, merger, {site: ready.ranks for site, ready in readies.items()})
+    weigh_sites(config, merger, {} if hub.is_open else {site: ready.ranks for site, ready in readies.items()})
     if config.model.sums_exactly and anchor:
         merger = Solver(config.model, hub.sites, layout, anchor)
     largest = largest_message(list(merger.sent_segments.values()), sync, hub.sites)
@@ -118,8 +121,12 @@ def set_up(
     if model and model.schema.label and not config.data.label:
         task = f"{len(model.schema.classes)} classes" if model.schema.classes else "regression"
         say(f"learning the last column, {model.schema.label!r} ({task}); data.label names another")
+    for remark in model.schema.remarks() if model and not resume else ():
+        say(remark)
     growth = SharedElm(model, merger) if model and config.model.grows else SharedAdditions(merger)
-    return Opened(history.out, history.attempt, machine, merger, growth, model, resume, history.carried), allowance
+    validator = Validator(hub, merger, active=any(ready.validates for ready in readies.values()))
+    parts = machine, merger, growth, validator, model
+    return Opened(history.out, history.attempt, *parts, resume, history.carried), allowance
 
 
 def read_history(hub: Hub, config: RunConfig, out: Path, restoring: m.Restoring = m.Restoring.CHECKPOINT) -> History:
@@ -139,15 +146,17 @@ def _place_sites(hub: Hub) -> Steps[None]:
     hub.about |= {"host": here.host, "device": "cpu", "threads": threads}
     default_out = time.strftime("runs/%Y%m%d-%H%M%S")
     for site in sorted(hub.live):
-        hub.send(site, m.Place(*places[site], hub.config.data.drift_at, default_out, hub.sites, ""))
+        hub.send(site, m.Place(*places[site], hub.config.data.drift_at, default_out, hub.config.format, hub.sites, ""))
 
 
 def _agree_on_data(hub: Hub, earlier: str | None) -> Steps[SharedModel]:
     config = hub.config
-    source = Source(config.data, config.seed, 0, hub.sites)
+    with attentively(hub, speaks=False):
+        source = Source(config.data, config.seed, 0, hub.sites)
     schema = agree_on_schema(hub, (yield from hub.gather(m.Offer)), earlier)
     hub.broadcast(m.Agreement(hub.about["schema"]))
-    return SharedModel(config, schema, source)
+    with attentively(hub, speaks=False):
+        return SharedModel(config, schema, source)
 
 
 def agree_on_schema(hub: Hub, offers: dict[int, m.Offer], earlier: str | None) -> Schema:

@@ -65,6 +65,10 @@ class Recorder:
         self._add("evaluations", *moment, score.accuracy, score.mean_loss)
         self._board.plot(moment.batches, {"held_out/accuracy": score.accuracy, "held_out/loss": score.mean_loss})
 
+    def measured(self, metrics: dict[str, float]) -> None:
+        for name, value in metrics.items():
+            self._add("metrics", self._hub.seconds, self._hub.members.batches, 0, name.encode(), value)
+
     def waiting(self, sites: dict[int, Seconds]) -> str | None:
         """Logs the share of the sites' time that was not training, and returns what to do if it is large."""
         self.note(Note("waiting", waiting_share(sites)))

@@ -30,7 +30,9 @@ def serve(config: RunConfig | None, overrides: Mapping[str, Any], out: Path, add
     invitations = Invitations(out)
     wanted = sites or sum(bool(guest.token_digest) for guest in invitations.all().values())
     if not 0 < wanted <= MOST_SITES:
-        raise Refusal(f"A run needs 1 to {MOST_SITES} sites. Give --sites, or run: mpifgm invite {out} NAME --address …")
+        raise Refusal(
+            f"A run needs 1 to {MOST_SITES} sites. Give --sites, or run: mpifgm invite {out} NAME --address …"
+        )
     server = Server(invitations, address)
     hub = OpenHub(server, invitations, wanted)
     say(f"listening on {address}; training starts when {wanted} sites are there")
@@ -41,7 +43,7 @@ def connect(invitation: Invitation, own: Mapping[str, Any], out: Path) -> int:
     team = gather_crew(invitation.site, own.get("device", "auto"))
     if team and team.exit:
         return run_member(team.crew, out, team.exit)
-    rank, node = dial(invitation, team and team.crew)
+    rank, node = dial(invitation, team.crew if team else None)
 
     def steps() -> Steps[int]:
         place = yield from node.arrive()

@@ -107,7 +107,8 @@ class Rank:
         if isinstance(node, SiteNode) and node.dials_in:  # its user sees only this side
             say(ended.text)
             if not isinstance(error, Ended) or ended.exit_status == INTERRUPTED:
-                node.send(COORDINATOR, m.Trouble(ended.exit_status, "it was refused, failed or was stopped"))
+                # The cause might quote the site's data.
+                node.send(COORDINATOR, m.Leaving(f"has ended with status {ended.exit_status}"))
             return ended.exit_status
         if not isinstance(error, Ended):
             lost = isinstance(error, MemberDied)
@@ -201,7 +202,7 @@ def run_rank(
         if (config := checked()).ranks_per_site != 1:
             mustered = muster.muster(mpi.world(), config.ranks_per_site, config.device)
             transport_options["comm"] = mustered.speakers
-    crew = mustered and mustered.crew
+    crew = mustered.crew if mustered else None
     if crew and crew.rank:
         return run_member(crew, out, Exit(crew, mpi.finalize, status_is_reported=bool(launcher)))
     transport = mpi.MpiTransport(**transport_options)

@@ -3,7 +3,6 @@
 import numpy as np
 
 from mpifgm.compression.segments import digest
-from mpifgm.learning.scoring import Score
 from mpifgm.learning.storage import MODEL_FILE, model_bytes, write_model
 from mpifgm.messages import COORDINATOR
 from mpifgm.records.files import replacing
@@ -43,10 +42,10 @@ class Ending:
     def say_farewell(self, finish: m.Finish) -> None:
         node, trainee = self._node, self._trainee
         node.phase.move("close")
-        held_out = trainee.score_held_out() if trainee.score_held_out and finish.status == "finished" else Score()
+        scored = trainee.score_held_out() if trainee.score_held_out and finish.status == "finished" else None
         self._reporter.progress()
         node.fall_quiet()
-        node.send(COORDINATOR, m.Farewell(tuple(held_out)))
+        node.send(COORDINATOR, m.Farewell(tuple(scored[0]), scored[1].packed()) if scored else m.Farewell((), ()))
         self.finish = finish
         node.phase.move("end")
         node.close(finish.status, finish.reason)

@@ -51,11 +51,11 @@ def ready(
     node: SiteNode, trainee: Trainee, found: tuple[int, ...], config: str | None = None, out: str | None = None
 ) -> m.Ready:
     agreed = tuple(trainee.replica.layout), fingerprint(node.config)
-    return m.Ready(*agreed, found, config, out, int(trainee.restoring), node.ranks, node.number)
+    return m.Ready(*agreed, found, config, out, int(trainee.restoring), bool(trainee.validate), node.ranks, node.number)
 
 
 def build_machine(node: SiteNode, trainee: Trainee, start: m.Start, sync: Sync) -> Site:
-    node.config = config = node.config.model_copy(update={"format": start.format})
+    node.config = config = node.config.in_format(start.format)
     trainee.replica.configure(sync, node.may_lag, takes_newcomers=issubclass(config.definition.site, RoundSite))
     shares, sums = config.data.shares(node.sites), config.model.sums_exactly
     setting = Setting(shares, config.seed, sync, config.stop.batches, sums, trainee.examples)

@@ -7,6 +7,7 @@ from pathlib import Path
 from mpifgm.compression.segments import State
 from mpifgm.learning.base import Saveable, SiteModel
 from mpifgm.learning.scoring import Score
+from mpifgm.learning.tally import Tally
 from mpifgm.runtime.growth.base import SiteGrowth
 from mpifgm.runtime.messages import Restoring
 
@@ -18,7 +19,12 @@ class Trainee:
     objects: Mapping[str, Saveable]  # whatever else a checkpoint must hold
     examples: int = 1
     growth: SiteGrowth | None = None
-    score_held_out: Callable[[], Score] | None = None
+    score_held_out: Callable[[], tuple[Score, Tally]] | None = None
+    validate: Callable[[], Score] | None = None
     own_loop: bool = False  # then site 1 gives rank 0 the config and the folder
     restoring: Restoring = Restoring.CHECKPOINT
     last_word: State = field(default_factory=dict)  # weights that the loop loaded as its last act
+
+    def validation_sums(self) -> tuple[int, float]:
+        score = self.validate() if self.validate else Score()
+        return score.examples, score.loss

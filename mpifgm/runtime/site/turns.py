@@ -206,6 +206,8 @@ class Turns:
                 case m.Quota(batches):
                     self.quota = batches
                     self._check_quota()
+                case m.Validate(batches):
+                    self._mail.post([Send(COORDINATOR, m.Validated(batches, *self.trainee.validation_sums()))])
                 case m.Mean(values):
                     self.mean = values
                 case _ if self.trainee.growth and isinstance(message, growth.MESSAGES):
@@ -245,6 +247,8 @@ class Turns:
                 self._replica.adopt(state)
             case m.Adopt():
                 self.ending.adopt()
+            case m.Appraise():
+                node.send(COORDINATOR, m.Appraised(*self.trainee.validation_sums()))
             case m.SaveModel():
                 self.ending.save_model()
             case m.Finish():

@@ -11,16 +11,18 @@ from mpifgm.config import RunConfig
 from mpifgm.data.base import Schema
 from mpifgm.data.embedded import fetch_mnist
 from mpifgm.data.source import Source
-from mpifgm.data.stream import Concepts, Stream, held_out_batches
+from mpifgm.data.stream import Concepts, held_out_batches
 from mpifgm.errors import FINISHED, INTERRUPTED
 from mpifgm.learning.build import build_learner
 from mpifgm.learning.elm.learner import ElmLearner
 from mpifgm.learning.learners import Learner
-from mpifgm.learning.scoring import evaluate
+from mpifgm.learning.scoring import Score, evaluate, weighted_loss
+from mpifgm.learning.tally import Tally
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
 from mpifgm.runtime.growth.elm import SiteElm
 from mpifgm.runtime.initial import initial_module
+from mpifgm.runtime.loading import attentively
 from mpifgm.runtime.node import Steps
 from mpifgm.runtime.site.crew.group import Crew
 from mpifgm.runtime.site.crew.member import Exit, Member
@@ -31,12 +33,20 @@ from mpifgm.runtime.site.visiting.visit import open_any
 
 
 def work(node: SiteNode, config: RunConfig, out: Path) -> Steps[int]:
-    learner, stream, held_out = yield from _set_up(node, config)
+    config, source, schema = yield from _agree(node, config)
+    with attentively(node, speaks=node.rank == 1 or node.dials_in):
+        stream, held_out = source.stream(schema, 0, node.ranks), source.held_out(schema)
+    learner = _learner(config, schema, torch.device(node.about["device"]), node.crew)
+    if node.crew and node.ranks > 1:
+        learner.replica = Mirrored(learner.replica.tensors, node.crew)
+    learner.may_lag = node.may_lag
     elm = SiteElm(learner) if isinstance(learner, ElmLearner) else None
     trainee = Trainee(out, learner.replica, learner.stateful, stream.examples, elm)
     if held_out:
-        last_batch = (config.stop.batches or 1) - 1
-        trainee.score_held_out = lambda: evaluate(learner.module, learner.loss, held_out_batches(held_out, last_batch))
+        trainee.score_held_out = lambda: _scored(learner, held_out, (config.stop.batches or 1) - 1)
+    if validation := source.validation(schema):
+        trainee.validate = lambda: learner.score_shared(held_out_batches(validation, 0), learner.trained_loss)
+    del source
     turns = yield from open_any(node, trainee)
     while (yield from turns.until_turn()):
         with node.timed("compute"):
@@ -46,7 +56,7 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Steps[int]:
             if request := elm and elm.request(batch):
                 turns.ask(request)
                 continue
-            shared = learner.score_shared(*batch) if config.evaluation.shared_prequential else None
+            shared = learner.score_shared([batch], learner.loss) if config.evaluation.shared_prequential else None
             own = learner.train(*batch, node.batches, turns.quota, (config.seed, node.rank))
         turns.after_batch(own, shared)
         yield True
@@ -59,7 +69,7 @@ def assist(crew: Crew, out: Path, exit: Exit) -> int:
     table, agreed, sites = crew.hear()
     config, schema, post = configs.validate(tomllib.loads(table)), Schema.model_validate_json(agreed), crew.post
     placement.use_threads(config.threads, post.threads)
-    stream = Source(config.data, config.seed, post.site, sites).stream(schema, crew.rank, crew.size)
+    stream = _source(config, post.site, sites).stream(schema, crew.rank, crew.size)
     learner = _learner(config, schema, placement.choose_device(config.device, post.local_rank), crew)
     learner.may_lag = config.timing == "free"
     member = Member(crew, Trainee(out, learner.replica, learner.stateful), exit)
@@ -68,33 +78,39 @@ def assist(crew: Crew, out: Path, exit: Exit) -> int:
     return member.until_end()
 
 
-def _set_up(node: SiteNode, config: RunConfig) -> Steps[tuple[Learner, Stream, Concepts | None]]:
+def _agree(node: SiteNode, config: RunConfig) -> Steps[tuple[RunConfig, Source, Schema]]:
     node.configure(config)
     place = yield from node.arrive()
-    node.configure(config := config.with_drift_at(place.drift_at))
+    node.configure(config := config.with_drift_at(place.drift_at).in_format(place.format))
     device = placement.choose_device(config.device, place.local_rank)
     threads = placement.use_threads(config.threads, place.threads)
     node.about |= {"host": placement.arrival().host, "device": str(device), "threads": threads}
 
     if config.data.name == "mnist":
         fetch_mnist(config.data)
-    source = Source(config.data, config.seed, node.rank, node.sites)
-    node.introduce(m.Offer(source.summary()))
+    with attentively(node, speaks=node.rank == 1 or node.dials_in):
+        source = _source(config, node.rank, node.sites)
+        node.introduce(m.Offer(source.summary()))
     agreed = (yield from node.expect(m.Agreement)).schema
     node.tell_crew(config.toml(), agreed, node.sites)
-    schema = Schema.model_validate_json(agreed)
-    stream, held_out = source.stream(schema, 0, node.ranks), source.held_out(schema)
-    learner = _learner(config, schema, device, node.crew)
-    if node.crew and node.ranks > 1:
-        learner.replica = Mirrored(learner.replica.tensors, node.crew)
-    learner.may_lag = node.may_lag
-    return learner, stream, held_out
+    return config, source, Schema.model_validate_json(agreed)
+
+
+def _source(config: RunConfig, site: int, sites: int) -> Source:
+    validates = config.can_validate and (bool(config.data.validation) or config.data.drift == "none")
+    return Source(config.data, config.seed, site, sites, validates)
+
+
+def _scored(learner: Learner, held_out: Concepts, position: int) -> tuple[Score, Tally]:
+    tally = Tally(held_out.schema, stays_here=False)
+    return evaluate(learner.module, learner.loss, held_out_batches(held_out, position), tally), tally
 
 
 def _learner(config: RunConfig, schema: Schema, device: torch.device, crew: Crew | None) -> Learner:
     if device.type == "cuda" and config.timing != "free":
         torch.backends.cudnn.deterministic = True
     learner = build_learner(initial_module(config, schema).to(device), config.model, config.optimizer)
+    learner.trained_loss = weighted_loss(config.data, schema, device) or learner.loss
     if crew and crew.size > 1:
         learner.trained = DistributedDataParallel(learner.module, find_unused_parameters=":" in config.model.name)
     return learner

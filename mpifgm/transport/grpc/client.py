@@ -45,8 +45,8 @@ class Client(End):
         return arrival
 
     def close(self) -> None:
+        self._closed.set()  # first, or the coordinator's hanging up would begin a new session
         self.flush(60)
-        self._closed.set()
         if self._call:
             self._call.cancel()
         self._thread.join(_LONGEST_PAUSE)

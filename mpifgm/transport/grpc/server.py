@@ -40,13 +40,17 @@ class Server(End):
         self._largest_frame = _OPENING_FRAME
         self._entering = threading.Lock()
         service, method = METHOD[1:].split("/")
-        handler = grpc.method_handlers_generic_handler(service, {method: grpc.stream_stream_rpc_method_handler(self._talk)})
+        handler = grpc.method_handlers_generic_handler(
+            service, {method: grpc.stream_stream_rpc_method_handler(self._talk)}
+        )
         threads = ThreadPoolExecutor(2 * MOST_SITES, "mpifgm-stream")
         self._server = grpc.server(threads, [handler], options=list(_SERVER_OPTIONS.items()))
         try:
             self.port = self._server.add_secure_port(address, grpc.ssl_server_credentials([invitations.identity()]))
         except RuntimeError as error:
-            raise Refusal(f"Cannot listen on {address}. Give --listen an address of this host, and a free port.") from error
+            raise Refusal(
+                f"Cannot listen on {address}. Give --listen an address of this host, and a free port."
+            ) from error
         self._server.start()
 
     def limit_frames(self, size: int) -> None:

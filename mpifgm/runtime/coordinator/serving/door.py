@@ -67,7 +67,18 @@ class Door:
         hub = self._hub
         try:
             arrival = yield from self._hear(site, m.Arrival)
-            hub.send(site, m.Place(0, len(arrival.cores), hub.config.data.drift_at, "runs/site", hub.sites, self._brief()))
+            hub.send(
+                site,
+                m.Place(
+                    0,
+                    len(arrival.cores),
+                    hub.config.data.drift_at,
+                    "runs/site",
+                    hub.config.format,
+                    hub.sites,
+                    self._brief(),
+                ),
+            )
             if not self._for_scripts:
                 self.offers[site] = yield from self._hear(site, m.Offer)
                 yield from _until(lambda: "schema" in hub.about)
@@ -169,7 +180,9 @@ class Door:
         sites = sorted(hub.live - hub.members.those(Status.DONE))
         if not (total and sites):
             return {}
-        rates = hub.config.data.shares(len(hub.config.data.rates) if isinstance(hub.config.data.rates, list) else hub.sites)
+        rates = hub.config.data.shares(
+            len(hub.config.data.rates) if isinstance(hub.config.data.rates, list) else hub.sites
+        )
         shares = [rates[site - 1] / sum(rates[other - 1] for other in sites) for site in sites]
         more = deal(max(0, total - hub.members.batches), shares)
         return {site: hub.members.site_batches[site] + batches for site, batches in zip(sites, more, strict=True)}

@@ -56,8 +56,8 @@ class OpenHub(Hub):
             match message:
                 case Anew():
                     self._welcome(sender)
-                case m.Trouble(_, text) | m.Leaving(text):
-                    self.expel(sender, _plain(text) if isinstance(message, m.Leaving) else f"says: {_plain(text)}", None)
+                case m.Leaving(why):
+                    self.lose(sender, _plain(why))
                 case _ if sender in self.live:
                     self._check(message)
                     super().sort(sender, message)
@@ -75,9 +75,8 @@ class OpenHub(Hub):
         self.switchboard.hang_up(site)
         self._part_with(site, why)
 
-    def expel(self, site: int, why: str, exit_status: int | None = FAILED) -> None:
-        """With no status, the site has ended already, and only needs an answer."""
-        self.send(site, m.Halt(exit_status or FAILED, f"the coordinator has dropped this site: it {why}"))
+    def expel(self, site: int, why: str) -> None:
+        self.send(site, m.Halt(FAILED, f"the coordinator has dropped this site: it {why}"))
         self.lose(site, why)
 
     def turn_away(self, site: int, exit_status: int, text: str) -> None:
@@ -110,8 +109,8 @@ class OpenHub(Hub):
     def _check(self, message: Message) -> None:
         if isinstance(message, growth.MESSAGES):
             raise RunError("a model cannot grow while sites come and go; add its parameters before join")
-        if isinstance(message, m.Request) and message.interrupt:
-            raise ProtocolError("only the coordinator interrupts the run")
+        if isinstance(message, m.Trouble) or (isinstance(message, m.Request) and message.interrupt):
+            raise ProtocolError("only the coordinator halts or interrupts the run")
         check_drift(getattr(message, "packed", {}), self.segments)
         if isinstance(message, m.Progress):
             Score(*map(float, message.own)), Score(*map(float, message.shared))  # type: ignore[arg-type]

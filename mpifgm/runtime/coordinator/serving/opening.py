@@ -63,7 +63,7 @@ def serve(hub: OpenHub, config: RunConfig | None, overrides: Mapping[str, Any], 
     first = min(door.readies)
     ready = dataclasses.replace(door.readies[first], fingerprint=fingerprint(hub.config))
     layout = model.tensors.layout if model else opening.agree_on_model(hub.config, {first: ready}, None)
-    opened = opening.set_up(hub, history, model, layout, {}, resume)[0]
+    opened = opening.set_up(hub, history, model, layout, door.readies, resume)[0]
     _prepare(hub, opened, resume)
     door.opened = opened
     yield from gathering.until(door.caught_up)

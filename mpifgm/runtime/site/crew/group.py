@@ -93,7 +93,7 @@ class Crew:
 
     def __init__(self, post: Post) -> None:
         self.post, self.rank, self.size = post, post.rank, post.ranks
-        self._group = distributed.new_group(backend="gloo", timeout=_FOREVER)
+        self._group: Any = distributed.new_group(backend="gloo", timeout=_FOREVER)
         self.lifeline = Lifeline(distributed.new_group(backend="gloo", timeout=_FOREVER))
         self._agenda = Agenda(meet=1)
         self._summing: tuple[Any, torch.Tensor] | None = None
@@ -152,7 +152,8 @@ class Crew:
     def mirror(self, tensors: list[torch.Tensor]) -> None:
         """Gives every rank the speaker's values, over the site's fast link, as DDP does at its start."""
         if tensors:
-            distributed._broadcast_coalesced(distributed.group.WORLD, tensors, _MIRRORED_AT_ONCE, SPEAKER)
+            default: Any = distributed.group.WORLD
+            distributed._broadcast_coalesced(default, tensors, _MIRRORED_AT_ONCE, SPEAKER)
 
     def _broadcast(self, frame: bytes | bytearray) -> bytearray:
         frame = frame if isinstance(frame, bytearray) else bytearray(frame)

@@ -10,11 +10,11 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
+from mpifgm import serial
 from mpifgm.compression.config import Sync
-from mpifgm.compression.packed import Capture, Packed
+from mpifgm.compression.packed import SPARSE, Capture, Packed, with_own_part
 from mpifgm.compression.segments import Segment, State, digest
 from mpifgm.errors import Refusal, RunError
-from mpifgm.learning import shards
 from mpifgm.learning.devices import to_host
 from mpifgm.learning.replica import TensorReplica
 from mpifgm.learning.shards import ShardReplica
@@ -118,10 +118,11 @@ class Sharded(CrewModel):
     def __init__(self, own: ShardReplica, crew: Crew, scratch: Path) -> None:
         self._own, self._crew, self._scratch, self.tensors, self.device = own, crew, scratch, own.tensors, own.device
         self.show_anchor, self.put_back, self.after_batch = own.show_anchor, own.put_back, own.after_batch
-        self.unshared, self.state_dict, self.load_state_dict = own.unshared, own.state_dict, own.load_state_dict
+        self.unshared = own.unshared
         self.layout, self.strangers = own.whole_layout, own.strangers
         self._missed: list[Packed] | None = None  # while the site is away
         self._set_aside: State = {}
+        self._sent = Packed()
         self.passed_over, self._asked_while_away = 0, False
 
     def begin_meeting(self) -> None:
@@ -148,12 +149,14 @@ class Sharded(CrewModel):
             return Capture(0.0, {})
         self.passed_over = 0
         norms, parts = zip(*self._everywhere("capture_tiles", batches), strict=True)
-        return Capture(math.fsum(norms), shards.joined(parts))
+        self._sent = self._own.joined(parts)
+        return Capture(math.fsum(norms), self._sent)
 
     def ready_for(self, step: Packed) -> bool:
         return True
 
     def apply(self, step: Packed) -> None:
+        step = with_own_part(step, self._sent)
         if self._missed is None:
             self._everywhere("apply", step)
         else:
@@ -206,6 +209,14 @@ class Sharded(CrewModel):
             if name in tensors:
                 tensors[name] = gathered[index]
         return tensors
+
+    def state_dict(self) -> dict[str, Any]:
+        sent = {key: payload for key, payload in self._sent.items() if key == SPARSE}
+        return self._own.state_dict() | {"sent": torch.frombuffer(serial.dumps(sent), dtype=torch.uint8)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._own.load_state_dict(state)
+        self._sent = serial.loads(bytearray(state["sent"].numpy()))
 
     def reshape(self) -> NoReturn:
         raise RunError("a sharded model cannot grow.")

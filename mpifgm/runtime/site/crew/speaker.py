@@ -81,8 +81,12 @@ class Speaker(Turns):
     def _needs_a_meeting(self) -> bool:
         node = self.node
         waiting = self.uncounted or node.orders or node.mail.next_sender() is not None
-        waiting = waiting or (self.visit and self.visit.is_due)
-        return bool(waiting or self._exchange_is_near() or node.phase.now is not SitePhase.TRAINING)
+        return bool(
+            waiting
+            or (self.visit and self.visit.is_due)
+            or self._exchange_is_near()
+            or node.phase.now is not SitePhase.TRAINING
+        )
 
     def _adjourn(self, going_on: bool, meet_next: bool) -> None:
         self._model.end_meeting()

@@ -1,0 +1,23 @@
+"""Letting whoever has asked for data see how far a long read has come, and end it."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+Watcher = Callable[[Path, float], None]  # the file, and the share of it that has been read
+
+_watchers: list[Watcher] = []
+
+
+@contextlib.contextmanager
+def watched_by(watcher: Watcher) -> Iterator[None]:
+    _watchers.append(watcher)
+    try:
+        yield
+    finally:
+        _watchers.pop()
+
+
+def report(path: Path, share: float) -> None:
+    for watcher in _watchers:
+        watcher(path, share)

@@ -1,0 +1,223 @@
+"""A CSV, TSV or Parquet file as batches of columns, read by pyarrow."""
+
+import contextlib
+import csv
+import difflib
+import itertools
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from pyarrow import compute, parquet
+from pyarrow import csv as arrow_csv
+
+from mpifgm.data import loading
+from mpifgm.data.base import key_of
+from mpifgm.data.config import DataConfig
+from mpifgm.data.table.dialect import LONGEST_ROW, Dialect, Row
+from mpifgm.data.table.values import Parsed, Words, moments_in_time, numbers
+from mpifgm.errors import Refusal
+
+MAX_COLUMNS = 10_000
+LARGEST_NUMBER = 1e38  # of a float32
+_BATCH_CELLS = 2_000_000
+_LEAST_BATCH_ROWS = 2_000  # of a wide table, so that the calls for each column are worth making
+
+
+class Batch(NamedTuple):
+    columns: list[pa.Array]
+    rows: np.ndarray  # their numbers in the file, from 0
+
+    def take(self, places: np.ndarray) -> "Batch":
+        if len(places) == len(self.rows):
+            return self
+        return Batch([column.take(pa.array(places)) for column in self.columns], self.rows[places])
+
+
+class Untidy(Exception):
+    """The file has been tidied, and must be read again from its start."""
+
+
+class TableFile:
+    """With `every_row`, as for predicting, rows of empty cells count too."""
+
+    def __init__(self, path: Path, config: DataConfig, every_row: bool = False, decimal: str | None = None) -> None:
+        self.path, self._config, self._every_row = path, config, every_row
+        self._dialect = (
+            None if path.suffix.lower() in (".parquet", ".pq") else Dialect(path, config, every_row, decimal)
+        )
+        self._tidied: IO[str] | None = None
+        self.indices: set[int] = set()  # columns that pandas kept as an index
+        self.names = self._dialect.names if self._dialect else self._parquet_names()
+        self.decimal, self.has_header = (
+            (self._dialect.decimal, self._dialect.has_header) if self._dialect else (".", True)
+        )
+        if len(self.names) > MAX_COLUMNS:
+            raise Refusal(
+                f'{path} has {len(self.names):,} columns; the limit is {MAX_COLUMNS:,}. Use data.name = "hdf5".'
+            )
+        for name, count in Counter(key_of(name) for name in self.names if name).items():
+            if count > 1:
+                raise Refusal(f"{path} has {count} columns named {name!r}. Rename all but one.")
+        self._positions = {key_of(name): position for position, name in enumerate(self.names)}
+
+    def rename(self, names: list[str]) -> None:
+        self.names, self._positions = names, {key_of(name): position for position, name in enumerate(names)}
+
+    def position(self, name: str, wanted_by: str) -> int:
+        if key_of(name) not in self._positions:
+            nearest = difflib.get_close_matches(name, self.names, 1, 0)[0]
+            raise Refusal(f"{self.path} has no column {name!r}, which {wanted_by} names. Its nearest is {nearest!r}.")
+        return self._positions[key_of(name)]
+
+    def batches(self) -> Iterator[Batch]:
+        """A whole pass that raises `Untidy` once at most."""
+        start = 0
+        for table, share in self._text_batches(self._dialect) if self._dialect else self._parquet_batches():
+            loading.report(self.path, share)
+            columns = [column.combine_chunks() for column in table.columns[: len(self.names)]]
+            batch = Batch(columns, np.arange(start, start := start + len(table)))
+            if len((batch := batch if self._every_row else batch.take(_filled(columns))).rows):
+                yield batch
+
+    def numbers(self, batch: Batch, position: int) -> Parsed:
+        parsed = numbers(batch.columns[position], self.decimal, grouped=bool(self._config.decimal and self._dialect))
+        if np.fmax.reduce(np.abs(parsed.values), initial=0) <= LARGEST_NUMBER:
+            return parsed
+        large = np.abs(parsed.values) > LARGEST_NUMBER
+        return Parsed(np.where(large, np.nan, parsed.values), np.union1d(parsed.odd, np.flatnonzero(large)))
+
+    def plain_numbers(self, batch: Batch, position: int) -> np.ndarray:
+        parsed = self.numbers(batch, position)
+        if len(parsed.odd):
+            raise self.not_a_number(position, *self.first_odd(batch, position, parsed))
+        return parsed.values
+
+    def seconds(self, batch: Batch, position: int, day_first: bool) -> np.ndarray:
+        parsed = moments_in_time(batch.columns[position], day_first)
+        if len(parsed.odd):
+            raise self.not_a_date(position, *self.first_odd(batch, position, parsed))
+        return parsed.values
+
+    def first_odd(self, batch: Batch, position: int, parsed: Parsed) -> tuple[int, str]:
+        return batch.rows[parsed.odd[0]], Words.of(batch.columns[position].take(parsed.odd[:1])).distinct[0]
+
+    def not_a_number(self, position: int, row: int, cell: str) -> Refusal:
+        with contextlib.suppress(ValueError):
+            if abs(float(cell.replace(self.decimal, "."))) > LARGEST_NUMBER:
+                fault = f"{cell!r} is beyond {LARGEST_NUMBER:g}, the largest number that a model can take"
+                return Refusal(f"{self.place(row, position)}: {fault}. Correct it, or leave the cell empty.")
+        return Refusal(
+            f"{self.place(row, position)}: {cell[:80]!r} is not a plain number with the decimal mark {self.decimal!r}. "
+            "Correct it, set data.decimal, or list the column in data.categorical."
+        )
+
+    def not_a_date(self, position: int, row: int, cell: str) -> Refusal:
+        remedy = "Correct it, leave the cell empty, or list the column in data.categorical."
+        return Refusal(f"{self.place(row, position)}: {cell[:80]!r} is not a date or a time. {remedy}")
+
+    def place(self, row: int, position: int | None = None) -> str:
+        where = f"row {row + 1}"
+        if self._dialect and (found := next(itertools.islice(self._body(self._dialect), row, None), None)):
+            where = f"line {found.line}"
+        return f"{self.path}, {where}" + ("" if position is None else f", column {self.names[position]!r}")
+
+    def _parquet_names(self) -> list[str]:
+        with self._parquet_errors():
+            schema = parquet.read_schema(self.path)
+        index = (schema.pandas_metadata or {}).get("index_columns", ())
+        self.indices = {position for position, name in enumerate(schema.names) if name in index}
+        return ["" if name.startswith("__index_level_") else name.strip() for name in schema.names]
+
+    def _parquet_batches(self) -> Iterator[tuple[pa.Table, float]]:
+        with self._parquet_errors(), parquet.ParquetFile(self.path) as file:
+            read = 0
+            for batch in file.iter_batches(max(_LEAST_BATCH_ROWS, _BATCH_CELLS // len(self.names)), use_threads=False):
+                yield pa.Table.from_batches([batch]), (read := read + len(batch)) / file.metadata.num_rows
+
+    @contextlib.contextmanager
+    def _parquet_errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, pa.ArrowException) as error:
+            raise Refusal(f"{self.path} is not a readable Parquet file ({error}). Write it again.") from error
+
+    def _text_batches(self, dialect: Dialect) -> Iterator[tuple[pa.Table, float]]:
+        named = max(position for position, name in enumerate(self.names, 1) if name)
+        if not (self._tidied or named <= dialect.width):
+            self._tidy(dialect, named)
+        path = Path(self._tidied.name) if self._tidied else self.path
+        width, size, read = len(self.names) if self._tidied else dialect.width, path.stat().st_size, 0
+        names = list(map(str, range(width)))
+        reading = arrow_csv.ReadOptions(use_threads=False, block_size=LONGEST_ROW, column_names=names)
+        if not self._tidied:
+            reading.skip_rows, reading.encoding = dialect.lines_above, self._config.encoding
+        parsing = arrow_csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values=True)
+        parsing.ignore_empty_lines = not (self._every_row and width == 1)
+        converting = arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+        pending: list[pa.RecordBatch] = []
+        try:
+            with arrow_csv.open_csv(path, reading, parsing, converting) as reader:
+                for batch in itertools.chain(reader, [None]):
+                    pending += [batch] if batch else []
+                    rows = sum(map(len, pending))
+                    if rows and (batch is None or rows >= max(_LEAST_BATCH_ROWS, _BATCH_CELLS // width // 4)):
+                        table, read, pending = pa.Table.from_batches(pending), read + len(pending) * LONGEST_ROW, []
+                        if not self._tidied and _is_irregular(table, len(self.names)):
+                            raise pa.ArrowInvalid("it needs a closer look")
+                        yield table, min(1.0, read / size)
+        except UnicodeError as error:
+            raise dialect.not_text() from error
+        except pa.ArrowInvalid as error:
+            if "Empty CSV" in str(error):
+                return
+            if self._tidied:
+                raise Refusal(f"{self.path} cannot be read ({error}). A row may have {LONGEST_ROW:,} bytes.") from error
+            self._tidy(dialect, named)
+            raise Untidy from error
+
+    def _tidy(self, dialect: Dialect, named: int) -> None:
+        """Copies a file whose rows pyarrow would not take as they stand, or says which is at fault."""
+        for _ in dialect.rows(dialect.delimiter, strict=True):
+            pass
+        self._tidied = tempfile.NamedTemporaryFile("w", encoding="utf-8", newline="")  # noqa: SIM115
+        writer, width = csv.writer(self._tidied, delimiter=dialect.delimiter), len(self.names)
+        for line, _, cells in self._body(dialect):
+            if any(cells) and (len(cells) < named or any(cells[width:])):
+                remedy = "Correct or remove it."
+                raise Refusal(f"{self.path}, line {line}: {len(cells)} cells, where the table has {named}. {remedy}")
+            writer.writerow((cells + [""] * width)[:width])
+            if line % 10_000 == 0:
+                loading.report(self.path, 0)
+        self._tidied.flush()
+
+    def _body(self, dialect: Dialect) -> Iterator[Row]:
+        keeps_blank_lines = self._every_row and len(self.names) == 1
+        rows = dialect.rows(dialect.delimiter)
+        return (row for row in rows if row.line > dialect.lines_above and (row.cells or keeps_blank_lines))
+
+
+def _filled(columns: list[pa.Array]) -> np.ndarray:
+    """The rows that have anything in them."""
+    blank = np.arange(len(columns[0]))
+    for column in reversed(columns):
+        if len(blank) and pa.types.is_string(column.type):
+            cells = compute.utf8_trim_whitespace(column if len(blank) == len(column) else column.take(blank))
+            blank = blank[compute.equal(cells, "").fill_null(True).to_numpy(zero_copy_only=False)]
+        elif len(blank):
+            blank = blank[column.is_null().to_numpy(zero_copy_only=False)[blank]]
+    return np.delete(np.arange(len(columns[0])), blank)
+
+
+def _is_irregular(table: pa.Table, width: int) -> bool:
+    """A cell with a line break or a quotation mark may come from a stray one, and none may lie beyond the names."""
+    for position, column in enumerate(table.columns):
+        for chunk in column.chunks:
+            text = (chunk.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
+            if text.strip() if position >= width else b"\n" in text or b'"' in text:
+                return True
+    return False

@@ -1,0 +1,87 @@
+"""A table's label column: classes as they were written, or a quantity."""
+
+from collections import Counter
+from typing import Any
+
+import numpy as np
+
+from mpifgm.data.base import MAX_CLASSES, check_class_count, key_of
+from mpifgm.data.config import DataConfig
+from mpifgm.data.table.file import Batch, TableFile
+from mpifgm.data.table.survey import Kind, Survey
+from mpifgm.data.table.values import MISSING, Words, numbers, without_zero_decimals
+from mpifgm.errors import Refusal
+
+_MOST_NUMBERED_CLASSES = 100  # more whole-number labels than this could as well be a quantity
+
+
+def label_words(file: TableFile, batch: Batch, position: int, legacy: bool) -> Words:
+    """1 and 1.0 are one class. Format 1 took any two equal numbers for one, and rewrote them."""
+    words = Words.of(batch.columns[position])
+    if not legacy:
+        return words._replace(distinct=list(map(without_zero_decimals, words.distinct)))
+    first_rows = np.unique(words.codes, return_index=True)[1]
+    values = numbers(batch.columns[position].take(first_rows), file.decimal, grouped=False).values
+    pairs = zip(words.distinct, values, strict=True)
+    return words._replace(distinct=[text if np.isnan(value) else f"{value:.15g}" for text, value in pairs])
+
+
+class Labels:
+    def __init__(self, file: TableFile, position: int, kind: Kind | None, config: DataConfig) -> None:
+        self._file, self._position, self._config = file, position, config
+        self.survey = Survey(file, position, "word" if config.task == "classification" else kind, legacy=True)
+        self._spellings: dict[str, tuple[int, str]] = {}
+        self._counts: Counter[str] = Counter()
+        self._parts: list[np.ndarray] = []
+        self._has_fractions = False
+
+    def add(self, batch: Batch) -> None:
+        parsed = None if self._config.task == "classification" else self.survey.add(batch)
+        self._has_fractions |= parsed is not None and bool(np.nan_to_num(parsed.values % 1).any())
+        if parsed is not None:
+            empty = np.setdiff1d(np.flatnonzero(np.isnan(parsed.values)), parsed.odd)
+        if parsed is None or not (self._has_fractions or self._config.task == "regression"):
+            words = label_words(self._file, batch, self._position, self._config.is_legacy)
+            codes = words.mapped(self._codes(words))
+        if parsed is None:
+            cells = [cell for cell in words.distinct if cell.lower() not in MISSING]
+            absent = MISSING if cells and all(cell.lstrip("-").isdecimal() for cell in cells) else ("",)
+            empty = np.flatnonzero(words.mapped([cell.lower() in absent for cell in words.distinct]))
+        if len(empty):
+            place = self._file.place(batch.rows[empty[0]], self._position)
+            raise Refusal(f"{place}: the label is empty. Fill it in, or remove the row.")
+        self._parts.append((codes if parsed is None else parsed.values).astype(np.float32))
+
+    def values(self) -> np.ndarray:
+        """Equal for the rows of one class."""
+        parts, self._parts = self._parts, []
+        return np.concatenate(parts)
+
+    def summary(self) -> dict[str, Any]:
+        if self._is_regression():
+            return {"classes": None, "target": self.survey.summary(1)["moments"]}
+        target = self.survey.summary(1)["moments"] if self.survey.kind == "number" else None
+        return {"classes": {text: self._counts[key] for key, (_, text) in self._spellings.items()}, "target": target}
+
+    def _codes(self, words: Words) -> list[int]:
+        codes = []
+        for text, count in zip(words.distinct, words.counts().tolist(), strict=True):
+            if (key := key_of(text)) in self._spellings or len(self._spellings) <= MAX_CLASSES:
+                self._spellings.setdefault(key, (len(self._spellings), text))
+                self._counts[key] += count
+            codes.append(self._spellings.get(key, (-1,))[0])
+        return codes
+
+    def _is_regression(self) -> bool:
+        where = f"{self._file.path}: the label column {self._file.names[self._position]!r}"
+        numeric, task = self.survey.kind == "number", self._config.task
+        if numeric:
+            self.survey.check()
+        if task == "regression" and not numeric:
+            raise Refusal(f"{where} holds text, so it cannot be regressed on. Check data.label.")
+        if task == "regression" or (numeric and self._has_fractions):
+            return True
+        if numeric and len(self._spellings) > _MOST_NUMBERED_CLASSES:
+            raise Refusal(f'{where} holds many whole numbers. Set data.task to "regression" or "classification".')
+        check_class_count(len(self._spellings))
+        return False

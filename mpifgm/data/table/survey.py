@@ -1,0 +1,148 @@
+"""What each column of a table holds, from one pass over it."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+
+from mpifgm.data.table.agreement import MAX_CATEGORIES, Moments
+from mpifgm.data.table.file import Batch, TableFile
+from mpifgm.data.table.values import (
+    DAY,
+    MISSING,
+    Parsed,
+    Words,
+    category_key,
+    day_orders,
+    looks_like_a_date,
+    looks_like_a_number,
+    moments_in_time,
+)
+from mpifgm.errors import Refusal
+
+Kind = Literal["number", "word", "time"]
+
+_FIRST_CELLS = 200
+_MOST_TRACKED = 50_000  # distinct words; later ones are rare
+_LEAST_COVER = 0.2  # of the rows, which a column's common words must fill, or else it is an identifier
+_NAMED_LIKE_AN_ID = re.compile(r"(?i:^(.*[ _.-])?id$)|[a-z]I[dD]$")
+
+
+class Survey:
+    """Its `kind` is a guess from the first cells. If `verdict` differs, the column must be surveyed again as that."""
+
+    def __init__(self, file: TableFile, position: int, kind: Kind | None, legacy: bool) -> None:
+        self._file, self._position, self.kind, self._legacy = file, position, kind, legacy
+        self._is_settled = kind is not None
+        self._found: Counter[Kind] = Counter()
+        self._oddity: tuple[int, str] | None = None
+        self._words: Counter[str] = Counter()
+        self.moments = {order: Moments() for order in (False, True)}  # by whether a date's day comes first
+        self.orders: set[bool | None] = set()
+        self._rows = 0
+        self._has_days = self._has_clock = False
+        self._numbers_rows: bool | None = None  # its name says id, and no number comes twice
+
+    def add(self, batch: Batch) -> Parsed | None:
+        column = batch.columns[self._position]
+        self._rows += len(column)
+        self.kind = self.kind or self._guess(column)
+        if self.kind == "word":
+            self._count(Words.of(column) if len(self._words) < _MOST_TRACKED or not self._is_identifier() else None)
+        elif self.kind == "time":
+            self._add_times(batch, column)
+        elif self.kind == "number":
+            self._note(batch, parsed := self._file.numbers(batch, self._position), False)
+            if self._numbers_rows is None:
+                named = _NAMED_LIKE_AN_ID.search(self._file.names[self._position]) and not self._legacy
+                self._numbers_rows = bool(named) and len(np.unique(parsed.values.round())) == len(column) > 10
+            return parsed
+        elif column.null_count < len(column):
+            self._count(Words.of(column))  # all empty so far, which is a category if the column turns out to be words
+        return None
+
+    def verdict(self) -> Kind:
+        if self._is_settled or not self._found:
+            return self.kind or "number"
+        return max(("number", "time", "word"), key=self._found.__getitem__)
+
+    def check(self) -> None:
+        file, name = self._file, self._file.names[self._position]
+        if self._oddity:
+            raise (file.not_a_date if self.kind == "time" else file.not_a_number)(self._position, *self._oddity)
+        if {True, False} <= self.orders:
+            raise Refusal(f"{file.path}: column {name!r} has dates with the day first and last. Write all one way.")
+        if self._legacy and len(self._words) > MAX_CATEGORIES:
+            raise Refusal(
+                f"{file.path}: column {name!r} has over {MAX_CATEGORIES:,} categories, which is the limit in format 1. "
+                "If it is an identifier or free text, list it in data.ignore."
+            )
+
+    def summary(self, least_rows: int) -> dict[str, Any]:
+        """It names no word that fewer than `least_rows` rows have."""
+        if self.kind == "word":
+            common = {word: count for word, count in self._words.most_common(MAX_CATEGORIES) if count >= least_rows}
+            filled = {word: count for word, count in common.items() if word not in MISSING}
+            present = self._rows - sum(self._words[word] for word in MISSING)
+            common = common if least_rows == 1 or sum(filled.values()) >= _LEAST_COVER * present else {}
+            return {"kind": "word", "counts": common, "rest": self._rows - sum(common.values())}
+        moments = [tuple(vars(self.moments[order]).values()) for order in (False, True)]
+        if self.kind == "time":
+            shown = {"days": self._has_days, "clock": self._has_clock, "orders": tuple(self.orders)}
+            return {"kind": "time", "moments": moments} | shown
+        return {"kind": "number", "moments": moments[0], "identifies": bool(self._numbers_rows)}
+
+    def _guess(self, column: pa.Array) -> Kind | None:
+        if not self._legacy and (pa.types.is_timestamp(column.type) or pa.types.is_date(column.type)):
+            return "time"
+        for part in (column.slice(0, _FIRST_CELLS), column):
+            if kinds := Counter(map(self._kind_of, (cell for cell in Words.of(part).distinct if _is_filled(cell)))):
+                return kinds.most_common(1)[0][0]
+        return None
+
+    def _kind_of(self, cell: str) -> Kind:
+        if looks_like_a_date(cell) and not self._legacy:
+            return "time"
+        return "number" if looks_like_a_number(cell) else "word"
+
+    def _tally(self, cells: Iterable[tuple[str, int]]) -> None:
+        for cell, count in cells:
+            if _is_filled(cell):
+                self._found[self._kind_of(cell)] += count
+
+    def _count(self, words: Words | None) -> None:
+        if not words:
+            return
+        cells = list(zip(words.distinct, words.counts().tolist(), strict=True))
+        if not self._is_settled:
+            self._tally(cells)
+        for cell, count in cells:
+            if (key := category_key(cell, self._legacy)) in self._words or len(self._words) < _MOST_TRACKED:
+                self._words[key] += count
+
+    def _is_identifier(self) -> bool:
+        return 2 * len(self._words) > self._words.total()
+
+    def _note(self, batch: Batch, parsed: Parsed, order: bool) -> None:
+        assert self.kind
+        self._found[self.kind] += self.moments[order].add(parsed.values)
+        if len(parsed.odd):
+            self._oddity = self._oddity or self._file.first_odd(batch, self._position, parsed)
+            odd = Words.of(batch.columns[self._position].take(parsed.odd))
+            self._tally(zip(odd.distinct, odd.counts().tolist(), strict=True))
+
+    def _add_times(self, batch: Batch, column: pa.Array) -> None:
+        self.orders |= (orders := day_orders(column))
+        self._note(batch, parsed := moments_in_time(column, day_first=True in orders), True in orders)
+        undecided = None in orders and not {True, False} & orders
+        self.moments[True not in orders].add((moments_in_time(column, True) if undecided else parsed).values)
+        known = parsed.values[~np.isnan(parsed.values)]
+        self._has_days |= bool(((known < 0) | (known >= DAY)).any())
+        self._has_clock |= bool((known % DAY).any())
+
+
+def _is_filled(cell: str) -> bool:
+    return cell.lower() not in MISSING

@@ -1,0 +1,61 @@
+"""Keeping the best model. Sites score the shared one on rows that they have set aside, and only sums travel."""
+
+import math
+from typing import Any
+
+from mpifgm.compression.segments import State
+from mpifgm.learning.base import SharedState
+from mpifgm.learning.scoring import Score
+from mpifgm.runtime import messages as m
+from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.node import Steps, say
+
+_VALIDATIONS = 50  # in a run, at most
+_OPEN_ENDED = 40  # batches between them
+_MOST_PENDING = 4
+_CLEARLY_BETTER = 0.99  # of the last model's loss; within that, the last is kept, as its steps were the finest
+
+
+class Validator:
+    def __init__(self, hub: Hub, merger: SharedState, active: bool) -> None:
+        self._hub, self._merger, self._active = hub, merger, active
+        self._every = max(1, hub.config.stop.batches // _VALIDATIONS) if hub.config.stop.batches else _OPEN_ENDED
+        self._asked_at = 0
+        self._pending: dict[int, tuple[State, set[int], tuple[Any, ...]]] = {}  # by batch: who has yet to answer
+        self._best: tuple[float, int, State | None] = math.inf, 0, None
+
+    def after_round(self) -> m.Validate | None:
+        batches, anchor = self._hub.members.batches, self._merger.anchor
+        if not (self._active and anchor and batches >= self._asked_at + self._every):
+            return None
+        self._asked_at = batches
+        self._pending = dict(list(self._pending.items())[1 - _MOST_PENDING :])
+        self._pending[batches] = {index: values.copy() for index, values in anchor.items()}, set(self._hub.live), ()
+        return m.Validate(batches)
+
+    def take(self, site: int, answer: m.Validated) -> None:
+        if answer.batches in self._pending:
+            state, awaited, so_far = self._pending.pop(answer.batches)
+            score = Score(*so_far).plus(Score(answer.examples, answer.loss))
+            if awaited := (awaited - {site}) & self._hub.live:
+                self._pending[answer.batches] = state, awaited, tuple(score)
+            elif score.mean_loss < self._best[0]:
+                self._best = score.mean_loss, answer.batches, state
+
+    def better_than_the_last(self) -> Steps[State | None]:
+        loss, batches, state = self._best
+        if state is None:
+            return None
+        self._hub.broadcast(m.Appraise())
+        answers = (yield from self._hub.gather(m.Appraised)).values()
+        last = Score(sum(answer.examples for answer in answers), sum(answer.loss for answer in answers)).mean_loss
+        if not loss < _CLEARLY_BETTER * last:
+            return None
+        say(f"keeping the model of batch {batches:,}, with a validation loss of {loss:.4g}; the last has {last:.4g}")
+        return state
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"asked_at": self._asked_at, "pending": self._pending, "best": self._best}
+
+    def load_state_dict(self, state: dict[str, Any], whole: bool) -> None:
+        self._asked_at, self._best, self._pending = state["asked_at"], state["best"], state["pending"] if whole else {}
