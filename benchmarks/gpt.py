@@ -1,10 +1,10 @@
 """A language model from scratch on 4 sites: mpifgm against DDP, DiLoCo and SparseLoCo.
 
 tune       DiLoCo's and SparseLoCo's settings, on a narrower model and --tuning-text
-recipe     mpifgm there, with each part of its recipe changed in turn
 ddp        the `gpt` preset on --text: DDP's rate on one seed, then three seeds
 peers      the two tuned peers there, with their curves and DDP's. DiLoCo is torchft's; see gpt_torchft.py.
 ours       mpifgm there, under mpirun, with bytes counted on the link
+slow       the same on one seed, on a 10 Mbit/s link; needs an otherwise idle machine
 lockstep   the same on one seed, with no step late
 alone      examples/gpt_loop.py on one process with all four batches, which is DDP's step: two widths, and --other-text
 joined     the same on four sites, with nothing set
@@ -18,13 +18,12 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from harness import LINK, SEEDS, Ledger, Result, execute, parser, train
+from harness import HERE, LINK, SEEDS, Ledger, Result, execute, parser, train
 
 import mpifgm
 from mpifgm.runtime.drivers.launch import mpirun_command
 
 LEDGER = Ledger("gpt")
-HERE = Path(__file__).parent
 TUNING_TASK = "model.hidden=64 model.heads=2 data.batch_size=8 stop.batches=4000"
 TUNING_RATE = 4e-3  # DDP's best there
 # Each setting's first value, and the two ways to change it. The rate is a multiple of DDP's.
@@ -33,11 +32,6 @@ SEARCHES = {
     "sparseloco": {"rate": (1, 2, 0.5), "momentum": (0.95, 0.98, 0.9), "outer-lr": (1, 0.7, 1.4), "period": (8, 4)},
 }
 SPARSELOCO_DENSITY = 1 / 1024  # for each batch of a round, as in the paper's sparsest setting
-RECIPE = {
-    "default": "",
-    "no whitening": "sparse_sync.whiten = lambda *_: None",
-    "no lookahead": "sparse_sync.LOOKAHEAD = 0.01",
-}
 LOOPS = {
     "width=96": ("text", "--width 96 --steps 3000 --lr 3e-3"),
     "width=192": ("text", "--width 192 --steps 2000 --lr 1.5e-3"),
@@ -91,13 +85,6 @@ def tune(options: argparse.Namespace) -> None:
         tuned(options, method)
 
 
-def recipe(options: argparse.Namespace) -> None:
-    words = f"gpt {TUNING_TASK} optimizer.lr={TUNING_RATE} evaluation.every=0 threads=1 --sites 4 --simulate"
-    for name, change in RECIPE.items():
-        script = f"from mpifgm.learning import sparse_sync; from mpifgm.cli import main\n{change}\nexit(main())"
-        LEDGER.measure(f"recipe {name}", lambda s=script: train(words, options.tuning_text, program=["-c", s]))
-
-
 def ddp(options: argparse.Namespace) -> None:
     for seed in SEEDS:
         peer("preset", options.text, "ddp", f"seed={seed}", ddp_rate(options), {})
@@ -113,6 +100,10 @@ def ours(options: argparse.Namespace) -> None:
     for seed in SEEDS:
         words = f"gpt seed={seed} evaluation.every=0 --sites 4"
         LEDGER.measure(f"mpifgm seed={seed}", lambda words=words: train(words, options.text, f"{LINK} 1gbit"))
+
+
+def slow(options: argparse.Namespace) -> None:
+    LEDGER.measure("mpifgm 10mbit", lambda: train("gpt evaluation.every=0 --sites 4", options.text, f"{LINK} 10mbit"))
 
 
 def lockstep(options: argparse.Namespace) -> None:
@@ -148,7 +139,14 @@ def joined(options: argparse.Namespace) -> None:
         LEDGER.measure(f"joined {name}", lambda name=name: one(name))
 
 
-PARTS = {part.__name__: part for part in (tune, recipe, ddp, peers, ours, lockstep, alone, joined)}
+def curves() -> dict[str, list[tuple[int, int, float]]]:
+    """Each method's batches, bytes and loss, as they were recorded."""
+    names = {"mpifgm lockstep": "mpifgm", "curve sparseloco": "SparseLoCo", "curve torchft": "torchft's DiLoCo"}
+    results, names = LEDGER.all().items(), names | {"curve ddp": "DDP"}
+    return {label: result["curve"] for key, label in names.items() for name, result in results if name.startswith(key)}
+
+
+PARTS = {part.__name__: part for part in (tune, ddp, peers, ours, slow, lockstep, alone, joined)}
 
 if __name__ == "__main__":
     command_line = parser(__doc__, PARTS)

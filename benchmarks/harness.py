@@ -14,9 +14,11 @@ from pathlib import Path
 from statistics import mean
 from typing import Any
 
-RESULTS = Path(__file__).parent / "results"
-IMAGES = Path(__file__).parent.parent / "docs" / "img"
-LINK = shlex.quote(str(Path(__file__).with_name("link.sh")))
+from mpifgm.runtime.drivers.launch import mpirun_command
+
+HERE = Path(__file__).parent
+RESULTS, EXAMPLES, IMAGES = HERE / "results", HERE.parent / "examples", HERE.parent / "docs" / "img"
+LINK = shlex.quote(str(HERE / "link.sh"))
 SEEDS = (0, 1, 2)
 VALIDATION = 1 / 6  # of MNIST's training set; every setting is chosen on it
 
@@ -50,11 +52,16 @@ class Ledger:
     def measure(self, name: str, method: Callable[[], Result]) -> Result:
         result = self.all().get(name)
         if result is None:
-            result = {"name": name} | method()
+            result = {"name": name} | method() | {"processor": _processor()}
             with self.path.open("a") as file:
                 file.write(json.dumps(result) + "\n")
         print(json.dumps(result), flush=True)
         return result
+
+
+def _processor() -> str:
+    described = Path("/proc/cpuinfo").read_text()
+    return re.findall(r"model name\s*: (.*)", described)[0] + ", bfloat16" * ("avx512_bf16" in described)
 
 
 def execute(
@@ -85,6 +92,16 @@ def train(
         (summary,) = json.loads(execute([*program, "summary", str(out), "--json"])[0])
         kept = {key: value for key, value in summary.items() if key not in ("path", "config") and value}
         return kept | link | (inspect(out) if inspect else {})
+
+
+def script(
+    ranks: int, *words: object, wrapper: str | None = None, trims_heap: bool = False
+) -> tuple[list[Result], Result]:
+    """`python WORDS` on that many ranks: the JSON objects that it prints, and the bytes on the wrapper's link."""
+    command, environment = mpirun_command(ranks) if ranks > 1 else ([], dict(os.environ))
+    environment = {name: value for name, value in environment.items() if not (trims_heap and name in ALLOCATOR)}
+    output, link = execute([*command, sys.executable, *map(str, words)], wrapper, environment)
+    return [json.loads(found) for found in re.findall(r'{".*?}', output)], link
 
 
 def in_parallel(jobs: int, method: Callable[[Any], Result], cases: Iterable[Any]) -> list[Result]:

@@ -1,6 +1,7 @@
 """Does monitoring earn its name? A small language model on 4 simulated sites, where a fixed period should do badly.
 
-Every method has the default sparse codec, whose bytes follow the batches and not the rounds, so they are about equal.
+Every method has the default sparse codec, whose bytes follow the batches and not the rounds, so they are about equal
+once the link's headers are counted.
 """
 
 import argparse
@@ -20,9 +21,9 @@ from mpifgm.data.source import Source
 from mpifgm.protocols import pacing
 from mpifgm.runtime.drivers.simulator import Simulator
 
-SITES, BATCHES = 4, 1600
+SITES, BATCHES = 4, 4800
 TASK = (
-    "model.hidden=64 model.heads=2 model.depth=1 data.context=32 data.batch_size=8 data.holdout=0.002 optimizer.lr=6e-3 "
+    "model.hidden=64 model.heads=2 model.depth=1 data.context=32 data.batch_size=8 optimizer.lr=6e-3 "
     f"sync.codec=sparse stop.batches={BATCHES} threads=1 evaluation.every=0 checkpoint.every=0"
 )
 STREAMS = {
@@ -30,13 +31,9 @@ STREAMS = {
     "change of corpus": "",
     "unequal speeds": "data.rates=[8,4,2,1]",
 }
-# Config keys, and changes to the pacer. Where the threshold sets the pace, a round may last four times the usual.
-METHODS = {
-    "fgm": ("", {}),
-    "monitoring off": ("", {"_SPARSE_HEADROOM": math.inf}),
-    "threshold sets the pace": ("", {"_SPARSE_HEADROOM": 1, "_SPARSE_PATIENCE": 32}),
-    **{f"period {period}": (f"protocol.name=periodic protocol.period={period}", {}) for period in (4, 8, 16)},
-}
+# Config keys, and changes to the pacer.
+METHODS = {"fgm": ("", {}), "monitoring off": ("", {"_SPARSE_HEADROOM": math.inf})}
+PERIODS = {f"period {period}": (f"protocol.name=periodic protocol.period={period}", {}) for period in (8, 16, 32)}
 
 
 def beginning_with(text: str) -> contextlib.AbstractContextManager[object]:
@@ -52,7 +49,7 @@ def beginning_with(text: str) -> contextlib.AbstractContextManager[object]:
 
 
 def measure(options: argparse.Namespace, stream: str, method: str) -> Result:
-    (keys, changes), summaries = METHODS[method], []
+    (keys, changes), summaries = (METHODS | PERIODS)[method], []
     for seed in SEEDS:
         with contextlib.ExitStack() as scope:
             for name, value in changes.items():
@@ -73,6 +70,11 @@ if __name__ == "__main__":
     command_line.add_argument("--text", required=True, help="a UTF-8 file")
     command_line.add_argument("--first-text", required=True, help="another, which is read before the change")
     chosen = command_line.parse_args()
+
+    def loss(stream: str, method: str) -> float:
+        return Ledger("monitoring").measure(f"{stream}: {method}", lambda: measure(chosen, stream, method))["loss"]
+
+    best_period = min(PERIODS, key=lambda period: loss("change of corpus", period))
     for stream in STREAMS:
-        for method in METHODS:
-            Ledger("monitoring").measure(f"{stream}: {method}", lambda s=stream, m=method: measure(chosen, s, m))
+        for method in (*METHODS, best_period):
+            loss(stream, method)

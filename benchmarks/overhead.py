@@ -2,7 +2,7 @@
 
 lenet        one LeNet site under mpirun against a plain torch loop, at the same time, on a core each
 elm          the same for an ELM
-codec        encoding and decoding one LeNet drift, against a training step
+logging      the bytes that `site.log` adds, with three values at every step
 memory       a site's memory over a long stream
 checkpoint   how long a LeNet site stands still for a checkpoint
 """
@@ -17,21 +17,20 @@ from pathlib import Path
 
 import psutil
 import torch
-from harness import Ledger, Result, parser, train
+from harness import HERE, Ledger, Result, parser, script, train
 from torch.nn import functional
 
 import mpifgm
 from mpifgm import config as configs
-from mpifgm.compression.config import Task
 from mpifgm.data.base import Reader
 from mpifgm.data.source import Source
-from mpifgm.learning.build import build_learner
 from mpifgm.learning.models.networks import autocast, build_optimizer
 from mpifgm.records.checkpoints import Checkpoints
 from mpifgm.runtime.initial import initial_module
 
 LEDGER = Ledger("overhead")
 QUIET = "threads=1 evaluation.every=0"
+LOGGING_LOOP = "import overhead; overhead.logging_loop"
 
 
 def prepare(words: str, data: str | None) -> tuple:
@@ -123,22 +122,24 @@ def side_by_side(words: str, options: argparse.Namespace) -> None:
     LEDGER.measure(words, method)
 
 
-def codec_cost(options: argparse.Namespace) -> Result:
-    config, stream, model = prepare("mnist", options.data)
-    learner = build_learner(model, config.model, config.optimizer)
-    learner.replica.configure(config.sync.resolve(Task(857_738)))
-    steps, codecs = [], []
-    for number in range(100):
-        x, y = stream.batch(number)
-        start = time.perf_counter()
-        learner.train(x, y, number, 500, (0, 1))
-        steps.append(time.perf_counter() - start)
-        if number % 10 == 9:
-            start = time.perf_counter()
-            for payload in learner.replica.capture().packed.values():
-                payload.values()
-            codecs.append(time.perf_counter() - start)
-    return {"step_seconds": sorted(steps)[50], "encode_and_decode_seconds": sorted(codecs)[5]}
+def logging_loop(out: str, logs: bool) -> None:
+    """As many batches as a site of the `mnist` preset has, for about as long."""
+    mpifgm.init(device="cpu")
+    model = torch.nn.Linear(1, 1)
+    with mpifgm.join(model, out=out, protocol={"name": "periodic", "period": 25}, stop={"batches": 2000}) as site:
+        while True:
+            time.sleep(0.06)
+            site.step()
+            site.log(dict.fromkeys(("loss", "accuracy", "learning_rate") * logs, model.bias))
+
+
+def logging_cost() -> Result:
+    def sent(logs: bool) -> int:
+        with tempfile.TemporaryDirectory() as out:
+            script(5, "-c", f"import sys; sys.path += [{str(HERE)!r}]; {LOGGING_LOOP}({out!r}, {logs})")
+            return mpifgm.Run(out).summary()["bytes_total"]
+
+    return {"extra_bytes": sent(True) - sent(False)}
 
 
 def checkpoint_cost(out: Path) -> Result:
@@ -151,7 +152,7 @@ def checkpoint_cost(out: Path) -> Result:
 PARTS = {
     "lenet": lambda options: side_by_side("mnist stop.batches=1000", options),
     "elm": lambda options: side_by_side("elm data.drift=none data.augmented_test=0 stop.batches=8000", options),
-    "codec": lambda options: LEDGER.measure("codec", lambda: codec_cost(options)),
+    "logging": lambda options: LEDGER.measure("logging", logging_cost),
     "memory": lambda options: LEDGER.measure("memory", lambda: watched_run("demo stop.batches=20000", None)),
     "checkpoint": lambda options: LEDGER.measure(
         "checkpoint",

@@ -1,37 +1,28 @@
 """PyTorch's DDP, PowerSGD and periodic averager beside mpifgm: LeNet, 4 sites, 2,000 batches.
 
-peers       tune each of PyTorch's methods on the validation split, then test it on three seeds
-ours        the `mnist` preset under mpirun on three seeds, behind --wrapper
-slow        its time behind --slow-wrapper and on shared memory; needs an otherwise idle machine
-slow-peers  the peers' time behind --slow-wrapper
+peers   tune each of PyTorch's methods on the validation split, then test it on three seeds
+slow    the `mnist` preset under mpirun, on one counted 2 Mbit/s link and on shared memory; needs an idle machine
 """
 
 import argparse
-import json
-import sys
-from pathlib import Path
 
-from harness import SEEDS, VALIDATION, Ledger, Result, average, execute, parser, train
+from harness import HERE, LINK, SEEDS, VALIDATION, Ledger, Result, parser, script, train
 
 LEDGER = Ledger("peers")
-TOLERANCE = 0.0025  # of accuracy, within which PowerSGD counts as holding DDP's
-# Whole runs would take from ten minutes to half a day on the slow link, so these are timed on their first batches.
-# Each already takes longer than mpifgm's whole run. PowerSGD begins with two uncompressed steps.
-SLOW_PEERS = ("ddp --batches 4", "powersgd --setting 2 --batches 12", "averager --setting 16 --batches 4")
+FAST, SLOW = f"{LINK} 10gbit", f"{LINK} 2mbit"
 
 
-def peer(options: argparse.Namespace, arguments: str, wrapper: str | None, note: str = "") -> Result:
-    worker = [sys.executable, str(Path(__file__).with_name("peer_worker.py")), *arguments.split()]
-
+def peer(options: argparse.Namespace, arguments: str) -> Result:
     def method() -> Result:
-        output, link = execute(worker + (["--data", options.data] if options.data else []), wrapper)
-        return json.loads(output.splitlines()[-1]) | link
+        words = [*arguments.split(), *["--data", options.data] * bool(options.data)]
+        (printed,), link = script(1, HERE / "peer_worker.py", *words, wrapper=FAST)
+        return printed | link
 
-    return LEDGER.measure(arguments + note, method)
+    return LEDGER.measure(arguments, method)
 
 
 def validate(options: argparse.Namespace, method: str, rate: float) -> float:
-    return peer(options, f"{method} --lr {rate} --holdout {VALIDATION:.4f}", options.wrapper)["accuracy"]
+    return peer(options, f"{method} --lr {rate} --holdout {VALIDATION:.4f}")["accuracy"]
 
 
 def tuned_rate(options: argparse.Namespace, method: str) -> float:
@@ -44,52 +35,35 @@ def tuned_rate(options: argparse.Namespace, method: str) -> float:
     return best
 
 
-def tested(options: argparse.Namespace, method: str, rate: float) -> float:
-    return average(
-        (peer(options, f"{method} --lr {rate} --seed {seed}", options.wrapper) for seed in SEEDS), "accuracy"
-    )
+def test(options: argparse.Namespace, method: str, rate: float) -> None:
+    for seed in SEEDS:
+        peer(options, f"{method} --lr {rate} --seed {seed}")
 
 
 def peers(options: argparse.Namespace) -> None:
-    ddp = tested(options, "ddp --setting 0", tuned_rate(options, "ddp --setting 0"))
-    for rank in (1, 2, 4, 8):
-        method = f"powersgd --setting {rank}"
-        if tested(options, method, tuned_rate(options, method)) >= ddp - TOLERANCE:
-            break
+    """PowerSGD's two cheapest ranks are both reported, so no rank is chosen."""
+    for method in ("ddp --setting 0", "powersgd --setting 1", "powersgd --setting 2"):
+        test(options, method, tuned_rate(options, method))
     methods = [f"averager --setting {period}" for period in (16, 64)]
     rate = tuned_rate(options, methods[0])
-    tested(options, max(methods, key=lambda method: validate(options, method, rate)), rate)
+    test(options, max(methods, key=lambda method: validate(options, method, rate)), rate)
 
 
-def own(options: argparse.Namespace, seed: int, wrapper: str | None, note: str) -> None:
+def own(options: argparse.Namespace, seed: int, wrapper: str | None, note: str) -> Result:
     # Like the peers, it is evaluated only at the end.
     words = f"mnist seed={seed} evaluation.every=0 --sites 4"
-    LEDGER.measure(f"mpifgm seed={seed}{note}", lambda: train(words, options.data, wrapper))
-
-
-def ours(options: argparse.Namespace) -> None:
-    for seed in SEEDS:
-        own(options, seed, options.wrapper, "")
+    return LEDGER.measure(f"mpifgm seed={seed}{note}", lambda: train(words, options.data, wrapper))
 
 
 def slow(options: argparse.Namespace) -> None:
-    for seed in SEEDS[: options.seeds]:
+    for seed in SEEDS:
         own(options, seed, None, " shared-memory")
-        own(options, seed, options.slow_wrapper, " slow")
+        own(options, seed, SLOW, " slow")
 
 
-def slow_peers(options: argparse.Namespace) -> None:
-    for arguments in SLOW_PEERS:
-        peer(options, f"{arguments} --lr 0.004", options.slow_wrapper, " slow")
-
-
-PARTS = {"peers": peers, "ours": ours, "slow": slow, "slow-peers": slow_peers}
+PARTS = {"peers": peers, "slow": slow}
 
 if __name__ == "__main__":
-    command_line = parser(__doc__, PARTS)
-    command_line.add_argument("--wrapper", help="runs a command on a fast link, then prints `link bytes: N`")
-    command_line.add_argument("--slow-wrapper", help="the same, on the slow link")
-    command_line.add_argument("--seeds", type=int, default=len(SEEDS), help="for the slow link")
-    chosen = command_line.parse_args()
+    chosen = parser(__doc__, PARTS).parse_args()
     for part in chosen.parts:
         PARTS[part](chosen)

@@ -1,48 +1,51 @@
-"""Draws docs/img/accuracy-bytes.png from the results of peers.py and synchronisation.py."""
+"""Draws docs/img/bytes.png from the results of gpt.py and peers.py."""
 
 import re
 
+from gpt import curves
 from harness import IMAGES, Ledger, average
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-SIMULATED = r"( seed=\d)? --sites 4 --simulate"
-# Label, ledger, which results to average, and where the label goes.
-METHODS = [
-    ("DDP", "peers", r"ddp .* --seed \d", (7, -3)),
-    ("PowerSGD, rank 2", "peers", r"powersgd --setting 2 .* --seed \d", (6, -3)),
-    ("PowerSGD, rank 1", "peers", r"powersgd --setting 1 .* --seed \d", (6, -4)),
-    ("PyTorch's averager", "peers", r"averager .* --seed \d", (6, 4)),
-    ("FGM (the default)", "peers", r"mpifgm seed=\d", (6, -11)),
-    ("periodic", "synchronisation", r"mnist protocol.name=periodic protocol.period=\d+" + SIMULATED, (7, 0)),
-    *(
-        (name, "synchronisation", rf"mnist protocol.name={name}( protocol.period=\d+)?{SIMULATED}", (across, -3))
-        for name, across in (("gm", -21), ("fda", -21), ("dms", 7), ("async", 7), ("consensus", 7))
-    ),
-    ("diloco", "synchronisation", "diloco" + SIMULATED, (7, -3)),
-]
+OURS, PEER = "tab:blue", "dimgray"
+COLOURS = {"mpifgm": OURS, "SparseLoCo": "tab:orange", "torchft's DiLoCo": "tab:green", "DDP": PEER}
+LENET = {
+    "mpifgm": r"mpifgm seed=\d slow",
+    "PowerSGD, rank 1": r"powersgd --setting 1 .* --seed \d",
+    "PowerSGD, rank 2": r"powersgd --setting 2 .* --seed \d",
+    "Periodic averager": r"averager .* --seed \d",
+    "DDP": r"ddp .* --seed \d",
+}
 
-axes = Figure(figsize=(7.5, 4.4), layout="constrained").subplots()
-for label, ledger, pattern, offset in METHODS:
-    results = [result for name, result in Ledger(ledger).all().items() if re.fullmatch(pattern, name)]
-    if not results:
-        continue
-    ours = "bytes_total" in results[0]
-    size = average(results, "link_bytes" if "link_bytes" in results[0] else "bytes_total")
-    accuracy, colour = average(results, "accuracy"), "tab:blue" if ours else "tab:orange"
-    axes.vlines(size, *(extreme(result["accuracy"] for result in results) for extreme in (min, max)), colour, alpha=0.4)
-    axes.plot(size, accuracy, "o", color=colour, markerfacecolor=colour if len(results) > 1 else "white")
-    axes.annotate(label, (size, accuracy), offset, textcoords="offset points", fontsize=9, color=colour)
+figure = Figure(figsize=(11, 4.2), layout="constrained")
+text, images = figure.subplots(1, 2)
+for label, curve in curves().items():
+    _, sizes, losses = zip(*curve, strict=True)
+    text.plot(sizes, losses, ".-", color=COLOURS[label])
+    place = {
+        "xytext": (3, -20),
+        "textcoords": "offset points",
+        "ha": "right" if label == "mpifgm" else "left",
+        "color": COLOURS[label],
+    }
+    text.annotate(f"{label}\n{losses[-1]:.3f}", (sizes[-1], losses[-1]), fontsize=9, **place)
+text.set(xlim=(1e6, 6e10), ylim=(1.36, None), ylabel="held-out loss")
+text.set_title("A GPT from scratch, 4 sites: each run's whole curve, one seed", loc="left", fontsize=10)
 
-axes.set(xscale="log", xlim=(2e6, 3e10), xlabel="bytes sent", ylabel="test accuracy")
-axes.xaxis.set_major_formatter(EngFormatter(unit="B"))
-axes.yaxis.set_major_formatter(PercentFormatter(1, 1))
-axes.spines[["top", "right"]].set_visible(False)
-axes.grid(alpha=0.25)
-axes.set_title(
-    "LeNet on augmented MNIST, 4 sites, 2,000 batches: mpifgm (blue) and PyTorch (orange)\n"
-    "Filled: three seeds, bytes on the link. Hollow: one simulated seed, without TCP's overhead.",
-    loc="left",
-    fontsize=10,
-)
-axes.figure.savefig(IMAGES / "accuracy-bytes.png", dpi=120)
+for label, pattern in LENET.items():
+    results = [result for name, result in Ledger("peers").all().items() if re.fullmatch(pattern, name)]
+    size, accuracy = average(results, "link_bytes"), average(results, "accuracy")
+    scores, colour = [result["accuracy"] for result in results], COLOURS.get(label, PEER)
+    images.vlines(size, min(scores), max(scores), colour, alpha=0.4)
+    images.plot(size, accuracy, "o", color=colour)
+    images.annotate(label, (size, accuracy), (7, -9), textcoords="offset points", fontsize=9, color=colour)
+images.set(xlim=(1e6, 6e10), ylabel="test accuracy")
+images.yaxis.set_major_formatter(PercentFormatter(1, 1))
+images.set_title("LeNet on MNIST, 4 sites: the mean and range of three seeds", loc="left", fontsize=10)
+
+for axes in (text, images):
+    axes.set(xscale="log", xlabel="bytes sent")
+    axes.xaxis.set_major_formatter(EngFormatter(unit="B"))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+figure.savefig(IMAGES / "bytes.png", dpi=110)

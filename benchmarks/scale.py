@@ -1,8 +1,6 @@
-"""Many sites, large models and long logs.
+"""Many sites and long logs.
 
-sites     4 to 1,024 simulated sites on a small model, and rank 0's time for each message
-ranks     the demo on 32 real ranks
-link      what one site costs the coordinator in a round, for 1 million to 1 billion parameters
+sites     4 to 256 simulated sites on a small model, and rank 0's time for each message
 reports   the time and size of a report over 100 runs, and over a run of a million batches
 """
 
@@ -14,21 +12,15 @@ from pathlib import Path
 
 import h5py
 import numpy as np
-from harness import Ledger, Result, execute, parser, train
+from harness import Ledger, Result, execute, parser
 
 import mpifgm
 from mpifgm import config as configs
-from mpifgm.compression import codec
-from mpifgm.compression.config import SyncConfig
-from mpifgm.compression.segments import Segment
-from mpifgm.protocols.outer import Averager
 from mpifgm.runtime.drivers.simulator import Simulator
-from mpifgm.runtime.placement import use_threads
 
 LEDGER = Ledger("scale")
 SMALL = ["model.hidden=16", "threads=1", "evaluation.every=0", "checkpoint.every=0"]
 BATCHES_A_SITE = 40
-LAYERS = ((1, 1000), (25, 2000), (62, 4016))  # how many square layers, and their width
 
 
 def many_sites(sites: int) -> Result:
@@ -40,7 +32,7 @@ def many_sites(sites: int) -> Result:
     def timed(steps: Iterator[bool]) -> Iterator[bool]:
         nonlocal seconds
         while True:
-            if len(counts) < 2 and simulator.hub.batches >= (0.1, 0.9)[len(counts)] * batches:
+            if len(counts) < 2 and simulator.hub.members.batches >= (0.1, 0.9)[len(counts)] * batches:
                 counts.append(sum(row[4] for row in simulator.hub.wire.rows()))
             start = time.process_time()
             try:
@@ -57,21 +49,6 @@ def many_sites(sites: int) -> Result:
         summary = mpifgm.Run(out).summary()
     kept = {key: summary[key] for key in ("status", "rounds", "bytes_total", "accuracy", "seconds")}
     return kept | {"messages": counts[1] - counts[0], "microseconds_a_message": 1e6 * seconds / (counts[1] - counts[0])}
-
-
-def cost_of_a_site(layers: int, width: int) -> Result:
-    """One layer of Gaussian drift is measured, and multiplied by the number of layers."""
-    use_threads(1, share=1)  # idle BLAS threads spin, which would count as processor time
-    sync = SyncConfig().resolve(layers * width**2, network=True)
-    drift = np.random.default_rng(0).standard_normal((width, width), np.float32)
-    packed = {0: codec.encode(drift, sync.bits, sync.low_rank)}
-    averager = Averager([Segment("layer", drift.shape, "float32")], sync, None)
-    averager.fold(packed)
-    start = time.process_time()
-    for _ in range(5):
-        averager.fold(packed)
-    seconds = (time.process_time() - start) / 5
-    return {"parameters": layers * width**2, "bytes_each_way": layers * codec.size_of(packed), "fold": layers * seconds}
 
 
 def simulate(out: Path, sites: int, *words: str) -> None:
@@ -111,9 +88,7 @@ def report(fill: Callable[[Path], None]) -> Result:
 
 
 PARTS = {
-    "sites": {f"{k} simulated sites": lambda k=k: many_sites(k) for k in (4, 64, 256, 1024)},
-    "ranks": {"32 ranks": lambda: train("demo --sites 31")},
-    "link": {f"{count} layers of {width}": lambda c=count, w=width: cost_of_a_site(c, w) for count, width in LAYERS},
+    "sites": {f"{k} simulated sites": lambda k=k: many_sites(k) for k in (4, 64, 256)},
     "reports": {fill.__name__: lambda fill=fill: report(fill) for fill in (hundred_runs, million_batches)},
 }
 

@@ -1,71 +1,113 @@
-"""Time and memory of a synchronisation for 10 and 100 million parameters, on 2 sites under mpirun."""
+"""Large models.
 
+site          a round's time and memory through `join`, for 10 and 100 million parameters, on 2 sites
+sharded       the memory at each rank of one site that shards the larger model over two ranks, with FSDP2
+coordinator   what each site costs the coordinator in a round: 1 billion parameters on 8 sites, 100 million on 64
+"""
+
+import argparse
 import json
 import resource
-import sys
 import tempfile
+import time
 
-import psutil
-from harness import ALLOCATOR, Ledger, Result, execute, parser
+import numpy as np
+from harness import Ledger, Result, parser, script
 
 import mpifgm
-from mpifgm.runtime.drivers.launch import mpirun_command
+from mpifgm import serial
+from mpifgm.compression import sparse
+from mpifgm.compression.config import SPARSE_ROUND, SyncConfig, Task
+from mpifgm.compression.packed import SPARSE, for_site
+from mpifgm.compression.segments import Segment
+from mpifgm.protocols.outer import Averager
 
-WIDTH, ROUNDS = 2236, 3  # 5 million parameters a layer
+LEDGER = Ledger("size")
+ROUNDS = 3
+WIDTH, LAYER = 1024, 1 << 24  # of the trained layers; and the values in one of the coordinator's
 
 
-def rank(layers: int, out: str) -> None:
+def rank(layers: int, ranks: int, out: str) -> None:
     """Prints how far this rank's peak memory rose above what training alone needed."""
     import torch
-    from mpi4py import MPI
+    from torch.distributed.fsdp import fully_shard
 
     import mpifgm.api.site  # noqa: F401  (loaded before memory is read)
 
-    def peak() -> int:
+    mpifgm.init(device="cpu", ranks_per_site=ranks if ranks > 1 else None)
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(layers)))
+    for layer in model:
+        torch.nn.init.normal_(layer.weight, std=WIDTH**-0.5)
+    for module in (*model, model) if ranks > 1 else ():
+        fully_shard(module)
+    optimizer = torch.optim.SGD(model.parameters(), 1e-3)
+
+    def train(steps: int) -> int:
+        for _ in range(steps):
+            optimizer.zero_grad(set_to_none=False)  # so that our scratch space cannot hide in the gradients'
+            model(torch.randn(2, WIDTH)).square().mean().backward()
+            optimizer.step()
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
 
-    if MPI.COMM_WORLD.Get_rank() == 0:
-        needed = psutil.Process().memory_info().rss
-        mpifgm.coordinate()
-    else:
-        mpifgm.init(device="cpu")
-        torch.manual_seed(0)
-        model = torch.nn.Sequential(*(torch.nn.Linear(WIDTH, WIDTH) for _ in range(layers)))
-        optimizer = torch.optim.SGD(model.parameters(), 0.01)
-
-        def step() -> None:
-            optimizer.zero_grad()
-            model(torch.randn(2, WIDTH)).square().sum().backward()
-            optimizer.step()
-
-        step()
-        needed = peak()
-        with mpifgm.join(model, optimizer, out=out, protocol={"name": "periodic", "period": 1}, sync={"max_lag": 0}):
-            for _ in range(ROUNDS):
-                step()
-    print(json.dumps(peak() - needed), flush=True)
+    needed, protocol = train(3), {"name": "periodic", "period": SPARSE_ROUND}
+    with mpifgm.join(model, optimizer, out=out, protocol=protocol, sync={"max_lag": 0}):
+        training = train(ROUNDS * SPARSE_ROUND + 1)
+    ending = train(0)
+    print(json.dumps({"training": training - needed, "ending": ending - needed}), flush=True)
 
 
-def measure(layers: int) -> Result:
-    command, environment = mpirun_command(3)
-    environment = {name: value for name, value in environment.items() if name not in ALLOCATOR}
-    with tempfile.TemporaryDirectory() as scratch:
-        command += [sys.executable, __file__, "--rank", str(layers), scratch]
-        extra = [int(line) for line in execute(command, environment=environment)[0].split()]
-        summary = mpifgm.Run(scratch).summary()
+def measure(layers: int, ranks: int) -> Result:
+    with tempfile.TemporaryDirectory() as out:
+        printed = script(3, __file__, "site", "--rank", layers, ranks, out, trims_heap=True)[0]
+        run = mpifgm.Run(out)
+        summary, last = run.summary(), run.table("batches", 1).iloc[-1]
+    copy = 4 * summary["parameters"]
     return {
         "parameters": summary["parameters"],
-        "seconds_a_round": summary["train_seconds"] / ROUNDS,
-        "bytes_a_round": summary["bytes_up"] // ROUNDS + summary["bytes_down"] // ROUNDS,
-        "extra_copies": sorted(size / 4 / summary["parameters"] for size in extra),
+        "seconds_a_round": last["transfer_seconds"] / ROUNDS,
+        "bytes_a_round": (summary["bytes_up"] + summary["bytes_down"]) // ROUNDS,
+        **{f"extra_copies_{when}": max(own[when] for own in printed) / copy for when in ("training", "ending")},
     }
 
 
+def merge(sites: int, layers: int, holds_model: bool = True) -> Result:
+    """From the sites' frames to those of the step, and adding it to a model, as `serve` must. Places are random."""
+    size, random = layers * LAYER, np.random.default_rng(0)
+    sync = SyncConfig().resolve(Task(size, sites=sites))
+    density, frames = sync.density_after(SPARSE_ROUND, size), []
+    for _ in range(sites):
+        places = np.cumsum(random.geometric(density, int(0.99 * density * size)))
+        values = random.choice(np.float32([-1, 1]), len(places))
+        frames.append(serial.dumps({SPARSE: sparse.pack((size,), sparse.Entries(places, values))}))
+    layout = [Segment(str(number), (LAYER,), "float32") for number in range(layers)]
+    merger = Averager(layout, sync, {i: np.ones(LAYER, np.float32) for i in range(layers)} if holds_model else None)
+    for _ in range(2):  # the second has what the first left unsent
+        start = time.process_time()
+        for site, frame in enumerate(frames, 1):
+            merger.fold(serial.loads(frame), site)
+        step = merger.step(sites, final=False)
+        down = [len(serial.dumps(for_site(step, site))) for site in range(1, sites + 1)]
+    seconds = (time.process_time() - start) / sites
+    return {"parameters": size, "bytes_up": len(frames[0]), "bytes_down": down[0], "seconds_a_site": seconds}
+
+
+PARTS = {
+    "site": {f"{layers} layers": lambda layers=layers: measure(layers, 1) for layers in (10, 96)},
+    "sharded": {"96 layers, sharded": lambda: measure(96, 2)},
+    "coordinator": {
+        "coordinator of 8": lambda: merge(8, 60),
+        "coordinator of 8, with no model": lambda: merge(8, 60, holds_model=False),
+        "coordinator of 64": lambda: merge(64, 6),
+    },
+}
+
 if __name__ == "__main__":
-    command_line = parser(__doc__)
-    command_line.add_argument("--rank", nargs=2, help="used by the ranks themselves")
-    if chosen := command_line.parse_args().rank:
-        rank(int(chosen[0]), chosen[1])
-    else:
-        for count in (2, 20):
-            Ledger("size").measure(f"{count} layers", lambda count=count: measure(count))
+    command_line = parser(__doc__, PARTS)
+    command_line.add_argument("--rank", nargs=3, help=argparse.SUPPRESS)
+    chosen = command_line.parse_args()
+    if chosen.rank:
+        rank(int(chosen.rank[0]), int(chosen.rank[1]), chosen.rank[2])
+    for part in () if chosen.rank else chosen.parts:
+        for name, method in PARTS[part].items():
+            LEDGER.measure(name, method)

@@ -127,6 +127,8 @@ class RunConfig(Section):
             f"data.validation needs rounds that all sites share, which {protocol.name} lacks; remove it": (
                 self.data.validation and not self.can_validate
             ),
+            "data.validation would keep a model from before data.drift; remove it": self.data.validation
+            and self.data.drift != "none",
             "data.class_weights is for a network's own cross-entropy; remove it, or model.loss": (
                 self.data.class_weights != "none" and (self.model.loss or not self.model.is_network)
             ),

@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
-# One run over several nodes: one site for each GPU, and rank 0 beside them on the first node, without one.
+# One run over several nodes. Each node is a site, with a rank for each GPU; rank 0 is on the first, without one.
 # Activate mpifgm's environment first. Give each node one task more than it has GPUs.
+# With RANKS_PER_SITE=1, each GPU is a site.
 #
 #     sbatch --nodes=2 --gpus-per-node=4 --ntasks-per-node=5 slurm/gpu.sbatch mnist --out runs/a
 #
@@ -19,10 +20,10 @@ set -u
 export SLURM_HOSTFILE=$(mktemp) SRUN_CPUS_PER_TASK=${SLURM_CPUS_PER_TASK:-1}
 trap 'rm -f "$SLURM_HOSTFILE"' EXIT
 scontrol show hostnames "$SLURM_JOB_NODELIST" |
-    awk -v sites=$((SLURM_NTASKS_PER_NODE - 1)) '{ for (i = NR > 1; i <= sites; i++) print }' >"$SLURM_HOSTFILE"
+    awk -v gpus=$((SLURM_NTASKS_PER_NODE - 1)) '{ for (i = NR > 1; i <= gpus; i++) print }' >"$SLURM_HOSTFILE"
 
 srun --mpi=pmix --kill-on-bad-exit=1 --distribution=arbitrary --ntasks="$(wc -l <"$SLURM_HOSTFILE")" \
-    mpifgm run "$@" device="${DEVICE:-cuda}" &
+    mpifgm run "$@" device="${DEVICE:-cuda}" ranks_per_site="${RANKS_PER_SITE:-host}" &
 job=$!
 
 # Slurm signals only this shell. USR1 means that time is nearly up; after TERM, Slurm decides what follows.

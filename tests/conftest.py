@@ -1,9 +1,18 @@
+import gc
+import os
 import signal
 
 import pytest
 
 from mpifgm.runtime import signals
 from mpifgm.runtime.site.turns import Turns
+
+# For the processes that tests start: glibc would hand large blocks back to the kernel, and fault them in again.
+os.environ |= {"MALLOC_TRIM_THRESHOLD_": "1000000000", "MALLOC_MMAP_THRESHOLD_": "1000000000"}
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the libraries' objects would be walked again and again
 
 
 @pytest.fixture(autouse=True)

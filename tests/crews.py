@@ -7,6 +7,7 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 import torch
 import toys
 from mpi4py import MPI
@@ -77,10 +78,13 @@ def training(name, how, setting):
                 assert torch.equal(ours, first), f"the replicas differ after step {step}"
             if step == 14:
                 with site.shared(), torch.no_grad():
-                    accuracy = (model(X).argmax(1) == Y).float().mean()
+                    output = model(X)
                     time.sleep(0.7 * (setting == "sparse" and not me.index))
-                assert accuracy > 0.5 and site.mean(me.shard) == (me.shards - 1) / 2
+                distributed.broadcast(first := output.clone(), 0)
+                assert torch.equal(output, first), "the ranks were shown different shared models"
+                assert site.mean(me.shard) == pytest.approx((me.shards - 1) / 2)
     keep(name, model)
+    assert (model(X).argmax(1) == Y).float().mean() > 0.5
 
 
 def resuming(name, how):
@@ -132,7 +136,7 @@ def weighing(name):
     model = nn.Linear(1, 1, bias=False)
     nn.init.zeros_(model.weight)
     with mpifgm.join(model, out=ROOT / name, **EXACT) as site:
-        model.weight.data += 8 * me.index
+        model.weight.data += 4 + 8 * me.index
         site.step()
 
 

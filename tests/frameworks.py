@@ -9,7 +9,8 @@ import torch
 
 import mpifgm
 
-mpifgm.init(device="cpu")  # first, so that rank 0 need not import what follows
+# First, so that rank 0 need not import what follows.
+mpifgm.init(device="cpu", ranks_per_site=2 if sys.argv[2] == "pairs" else None)
 
 from peft import LoraConfig, get_peft_model  # noqa: E402
 from safetensors.torch import save_model  # noqa: E402
@@ -48,7 +49,7 @@ def train(name, callbacks=(), **arguments):
     trainer = Trainer(model, TrainingArguments(folder, **settings), callbacks=[site, *callbacks], **data)
     trainer.train(resume_from_checkpoint=any(folder.glob("checkpoint-*")))
     trainer.save_model(ROOT / f"{name}-saved-by-{site.me.index}")
-    save_model(model, ROOT / f"{name}-{site.me.index}.safetensors", {"steps": str(trainer.state.global_step)})
+    save_model(model, ROOT / f"{name}-{site.me.shard}.safetensors", {"steps": str(trainer.state.global_step)})
 
 
 if sys.argv[2] == "first":
@@ -56,5 +57,7 @@ if sys.argv[2] == "first":
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}  # the first
     train("early", [EarlyStoppingCallback(2)], **best)
     train("broken", [Killer()])
+elif sys.argv[2] == "pairs":
+    train("pairs", max_steps=20)
 else:
     train("broken")

@@ -5,6 +5,7 @@ import copy
 import itertools
 import math
 import os
+import pickle
 import signal
 import sys
 import time
@@ -358,6 +359,44 @@ def frozen_base(me, out):
         for _, x, y in batches(me):
             learn(model, optimizer, x, y)
     assert load_file(out / "model.safetensors").keys() == {"2.weight", "2.bias"}
+    return model
+
+
+@scenario()
+def frozen_but_moved(me, out):
+    model = network()
+    model[0].requires_grad_(False)
+    with mpifgm.join(model, optimizer := adam(model[2]), out=out, save="trained"):
+        for _, x, y in batches(me):
+            learn(model, optimizer, x, y)
+        model[0].weight.data *= 2  # as when an adapter is merged
+    assert load_file(out / "model.safetensors").keys() == {"0.weight", "2.weight", "2.bias"}
+    return model
+
+
+@scenario(("head",), ("clipping",))
+def loading_last(me, out, how):
+    """Only a part is loaded; or all, by a loop that edits its weights after every step."""
+    model, best = network(), network()
+    part = (lambda whole: whole[2]) if how == "head" else lambda whole: whole
+    with mpifgm.join(model, optimizer := adam(model), out=out, sync=SPARSE):
+        for _, x, y in batches(me):
+            learn(model, optimizer, x, y)
+            if how == "clipping":
+                model[0].weight.data.clamp_(-0.3, 0.3)
+        part(model).load_state_dict(part(best).state_dict())
+    assert all(map(torch.equal, part(model).parameters(), part(best).parameters()))
+    return model
+
+
+@scenario()
+def copying(me, out):
+    model = network()
+    with mpifgm.join(model, optimizer := adam(model), out=out) as site:
+        for _, x, y in batches(me):
+            assert torch.equal(copy.deepcopy(model)(x), pickle.loads(pickle.dumps(model))(x))
+            learn(model, optimizer, x, y)
+    assert site.steps == 40
     return model
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shlex
 import subprocess
 import sys
 import tempfile
@@ -75,12 +76,19 @@ def _warm_server():
     command = [sys.executable, TESTS / "warm.py", "serve", f"{folder.name}/socket"]
     server = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)  # it ends when this process does
     server.stdout.readline()
+    script = Path(folder.name, "socket.sh")
+    script.write_text(f'#!/bin/sh\nexec {shlex.join(_stand_in(folder))} "$@"\n')
+    script.chmod(0o700)
     return folder, server
 
 
 def python(*words):
     """The command that runs `python WORDS`, without the time that its imports take."""
-    return [sys.executable, "-S", str(TESTS / "warm.py"), f"{_warm_server()[0].name}/socket", *map(str, words)]
+    return [*_stand_in(_warm_server()[0]), *map(str, words)]
+
+
+def _stand_in(folder):
+    return [sys.executable, "-S", str(TESTS / "warm.py"), f"{folder.name}/socket"]
 
 
 def cli(*words, **options):
@@ -104,5 +112,10 @@ def wait_until(condition, seconds=90):
 
 def ranks_of(process):
     """The processes of a job that this test started, by rank."""
-    members = psutil.Process(process.pid).children(recursive=True)
-    return {int(p.environ()["OMPI_COMM_WORLD_RANK"]): p for p in members if "OMPI_COMM_WORLD_RANK" in p.environ()}
+    members = _real(process).children(recursive=True)
+    return {int(rank): _real(p) for p in members if (rank := p.environ().get("OMPI_COMM_WORLD_RANK"))}
+
+
+def _real(process):
+    link = Path(f"{_warm_server()[0].name}/socket.{process.pid}")
+    return psutil.Process(int(link.readlink().name) if link.is_symlink() else process.pid)

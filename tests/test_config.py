@@ -5,10 +5,12 @@ import tomllib
 import pytest
 from support import ROOT
 
-from mpifgm import Refusal
+from mpifgm import Refusal, cli
 from mpifgm import config as configs
 from mpifgm.protocols import PROTOCOLS
 from mpifgm.settings import flatten
+
+HUNDRED = ",".join(map(str, range(1, 101)))
 
 
 def test_numbers_are_numbers(tmp_path):
@@ -41,6 +43,7 @@ def test_numbers_are_numbers(tmp_path):
         ("network.delay=3", "lockstep"),
         ("model.name=elm sync.bits=4", "break an ELM's K"),
         ("data.drift=virtual", "adds features"),
+        ("data.drift=relabel data.validation=0.1", "from before data.drift"),
         ("format=3", "newer mpifgm"),
         ("threshold", "not an override"),
     ],
@@ -92,3 +95,22 @@ mpifgm.Run, mpifgm.SimulatedMonitor, mpifgm.cli.main(["run", "demo", "--dry-run"
 assert not {"torch", "mpi4py"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("run demo --sites 100000 --simulate", "4,096"),
+        ("run demo model.hidden=1000000000 --sites 1 --simulate", "model.hidden"),
+        ("run gpt data.path=deep.toml model.hidden=1048576 data.context=8 --sites 1 --simulate", "this host has"),
+        ("run deep.toml --sites 1 --simulate", "deep"),
+        (f"sweep demo seed={HUNDRED} stop.batches={HUNDRED} model.hidden={HUNDRED} --simulate", "10,000"),
+    ],
+    ids=["sites", "width", "memory", "nesting", "cells"],
+)
+def test_what_is_past_a_limit_is_refused_with_one_line(tmp_path, monkeypatch, capsys, words, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "deep.toml").write_text("seed = " + "[" * 5000 + "]" * 5000)
+    assert cli.main(words.split()) == 2
+    (said,) = capsys.readouterr().err.splitlines()
+    assert message in said

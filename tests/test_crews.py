@@ -78,7 +78,7 @@ def test_sharded_weights_that_are_loaded_last_are_the_final_ones(runs):
 
 def test_the_ranks_of_a_host_are_a_site_which_weighs_by_its_size(tmp_path):
     launch(tmp_path, 5, "host", "weighing", "training-fsdp-sparse", "training-fsdp-factored")
-    assert weights(tmp_path / "weighing")["weight"].item() == pytest.approx(8 / 4)
+    assert weights(tmp_path / "weighing")["weight"].item() == pytest.approx((3 * 4 + 12) / 4)
 
 
 @pytest.mark.parametrize(("fault", "words"), [("raising", "rank 4 failed: KeyError"), ("unwrapped", "Wrap the model")])

@@ -7,6 +7,7 @@ import pytest
 import torch
 import toys
 from support import PROTOCOLS, mpirun, simulate, weights
+from test_crews import launch
 
 from mpifgm.compression.config import Sync
 from mpifgm.learning.replica import TensorReplica
@@ -49,10 +50,21 @@ def test_the_elm_matches_the_cpu(tmp_path):
     assert torch.allclose(on[0]["beta"], on[1]["beta"], atol=1e-2)
 
 
-def test_join(tmp_path):
-    (tmp_path / "loop.py").write_text("""
+@pytest.mark.parametrize("how", ["ddp", "fsdp"])
+def test_two_ranks_that_share_it_match_one_with_twice_the_batch(tmp_path, monkeypatch, how):
+    monkeypatch.setenv("DEVICE", "cuda")
+    launch(tmp_path, 3, 1, "training-plain-exact")
+    launch(tmp_path, 5, 2, f"training-{how}-exact", f"training-{how}-sparse")
+    ours, theirs = (weights(tmp_path / f"training-{name}-exact") for name in (how, "plain"))
+    assert all(torch.allclose(ours[key], theirs[key], atol=1e-4) for key in ours)
+
+
+@pytest.mark.parametrize("stream", ["default_stream", "Stream"])
+def test_join(tmp_path, stream):
+    (tmp_path / "loop.py").write_text(f"""
 import mpifgm, torch, toys
 me = mpifgm.init(device="cuda")
+torch.cuda.set_stream(torch.cuda.{stream}())
 model = toys.Awkward().to(me.device)
 optimizer, scaler = torch.optim.Adam(model.parameters(), 0.02), torch.amp.GradScaler()
 x, y = (part.to(me.device) for part in toys.blobs(me.index)[:])

@@ -10,7 +10,7 @@ import contract
 import grpc
 import pytest
 from relay import Relay, free_port
-from support import wait_until
+from support import TESTS, wait_until
 
 import mpifgm
 from mpifgm.runtime import messages
@@ -79,9 +79,9 @@ def test_strangers_are_refused_and_the_site_that_is_there_is_undisturbed(serving
         run.dial(other.given[0].model_copy(update={"address": first.address}))
     )
     trust = grpc.ssl_channel_credentials(first.certificate.encode())
-    with grpc.secure_channel(first.address, trust, [("grpc.ssl_target_name_override", CERTIFIED_NAME)]) as channel:
-        with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
-            next(channel.stream_stream(METHOD)(iter([b"hello"])))
+    options = [("grpc.ssl_target_name_override", CERTIFIED_NAME)]
+    with grpc.secure_channel(first.address, trust, options) as channel, pytest.raises(grpc.RpcError, match="UNAUTH"):
+        next(channel.stream_stream(METHOD)(iter([b"hello"])))
     with grpc.insecure_channel(first.address) as channel, pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
         next(channel.stream_stream(METHOD)(iter([b"hello"]), metadata=[("site", "1"), ("token", first.token)]))
     with socket.create_connection(("127.0.0.1", run.port)), socket.create_connection(("127.0.0.1", run.port)) as noisy:
@@ -126,3 +126,8 @@ def test_a_name_is_invited_once_and_gets_its_number_back_after_a_revocation(out)
     invitations.revoke("a")
     new = invitations.give("a", "localhost:1")
     assert new.site == 1 and invitations.admits(1, new.token) and not invitations.admits(1, old.token)
+
+
+def test_an_invitation_of_format_1_still_opens():
+    invitation = Invitation.read(TESTS / "samples/invitations/format-1.invite")
+    assert (invitation.name, invitation.site, invitation.address) == ("north", 1, "127.0.0.1:7700")

@@ -5,15 +5,16 @@ import subprocess
 
 import psutil
 import pytest
-from support import PACED, PROGRAM, SMALL, cli, ranks_of, same_model, simulate, wait_until
+from support import PACED, SMALL, cli, python, ranks_of, same_model, simulate, wait_until, weights
 
 import mpifgm
+from mpifgm.runtime.drivers.launch import mpirun_command
 
 LONG = f"{PACED} timing=lockstep stop.batches=700 checkpoint.every=0.2 sync.bits=4"
 
 
 def start(out, words, sites=2):
-    command = [*PROGRAM, "run", "demo", *f"{SMALL} {words}".split(), "--sites", str(sites), "--out", str(out)]
+    command = python("-m", "mpifgm", "run", "demo", *f"{SMALL} {words}".split(), "--sites", sites, "--out", out)
     return subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True)
 
 
@@ -70,3 +71,32 @@ def test_the_run_goes_on_without_a_lost_site(out, how):
     summary = mpifgm.Run(out).summary()
     assert (summary["status"], summary["lost_sites"]) == ("finished", [2]) and summary["accuracy"] > 0.9
     assert not psutil.wait_procs(ranks.values(), 10)[1]
+
+
+def test_a_stopped_site_does_not_keep_the_users_own_mpirun_alive(out):
+    command, environment = mpirun_command(3, fault_tolerant=True)
+    words = f"{SMALL} {PACED} stop.batches=600 checkpoint.every=0.3 fault_tolerance=true site_timeout=3"
+    command += python("-m", "mpifgm", "run", "demo", *words.split(), "--out", out)
+    with subprocess.Popen([command[0], "--timeout", "100", *command[1:]], env=environment) as job:
+        wait_for_a_checkpoint(out)
+        ranks_of(job)[2].send_signal(signal.SIGSTOP)
+        assert job.wait(90) == 0
+    assert mpifgm.Run(out).summary()["lost_sites"] == [2]
+
+
+SAVER_DIES = """
+import os, torch, mpifgm
+from mpifgm.runtime.site.ending import Ending
+me, model = mpifgm.init(device="cpu"), torch.nn.Linear(1, 1)
+if me.index == 0:
+    Ending.save_model = lambda *_: os.kill(os.getpid(), 9)
+with mpifgm.join(model, out="run", fault_tolerance=True) as site:
+    model.bias.data += 1
+    site.step()
+"""
+
+
+def test_another_site_saves_the_model_if_the_first_is_lost_in_the_farewell(tmp_path):
+    command, environment = mpirun_command(3, fault_tolerant=True)
+    subprocess.run([*command, *python("-c", SAVER_DIES)], env=environment, cwd=tmp_path, timeout=90)
+    assert mpifgm.Run(tmp_path / "run").summary()["lost_sites"] == [1] and "bias" in weights(tmp_path / "run")

@@ -74,3 +74,25 @@ def test_each_site_is_left_with_one_of_the_gpus_that_the_job_was_given(monkeypat
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5,7")
     placement.hide_other_gpus(4)
     assert os.environ["CUDA_VISIBLE_DEVICES"] == "5"
+
+
+def test_lightning_runs_its_own_ddp_inside_a_site(out, tmp_path):
+    script = (
+        (ROOT / "examples/lightning_digits.py")
+        .read_text()
+        .replace("options.out)  #", "options.out, ranks_per_site=2)  #")
+    )
+    (tmp_path / "ddp.py").write_text(script.replace("max_epochs=100", "max_epochs=3, devices=2, accelerator='cpu'"))
+    done = mpirun(5, sys.executable, tmp_path / "ddp.py", "--out", out, environment=LIGHTNING)
+    assert done.returncode == 0, done.stderr[-3000:]
+    lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
+    assert lines == lines[:1] * 4 and json.loads(lines[0])["accuracy"] > 0.8
+    assert mpifgm.Run(out).summary()["batches"] == 2 * 3 * 19  # each rank has half of its site's 600 rows
+
+
+def test_the_trainer_runs_its_own_ddp_inside_a_site(tmp_path):
+    done = mpirun(5, sys.executable, TESTS / "frameworks.py", tmp_path, "pairs", environment=TRAINER)
+    assert done.returncode == 0, done.stderr[-3000:]
+    first, *others = (load_file(tmp_path / f"pairs-{shard}.safetensors") for shard in range(4))
+    assert all(torch.equal(first[key], other[key]) for other in others for key in first)
+    assert (tmp_path / "pairs/trainer/checkpoint-20").exists()

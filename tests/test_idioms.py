@@ -26,6 +26,7 @@ PLAIN = [
     "compiled-wrapper",
     "compiled-script",
     "uncounted",
+    "copying",
     "taking_means-free",
     "taking_means-lockstep",
     "taking_means-serial",
@@ -33,6 +34,7 @@ PLAIN = [
     "mixed_precision-broken",
 ]
 OTHERS = ["adding_parameters-free", "adding_parameters-lockstep", "several_optimisers", "odd_tensors", "frozen_base"]
+OTHERS += ["frozen_but_moved", "loading_last-head", "loading_last-clipping"]
 
 
 @pytest.fixture(scope="module")

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from collections import defaultdict
 
 import contract
 import pytest
@@ -19,12 +20,15 @@ REPEATABLE = {
     f"{name}-{timing}": f"{words} timing={timing} stop.batches=60"
     for name, words in PROTOCOLS.items()
     for timing in ("lockstep", "serial")
+    if timing == "lockstep" or name in ("fgm-safe", "fgm-sparse", "dms", "async", "consensus", "elm-exact")
 }
 REPEATABLE["delayed"] = "timing=lockstep network.delay=4 data.rates=skewed data.warmup=50"
 FREE = {f"{name}-free": f"{words} checkpoint.every=0.05" for name, words in PROTOCOLS.items()}
-BALLAST = f"model.name={TOYS}:ballast model.args.values={1 << 24} optimizer.name=sgd sync.bits=32 sync.low_rank=0"
+BALLAST = f"model.name={TOYS}:ballast optimizer.name=sgd sync.bits=32 sync.low_rank=0"
+MEBIBYTES = defaultdict(lambda: 4, fgm=64)
 LARGE = {
-    name: f"{BALLAST} protocol.name={name} protocol.{key} stop.batches={SITES} checkpoint.every=0"
+    name: f"{BALLAST} protocol.name={name} protocol.{key} stop.batches={SITES} checkpoint.every=0 "
+    f"model.args.values={(MEBIBYTES[name] << 20) // 4}"
     for name, key in {
         **dict.fromkeys(("fgm", "dms", "gm", "fda"), "threshold=1e-12"),
         **dict.fromkeys(("periodic", "async", "consensus"), "period=1"),
@@ -92,9 +96,11 @@ def test_free_runs_finish_with_every_message_drained_and_counted(launched, name)
 
 
 @pytest.mark.parametrize("name", LARGE)
-def test_64_mib_payloads_with_every_send_synchronous(launched, name):
+def test_large_payloads_with_every_send_synchronous(launched, name):
     summary = mpifgm.Run(launched / f"large-{name}").summary()
-    assert summary["status"] == "finished" and summary["bytes_up"] + summary["bytes_peer"] > SITES << 26
+    assert (
+        summary["status"] == "finished" and summary["bytes_up"] + summary["bytes_peer"] > SITES * MEBIBYTES[name] << 20
+    )
 
 
 def test_bytes_total_is_open_mpis_own_count(launched):

@@ -70,7 +70,7 @@ def test_no_deadlock_equal_anchors_and_every_byte_counted(out, monkeypatch, name
     check_invariants(out, monkeypatch, name, seed * len(PROTOCOLS) + list(PROTOCOLS).index(name))
 
 
-def check_every_batch_arrives(out, monkeypatch, name, seed):
+def check_every_batch_arrives(out, monkeypatch, name, seed, setup=None):
     """Each batch adds 1 to a weight of its own, which only averaging may scale on its way to the final model."""
     folded, fold = np.zeros(16 * 64), outer.Averager.fold
 
@@ -86,7 +86,7 @@ def check_every_batch_arrives(out, monkeypatch, name, seed):
         return learners.Score(1, 1.0)
 
     monkeypatch.setattr(learners.NetworkLearner, "_learn", mark)
-    words, sites, conditions = rough_conditions(seed)
+    words, sites, conditions = setup or rough_conditions(seed)
     exact = "model.hidden=16 sync.bits=32 sync.low_rank=0 sync.momentum=0"
     sim = simulator(out, f"{PROTOCOLS[name]} {words} {exact}", sites, conditions)
     assert sim.run() == 0

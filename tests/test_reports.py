@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import ROOT, SMALL, simulate
+from support import ROOT, SMALL, python, simulate
 
 import mpifgm
 from mpifgm import cli
@@ -44,7 +44,8 @@ def test_a_key_applies_to_the_protocols_that_have_it_and_equal_cells_merge():
         plan("demo", ["protocol.name=fgm,dms", "protocol.period=3"], [2])
 
 
-def test_a_sweep_outlives_a_failed_cell_and_resumes(out, capsys):
+def test_a_sweep_outlives_a_failed_cell_and_resumes(out, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "executable", f"{python()[-1]}.sh")
     command = [
         "sweep",
         "demo",
@@ -73,7 +74,7 @@ def test_summaries(grid, capsys, monkeypatch):
     assert cli.main(["summary", "nowhere"]) == 2
 
 
-@pytest.mark.parametrize(("folder", "figures"), [(f"{HOSTILE}2", 5), ("", 8)])
+@pytest.mark.parametrize(("folder", "figures"), [(f"{HOSTILE}2", 6), ("", 8)])
 def test_a_page_is_self_contained_and_keeps_text_as_text(grid, tmp_path, folder, figures):
     assert cli.main(["report", str(grid / folder), "--out", str(tmp_path / "a.html")]) == 0
     page = (tmp_path / "a.html").read_text()

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import signal
 import stat
 import subprocess
@@ -173,7 +174,8 @@ from mpifgm.messages import Send
 from mpifgm.protocols.rounds import RoundSite
 import test_serving
 RoundSite.send_drift = lambda self: [Send(0, test_serving.BAD[sys.argv[1]](self.round))]
-main(f"connect {sys.argv[1]}.invite threads=1 data.name={test_serving.TOYS}:stream data.args.pause=0 --out {sys.argv[1]}".split())
+keys = f"threads=1 data.name={test_serving.TOYS}:stream data.args.pause=0"
+main(f"connect {sys.argv[1]}.invite {keys} --out {sys.argv[1]}".split())
 """
 BAD = {
     "nan": lambda round: Drift(round, 1, 1.0, {0: raw(np.full((3, 6), np.nan, "f4"))}),
@@ -222,3 +224,42 @@ def test_the_coordinators_folder_for_mnist_is_not_the_sites():
 
 def test_consensus_is_refused(cluster):
     assert cluster.serve("consensus --sites 2").wait(60) == 2 and "cannot reach each other" in cluster.said()
+
+
+def test_the_ranks_of_a_torchrun_are_one_site(cluster):
+    cluster.invite("a")
+    (cluster.root / "loop.py").write_text(SCRIPT.replace("300", "30"))
+    torchrun = python("-m", "torch.distributed.run", "--nproc-per-node=2", f"--master-port={free_port()}")
+    site = cluster.start("a", [*torchrun, "--no-python", *python("loop.py", "a", "group")], MPIFGM_INVITE="a.invite")
+    run = cluster.finish(cluster.serve("sync.bits=32"), site)
+    own = [load_file(cluster.root / f"a-{rank}.safetensors")["weight"] for rank in range(2)]
+    assert run.summary()["batches"] == 30 and all(torch.equal(each, weights(run.path)["weight"]) for each in own)
+
+
+def test_batches_that_a_coordinator_has_lost_do_not_count(cluster):
+    words = f"demo {SMALL} {PACED} stop.batches=300 checkpoint.every=0"
+    cluster.invite("a")
+    serve, site = cluster.serve(words), cluster.connect("a", OWN_STREAM)
+    wait_until(lambda: cluster.batches(1) > 70)
+    serve.kill()
+    serve.wait()
+    shutil.rmtree(cluster.out / "checkpoints")
+    serve = cluster.serve(words)
+    assert site.wait(60) == 2 and "has lost its checkpoints" in cluster.said("a")
+    assert cluster.finish(serve, cluster.connect("a", OWN_STREAM)).summary()["batches"] == 300
+
+
+DIES_AT_THE_END = """
+import os, sys
+from mpifgm.cli import main
+from mpifgm.protocols.rounds import RoundSite
+RoundSite.send_drift = lambda self: os._exit(9)
+main(sys.argv[1:])
+"""
+
+
+def test_a_coordinator_whose_last_site_leaves_in_the_last_round_does_not_hang(cluster):
+    cluster.invite("a")
+    cluster.start("a", python("-c", DIES_AT_THE_END, "connect", "a.invite", "threads=1", "--out", "a"))
+    assert cluster.serve(f"demo {SMALL} protocol.name=periodic protocol.period=999").wait(60) == 1
+    assert "every site left before the last round" in cluster.said()

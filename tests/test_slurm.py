@@ -2,12 +2,13 @@
 
 import os
 import shutil
+import socket
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from support import PACED, ROOT, SMALL, same_model, simulate, wait_until
+from support import PACED, ROOT, SMALL, cli, same_model, simulate, wait_until
 
 import mpifgm
 
@@ -61,7 +62,18 @@ def test_the_gpu_scripts_placement_on_cpus(tmp_path):
     script.write_text((ROOT / "slurm/gpu.sbatch").read_text().replace("#SBATCH --gpus-per-node=4\n", ""))
     wait_for(submit(tmp_path, "--nodes=1 --ntasks-per-node=3", script, f"demo --out run {SMALL}", DEVICE="cpu"))
     summary = mpifgm.Run(tmp_path / "run").summary()
-    assert (summary["status"], summary["sites"]) == ("finished", 2)
+    assert (summary["status"], summary["sites"]) == ("finished", 1) and (tmp_path / "run/rank-2.h5").exists()
+
+
+def test_a_job_of_two_tasks_dials_in_as_one_site(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        address = f"127.0.0.1:{listener.getsockname()[1]}"
+    (tmp_path / "a.invite").write_text(cli("invite", tmp_path / "run", "a", "--address", address).stdout)
+    job = submit(tmp_path, "--ntasks=2", ROOT / "slurm/site.sbatch", "a.invite device=cpu --out site")
+    served = cli("serve", "demo", *SMALL.split(), "--out", tmp_path / "run", "--listen", address)
+    wait_for(job)
+    assert served.returncode == 0 and mpifgm.Run(tmp_path / "run").summary()["batches"] == 120
+    assert len(list(tmp_path.glob("site/rank-*.h5"))) == 2
 
 
 def test_a_sweep_as_a_job_array(tmp_path):

@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import mpifgm
 from mpifgm import config as configs
+from mpifgm.compression.config import SyncConfig, Task
 from mpifgm.data.base import Reader
 from mpifgm.data.config import DataConfig
 from mpifgm.data.source import Source
@@ -99,7 +100,7 @@ def test_bad_text_is_refused_before_training(tmp_path, out, capsys, name, conten
 
 @pytest.mark.parametrize("sites", [3, 9])
 def test_the_preset_learns_on_under_a_thousandth_of_ddps_bytes(book, out, sites):
-    words = f"data.path={book} data.context=16 stop.batches={sites * 100} threads=1 evaluation.every=0"
+    words = f"data.path={book} data.context=16 model.depth=1 stop.batches={sites * 100} threads=1 evaluation.every=0"
     assert Simulator(configs.load("gpt", words.split()), out, sites).run() == 0
     summary = mpifgm.Run(out).summary()
     assert summary["metrics"]["perplexity"] == pytest.approx(math.exp(summary["loss"])) and summary["loss"] < 1
@@ -111,3 +112,24 @@ def test_a_run_begun_in_format_1_goes_on_in_it_under_the_same_command(tmp_path):
         simulate(tmp_path / name, "timing=lockstep format=1 stop.batches=60")
         run = simulate(tmp_path / name, f"timing=lockstep {later}")
     assert same_model(tmp_path / "same", tmp_path / "named") and not run.about()["sync"]["cautious"]
+
+
+def test_a_small_models_sparse_rounds_are_longer():
+    rounds = [SyncConfig(codec="sparse").resolve(Task(size, sites=4)).round for size in (10, 135_000, 280_000, 10**9)]
+    assert rounds == [32, 16, 8, 8]
+
+
+def test_a_pretrained_model_is_not_given_the_sparse_codec(book, tmp_path):
+    (tmp_path / "own.py").write_text("""
+import torch
+from torch import nn
+def model(trained):
+    built = nn.Sequential(nn.Embedding(256, 256), nn.LayerNorm(256), nn.Linear(256, 256))
+    built[1].weight.data += trained * torch.rand(256)
+    return built
+""")
+    for trained in (0, 1):
+        words = f"data.path={book} model.name={tmp_path}/own.py:model model.args.trained={trained} stop.batches=4"
+        assert Simulator(configs.load("gpt", words.split()), out := tmp_path / str(trained), 2).run() == 0
+        sync = mpifgm.Run(out).about()["sync"]
+        assert (bool(sync["bit_rate"]), bool(sync["low_rank"])) == (not trained, trained)

@@ -12,7 +12,7 @@ import signal
 import socket
 import sys
 
-LIBRARIES = "torch._dynamo torch.distributed.fsdp sklearn.datasets sklearn.metrics pandas h5py mpifgm.api.site"
+LIBRARIES = "torch._dynamo torch.distributed.fsdp sklearn.datasets sklearn.metrics pandas pytest h5py mpifgm.api.site"
 
 
 def stand_in(path, arguments):
@@ -20,6 +20,7 @@ def stand_in(path, arguments):
         server.connect(path)
         socket.send_fds(server, [json.dumps([arguments, dict(os.environ), os.getcwd()]).encode()], [0, 1, 2])  # noqa: PTH109
         child = int(server.recv(100))
+        os.symlink(str(child), f"{path}.{os.getpid()}")  # noqa: PTH211  (for `ranks_of`)
         for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda number, _: os.kill(child, number))
         status = int(server.recv(100) or 1)
@@ -73,6 +74,8 @@ def become(arguments, environment, folder, streams):
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
+    os.environ["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), environment["PATH"]])  # noqa: PTH120
+    sys.executable = f"{sys.argv[2]}.sh"  # what it starts in turn is warm too
     sys.path[:0] = [folder, *filter(None, environment.get("PYTHONPATH", "").split(os.pathsep))]
     if arguments[0] == "-m":
         sys.argv = arguments[1:]

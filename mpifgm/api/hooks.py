@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -21,6 +21,19 @@ class Leave(BaseException):
     """Unwinds the user's loop as far as the `with` block."""
 
 
+class _Uncopied:
+    """A hook that stays with its model: a deep copy or a pickle gets one that hands the inputs back."""
+
+    def __init__(self, hook: Callable[[nn.Module, Any], None]) -> None:
+        self._hook = hook
+
+    def __call__(self, module: nn.Module, inputs: Any) -> None:
+        self._hook(module, inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, ({}, "get")
+
+
 class Hooks(contextlib.ExitStack):
     """With several optimisers, a batch ends when each that is in use has stepped."""
 
@@ -31,7 +44,7 @@ class Hooks(contextlib.ExitStack):
         self._steps_seen = 0
         self._sees_forward = False
         for module in _entries(model):
-            self.enter_context(module.register_forward_pre_hook(self._before_forward, prepend=True))
+            self.enter_context(module.register_forward_pre_hook(_Uncopied(self._before_forward), prepend=True))
         for optimizer in optimizers:
             self.enter_context(optimizer.register_step_pre_hook(lambda *_: self.begin_batch()))
             self.enter_context(optimizer.register_step_post_hook(lambda stepped, *_: self._after_step(stepped)))

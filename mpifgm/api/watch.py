@@ -10,9 +10,10 @@ import torch
 from mpifgm.learning.tensors import Tensors, local
 from mpifgm.runtime.node import say
 
-_SAMPLE = 256
+_SAMPLE, _SMALL_SAMPLE = 256, 16  # of the largest parameter, and of each other one
 _PATIENCE_SECONDS = 2.0
 _FIRST_BATCHES = 4  # in which a loop shows whether it edits its weights after every step, as by clipping them
+_BEYOND_HABIT = 3  # times such an edit's size
 
 _UNCOUNTED = (
     "the weights change, but no batch is counted, so the sites do not synchronise. Give join every optimiser that "
@@ -25,19 +26,20 @@ _REPLACED = (
 
 
 class Watch:
-    """It keeps a sample of one parameter. Only `from_afar` may be called from another thread."""
+    """It keeps a sample of the trained parameters. Only `from_afar` may be called from another thread."""
 
     def __init__(self, tensors: Tensors, lossy: bool) -> None:
         self._tensors, self._lossy = tensors, lossy
         self._said: set[str] = set()
         self._crossings = self._edits = 0
-        self._weights = self._choose()
+        self._habit = 0.0
+        self._choose()
         self.remember()
 
     def remember(self) -> None:
-        if not self._weights.requires_grad:
-            self._weights = self._choose()
-        self._sample, self._version = self._values().clone(), self._weights._version
+        if not self._weights.requires_grad or self._views[:1] and self._views[0].device != self._weights.device:
+            self._choose()
+        self._sample, self._version = self._values(), self._weights._version
         self._looked_at, self._moves = time.monotonic(), 0
         self._versions_seen: set[int] = set()
 
@@ -48,16 +50,17 @@ class Watch:
 
     def was_replaced(self) -> bool:
         """Since the last step, and not by habit. It waits for the device."""
-        return self._edits < 2 and self._differs()
+        return self._differs() if self._edits < 2 else self._distance() > _BEYOND_HABIT * self._habit
 
     def between_batches(self) -> None:
         self._crossings += 1
         if self._crossings <= _FIRST_BATCHES:
             edited = self._differs()
             self._edits += edited
+            self._habit = self._distance() if edited else self._habit
             if edited and self._crossings == 1 and self._lossy:
                 self._say(_REPLACED)
-        elif self._lossy and self._weights._version != self._version and self.was_replaced():
+        elif self._lossy and self._edits < 2 and self._weights._version != self._version and self._differs():
             self._say(_REPLACED)
 
     def within_a_batch(self) -> None:
@@ -65,7 +68,7 @@ class Watch:
         if time.monotonic() - self._looked_at > _PATIENCE_SECONDS and _UNCOUNTED not in self._said:
             self._looked_at = time.monotonic()
             self._moves += self._differs()
-            self._sample = self._values().clone()
+            self._sample = self._values()
             if self._moves > 1:
                 self._say(_UNCOUNTED)
 
@@ -80,7 +83,7 @@ class Watch:
         if not steps and (self._moves or self._differs()):
             self._say(_UNCOUNTED)
 
-    def _choose(self) -> torch.Tensor:
+    def _choose(self) -> None:
         """The largest that is trained; an embedding only if there is nothing else, as most of its rows lie still."""
         layout, held = self._tensors.layout, self._tensors.held
         merits = {
@@ -88,11 +91,15 @@ class Watch:
             for index, segment in enumerate(layout)
             if segment.monitored
         }
-        return held(max(merits, key=merits.__getitem__))
+        self._weights = held(max(merits, key=merits.__getitem__))
+        others = (self._tensors[index] for index, merit in merits.items() if merit[0] and merit[2])
+        self._views = [_spread(other, _SMALL_SAMPLE) for other in others if other.device == self._weights.device]
 
     def _values(self) -> torch.Tensor:
-        weights = local(self._weights)
-        return weights.reshape(-1)[:: max(1, weights.numel() // _SAMPLE) | 1]
+        return torch.cat([_spread(local(self._weights), _SAMPLE), *self._views])
+
+    def _distance(self) -> float:
+        return float((self._values() - self._sample.to(self._weights.device)).norm())
 
     def _differs(self) -> bool:
         return not torch.equal(self._values(), self._sample.to(self._weights.device))
@@ -101,6 +108,10 @@ class Watch:
         if text not in self._said:
             self._said.add(text)
             say(f"warning: {text}")
+
+
+def _spread(values: torch.Tensor, count: int) -> torch.Tensor:
+    return values.reshape(-1)[:: max(1, values.numel() // count) | 1]
 
 
 class Showable(Protocol):

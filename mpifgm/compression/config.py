@@ -1,5 +1,6 @@
 """The `[sync]` table: how a synchronisation is made cheap."""
 
+import math
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import ByteSize, Field, TypeAdapter, ValidationError, field_validator, model_validator
@@ -14,13 +15,14 @@ _SHORT_OF_MEMORY = 10_000_000
 # so wide that rank 96 still sends under 1% of the bytes.
 _LARGE = 50_000_000
 
-# The sparse recipe, from the search in docs/benchmarks.md.
+# The sparse recipe; docs/benchmarks.md says what it was chosen on.
 SPARSE_ROUND = 8  # batches a site
 FADING = 0.95  # of the residual, in such a round
 LOOKAHEAD = 0.7  # the share of its residual that a site keeps in its weights
 WHITENED_GAIN = 1.5
 _SHARE_OF_DDP = 1 / 1200  # of its bytes at 16 bits, which leaves room for TCP and MPI under a thousandth
 _HEADER_BITS = 2700  # what a round costs on a TCP link beside its payloads, for each of them
+_HEADER_SHARE, _LONGEST_SPARSE_ROUND = 0.25, 32  # a small model's rounds are lengthened until headers take no more
 _MOST_RELAYED = 8  # sites; with more, the coordinator sends the largest values of their sum
 
 
@@ -34,6 +36,7 @@ class Task(NamedTuple):
     embeds: bool = False  # the model looks tokens up in a table
     rebalances: bool = False
     format: int = 2
+    pretrained: bool = False
 
 
 class Sync(NamedTuple):
@@ -49,6 +52,7 @@ class Sync(NamedTuple):
     density: float = 0.0  # of a sparse message
     bit_rate: float = 0.0  # or else its bits, for each parameter and each batch since the last
     relay: bool = False
+    round: int = SPARSE_ROUND  # batches a site, under the sparse codec
 
     @property
     def sparse(self) -> bool:
@@ -111,6 +115,8 @@ class SyncConfig(Section):
     def resolve(self, task: Task) -> Sync:
         free = self.codec == "auto" and task.format > 1 and not (self._rules_out_sparse or task.rebalances)
         suits = task.network and task.parameters >= (_WORTH_FACTORING if task.embeds else _SHORT_OF_MEMORY)
+        # A fine-tune is often over before the sparse codec, at its bit rate, has delivered much of it.
+        suits = suits and not task.pretrained
         automatic = self._sparse(task) if self.asks_for_sparse or (free and suits) else self._dense(task)
         chosen = self.model_dump(exclude={"budget", "codec", "quorum", "grace"})
         return automatic._replace(**{key: value for key, value in chosen.items() if value != "auto"})
@@ -120,6 +126,9 @@ class SyncConfig(Section):
         messages = task.sites**2 if relay else 2 * task.sites
         rate = _SHARE_OF_DDP * 32 * max(1, task.sites - 1) / messages  # a ring all-reduce sends 2(k − 1) models
         sync = Sync(max_lag=SPARSE_ROUND, bit_rate=rate, relay=relay)
+        if self.density == "auto":
+            length = math.ceil(_HEADER_BITS / (_HEADER_SHARE * rate * max(1, task.parameters)))
+            sync = sync._replace(round=min(_LONGEST_SPARSE_ROUND, max(SPARSE_ROUND, length)))
         # A budget steers the length of the rounds, which would do nothing if their bytes followed it.
         return sync._replace(density=sync.density_after(SPARSE_ROUND, task.parameters)) if self.budget else sync
 

@@ -17,8 +17,9 @@ _SWEEPS = 4  # over the model on an accelerator: more would take less scratch sp
 
 def norm2(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> float:
     """The squared distance between weights and their references, on a CPU."""
-    lengths = [_distance(*pair) for a, b in pairs for pair in zip(_slices(a), _slices(b), strict=True)]
-    return torch.stack(lengths).double().square().sum().item() if lengths else 0.0
+    # As floats: tensors, however small, would pin each slice's scratch space in the heap, a whole copy in all.
+    lengths = [_distance(*pair).item() for a, b in pairs for pair in zip(_slices(a), _slices(b), strict=True)]
+    return torch.tensor(lengths, dtype=torch.float64, device="cpu").square().sum().item()
 
 
 class Measurement:

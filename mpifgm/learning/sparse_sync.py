@@ -48,11 +48,19 @@ def choose(buckets: list[Bucket], copies: Copies, sync: Sync, batches: int) -> C
     """Adds the drift to the residual, and takes the largest values out of that. The drift is then zero."""
     density = sync.density_after(batches, sum(bucket.size for bucket in buckets))
     fading = FADING ** (batches / SPARSE_ROUND)
-    chosen = [tensor for bucket in buckets for tensor in _choose(bucket, copies, density, fading)]
-    return Chosen(buckets, density, OnTheirWay(chosen))
+    # Made first: among the buckets' scratch space, they would keep a host's heap from using that again.
+    outputs = [_room_for(bucket, density) for bucket in buckets]
+    for bucket, output in zip(buckets, outputs, strict=True):
+        _choose(bucket, copies, density, fading, output)
+    return Chosen(buckets, density, OnTheirWay([tensor for output in outputs for tensor in output]))
 
 
-def _choose(bucket: Bucket, copies: Copies, density: float, fading: float) -> list[torch.Tensor]:
+def _room_for(bucket: Bucket, density: float) -> list[torch.Tensor]:
+    count = sum(values_sent(part.shape, density) for part in bucket.parts)
+    return [torch.empty(count, dtype=dtype, device=bucket.device) for dtype in (torch.int64, bucket.dtype)]
+
+
+def _choose(bucket: Bucket, copies: Copies, density: float, fading: float, output: list[torch.Tensor]) -> None:
     weights, reference, anchor = map(bucket.of, copies)
     residual = bucket.scratch()
     parts, stacks = bucket.views(residual), list(zip(bucket.stacks, bucket.stacked(residual), strict=True))
@@ -75,7 +83,8 @@ def _choose(bucket: Bucket, copies: Copies, density: float, fading: float) -> li
     torch._foreach_copy_(reference, anchor)
     torch._foreach_add_(reference, parts, alpha=LOOKAHEAD)
     torch._foreach_copy_(weights, reference)
-    return [torch.cat(field) if len(field) > 1 else field[0] for field in zip(*chosen, strict=True)]
+    for field, room in zip(zip(*chosen, strict=True), output, strict=True):
+        torch.cat(field, out=room)
 
 
 def add(buckets: list[Bucket], entries: Entries, *targets: BySegment) -> None:

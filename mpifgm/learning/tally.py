@@ -64,12 +64,11 @@ class Tally:
 
     def _auc(self) -> dict[str, float]:
         """The mean over the classes, each against the rest."""
-        from sklearn.metrics import roc_auc_score
+        from sklearn.metrics import auc
 
-        bins = self._ranks.shape[2]
-        truth, scores = np.repeat([0, 1], bins), np.tile(np.arange(bins), 2)
-        both = [counts.ravel() for counts in self._ranks.transpose(1, 0, 2) if counts.any(1).all()]
-        areas = [roc_auc_score(truth[c > 0], scores[c > 0], sample_weight=c[c > 0]) for c in both]
+        passed = np.pad(self._ranks[..., ::-1].cumsum(2), [(0, 0), (0, 0), (1, 0)])  # as the threshold falls
+        curves = [pair / pair[:, -1:] for pair in passed.transpose(1, 0, 2) if pair[:, -1].all()]
+        areas = [auc(*curve) for curve in curves]
         return {"auc": float(np.mean(areas))} if areas else {}
 
 
@@ -78,7 +77,7 @@ def doubts(metrics: dict[str, float], accuracy: float, schema: Schema) -> str | 
     if metrics.get("r2", 1) <= 0:
         return f"the model is no better than always predicting the mean (r2 = {metrics['r2']:.2f}); check the columns"
     never = [name for index, name in enumerate(schema.classes) if metrics.get(f"recall.{index}") == 0]
-    if accuracy > metrics.get("baseline", 0) or math.isnan(accuracy):
+    if "baseline" not in metrics or accuracy > metrics["baseline"] or math.isnan(accuracy):
         return None
     text = f"the model's accuracy, {accuracy:.1%}, does not beat the baseline of always guessing the commonest class"
     remedy = f'it never finds {never[0]!r}; try data.class_weights = "balanced"' if never else "see metrics.recall"

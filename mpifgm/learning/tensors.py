@@ -55,6 +55,11 @@ class Tensors:
     def are_sharded(self) -> bool:
         return any(is_sharded(place.tensor) for place in self._places)
 
+    def look_pretrained(self) -> bool:
+        """A normalisation layer's weights all start alike, and training parts them."""
+        norms = (local(p.tensor) for p in self._places if not p.buffer and "Norm" in type(p.owner).__name__)
+        return any(weights.numel() and bool(weights.min() != weights.max()) for weights in norms)
+
     def reshard(self) -> None:
         """FSDP keeps the weights that it gathered for a forward pass, and would not see the shards change."""
         for part in self._sharding:
@@ -146,6 +151,10 @@ class Tensors:
         known = {id(self.held(index)) for index in range(len(self._places))}
         new = (place for place in _places_in(self.module) if id(place.tensor) not in known)
         return {place.name: digest([to_host(_real(place.tensor).double())]) for place in new}
+
+    def frozen_digests(self) -> dict[int, bytes]:
+        frozen = (index for index, segment in enumerate(self.layout) if segment.frozen)
+        return {index: digest([to_host(self.widened(index, self[index]))]) for index in frozen}
 
     def for_the_file(self, untrained: Collection[int] = ()) -> dict[str, torch.Tensor]:
         """The module's state, less the parameters among the `untrained` segments."""

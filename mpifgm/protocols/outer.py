@@ -129,12 +129,11 @@ class Averager(Stateful):
         parts, starts = relayed.weighted(), offsets(self.layout)
         counts = np.max([np.diff(np.searchsorted(part.positions, starts)) for part in parts], 0)
         weight = min(1.0, math.sqrt(_FULL_WEIGHT_SITES / len(parts)))
-        total = Entries.combined(
-            [Entries.combined(parts, mean=True).scaled(weight), Entries(*self.unsent).scaled(FADING)]
-        )
         sent, unsent = [], []
         for start, stop, count in zip(starts[:-1][counts > 0], starts[1:][counts > 0], counts[counts > 0], strict=True):
-            places, values = total.within(start, stop)
+            mean = Entries.combined([part.within(start, stop) for part in parts], mean=True)
+            earlier = Entries(*self.unsent).within(start, stop)
+            places, values = Entries.combined([mean.scaled(weight), earlier.scaled(FADING)])
             chosen = HOST.largest(np.abs(values), count)
             sent.append(Entries(start + places[chosen], sparse.signed(values[chosen])))
             values[chosen] -= sent[-1].values

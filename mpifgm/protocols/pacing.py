@@ -3,7 +3,6 @@
 import math
 from typing import ClassVar, NamedTuple
 
-from mpifgm.compression.config import SPARSE_ROUND
 from mpifgm.protocols.base import Setting, Stateful
 
 FIRST_ROUND = 4  # batches a site; there is no drift yet to calibrate from
@@ -16,7 +15,7 @@ _DRIFT_EXPONENT = 1.4  # squared drift grows with batches between diffusion (1) 
 _PATIENCE = 1.15
 # Sparse rounds are so short that polls would cost as much as the drifts. Their length ends them, unless the squared
 # drift reaches this many times the usual; below four, a steady site would send an increment in every round.
-_SPARSE_HEADROOM, _SPARSE_PATIENCE = 6, SPARSE_ROUND
+_SPARSE_HEADROOM = 6
 _EXACT_FRACTION = 0.05
 _CONTROL_MESSAGES = 40  # a site, in one round; kept in hand under a budget
 
@@ -76,7 +75,7 @@ class Pacer(Stateful):
             trusted = predicted < 16 * self.calibrated
             self.calibrated = math.sqrt(predicted * self.calibrated) if trusted else predicted
         if self.setting.sync.sparse and not self.setting.budget:
-            return Terms(_SPARSE_HEADROOM * self.calibrated if self.calibrated else math.inf, _SPARSE_PATIENCE)
+            return Terms(_SPARSE_HEADROOM * self.calibrated if self.calibrated else math.inf, round(length))
         if not self.setting.budget and self._batches_left() < _PATIENCE * length:
             return Terms(math.inf, math.ceil(_PATIENCE * length))  # the final synchronisation is near enough
         return Terms(self.calibrated or math.inf, math.ceil(length * (_PATIENCE if self.calibrated else 1)))
@@ -84,7 +83,7 @@ class Pacer(Stateful):
     def length(self) -> float:
         """The batches that the next round should last at the fastest site."""
         if self.setting.sync.sparse and not self.setting.budget:
-            return SPARSE_ROUND
+            return self.setting.sync.round
         if not self.setting.budget:
             planned = (self.setting.batches or 0) * self._largest_share
             aim = _LENGTH_FACTOR * math.sqrt(planned) if planned else _OPEN_ENDED_FACTOR * math.sqrt(self.clock)

@@ -55,6 +55,7 @@ class Ready(Message, kind="runtime", code=5):
     validates: bool
     ranks: int
     number: int  # of the log of the rank that speaks for the site
+    pretrained: bool
 
 
 class Start(Message, kind="runtime", code=6):

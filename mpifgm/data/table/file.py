@@ -6,7 +6,7 @@ import difflib
 import itertools
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -51,6 +51,7 @@ class TableFile:
             None if path.suffix.lower() in (".parquet", ".pq") else Dialect(path, config, every_row, decimal)
         )
         self._tidied: IO[str] | None = None
+        self._has_blank_rows = False
         self.indices: set[int] = set()  # columns that pandas kept as an index
         self.names = self._dialect.names if self._dialect else self._parquet_names()
         self.decimal, self.has_header = (
@@ -74,15 +75,16 @@ class TableFile:
             raise Refusal(f"{self.path} has no column {name!r}, which {wanted_by} names. Its nearest is {nearest!r}.")
         return self._positions[key_of(name)]
 
-    def batches(self) -> Iterator[Batch]:
-        """A whole pass that raises `Untidy` once at most."""
-        start = 0
-        for table, share in self._text_batches(self._dialect) if self._dialect else self._parquet_batches():
+    def batches(self, plain: Sequence[int] = ()) -> Iterator[Batch]:
+        """A whole pass that raises `Untidy` once at most. An earlier one has found plain numbers in `plain`."""
+        start, plain = 0, () if self._has_blank_rows else plain
+        for table, share in self._text_batches(self._dialect, plain) if self._dialect else self._parquet_batches():
             loading.report(self.path, share)
             columns = [column.combine_chunks() for column in table.columns[: len(self.names)]]
             batch = Batch(columns, np.arange(start, start := start + len(table)))
             if len((batch := batch if self._every_row else batch.take(_filled(columns))).rows):
                 yield batch
+            self._has_blank_rows |= len(batch.rows) < len(table)
 
     def numbers(self, batch: Batch, position: int) -> Parsed:
         parsed = numbers(batch.columns[position], self.decimal, grouped=bool(self._config.decimal and self._dialect))
@@ -146,7 +148,7 @@ class TableFile:
         except (OSError, pa.ArrowException) as error:
             raise Refusal(f"{self.path} is not a readable Parquet file ({error}). Write it again.") from error
 
-    def _text_batches(self, dialect: Dialect) -> Iterator[tuple[pa.Table, float]]:
+    def _text_batches(self, dialect: Dialect, plain: Sequence[int]) -> Iterator[tuple[pa.Table, float]]:
         named = max(position for position, name in enumerate(self.names, 1) if name)
         if not (self._tidied or named <= dialect.width):
             self._tidy(dialect, named)
@@ -156,9 +158,12 @@ class TableFile:
         reading = arrow_csv.ReadOptions(use_threads=False, block_size=LONGEST_ROW, column_names=names)
         if not self._tidied:
             reading.skip_rows, reading.encoding = dialect.lines_above, self._config.encoding
-        parsing = arrow_csv.ParseOptions(delimiter=dialect.delimiter, newlines_in_values=True)
+        parsing = arrow_csv.ParseOptions(
+            delimiter=dialect.delimiter, newlines_in_values=bool(self._tidied or not plain)
+        )
         parsing.ignore_empty_lines = not (self._every_row and width == 1)
-        converting = arrow_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()))
+        types = dict.fromkeys(names, pa.string()) | {names[position]: pa.float64() for position in plain}
+        converting = arrow_csv.ConvertOptions(column_types=types)
         pending: list[pa.RecordBatch] = []
         try:
             with arrow_csv.open_csv(path, reading, parsing, converting) as reader:
@@ -167,7 +172,7 @@ class TableFile:
                     rows = sum(map(len, pending))
                     if rows and (batch is None or rows >= max(_LEAST_BATCH_ROWS, _BATCH_CELLS // width // 4)):
                         table, read, pending = pa.Table.from_batches(pending), read + len(pending) * LONGEST_ROW, []
-                        if not self._tidied and _is_irregular(table, len(self.names)):
+                        if not (self._tidied or plain) and _is_irregular(table, len(self.names)):
                             raise pa.ArrowInvalid("it needs a closer look")
                         yield table, min(1.0, read / size)
         except UnicodeError as error:

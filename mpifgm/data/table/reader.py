@@ -95,7 +95,7 @@ class Table(Reader):
 
     def _own(self, rows: np.ndarray) -> Iterator[Batch]:
         start = 0
-        for batch in self.file.batches():
+        for batch in self.file.batches([position for position, survey in self._surveys.items() if survey.is_plain]):
             low, high = np.searchsorted(rows, (start, start + len(batch.rows)))
             if high > low:
                 yield batch.take(rows[low:high] - start)

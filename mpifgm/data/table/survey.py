@@ -42,6 +42,7 @@ class Survey:
         self._words: Counter[str] = Counter()
         self.moments = {order: Moments() for order in (False, True)}  # by whether a date's day comes first
         self.orders: set[bool | None] = set()
+        self.is_plain = True
         self._rows = 0
         self._has_days = self._has_clock = False
         self._numbers_rows: bool | None = None  # its name says id, and no number comes twice
@@ -50,12 +51,14 @@ class Survey:
         column = batch.columns[self._position]
         self._rows += len(column)
         self.kind = self.kind or self._guess(column)
+        self.is_plain &= self.kind == "number"
         if self.kind == "word":
             self._count(Words.of(column) if len(self._words) < _MOST_TRACKED or not self._is_identifier() else None)
         elif self.kind == "time":
             self._add_times(batch, column)
         elif self.kind == "number":
             self._note(batch, parsed := self._file.numbers(batch, self._position), False)
+            self.is_plain &= parsed.is_plain
             if self._numbers_rows is None:
                 named = _NAMED_LIKE_AN_ID.search(self._file.names[self._position]) and not self._legacy
                 self._numbers_rows = bool(named) and len(np.unique(parsed.values.round())) == len(column) > 10

@@ -16,6 +16,7 @@ DAY = 86_400
 # Wider than what is parsed, so that "12%" or "1 000" is reported instead of being taken for a category.
 _NUMBER_LIKE = re.compile(r"[(+\-−]?[$€£]? ?[+\-−]?[.,]?\d[\d.,'’ \u00a0\u202f]*([eE][+\-]?\d+)? ?[%$€£]?\)?-?")
 _DOTTED = re.compile(r"\d+(\.\d+){2,}")  # an address or a version, unless it is in thousands
+_IN_THOUSANDS = re.compile(r"\d{1,3}(\.\d{3})+")
 _PLAIN = r"^[+\-]?(\d+\.?\d*|\.\d+)([eE][+\-]?\d+)?$"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _TIME = r"\d{1,2}:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?(?: ?(?:z|utc|[+\-]\d\d:?\d\d))?"
@@ -29,8 +30,7 @@ _WHOLE = re.compile(r"([+\-]?\d+)[.,]0+")
 
 
 def looks_like_a_number(cell: str) -> bool:
-    in_thousands = re.fullmatch(r"\d{1,3}(\.\d{3})+", cell)
-    return bool(_NUMBER_LIKE.fullmatch(cell) and (in_thousands or not _DOTTED.fullmatch(cell)))
+    return bool(_NUMBER_LIKE.fullmatch(cell) and (not _DOTTED.fullmatch(cell) or _IN_THOUSANDS.fullmatch(cell)))
 
 
 def looks_like_a_date(cell: str) -> bool:
@@ -72,6 +72,7 @@ class Words(NamedTuple):
 class Parsed(NamedTuple):
     values: np.ndarray  # NaN where a cell is empty, or odd
     odd: np.ndarray  # the rows whose cells are something else
+    is_plain: bool = False  # pyarrow's own parser takes every cell as it stands
 
 
 def numbers(column: pa.Array, decimal: str, grouped: bool) -> Parsed:
@@ -90,7 +91,7 @@ def numbers(column: pa.Array, decimal: str, grouped: bool) -> Parsed:
     if compute.min(compute.binary_length(text)).as_py() and _begins_plainly(text):
         try:
             values = text.cast(pa.float64()).to_numpy()
-            return Parsed(values, np.flatnonzero(np.isinf(values)))
+            return Parsed(values, np.flatnonzero(np.isinf(values)), decimal == "." and not grouped)
         except pa.ArrowInvalid:
             pass
     text = compute.utf8_trim_whitespace(text)

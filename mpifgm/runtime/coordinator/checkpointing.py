@@ -1,5 +1,6 @@
 """Pausing the sites and saving the run. Nothing is delivered for that: mail not yet acted on is saved with the rest."""
 
+import math
 import time
 from collections import Counter
 from typing import Any
@@ -46,7 +47,7 @@ class Checkpointer:
     def _save_alone(self, every: float, since: float) -> None:
         """Sites that dial in cannot be taken back to a checkpoint, so one follows every round, if that is cheap."""
         round = self._opened.machine.round
-        if every and round != self._saved_round and since > min(every, self._cost / _SHARE_OF_TIME):
+        if round != self._saved_round and since > min(every or math.inf, self._cost / _SHARE_OF_TIME):
             start, self._saved_round = time.monotonic(), round
             self._number += 1
             self._write(set(self._hub.live), {})

@@ -42,7 +42,9 @@ class Ending:
         hub.phase.move("conclude")
         hub.mail.post(machine.conclude())
         yield from self.delivery.flush()
-        yield from hub.wait(lambda: machine.concluded)
+        yield from hub.wait(lambda: machine.concluded or not hub.live)
+        if not machine.concluded:
+            raise RunError("every site left before the last round. Run the same command again.")
         yield from self.checkpointer.pause(urgent=True)  # their answers show that the last step has reached the sites
         self.recorder.stop_clock()
         self.evaluator.finish()

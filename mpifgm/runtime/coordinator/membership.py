@@ -1,4 +1,4 @@
-"""Who is in the run. Nothing else at rank 0 decides that; the protocol is told of each change."""
+"""Who is in the run. The hub and the door change it, and the protocol is told of each change."""
 
 from enum import Enum, auto
 

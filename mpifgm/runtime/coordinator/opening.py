@@ -96,7 +96,9 @@ def set_up(
     config = hub.config
     if config.stop.accuracy and not (model and model.held_out and model.schema.classes):
         raise Refusal("stop.accuracy needs classes, and held-out data on rank 0. Set data.test_path, or remove it.")
-    sync, anchor = _choose_sync(config, layout, hub.sites), model.state() if model else None
+    pretrained = readies[min(readies)].pretrained if history.pretrained is None else history.pretrained
+    hub.about["pretrained"] = pretrained
+    sync, anchor = _choose_sync(config, layout, hub.sites, pretrained), model.state() if model else None
     merger: Averager | Solver = Averager(layout, sync, anchor)
     weigh_sites(config, merger, {} if hub.is_open else {site: ready.ranks for site, ready in readies.items()})
     if config.model.sums_exactly and anchor:
@@ -185,13 +187,13 @@ def agree_on_model(config: RunConfig, readies: dict[int, m.Ready], model: Shared
     return layout
 
 
-def _choose_sync(config: RunConfig, layout: Layout, sites: int) -> Sync:
+def _choose_sync(config: RunConfig, layout: Layout, sites: int, pretrained: bool) -> Sync:
     if config.definition.cheap_sync:
         model, embeds = config.model, any(segment.embedding for segment in layout)
         task = Task(
             trained_size(layout), model.is_network, model.sums_exactly, sites, embeds, config.rebalances, config.format
         )
-        sync = config.sync.resolve(task)
+        sync = config.sync.resolve(task._replace(pretrained=pretrained))
         return sync._replace(relay=False) if config.protocol.name == "fda" else sync  # its sites need one direction
     if config.sync.asks_for_lossy or config.sync.max_lag not in ("auto", 0):
         say(f"{config.protocol.name} exchanges whole models and waits for them, so [sync] is left out")

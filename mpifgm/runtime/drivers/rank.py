@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 import threading
 import time
 import traceback
@@ -16,6 +17,7 @@ from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.run import coordinate
+from mpifgm.runtime.drivers.fuse import Fuse
 from mpifgm.runtime.drivers.launch import Launcher
 from mpifgm.runtime.node import Ended, Node, Steps, needs_traceback, say
 from mpifgm.runtime.site.crew.group import Crew
@@ -154,10 +156,14 @@ class Rank:
 
     def _keep_moving(self) -> None:
         kept_alive_at = 0.0
+        unwatched = self.transport.tolerant and not self.launcher and "mpi" in self.node.about
+        fuse = Fuse() if unwatched and sys.platform == "linux" else None
         try:
             while not self._over.wait(0.001 if self.transport.pump() else 0.01):
                 if time.monotonic() - kept_alive_at > _KEEP_ALIVE_SECONDS:
                     kept_alive_at = time.monotonic()
+                    if fuse:  # later than any other rank gives up on this one
+                        fuse.set(3 * self.node.config.site_timeout if self.node.log else 0)
                     self._exit_if_orphaned()
                     self.node.keep_alive()
                     if not self.node.quiet and (fault := self._members_fault()):
@@ -170,6 +176,8 @@ class Rank:
             if self._lifeline:
                 self._lifeline.let_go(exit_status, "its site has failed")
             os._exit(FINISHED if self.launcher and isinstance(error, MemberDied) else exit_status)
+        if fuse:
+            fuse.set(0)
 
     def _exit_if_orphaned(self) -> None:
         """Never outlive the launcher or the coordinator."""

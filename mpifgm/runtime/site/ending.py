@@ -31,7 +31,7 @@ class Ending:
 
     def save_model(self) -> None:
         replica = self._trainee.replica
-        untrained = replica.unshared() if self._node.config.save == "trained" else ()
+        untrained = replica.unshared() & self._trainee.untouched()
         tensors = replica.for_the_file(untrained)
         if self.shares_folder:
             with replacing(self._trainee.out / MODEL_FILE) as draft:

@@ -51,7 +51,8 @@ def ready(
     node: SiteNode, trainee: Trainee, found: tuple[int, ...], config: str | None = None, out: str | None = None
 ) -> m.Ready:
     agreed = tuple(trainee.replica.layout), fingerprint(node.config)
-    return m.Ready(*agreed, found, config, out, int(trainee.restoring), bool(trainee.validate), node.ranks, node.number)
+    own = int(trainee.restoring), bool(trainee.validate), node.ranks, node.number
+    return m.Ready(*agreed, found, config, out, *own, trainee.replica.tensors.look_pretrained())
 
 
 def build_machine(node: SiteNode, trainee: Trainee, start: m.Start, sync: Sync) -> Site:

@@ -23,6 +23,7 @@ class Trainee:
     validate: Callable[[], Score] | None = None
     own_loop: bool = False  # then site 1 gives rank 0 the config and the folder
     restoring: Restoring = Restoring.CHECKPOINT
+    untouched: Callable[[], set[int]] = set  # the frozen segments that are as the script handed them over
     last_word: State = field(default_factory=dict)  # weights that the loop loaded as its last act
 
     def validation_sums(self) -> tuple[int, float]:

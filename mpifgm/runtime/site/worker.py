@@ -97,7 +97,7 @@ def _agree(node: SiteNode, config: RunConfig) -> Steps[tuple[RunConfig, Source, 
 
 
 def _source(config: RunConfig, site: int, sites: int) -> Source:
-    validates = config.can_validate and (bool(config.data.validation) or config.data.drift == "none")
+    validates = config.can_validate and config.data.drift == "none"
     return Source(config.data, config.seed, site, sites, validates)
 
 

@@ -99,9 +99,15 @@ class Door:
         sync, batches = tuple(opened.machine.setting.sync), hub.members.site_batches.get(site, 0)
         hub.send(site, m.Start(opened.attempt, hub.claim.token, hub.config.format, sync, None, False, batches))
         report = yield from self._hear(site, m.Digest)
+        attempt, round, claimed = report.standing or (-1, 0, 0)
+        if not opened.resume and 0 <= attempt != opened.attempt and round and claimed > batches:
+            raise Refusal(
+                "The coordinator has lost its checkpoints, and with them what this site has trained. "
+                "Start the site again, with another --out."
+            )
         yield from self._get_an_anchor(site)
         yield from self._catch_up(site, report)
-        hub.members.count_batches(site, max(0, (report.standing or (0, 0, 0))[2]))
+        hub.members.count_batches(site, max(0, claimed))
         if not self._begun and not hub.live:
             self.caught_up.add(site)
             yield from _until(lambda: hub.live)

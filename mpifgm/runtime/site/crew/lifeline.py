@@ -14,6 +14,7 @@ from torch import distributed
 from mpifgm.errors import FAILED, FINISHED
 
 _LONGEST_TEXT = 1000
+_ANSWER_SECONDS = 2.0
 
 
 class LastWord(NamedTuple):
@@ -56,8 +57,8 @@ class Lifeline:
         for peer in self._peers:
             with contextlib.suppress(RuntimeError):  # that one has died
                 distributed.send(torch.frombuffer(word, dtype=torch.uint8), peer, self._group)
-        for thread in self._threads if exit_status == FINISHED else ():
-            thread.join()
+        for thread in set(self._threads) - {threading.current_thread()}:  # one that wakes as Python exits aborts it
+            thread.join(None if exit_status == FINISHED else _ANSWER_SECONDS)
 
     def _listen(self, peer: int) -> None:
         frame = bytearray(1 + _LONGEST_TEXT)

@@ -52,6 +52,7 @@ class Exit:
             if self.log:
                 self.log.close(time.monotonic() - self.born, "failed", word.text or "the site's first rank has died")
         if word.text is not None:
+            self._crew.lifeline.let_go(word.exit_status, word.text)
             threading.Timer(_FINALIZING_SECONDS, os._exit, [FAILED]).start()
             self._finalize()
         os._exit(exit_status)

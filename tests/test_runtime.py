@@ -1,0 +1,98 @@
+"""What the runtime promises whichever protocol runs: greetings, silence, stragglers and the farewell."""
+
+import re
+import time
+from random import Random
+
+import pytest
+from support import ROOT, TOYS, configure, simulator
+from test_properties import check_every_batch_arrives
+
+from mpifgm import Refusal, serial
+from mpifgm.messages import Send
+from mpifgm.protocols import outer
+from mpifgm.runtime import messages as m
+from mpifgm.runtime import phases
+from mpifgm.runtime.coordinator import slowness
+from mpifgm.runtime.drivers.simulator import Conditions
+from mpifgm.runtime.node import Node, fingerprint
+from mpifgm.transport import wire
+from mpifgm.transport.memory import MemoryTransport
+
+
+def test_another_release_is_refused_at_its_first_frame():
+    end = MemoryTransport(0, 2, print)
+    end.inbox.append((1, serial.dumps((wire.Hello.code, 2, "a rank speaks mpifgm wire 3"))))
+    with pytest.raises(Refusal, match="Rank 1 runs another release"):
+        list(wire.Wire(end, m.ALL).receive())
+
+
+def test_the_first_frame_names_the_wires_version():
+    frames = []
+    wire.Wire(MemoryTransport(1, 2, lambda *sent: frames.append(sent[2])), m.ALL).send([Send(0, m.Heartbeat())] * 2)
+    assert [f"wire {wire.VERSION}".encode() in frame for frame in frames] == [True, False, False]
+
+
+def test_a_frame_that_is_still_arriving_is_not_silence(monkeypatch):
+    node, clock = Node(end := MemoryTransport(0, 2, print), False), iter([0, 500, 900, 1000])
+    monkeypatch.setattr(time, "monotonic", lambda: next(clock))
+    before = [node.silence(1), node.silence(1)]
+    end.pieces_from[1] += 1
+    after = [node.silence(1), node.silence(1)]
+    monkeypatch.undo()
+    assert before + after == [0, 500, 0, 100]
+
+
+def test_ranks_with_another_safe_function_or_graph_mean_another_run(tmp_path):
+    graphs = {"a": "1 2\n2 3", "b": "1 2\r\n2 3\r\n", "c": "1 3\n2 3"}
+    for name, edges in graphs.items():
+        (tmp_path / name).write_text(edges)
+    a, b, c = (fingerprint(configure(f"protocol.name=consensus protocol.graph={tmp_path / name}")) for name in graphs)
+    assert a == b != c
+    assert (
+        len({fingerprint(configure(f"protocol.safe_function={f}")) for f in ("ball", "quadratic", f"{TOYS}:box")}) == 3
+    )
+
+
+def straggling(out, words):
+    """How many ticks three fast sites take beside one that is ten times slower."""
+    conditions = Conditions(lambda site: 10.0 if site == 4 else 1.0, lambda _, to: 0.01)
+    sim, done_at = simulator(out, f"{words} stop.batches=240 checkpoint.every=0", 4, conditions), []
+    serve = sim.hub.serve
+    sim.hub.serve = lambda: (sim.sites[0].batches == 60 and done_at.append(sim.now)) or serve()
+    assert sim.run() == 0
+    return done_at[0]
+
+
+@pytest.mark.parametrize("words", ["protocol.name=periodic protocol.period=4", "", "sync.density=0.2 sync.max_lag=2"])
+def test_with_a_quorum_fast_sites_do_not_wait_for_a_slow_one(tmp_path, words):
+    assert straggling(tmp_path / "quorum", f"{words} sync.quorum=0.75") < 63 < straggling(tmp_path / "all", words)
+
+
+def test_a_round_waits_out_its_grace(tmp_path):
+    words = "protocol.name=periodic protocol.period=4"
+    assert straggling(tmp_path / "a", f"{words} sync.quorum=0.75 sync.grace=1000") == straggling(tmp_path / "b", words)
+
+
+@pytest.mark.parametrize("name", ["fgm", "gm", "periodic", "fda-linear"])
+def test_a_late_drift_goes_into_a_later_round_once(out, monkeypatch, name):
+    sites, fold, random = [], outer.Averager.fold, Random(0)
+    monkeypatch.setattr(outer.Averager, "fold", lambda self, drift, site: sites.append(site) or fold(self, drift, site))
+    conditions = Conditions(lambda site: site, lambda sender, _: random.expovariate(1) * sender)
+    check_every_batch_arrives(out, monkeypatch, name, 0, ("sync.quorum=0.5 checkpoint.every=0", 4, conditions))
+    assert min(sites) < 0, "no drift was late"
+
+
+def test_a_slow_run_names_its_largest_cause():
+    assert slowness.advice({1: (9, 0.5, 0.5), 2: (9, 0.5, 0.5)}, 0) is None
+    assert "site 2 is a straggler" in slowness.advice({1: (2, 0, 8), 2: (10, 0, 0), 3: (2, 0, 8)}, 0)
+    assert "the link is slow" in slowness.advice({1: (5, 0, 5), 2: (5, 0, 5)}, 0.5)
+    assert "the coordinator is busy" in slowness.advice({1: (5, 0, 5), 2: (5, 0, 5)}, 4.5)
+
+
+def test_the_docs_show_every_move_between_phases():
+    rows = re.findall(r"^\| `([A-Z_]+)` \|.*\| (.*) \|$", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    shown = {(phase, *move) for phase, moves in rows for move in re.findall(r"(\w[\w ]*) → `(\w+)`", moves)}
+    tables = [*phases.SITE_MOVES.items(), *phases.RUN_MOVES.items()]
+    moves = {(phase.name, move, to.name) for phase, own in tables for move, to in own.items()}
+    assert shown == {move for move in moves if move[1] not in ("reopen", "depart")}
