@@ -13,7 +13,7 @@ import mpifgm
 mpifgm.init(device="cpu", ranks_per_site=2 if sys.argv[2] == "pairs" else None)
 
 from peft import LoraConfig, get_peft_model  # noqa: E402
-from safetensors.torch import save_model  # noqa: E402
+from safetensors.torch import save_file, save_model  # noqa: E402
 from transformers import (  # noqa: E402
     EarlyStoppingCallback,
     GPT2Config,
@@ -32,6 +32,13 @@ class Killer(TrainerCallback):
     def on_step_end(self, args, state, control, **_):
         if state.global_step == 25:
             os.kill(os.getpid(), signal.SIGKILL)
+
+
+class Witness(TrainerCallback):
+    def on_optimizer_step(self, args, state, control, model, **_):
+        if state.is_world_process_zero and state.global_step == 9:
+            trained = {name: value.detach() for name, value in model.named_parameters() if value.requires_grad}
+            save_file(trained, ROOT / "unvalidated-step-10.safetensors")
 
 
 def train(name, callbacks=(), **arguments):
@@ -56,6 +63,7 @@ if sys.argv[2] == "first":
     train("unbroken")
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}  # the first
     train("early", [EarlyStoppingCallback(2)], **best)
+    train("unvalidated", [Witness()], max_steps=12, eval_strategy="no")
     train("broken", [Killer()])
 elif sys.argv[2] == "pairs":
     train("pairs", max_steps=20)

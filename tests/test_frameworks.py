@@ -60,6 +60,12 @@ def test_a_resumed_trainer_ends_near_an_unbroken_one(trained):
     assert abs(gap) < 0.1 * (losses.iloc[0] - losses.iloc[-1]) and set(broken.table("progress")["attempt"]) == {0, 1}
 
 
+def test_a_checkpoint_that_is_not_validated_holds_the_newest_weights(trained):
+    saved = load_file(trained / "unvalidated/trainer/checkpoint-10/adapter_model.safetensors")
+    own = load_file(trained / "unvalidated-step-10.safetensors")
+    assert saved and all(torch.equal(saved[key.replace(".default", "")], own[key]) for key in own)
+
+
 def test_the_trainer_stops_early_at_all_sites_together_and_ends_with_its_best_model(trained):
     for index in range(2):
         assert safe_open(trained / f"early-{index}.safetensors", "pt").metadata()["steps"] == "30"

@@ -43,7 +43,8 @@ class SiteCallback(TrainerCallback):
         self.on_epoch_end(args, state, control)
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        if control.should_evaluate or control.should_save:
+        """A checkpoint that is not validated keeps this site's own weights, which are up to a round newer."""
+        if control.should_evaluate:
             self._site.show_shared(keep_loaded=True)  # the best model may be loaded before the next callback
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
