@@ -119,13 +119,13 @@ def test_a_small_models_sparse_rounds_are_longer():
     assert rounds == [32, 16, 8, 8]
 
 
-def test_a_pretrained_model_is_not_given_the_sparse_codec(book, tmp_path):
+def test_a_pretrained_model_is_not_given_the_sparse_codec_but_one_that_was_warmed_up_is(book, tmp_path):
     (tmp_path / "own.py").write_text("""
 import torch
 from torch import nn
 def model(trained):
     built = nn.Sequential(nn.Embedding(256, 256), nn.LayerNorm(256), nn.Linear(256, 256))
-    built[1].weight.data += trained * torch.rand(256)
+    built[1].weight.data += (0.02 + trained) * torch.rand(256)
     return built
 """)
     for trained in (0, 1):

@@ -13,6 +13,8 @@ from mpifgm.compression.segments import Segment, State, digest
 from mpifgm.errors import Refusal
 from mpifgm.learning.devices import to_device, to_host
 
+_TRAINED_SPREAD = 0.25  # far more than a few warm-up steps before `join` bring about
+
 
 class Inputs(Enum):
     """Along which side of a hidden layer's weights its inputs lie."""
@@ -56,9 +58,9 @@ class Tensors:
         return any(is_sharded(place.tensor) for place in self._places)
 
     def look_pretrained(self) -> bool:
-        """A normalisation layer's weights all start alike, and training parts them."""
+        """A normalisation layer's weights all start alike, and long training parts them."""
         norms = (local(p.tensor) for p in self._places if not p.buffer and "Norm" in type(p.owner).__name__)
-        return any(weights.numel() and bool(weights.min() != weights.max()) for weights in norms)
+        return any(weights.numel() and bool(weights.max() - weights.min() > _TRAINED_SPREAD) for weights in norms)
 
     def reshard(self) -> None:
         """FSDP keeps the weights that it gathered for a forward pass, and would not see the shards change."""
