@@ -39,6 +39,7 @@ class Hub(Node):
         self.on_progress: Callable[[int, m.Progress], None] = lambda site, progress: None
         self.status = StatusFile()
         self.unseen_bytes: Counter[str] = Counter()  # between sites, or in earlier attempts
+        self.seconds_given_up = 0.0  # of waiting for sites that never answered
         self._replies: dict[type, dict[int, Any]] = defaultdict(dict)
         self._pending: dict[type, set[int]] = {}
         self._named: set[int] = set()
@@ -122,6 +123,7 @@ class Hub(Node):
             if site in self.wire.transport.lost:
                 self.lose(site, "has died")
             elif silence > timeout:
+                self.seconds_given_up += silence
                 self.lose(site, f"has been silent for {silence:.0f} s (site_timeout = {timeout:g})")
             elif silence < 2 * self.heartbeat_seconds:
                 self._named.discard(site)

@@ -11,16 +11,19 @@ def waiting_share(sites: dict[int, Seconds]) -> float:
     return 1 - sum(own[0] for own in sites.values()) / max(1e-9, sum(map(sum, sites.values())))
 
 
-def advice(sites: dict[int, Seconds], coordinator_busy: float) -> str | None:
+def advice(sites: dict[int, Seconds], coordinator_busy: float, given_up: float = 0.0) -> str | None:
     """Names whichever accounts for the most of an average site's lost time."""
     if (share := waiting_share(sites)) <= _WORTH_SAYING:
         return None
     computing, synchronising, waiting = (sum(column) / len(sites) for column in zip(*sites.values(), strict=True))
     slowest = max(sites, key=lambda site: sites[site][0])
     others = median([own[0] for site, own in sites.items() if site != slowest] or [computing])
+    stalled = min(waiting, given_up)
+    waiting -= stalled
     behind = min(waiting, sites[slowest][0] - computing)
     merging = min(waiting - behind, coordinator_busy)
     causes = {
+        "they waited for a site that was lost; lower site_timeout": stalled,
         f"site {slowest} is a straggler, computing for {sites[slowest][0]:.1f} s against {others:.1f} s; "
         "give it fewer batches, and say so in data.rates": behind,
         "the coordinator is busy merging; give rank 0 a core of its own, or use fewer sites": merging,

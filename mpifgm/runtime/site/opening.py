@@ -51,8 +51,9 @@ def ready(
     node: SiteNode, trainee: Trainee, found: tuple[int, ...], config: str | None = None, out: str | None = None
 ) -> m.Ready:
     agreed = tuple(trainee.replica.layout), fingerprint(node.config)
-    own = int(trainee.restoring), bool(trainee.validate), node.ranks, node.number
-    return m.Ready(*agreed, found, config, out, *own, trainee.replica.tensors.look_pretrained())
+    pretrained = trainee.replica.tensors.look_pretrained()
+    own = int(trainee.restoring), bool(trainee.validate), node.ranks, node.number, pretrained
+    return m.Ready(*agreed, found, config, out, *own)
 
 
 def build_machine(node: SiteNode, trainee: Trainee, start: m.Start, sync: Sync) -> Site:
