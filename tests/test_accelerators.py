@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from mpifgm.compression.config import LOOKAHEAD, Sync
 from mpifgm.compression.packed import SPARSE, for_site
 from mpifgm.errors import RunError
-from mpifgm.learning import buckets, replica
+from mpifgm.learning import buckets, replica, whitening
 from mpifgm.learning.whitening import whiten
 from mpifgm.messages import Send
 from mpifgm.protocols import rounds
@@ -39,7 +39,7 @@ class Counting(TorchDispatchMode):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    for module in (replica, buckets):
+    for module in (replica, buckets, whitening):
         monkeypatch.setattr(module, "is_accelerator", lambda device: True)
 
 

@@ -75,6 +75,25 @@ def test_sparse_positions_cost_little_more_than_their_entropy_and_may_lie_far_ap
     assert all(map(np.array_equal, over_the_wire(sparse.pack((1 << 33,), far)).entries(), far))
 
 
+@pytest.mark.parametrize("density", [0.0005, 0.05])
+def test_long_sparse_messages_combine_as_dense_ones_would(density):
+    dense = noise((70, 100_000))
+    dense[np.random.default_rng(1).random(dense.shape, np.float32) > density] = 0
+    dense[0] = 0
+    parts = [Entries(np.flatnonzero(row), row[row != 0]) for row in dense]
+    sums, senders = dense.sum(0, np.float64), np.count_nonzero(dense, 0)
+    for mean, expected in ((False, sums), (True, sums / senders.clip(1))):
+        places, values = Entries.combined(parts, mean)
+        assert np.array_equal(places, np.flatnonzero(senders)) and np.array_equal(values, expected[places].astype("f4"))
+
+
+def test_a_part_of_a_long_sparse_message_is_picked_out_block_by_block():
+    payload, sizes = SparseCodec(0.2).encode(noise(1_000_000)).payload, []
+    picked = payload.entries(lambda block: sizes.append(len(block.values)) or block.within(300_000, 700_000))
+    assert all(map(np.array_equal, picked, payload.entries().within(300_000, 700_000)))
+    assert max(sizes) < sum(sizes) / 3
+
+
 def test_the_quick_search_finds_what_topk_finds():
     magnitudes = torch.from_numpy(np.abs(noise((3, 4096))))
     assert torch.equal(devices.largest(magnitudes, 20).sort().values, magnitudes.topk(20).indices.sort().values)

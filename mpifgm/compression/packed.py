@@ -9,7 +9,7 @@ import numpy as np
 from mpifgm.compression.base import BadPayload, Form, Payload, add_whole, require
 from mpifgm.compression.dense import Deflated, Quantised, Raw
 from mpifgm.compression.low_rank import Factored
-from mpifgm.compression.sparse import NO_ENTRIES, Block, Entries, Relayed, Sparse
+from mpifgm.compression.sparse import NO_ENTRIES, Block, Entries, Relayed, Selection, Sparse, everything
 
 SPARSE = -1  # the key of the sparse payload, whose positions count through the whole layout
 
@@ -92,12 +92,12 @@ def by_segment(packed: Packed) -> dict[int, Payload]:
     return {index: typed(fields) for index, fields in packed.items() if index != SPARSE}
 
 
-def entries_of(packed: Packed, own: Entries = NO_ENTRIES) -> Entries:
+def entries_of(packed: Packed, own: Entries = NO_ENTRIES, kept: Selection = everything) -> Entries:
     """The sparse part. `own` is what this site sent, which a relay leaves out."""
     if SPARSE not in packed:
         return NO_ENTRIES
     payload = typed_sparse(packed[SPARSE])
-    return payload.entries(own) if isinstance(payload, Relayed) else payload.entries()
+    return payload.entries(own, kept) if isinstance(payload, Relayed) else payload.entries(kept)
 
 
 def for_site(packed: Packed, site: int) -> Packed:

@@ -4,7 +4,7 @@
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,8 @@ _BITS_BESIDE_POSITION = 2.45  # the sign, and what random gaps cost beyond the l
 _DENSEST = 0.25
 _VECTOR_FAVOUR = 8  # biases and gains are few, and each counts for much
 _BLOCK = 1 << 16  # values coded in one call, during which no other thread runs
+_STRETCH, _SHORTEST_PIECE = 1 << 16, 1 << 10  # entries that are merged at once; and of them, from one part
+_CROWDED = 8  # places for each entry, below which counting them is quicker than sorting
 _LOW_BITS = 20  # of a gap, in one symbol; the coder takes at most 24
 _LONGEST_GAP_BITS = 2 * _LOW_BITS
 
@@ -33,13 +35,12 @@ class Entries(NamedTuple):
     @staticmethod
     def combined(parts: Iterable["Entries"], mean: bool = False) -> "Entries":
         """At each place, the sum or the mean of the parts that have it. The same parts in order give the same bits."""
-        positions, values = Entries.joined(parts)
-        order = np.argsort(positions, kind="stable")
-        positions = positions[order]
-        first = np.diff(positions, prepend=-1) != 0
-        slots = np.cumsum(first) - 1
-        sums = np.bincount(slots, values[order])
-        return Entries(positions[first], (sums / np.bincount(slots) if mean else sums).astype(np.float32))
+        parts = [NO_ENTRIES, *parts]
+        # Stretch by stretch, so that the scratch space stays small and in the cache.
+        stride = max(_STRETCH // len(parts), _SHORTEST_PIECE)
+        edges = max((part.positions for part in parts), key=len)[stride::stride]
+        pieces = [map(Entries, *(np.split(field, np.searchsorted(p.positions, edges)) for field in p)) for p in parts]
+        return Entries.joined(_merged(Entries.joined(stretch), mean) for stretch in zip(*pieces, strict=True))
 
     def scaled(self, weight: float) -> "Entries":
         return Entries(self.positions, np.float32(weight) * self.values)
@@ -55,6 +56,29 @@ class Entries(NamedTuple):
 
 
 NO_ENTRIES = Entries(np.empty(0, np.int64), np.empty(0, np.float32))
+Selection = Callable[[Entries], Entries]
+
+
+def _merged(unsorted: Entries, mean: bool) -> Entries:
+    positions, values = unsorted
+    if not len(positions):
+        return unsorted
+    first = positions.min()
+    if positions.max() - first < _CROWDED * len(positions):
+        slots = positions - first
+        taken = np.flatnonzero((counts := np.bincount(slots)) > 0)
+        places, sums, counts = taken + first, np.bincount(slots, values)[taken], counts[taken]
+    else:
+        order = np.argsort(positions, kind="stable")
+        positions = positions[order]
+        is_new = np.diff(positions, prepend=-1) != 0
+        slots = np.cumsum(is_new) - 1
+        places, sums, counts = positions[is_new], np.bincount(slots, values[order]), np.bincount(slots)
+    return Entries(places, (sums / counts if mean else sums).astype(np.float32))
+
+
+def everything(entries: Entries) -> Entries:
+    return entries
 
 
 class Block(NamedTuple):
@@ -94,10 +118,13 @@ class Sparse(NamedTuple):
     def nbytes(self) -> int:
         return 32 + sum(24 + 7 * len(b.runs) + sum(map(len, b[2:])) for b in self.blocks)
 
-    def entries(self) -> Entries:
-        parts: list[Entries] = []
+    def entries(self, kept: Selection = everything) -> Entries:
+        """`kept` is applied block by block, so that a shard never holds the whole model's."""
+        parts, last = [], -1
         for block in self.blocks:
-            parts.append(block.unpacked(parts[-1].positions[-1] if parts else -1, math.prod(self.shape)))
+            unpacked = block.unpacked(last, math.prod(self.shape))
+            parts.append(kept(unpacked))
+            last = unpacked.positions[-1]
         return Entries.joined(parts)
 
     def values(self) -> np.ndarray:
@@ -123,12 +150,12 @@ class Relayed(NamedTuple):
     def for_site(self, site: int) -> "Relayed":
         return self._replace(parts=tuple((sender, None if sender == site else part) for sender, part in self.parts))
 
-    def entries(self, own: Entries = NO_ENTRIES) -> Entries:
+    def entries(self, own: Entries = NO_ENTRIES, kept: Selection = everything) -> Entries:
         """Each place moves by the mean of the sites that sent it."""
-        return Entries.combined(self.weighted(own), mean=True)
+        return Entries.combined(self.weighted(own, kept), mean=True)
 
-    def weighted(self, own: Entries = NO_ENTRIES) -> list[Entries]:
-        parts = [part.entries() if part else own for _, part in self.parts]
+    def weighted(self, own: Entries = NO_ENTRIES, kept: Selection = everything) -> list[Entries]:
+        parts = [part.entries(kept) if part else own for _, part in self.parts]
         return list(map(Entries.scaled, parts, self.weights)) if self.weights else parts
 
 
@@ -174,11 +201,13 @@ def density_for(bits: float) -> float:
 def pack(shape: tuple[int, ...], entries: Entries) -> Sparse:
     """`entries` hold values from `signed`, in any order."""
     order = np.argsort(entries.positions)
-    order = order[entries.values[order] != 0]
-    positions, values = entries.positions[order].astype(np.int64), entries.values[order].astype(np.float32)
-    gaps = np.diff(positions, prepend=-1)
-    starts = range(0, len(gaps), _BLOCK)
-    return Sparse(Form.SPARSE, shape, tuple(_packed(gaps[at : at + _BLOCK], values[at : at + _BLOCK]) for at in starts))
+    order = order if entries.values.all() else order[entries.values[order] != 0]
+    blocks, last = [], -1
+    for start in range(0, len(order), _BLOCK):
+        positions, values = (field[order[start : start + _BLOCK]] for field in entries)
+        blocks.append(_packed(np.diff(positions.astype(np.int64), prepend=last), values.astype(np.float32)))
+        last = positions[-1]
+    return Sparse(Form.SPARSE, shape, tuple(blocks))
 
 
 def _packed(gaps: np.ndarray, values: np.ndarray) -> Block:

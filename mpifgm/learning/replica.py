@@ -334,10 +334,13 @@ class TensorReplica:
         return packed
 
     def _unpack(self, step: Packed) -> Step:
-        own = self._own()
-        entries = entries_of(step, own)
+        own = self._held_here(self._own())
+        entries = entries_of(step, own, self._held_here)
         positions, values = Entries.combined([entries, own.scaled(-1)])
         return Step(step, entries, Entries(positions[values != 0], values[values != 0]))
+
+    def _held_here(self, entries: Entries) -> Entries:
+        return entries
 
     def _catch_up(self) -> None:
         while self._backlog:

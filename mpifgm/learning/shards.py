@@ -62,6 +62,7 @@ class ShardReplica(TensorReplica):
             segment._replace(shape=self._cuts[i].shape) if i in self._cuts else segment
             for i, segment in enumerate(self.layout)
         ]
+        self._starts = offsets(self.whole_layout), offsets(self.layout)
         self.encoder.whole_shapes = {index: cut.shape for index, cut in self._cuts.items()}
         self._sync = Sync()
         self._kept: State = {}
@@ -135,13 +136,17 @@ class ShardReplica(TensorReplica):
         return packed
 
     def _unpack(self, step: Packed) -> Step:
-        whole, dense = super()._unpack(step), {}
-        for index, payload in by_segment(step).items():
-            dense[index] = raw(self._cuts[index].of(payload.values())) if index in self._cuts else payload
-        return Step(dense, *(self._translated(entries, inward=True) for entries in (whole.entries, whole.others)))
+        dense = {
+            index: raw(self._cuts[index].of(payload.values())) if index in self._cuts else payload
+            for index, payload in by_segment(step).items()
+        }
+        return super()._unpack(step)._replace(dense=dense)
+
+    def _held_here(self, entries: Entries) -> Entries:
+        return self._translated(entries, inward=True)
 
     def _translated(self, entries: Entries, inward: bool) -> Entries:
-        before, after = (offsets(self.whole_layout), offsets(self.layout))[:: 1 if inward else -1]
+        before, after = self._starts[:: 1 if inward else -1]
         parts = []
         for index in sparse_sync.segments_of(entries, before):
             part, cut = entries.within(before[index], before[index + 1]), self._cuts.get(index)

@@ -8,6 +8,8 @@ import functools
 
 import torch
 
+from mpifgm.learning.devices import is_accelerator
+
 _WIDEST_TILE, _NARROWEST_TILE = 128, 16  # of inputs that are whitened together, which bounds the work a value
 # The sum of √p / (x + p) over these is near 1 / √(x + 0.03) from 0 to 30. Unlike an eigensolver, it never waits.
 _POLES = (0.05, 0.7, 10.0)
@@ -28,8 +30,15 @@ def whiten(matrices: torch.Tensor, gain: float) -> None:
     gram = torch.bmm(tiles.mT, tiles)
     gram /= gram.diagonal(dim1=1, dim2=2).mean(1).clamp(min=1e-30)[:, None, None]
     shifts, weights = _poles(width, matrices.device, matrices.dtype)
-    tiled.copy_(torch.bmm(tiles, (torch.linalg.inv_ex(gram + shifts).inverse * weights).sum(0)).view(tiled.shape))
+    tiled.copy_(torch.bmm(tiles, (_inverses(gram + shifts) * weights).sum(0)).view(tiled.shape))
     matrices *= gain * lengths / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-30)
+
+
+def _inverses(positive: torch.Tensor) -> torch.Tensor:
+    """Cholesky's way takes half the time, but an accelerator would be waited for."""
+    if is_accelerator(positive.device):
+        return torch.linalg.inv_ex(positive).inverse
+    return torch.cholesky_inverse(torch.linalg.cholesky_ex(positive).L)
 
 
 @functools.cache

@@ -137,7 +137,8 @@ class Averager(Stateful):
             chosen = HOST.largest(np.abs(values), count)
             sent.append(Entries(start + places[chosen], sparse.signed(values[chosen])))
             values[chosen] -= sent[-1].values
-            kept = np.sort(HOST.largest(np.abs(values), min(len(values), _UNSENT_MESSAGES * count)))
+            kept = np.zeros(len(values), bool)
+            kept[HOST.largest(np.abs(values), min(len(values), _UNSENT_MESSAGES * count))] = True
             unsent.append(Entries(start + places[kept], values[kept]))
         self.unsent = Entries.joined(unsent)
         return sparse.pack((int(starts[-1]),), Entries.joined(sent))
