@@ -22,7 +22,8 @@ def time_to_one_loss() -> None:
 
 def plan() -> None:
     results = Ledger("size").all()
-    copies = results["96 layers"]["extra_copies_training"], results["96 layers, sharded"]["extra_copies_training"] * 2
+    whole, halved = (results[f"96 layers{note}, in use"]["extra_copies_training"] for note in ("", ", sharded"))
+    copies = whole, 2 * halved
     for billions in (1, 7):
         for sites in (8, 64):
             cost = results[f"coordinator of {sites}"]

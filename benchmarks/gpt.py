@@ -11,6 +11,7 @@ joined     the same on four sites, with nothing set
 """
 
 import argparse
+import itertools
 import json
 import math
 import sys
@@ -18,7 +19,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from harness import HERE, LINK, SEEDS, Ledger, Result, execute, parser, train
+from harness import HERE, LINK, SEEDS, Ledger, Result, execute, in_parallel, parser, train
 
 import mpifgm
 from mpifgm.runtime.drivers.launch import mpirun_command
@@ -26,10 +27,11 @@ from mpifgm.runtime.drivers.launch import mpirun_command
 LEDGER = Ledger("gpt")
 TUNING_TASK = "model.hidden=64 model.heads=2 data.batch_size=8 stop.batches=4000"
 TUNING_RATE = 4e-3  # DDP's best there
-# Each setting's first value, and the two ways to change it. The rate is a multiple of DDP's.
+# Each search's trials, its first factor, and where it starts. The rate is a multiple of DDP's, and `forgetting` is
+# 1 − momentum. DiLoCo's period stays 32, at over thirty times our bytes: a shorter one only moves it towards DDP.
 SEARCHES = {
-    "diloco": {"rate": (1, 0.5, 2), "momentum": (0.65, 0.4, 0.85), "outer-lr": (0.7, 0.4, 1), "period": (32,)},
-    "sparseloco": {"rate": (1, 2, 0.5), "momentum": (0.95, 0.98, 0.9), "outer-lr": (1, 0.7, 1.4), "period": (8, 4)},
+    "sparseloco": (70, math.sqrt(2), {"rate": 1, "forgetting": 0.1, "outer-lr": 1.4, "period": 8}),
+    "diloco": (30, 2.0, {"rate": 1, "forgetting": 0.35, "outer-lr": 0.7}),
 }
 SPARSELOCO_DENSITY = 1 / 1024  # for each batch of a round, as in the paper's sparsest setting
 LOOPS = {
@@ -57,15 +59,31 @@ def peer(task: str, text: str, method: str, keys: str, rate: float, settings: di
 
 
 def tuned(options: argparse.Namespace, method: str) -> dict[str, float]:
-    """One setting at a time; the second way is tried only if the first did not help."""
+    """Moves one setting or two by a factor, which shrinks whenever no such move helps."""
+    trials, factor, best = SEARCHES[method]
+    losses: dict[tuple[tuple[str, float], ...], float] = {}
 
-    def loss(settings: dict[str, float]) -> float:
-        return peer("tuning", options.tuning_text, method, TUNING_TASK, TUNING_RATE, settings)["loss"]
+    def loss(point: dict[str, float]) -> float:
+        settings = as_settings(point)
+        if (key := tuple(settings.items())) not in losses and len(losses) < trials:
+            losses[key] = peer("tuning", options.tuning_text, method, TUNING_TASK, TUNING_RATE, settings)["loss"]
+        return losses.get(key, math.inf)
 
-    best = {name: values[0] for name, values in SEARCHES[method].items()}
-    for name, values in SEARCHES[method].items():
-        best = next((trial for value in values[1:] if loss(trial := best | {name: value}) < loss(best)), best)
-    return best
+    moves = [move for move in itertools.product((0, 1, -1), repeat=len(best)) if 0 < sum(map(abs, move)) < 3]
+    moves.sort(key=lambda move: sum(map(abs, move)))
+    while len(losses) < trials and factor > 1.02:
+        before = best
+        for move in moves:
+            trial = {name: value * factor**power for (name, value), power in zip(best.items(), move, strict=True)}
+            best = min(best, trial, key=loss)
+        factor = math.sqrt(factor) if best is before or factor == 2 else factor
+    return as_settings(best)
+
+
+def as_settings(point: dict[str, float]) -> dict[str, float]:
+    rate, forgetting, outer = (float(f"{point[name]:.2g}") for name in ("rate", "forgetting", "outer-lr"))
+    momentum, period = round(max(0, 1 - forgetting), 4), max(1, round(point.get("period", 32)))
+    return {"rate": rate, "momentum": momentum, "outer-lr": outer, "period": period}
 
 
 def best_rate(loss: Callable[[float], float], rate: float) -> float:
@@ -81,8 +99,7 @@ def ddp_rate(options: argparse.Namespace) -> float:
 
 def tune(options: argparse.Namespace) -> None:
     peer("tuning", options.tuning_text, "ddp", TUNING_TASK, TUNING_RATE, {})
-    for method in SEARCHES:
-        tuned(options, method)
+    in_parallel(options.jobs, lambda method: tuned(options, method), SEARCHES)
 
 
 def ddp(options: argparse.Namespace) -> None:

@@ -95,11 +95,11 @@ def train(
 
 
 def script(
-    ranks: int, *words: object, wrapper: str | None = None, trims_heap: bool = False
+    ranks: int, *words: object, wrapper: str | None = None, allocator: dict[str, str] = ALLOCATOR
 ) -> tuple[list[Result], Result]:
     """`python WORDS` on that many ranks: the JSON objects that it prints, and the bytes on the wrapper's link."""
     command, environment = mpirun_command(ranks) if ranks > 1 else ([], dict(os.environ))
-    environment = {name: value for name, value in environment.items() if not (trims_heap and name in ALLOCATOR)}
+    environment = {name: value for name, value in environment.items() if name not in ALLOCATOR} | allocator
     output, link = execute([*command, sys.executable, *map(str, words)], wrapper, environment)
     return [json.loads(found) for found in re.findall(r'{".*?}', output)], link
 

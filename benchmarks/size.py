@@ -6,10 +6,12 @@ coordinator   what each site costs the coordinator in a round: 1 billion paramet
 """
 
 import argparse
+import functools
 import json
 import resource
 import tempfile
 import time
+from collections.abc import Callable
 
 import numpy as np
 from harness import Ledger, Result, parser, script
@@ -24,6 +26,8 @@ from mpifgm.protocols.outer import Averager
 
 LEDGER = Ledger("size")
 ROUNDS = 3
+# glibc's heap keeps holes, more or fewer by chance. With every tensor mapped apart, the peak is the memory in use.
+ALLOCATORS = {"": {}, ", in use": {"MALLOC_MMAP_THRESHOLD_": "131072", "THP_MEM_ALLOC_ENABLE": "1"}}
 WIDTH, LAYER = 1024, 1 << 24  # of the trained layers; and the values in one of the coordinator's
 
 
@@ -57,9 +61,9 @@ def rank(layers: int, ranks: int, out: str) -> None:
     print(json.dumps({"training": training - needed, "ending": ending - needed}), flush=True)
 
 
-def measure(layers: int, ranks: int) -> Result:
+def measure(layers: int, ranks: int, allocator: dict[str, str]) -> Result:
     with tempfile.TemporaryDirectory() as out:
-        printed = script(3, __file__, "site", "--rank", layers, ranks, out, trims_heap=True)[0]
+        printed = script(3, __file__, "site", "--rank", layers, ranks, out, allocator=allocator)[0]
         run = mpifgm.Run(out)
         summary, last = run.summary(), run.table("batches", 1).iloc[-1]
     copy = 4 * summary["parameters"]
@@ -69,6 +73,10 @@ def measure(layers: int, ranks: int) -> Result:
         "bytes_a_round": (summary["bytes_up"] + summary["bytes_down"]) // ROUNDS,
         **{f"extra_copies_{when}": max(own[when] for own in printed) / copy for when in ("training", "ending")},
     }
+
+
+def under_each_allocator(name: str, layers: int, ranks: int) -> dict[str, Callable[[], Result]]:
+    return {name + note: functools.partial(measure, layers, ranks, own) for note, own in ALLOCATORS.items()}
 
 
 def merge(sites: int, layers: int, holds_model: bool = True) -> Result:
@@ -93,8 +101,8 @@ def merge(sites: int, layers: int, holds_model: bool = True) -> Result:
 
 
 PARTS = {
-    "site": {f"{layers} layers": lambda layers=layers: measure(layers, 1) for layers in (10, 96)},
-    "sharded": {"96 layers, sharded": lambda: measure(96, 2)},
+    "site": under_each_allocator("10 layers", 10, 1) | under_each_allocator("96 layers", 96, 1),
+    "sharded": under_each_allocator("96 layers, sharded", 96, 2),
     "coordinator": {
         "coordinator of 8": lambda: merge(8, 60),
         "coordinator of 8, with no model": lambda: merge(8, 60, holds_model=False),

@@ -113,7 +113,7 @@ def load(options: argparse.Namespace) -> None:
             print(header, body * copies, sep="\n", end="", file=file, flush=True)
             for reader in ("pandas", "mpifgm"):
                 words = __file__, "load", "--read", reader, file.name
-                LEDGER.measure(f"{reader} rows={copies * rows}", lambda w=words: script(1, *w, trims_heap=True)[0][0])
+                LEDGER.measure(f"{reader} rows={copies * rows}", lambda w=words: script(1, *w, allocator={})[0][0])
 
 
 PARTS = {"quality": quality, "load": load}
