@@ -108,8 +108,10 @@ def ddp(options: argparse.Namespace) -> None:
 
 
 def peers(options: argparse.Namespace) -> None:
-    peer("curve", options.text, "sparseloco", "seed=0", ddp_rate(options), tuned(options, "sparseloco"))
-    peer("curve", options.text, "torchft", "seed=0", ddp_rate(options), tuned(options, "diloco"))
+    """Each from where its search began and where it ended. The better of the two is reported."""
+    for method, search in (("sparseloco", "sparseloco"), ("torchft", "diloco")):
+        for settings in (as_settings(SEARCHES[search][2]), tuned(options, search)):
+            peer("curve", options.text, method, "seed=0", ddp_rate(options), settings)
     peer("curve", options.text, "ddp", "seed=0", ddp_rate(options), {})
 
 
@@ -159,7 +161,8 @@ def joined(options: argparse.Namespace) -> None:
 def curves() -> dict[str, list[tuple[int, int, float]]]:
     """Each method's batches, bytes and loss, as they were recorded."""
     names = {"mpifgm lockstep": "mpifgm", "curve sparseloco": "SparseLoCo", "curve torchft": "torchft's DiLoCo"}
-    results, names = LEDGER.all().items(), names | {"curve ddp": "DDP"}
+    names |= {"curve ddp": "DDP"}
+    results = sorted(LEDGER.all().items(), key=lambda named: -named[1]["loss"])  # a method's best comes last, and stays
     return {label: result["curve"] for key, label in names.items() for name, result in results if name.startswith(key)}
 
 

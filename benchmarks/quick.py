@@ -18,7 +18,7 @@ from mpifgm.data.config import DataConfig
 from mpifgm.data.text import Text
 
 GPT, LENET_BATCHES, TOKENS = "model.hidden=64 model.heads=2 optimizer.lr=4e-3 stop.batches=1280", 240, 2_000_000
-PEERS = {  # as gpt.py tuned them
+PEERS = {  # where gpt.py's searches begin
     "DDP": "ddp",
     "DiLoCo": "diloco --momentum=0.65 --outer-lr=0.7 --period=32",
     "SparseLoCo": "sparseloco --momentum=0.9 --outer-lr=1.4 --period=8 --density=0.0078125",

@@ -50,10 +50,18 @@ def open_site(node: SiteNode, trainee: Trainee) -> Steps[Turns]:
 def ready(
     node: SiteNode, trainee: Trainee, found: tuple[int, ...], config: str | None = None, out: str | None = None
 ) -> m.Ready:
-    agreed = tuple(trainee.replica.layout), fingerprint(node.config)
-    pretrained = trainee.replica.tensors.look_pretrained()
-    own = int(trainee.restoring), bool(trainee.validate), node.ranks, node.number, pretrained
-    return m.Ready(*agreed, found, config, out, *own)
+    return m.Ready(
+        layout=tuple(trainee.replica.layout),
+        fingerprint=fingerprint(node.config),
+        checkpoints=found,
+        config=config,
+        out=out,
+        restoring=int(trainee.restoring),
+        validates=bool(trainee.validate),
+        ranks=node.ranks,
+        number=node.number,
+        pretrained=trainee.replica.tensors.look_pretrained(),
+    )
 
 
 def build_machine(node: SiteNode, trainee: Trainee, start: m.Start, sync: Sync) -> Site:
