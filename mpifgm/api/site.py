@@ -117,8 +117,8 @@ class Script:
         node.about["device"] = str(replica.device)
         trainee = self._trainee(out, replica, node.ranks, random := RandomState())
         if node.config.save == "trained":
-            first = tensors.frozen_digests().items()
-            trainee.untouched = lambda: {index for index, _ in first & tensors.frozen_digests().items()}
+            first = tensors.frozen_digests()
+            trainee.untouched = lambda: tensors.still_as(first)
         turns = connection.rank.drive(open_any(node, trainee))
         return Boundary(connection.rank, turns, replica, self.optimizers, random)
 

@@ -38,10 +38,9 @@ def _sparse(fields: tuple[object, ...], segments: Mapping[int, Segment]) -> np.n
     payload, starts = typed(fields), offsets(layout)
     if not isinstance(payload, Sparse) or not _same_shape(payload.shape, (starts[-1],)):
         raise BadPayload("a sparse payload does not fit the model")
-    positions, values = payload.entries()
-    touched = np.flatnonzero(np.diff(np.searchsorted(positions, starts)))
-    require(all(layout[index].compressible for index in touched), "it touches a buffer")
-    return values
+    entries = payload.entries()
+    require(all(layout[index].compressible for index in entries.segments(starts)), "it touches a buffer")
+    return entries.values
 
 
 def _same_shape(shape: tuple[int, ...], expected: tuple[int, ...]) -> bool:

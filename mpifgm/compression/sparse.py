@@ -50,6 +50,10 @@ class Entries(NamedTuple):
         low, high = np.searchsorted(self.positions, (start, stop))
         return Entries(self.positions[low:high] - start, self.values[low:high])
 
+    def segments(self, offsets: np.ndarray) -> list[int]:
+        """Those that have an entry."""
+        return np.flatnonzero(np.diff(np.searchsorted(self.positions, offsets))).tolist()
+
     def add_to(self, target: np.ndarray) -> None:
         assert target.flags.c_contiguous
         target.reshape(-1)[self.positions] += self.values

@@ -2,6 +2,7 @@
 
 import unicodedata
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -155,6 +156,14 @@ class Reader(ABC):
 def key_of(text: str) -> str:
     """Names and labels that differ only in case, spacing or Unicode form are the same."""
     return " ".join(unicodedata.normalize("NFKC", text).split()).casefold()
+
+
+def class_counts(classes: Iterable[str], summaries: Iterable[Summary]) -> list[int]:
+    """Over all sites, however each spells a class."""
+    counts = Counter[str]()
+    for summary in summaries:
+        counts.update({key_of(name): count for name, count in summary["classes"].items()})
+    return [counts[key_of(name)] for name in classes]
 
 
 def class_names(labels: Iterable[str]) -> list[str]:

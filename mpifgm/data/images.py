@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from mpifgm.data import loading
-from mpifgm.data.base import Arrays, Reader, Schema, Summary, class_indices, key_of
+from mpifgm.data.base import Arrays, Reader, Schema, Summary, class_counts, class_indices, key_of
 from mpifgm.data.config import DataConfig
 from mpifgm.errors import Refusal
 
@@ -50,10 +50,8 @@ class ImageFolder(Reader):
     @staticmethod
     def agree(summaries: dict[int, Summary], config: DataConfig) -> Schema:
         found = functools.reduce(_widened, (summary["ranges"] for summary in summaries.values()))
-        schema, counts = Reader.agree(summaries, config), Counter[str]()
-        for summary in summaries.values():
-            counts.update({key_of(name): count for name, count in summary["classes"].items()})
-        schema.class_counts = [counts[key_of(name)] for name in schema.classes]
+        schema = Reader.agree(summaries, config)
+        schema.class_counts = class_counts(schema.classes, summaries.values())
         # White is where the camera's bits end, so that it hardly depends on which images there are.
         schema.ranges = {kind: (min(0.0, low), _full_scale(kind, high)) for kind, (low, high) in found.items()}
         return schema

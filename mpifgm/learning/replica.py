@@ -346,7 +346,7 @@ class TensorReplica:
         while self._backlog:
             step = self._backlog[0]
             dense = by_segment(step.dense)
-            touched = {*dense, *sparse_sync.segments_of(step.entries, offsets(self.layout))}
+            touched = {*dense, *step.entries.segments(offsets(self.layout))}
             if not self.attached and touched - self.anchor.keys():
                 return
             self._track_all(touched)

@@ -83,7 +83,7 @@ class ShardReplica(TensorReplica):
 
     def joined(self, parts: Sequence[Packed]) -> Packed:
         """One drift from those of the site's ranks."""
-        packed, starts = Packed(), offsets(self.whole_layout)
+        packed, starts = Packed(), self._starts[0]
         for part in parts:
             for index, payload in by_segment(part).items():
                 if index in packed and isinstance(payload, Tiled):
@@ -132,7 +132,7 @@ class ShardReplica(TensorReplica):
                 packed[index] = payload
         if SPARSE in own:
             entries = self._translated(entries_of(own), inward=False)
-            packed[SPARSE] = sparse.pack((int(offsets(self.whole_layout)[-1]),), entries)
+            packed[SPARSE] = sparse.pack((int(self._starts[0][-1]),), entries)
         return packed
 
     def _unpack(self, step: Packed) -> Step:
@@ -148,7 +148,7 @@ class ShardReplica(TensorReplica):
     def _translated(self, entries: Entries, inward: bool) -> Entries:
         before, after = self._starts[:: 1 if inward else -1]
         parts = []
-        for index in sparse_sync.segments_of(entries, before):
+        for index in entries.segments(before):
             part, cut = entries.within(before[index], before[index + 1]), self._cuts.get(index)
             if cut and cut.length:
                 part = cut.inward(part) if inward else cut.outward(part)

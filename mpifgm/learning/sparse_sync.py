@@ -96,7 +96,3 @@ def add(buckets: list[Bucket], entries: Entries, *targets: BySegment) -> None:
             change[both[0]] = both[1].view(torch.float32).to(bucket.dtype)
             for target in targets:
                 torch._foreach_add_(bucket.of(target), bucket.views(change))
-
-
-def segments_of(entries: Entries, offsets: np.ndarray) -> list[int]:
-    return np.flatnonzero(np.diff(np.searchsorted(entries.positions, offsets))).tolist()

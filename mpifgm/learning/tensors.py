@@ -158,6 +158,10 @@ class Tensors:
         frozen = (index for index, segment in enumerate(self.layout) if segment.frozen)
         return {index: digest([to_host(self.widened(index, self[index]))]) for index in frozen}
 
+    def still_as(self, earlier: dict[int, bytes]) -> set[int]:
+        """The segments that have not changed since `frozen_digests` gave `earlier`."""
+        return {index for index, _ in earlier.items() & self.frozen_digests().items()} if earlier else set()
+
     def for_the_file(self, untrained: Collection[int] = ()) -> dict[str, torch.Tensor]:
         """The module's state, less the parameters among the `untrained` segments."""
         left_out = {id(self.held(index)) for index in untrained if not self._places[index].buffer}

@@ -1,12 +1,11 @@
 """Rank 0's own module: it is warmed up, evaluated and saved there. A user's loop has none."""
 
-from collections.abc import Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
-from mpifgm.compression.segments import State, digest
+from mpifgm.compression.segments import State
 from mpifgm.config import RunConfig
 from mpifgm.data.base import Schema
 from mpifgm.data.source import Source
@@ -26,8 +25,7 @@ class SharedModel:
         self.config, self.schema = config, schema
         self.module = initial_module(config, schema)
         self.tensors = Tensors(self.module)
-        frozen = [index for index, segment in enumerate(self.tensors.layout) if segment.frozen]
-        self._as_built = self._digests(frozen if config.save == "trained" and not config.model.grows else [])
+        self._as_built = self.tensors.frozen_digests() if config.save == "trained" and not config.model.grows else {}
         self.held_out = source.held_out(schema)
         self._warm_up_stream = source.stream(schema) if config.data.warmup else None
         self._loss = loss_for(config.model)
@@ -76,8 +74,5 @@ class SharedModel:
 
     def save(self, state: State, path: Path) -> None:
         self.show(state)
-        untrained = [index for index, _ in self._as_built.items() & self._digests(self._as_built).items()]
+        untrained = self.tensors.still_as(self._as_built)
         write_model(self.tensors.for_the_file(untrained), path, schema=self.schema.model_dump_json())
-
-    def _digests(self, segments: Iterable[int]) -> dict[int, bytes]:
-        return {index: digest([self.tensors.widened(index, self.tensors[index]).numpy()]) for index in segments}

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from mpifgm.data.base import Column, Schema, Summary, class_names, key_of
+from mpifgm.data.base import Column, Schema, Summary, class_counts, class_names, key_of
 from mpifgm.data.config import DataConfig
 from mpifgm.errors import Refusal
 
@@ -77,12 +77,10 @@ def _agree_label(parts: list[Summary]) -> dict[str, Any]:
             raise Refusal(f"{where} holds text at one site but numbers at another. Correct it, or set data.task.")
         target = Moments.of([part["target"] for part in parts])
         return {"target_mean": target.mean, "target_scale": target.scale}
-    classes, counts = class_names(name for part in parts for name in part["classes"]), Counter[str]()
+    classes = class_names(name for part in parts for name in part["classes"])
     if len(classes) < 2:
         raise Refusal(f"{where} holds a single class. Name the label's column in data.label.")
-    for part in parts:
-        counts.update({key_of(name): count for name, count in part["classes"].items()})
-    return {"classes": classes, "class_counts": [counts[key_of(name)] for name in classes]}
+    return {"classes": classes, "class_counts": class_counts(classes, parts)}
 
 
 def _check_same_columns(first: Summary, other: Summary) -> None:

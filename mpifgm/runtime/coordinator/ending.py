@@ -101,8 +101,9 @@ class Ending:
         """Before any site leaves, so that none goes on with a model that is not the others'."""
         self.hub.broadcast(m.Adopt())
         adopted = yield from self.hub.gather(m.Adopted)
-        if self.hub.is_open and state is not None:  # one site must not be able to deny the others their model
-            for site in [site for site, reply in adopted.items() if reply.digest != digest_of(state)]:
+        own = [] if state is None else [digest_of(state)]
+        if self.hub.is_open and own:  # one site must not be able to deny the others their model
+            for site in [site for site, reply in adopted.items() if reply.digest not in own]:
                 self.hub.lose(site, "ended with another model")
                 del adopted[site]
         replies = adopted.values()
@@ -112,7 +113,6 @@ class Ending:
                     f"the sites ended with different values of {name}, which the model gained after join. Create it "
                     "before join, or give that parameter to the optimiser that join has."
                 )
-        own = [] if state is None else [digest_of(state)]
         if len({*own, *(reply.digest for reply in replies)}) > 1:
             raise RunError("the ranks' copies of the shared model differ. Please report this, with the config.")
 

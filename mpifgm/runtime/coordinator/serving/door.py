@@ -189,7 +189,8 @@ class Door:
         rates = hub.config.data.shares(
             len(hub.config.data.rates) if isinstance(hub.config.data.rates, list) else hub.sites
         )
-        shares = [rates[site - 1] / sum(rates[other - 1] for other in sites) for site in sites]
+        present = sum(rates[site - 1] for site in sites)
+        shares = [rates[site - 1] / present for site in sites]
         more = deal(max(0, total - hub.members.batches), shares)
         return {site: hub.members.site_batches[site] + batches for site, batches in zip(sites, more, strict=True)}
 
