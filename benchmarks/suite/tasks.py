@@ -1,0 +1,120 @@
+"""The tasks. The defaults were chosen on `TUNED`, and `REPORTED` was run only to report."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import nn
+
+from suite import models, sources
+from suite.sources import Examples, Split
+
+Dealt = tuple[list[Examples], Examples]
+
+
+@dataclass(frozen=True)
+class Task:
+    name: str
+    model: Callable[[], nn.Module]
+    data: Callable[[int], Dealt]  # It is given the number of sites.
+    rates: tuple[float, float, float]  # DDP is run at each of these learning rates.
+    steps: int = 400
+    batch: int = 8
+    sites: int = 4
+    optimizer: str = "adamw"
+    measure: str = "loss"
+    decays: bool = True
+    hard: bool = False  # Disjoint classes, Muon and many sites have a wider target.
+
+
+def like(split: Callable[[], Split]) -> Callable[[int], Dealt]:
+    return _dealt(split, lambda x, y, sites: torch.arange(len(y)) % sites)
+
+
+def disjoint(split: Callable[[], Split]) -> Callable[[int], Dealt]:
+    return _dealt(split, lambda x, y, sites: y % sites)
+
+
+def skewed(split: Callable[[], Split]) -> Callable[[int], Dealt]:
+    """Each class is dealt by shares from a Dirichlet distribution of 0.5."""
+
+    def owners(x: torch.Tensor, y: torch.Tensor, sites: int) -> torch.Tensor:
+        shares = torch.tensor(np.random.default_rng(0).dirichlet([0.5] * sites, int(y.max()) + 1))
+        return torch.multinomial(shares[y], 1, generator=torch.Generator().manual_seed(0))[:, 0]
+
+    return _dealt(split, owners)
+
+
+def corpora(sites: int) -> Dealt:
+    splits = [sources.text(name) for name in sources.CORPORA]
+    x, y = (torch.cat([held_out[side][:256] for _, held_out in splits]) for side in (0, 1))
+    return [training for training, _ in splits], (x, y)
+
+
+def _dealt(split: Callable[[], Split], owners: Callable[..., torch.Tensor]) -> Callable[[int], Dealt]:
+    def deal(sites: int) -> Dealt:
+        (x, y), held_out = split()
+        owner = owners(x, y, sites)
+        return [(x[owner == site], y[owner == site]) for site in range(sites)], held_out
+
+    return deal
+
+
+def pretrained(llama: bool) -> models.LanguageModel:
+    """A language model that has read the novels. It is trained once, and kept."""
+    from suite.training import as_ddp
+
+    file = sources.CACHE / f"pretrained-{llama}.pt"
+    build = functools.partial(models.LanguageModel, llama)
+    if not file.exists():
+        with torch.random.fork_rng():
+            torch.save(as_ddp(Task("", build, like(novels), LM, steps=1200), 1e-2, seed=99).state_dict(), file)
+    model = build()
+    model.load_state_dict(torch.load(file))
+    return model
+
+
+P = functools.partial
+gpt, llama = models.LanguageModel, P(models.LanguageModel, llama=True)
+novels, python, headers = (P(sources.text, name) for name in sources.CORPORA[:3])
+mnist, fashion = P(sources.images, "mnist"), P(sources.images, "fashion")
+by_user = _dealt(sources.ratings, lambda x, y, sites: x[:, 0] % sites)
+LM, ADAM, SGD, EMBEDDING = (3e-3, 1e-2, 2e-2), (1e-3, 3e-3, 1e-2), (0.02, 0.05, 0.15), (3e-3, 1e-2, 3e-2)
+Classifier = P(Task, measure="accuracy", batch=32)
+
+TUNED = [
+    Task("gpt-short", gpt, like(novels), LM),
+    Task("gpt-muon", gpt, like(novels), LM, steps=300, optimizer="muon", hard=True),
+    Task("gpt-corpora", gpt, corpora, LM),
+    Task("gpt-16-sites", gpt, like(novels), LM, steps=300, batch=2, sites=16, hard=True),
+    Task("gpt-long", gpt, like(novels), ADAM, steps=2000, batch=4, sites=2),
+    Task("gpt-lora", lambda: models.with_lora(pretrained(False)), like(python), EMBEDDING, steps=150, decays=False),
+    Classifier("words-disjoint", models.bag_of_words, disjoint(P(sources.passages, 0)), EMBEDDING, 500, hard=True),
+    Classifier("cnn-disjoint", P(models.cnn, nn.Identity), disjoint(mnist), ADAM, optimizer="adam", decays=False, hard=True),
+    Classifier("cnn-sgd-skewed", models.cnn, skewed(fashion), SGD, optimizer="sgd"),
+    Task("recommender-by-user", models.Recommender, by_user, EMBEDDING, steps=600, batch=256),
+    Classifier("table-spambase", P(models.mlp, 57, 64, 2), like(sources.spambase), ADAM, 300, decays=False),
+]
+
+REPORTED = [
+    Task("llama", llama, like(python), LM, steps=600),
+    Task("llama-muon", llama, like(python), LM, steps=400, optimizer="muon", hard=True),
+    Task("llama-corpora", llama, corpora, LM, steps=600),
+    Task("llama-long", llama, like(headers), ADAM, steps=4000, batch=4, sites=2),
+    Task("llama-fine-tune", P(pretrained, True), like(headers), ADAM, steps=150, decays=False),
+    Task("llama-lora", lambda: models.with_lora(pretrained(True)), like(headers), EMBEDDING, steps=300, sites=2),
+    Classifier("vit", models.VisionTransformer, like(P(sources.images, "fashion", 16)), ADAM, batch=16),
+    Classifier("cnn-32-sites", models.cnn, skewed(fashion), ADAM, 300, batch=8, sites=32, hard=True),
+    Classifier("cnn-sgd-disjoint", models.cnn, disjoint(fashion), SGD, 600, optimizer="sgd", hard=True),
+    Classifier("words", models.bag_of_words, like(P(sources.passages, 40)), EMBEDDING, 600, decays=False),
+    Classifier("mlp-disjoint", P(models.mlp, 196, 256, 10), disjoint(fashion), ADAM, 600, optimizer="adam", hard=True),
+    Task("table-regression", P(models.mlp, 20, 128, 1), like(sources.friedman), ADAM, 600, batch=16, sites=16, hard=True),
+    Classifier(
+        "resnet-fine-tune", models.pretrained_resnet, like(P(sources.images, "fashion", 32)), (1e-4, 3e-4, 1e-3), 80,
+        batch=16, sites=2,
+    ),
+]  # fmt: skip
+
+TASKS = {task.name: task for task in TUNED + REPORTED}

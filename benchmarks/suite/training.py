@@ -1,0 +1,81 @@
+"""One task's training loop, which is the same at a site and under DDP's arithmetic."""
+
+import functools
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+from suite.sources import Examples
+from suite.tasks import Dealt, Task
+
+
+@functools.lru_cache(maxsize=4)
+def data_of(task: Task) -> Dealt:
+    return task.data(task.sites)
+
+
+class Trainer:
+    """It trains on the batches of `sites`, together."""
+
+    def __init__(self, task: Task, rate: float, seed: int, sites: list[int]) -> None:
+        torch.manual_seed(seed)
+        self.task, self.model = task, task.model()
+        self.optimizers = _optimizers(task, self.model, rate)
+        self._schedules = [torch.optim.lr_scheduler.LambdaLR(each, self._share_of_rate) for each in self.optimizers]
+        self._streams = [(data_of(task)[0][site], torch.Generator().manual_seed(1000 * seed + site)) for site in sites]
+
+    def step(self) -> None:
+        batches = []
+        for (x, y), random in self._streams:
+            rows = torch.randint(len(y), (self.task.batch,), generator=random)
+            batches.append((x[rows], y[rows]))
+        x, y = map(torch.cat, zip(*batches, strict=True))
+        self.model.zero_grad()
+        _loss(self.model(x), y).backward()
+        for optimizer, schedule in zip(self.optimizers, self._schedules, strict=True):
+            optimizer.step()
+            schedule.step()
+
+    def _share_of_rate(self, step: int) -> float:
+        steps = self.task.steps
+        return min(1, (step + 1) / (0.05 * steps), (steps - step) / (0.4 * steps)) if self.task.decays else 1.0
+
+
+def as_ddp(task: Task, rate: float, seed: int) -> nn.Module:
+    """One process trains on all the sites' batches, which is what DDP computes."""
+    trainer = Trainer(task, rate, seed, list(range(task.sites)))
+    for _ in range(task.steps):
+        trainer.step()
+    return trainer.model
+
+
+@torch.no_grad()
+def score(task: Task, model: nn.Module, held_out: Examples | None = None) -> float:
+    x, y = held_out or data_of(task)[1]
+    output = torch.cat([model.eval()(part) for part in x.split(500)])
+    return float((output.argmax(1) == y).float().mean() if task.measure == "accuracy" else _loss(output, y))
+
+
+def gap(task: Task, ours: float, ddp: float) -> float:
+    """How far we are behind: in points of accuracy, or in per cent of the loss."""
+    return 100 * (ddp - ours) if task.measure == "accuracy" else 100 * (ours / ddp - 1)
+
+
+def _loss(output: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+    if y.is_floating_point():
+        return functional.mse_loss(output.view_as(y), y)
+    return functional.cross_entropy(output.flatten(0, -2), y.flatten())
+
+
+def _optimizers(task: Task, model: nn.Module, rate: float) -> list[torch.optim.Optimizer]:
+    trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
+    if task.optimizer == "sgd":
+        return [torch.optim.SGD(trained.values(), rate, momentum=0.9, fused=True)]
+    if task.optimizer == "adam":
+        return [torch.optim.Adam(trained.values(), rate, fused=True)]
+    optimizers: list[torch.optim.Optimizer] = []
+    if task.optimizer == "muon":
+        hidden = [trained.pop(name) for name in list(trained) if name.startswith("blocks") and trained[name].ndim == 2]
+        optimizers.append(torch.optim.Muon(hidden, rate, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"))
+    return [*optimizers, torch.optim.AdamW(trained.values(), rate, (0.9, 0.99), fused=True)]
