@@ -18,8 +18,8 @@ from safetensors.numpy import load_file
 
 import mpifgm
 from mpifgm import cli
-from mpifgm.protocols.outer import Averager
 from mpifgm.records.checkpoints import Checkpoints
+from mpifgm.sync.averager import Averager
 
 SITES, BATCHES, PAUSE, LIVES, PATIENCE = 4, 1200, 0.03, 16, 60
 SERVED = f"sync.bits=32 sync.momentum=0 protocol.name=periodic protocol.period=5 stop.batches={BATCHES}"
@@ -38,7 +38,7 @@ def site(out: str, life: int) -> None:
 def summing(words: list[str]) -> int:
     """A coordinator whose step is the drifts' sum, so that each batch must count exactly once or not at all."""
     step = Averager.step
-    Averager.step = lambda self, contributors, final: step(self, 1, final)
+    Averager.step = lambda self, contributors, *round: step(self, 1, *round)
     return cli.main(words)
 
 

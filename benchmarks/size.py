@@ -19,10 +19,10 @@ from harness import Ledger, Result, parser, script
 import mpifgm
 from mpifgm import serial
 from mpifgm.compression import sparse
-from mpifgm.compression.config import SPARSE_ROUND, SyncConfig, Task
-from mpifgm.compression.packed import SPARSE, for_site
 from mpifgm.compression.segments import Segment
-from mpifgm.protocols.outer import Averager
+from mpifgm.compression.update import SPARSE, for_site
+from mpifgm.sync.averager import Averager
+from mpifgm.sync.config import SPARSE_ROUND, SyncConfig, Task
 
 LEDGER = Ledger("size")
 ROUNDS = 3

@@ -12,7 +12,7 @@ from mpifgm.version import VERSION as __version__
 
 if TYPE_CHECKING:
     from mpifgm.api.monitor import MpiMonitor, SimulatedMonitor
-    from mpifgm.api.place import coordinate, init
+    from mpifgm.api.process import coordinate, init
     from mpifgm.api.site import join
     from mpifgm.api.trained import load
     from mpifgm.records.reader import Run, read_runs
@@ -24,7 +24,7 @@ __all__ = [
 
 _HOMES = {
     "records.reader": ("Run", "read_runs"),
-    "api.place": ("coordinate", "init"),
+    "api.process": ("coordinate", "init"),
     "api.site": ("join",),
     "api.monitor": ("MpiMonitor", "SimulatedMonitor"),
     "api.trained": ("load",),

@@ -12,16 +12,16 @@ from typing import Annotated, Any, Literal, Self
 import tomli_w
 from pydantic import Field, SerializeAsAny, ValidationError, model_validator
 
-from mpifgm.compression.config import SyncConfig
 from mpifgm.data.config import BYTE_TOKENS, DataConfig
 from mpifgm.errors import Refusal
 from mpifgm.learning.config import ModelConfig, OptimizerConfig
+from mpifgm.migrations.configs import FORMAT, INHERITED, old_defaults
 from mpifgm.protocols import PROTOCOLS
 from mpifgm.protocols.base import Definition, ProtocolConfig
 from mpifgm.protocols.consensus import NAMED_GRAPHS
 from mpifgm.settings import EXTERNAL, AnyCase, Count, Natural, Positive, Section, flatten
+from mpifgm.sync.config import SyncConfig
 
-FORMAT = 2
 DEFAULT_BATCHES = 2000
 MOST_SITES = 4096
 _DEEPEST = 20  # tables or lists, one inside another
@@ -38,7 +38,7 @@ PATH_KEYS = (
     "protocol.graph",
     "protocol.safe_function",
 )
-_MAY_CHANGE = ("stop.", "checkpoint.", "site_timeout", "device", "threads", "save", "tensorboard", "sync.grace")
+MAY_CHANGE = ("stop.", "checkpoint.", "site_timeout", "device", "threads", "save", "tensorboard", "sync.grace")
 
 Table = dict[str, Any]
 
@@ -63,7 +63,7 @@ class EvaluationConfig(Section):
 
 
 class RunConfig(Section):
-    format: Literal[1, 2] = 2
+    format: Literal[3] = 3
     seed: Natural = 0
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     threads: Count | None = None
@@ -73,6 +73,8 @@ class RunConfig(Section):
     fault_tolerance: bool = False
     save: Annotated[Literal["all", "trained"], AnyCase] = "all"
     tensorboard: bool = False
+    local: list[str] = []
+    statistics: list[str] = []
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     optimizer: OptimizerConfig = OptimizerConfig()
@@ -141,8 +143,21 @@ class RunConfig(Section):
         return self
 
     @property
+    def is_for_a_script(self) -> bool:
+        return EXTERNAL in (self.model.name, self.data.name)
+
+    @property
     def rebalances(self) -> bool:
         return getattr(self.protocol, "rebalance", "off") != "off"
+
+    @property
+    def needs_the_model(self) -> bool:
+        """Whether the protocol reads the weights at rank 0, and not only the drifts."""
+        return self.protocol.name == "async" or ":" in getattr(self.protocol, "safe_function", "")
+
+    @property
+    def rules(self) -> tuple[list[str], list[str]]:
+        return self.local, self.statistics
 
     @property
     def can_validate(self) -> bool:
@@ -164,24 +179,25 @@ class RunConfig(Section):
         return self.model_dump(exclude_none=True)
 
     def toml(self, as_given: bool = False) -> str:
-        """`as_given` leaves out a format that nobody chose, which a resumed run takes from its folder."""
-        unchosen = as_given and "format" not in self.model_fields_set
-        return tomli_w.dumps({key: value for key, value in self.table().items() if key != "format" or not unchosen})
+        """`as_given` leaves out the keys that nobody set, some of which a resumed run takes from its folder."""
+        return tomli_w.dumps(self.model_dump(exclude_none=True, exclude_unset=as_given))
 
-    def in_format(self, format: int) -> Self:
-        return self.model_copy(update={"format": format, "data": self.data.in_format(format)})
+    def with_keys(self, keys: Mapping[str, Any]) -> "RunConfig":
+        given = self.model_dump(exclude_none=True, exclude_unset=True)
+        return validate(_assigned(given, {key: _comparable(value) for key, value in keys.items() if value is not None}))
 
-    def with_drift_at(self, batch: int | None) -> Self:
-        return self.model_copy(update={"data": self.data.model_copy(update={"drift_at": batch})})
+    def settled_keys(self) -> dict[str, Any]:
+        """The keys that `settled` may have changed, which the sites must be told."""
+        values = dict(flatten(self.table()))
+        return {key: values.get(key) for key in (*INHERITED, "data.drift_at")}
 
-    def settled(self, earlier: Table | None = None) -> Self:
-        """As an earlier start of this run had it, where this config is silent; a drift comes at half by default."""
-        if earlier and "format" not in self.model_fields_set:
-            self = self.in_format(earlier["format"])
-        if self.data.drift == "none" or self.data.drift_at:
-            return self
-        half = max(1, (self.stop.batches or 0) // 2)
-        return self.with_drift_at((earlier or {}).get("data", {}).get("drift_at", half))
+    def settled(self, earlier: Table | None = None) -> "RunConfig":
+        """As an earlier start of this run had it, where this config is silent. A drift comes at half by default."""
+        keys = validate(earlier).settled_keys() if earlier else {}
+        if self.data.drift != "none" and not keys.get("data.drift_at"):
+            keys["data.drift_at"] = max(1, (self.stop.batches or 0) // 2)
+        given = dict(flatten(self.model_dump(exclude_none=True, exclude_unset=True)))
+        return self.with_keys({key: value for key, value in keys.items() if key not in given})
 
 
 def preset_names() -> list[str]:
@@ -193,7 +209,7 @@ def load(source: str, overrides: Iterable[str] = ()) -> RunConfig:
     if not table.get("stop"):
         table["stop"] = {"batches": DEFAULT_BATCHES}
     config = validate(table)
-    if EXTERNAL in (config.model.name, config.data.name):
+    if config.is_for_a_script:
         raise Refusal(f"{source} comes from a script that calls mpifgm.join. Run that script again instead.")
     return config
 
@@ -251,6 +267,10 @@ def protocol_keys(name: Any) -> set[str]:
 def validate(table: Table) -> RunConfig:
     if isinstance(table.get("format"), int) and table["format"] > FORMAT:
         raise Refusal(f"This config has format {table['format']}, from a newer mpifgm. Upgrade to read it.")
+    if defaults := old_defaults(table.get("format")):
+        given = dict(flatten(table))
+        silent = {key: value for key, value in defaults.items() if key not in given}
+        table = _assigned(copy.deepcopy(table), silent | {"format": FORMAT})
     section = table.get("protocol", {})
     if not isinstance(section, dict):
         raise Refusal(f"protocol is a table, not a value. Write protocol.name={section}.")
@@ -261,10 +281,9 @@ def validate(table: Table) -> RunConfig:
     except ValidationError as error:
         raise Refusal(_explain(error, ("protocol",), config_class)) from None
     try:
-        config = RunConfig.model_validate(table | {"protocol": protocol})
+        return RunConfig.model_validate(table | {"protocol": protocol})
     except ValidationError as error:
         raise Refusal(_explain(error, (), config_class)) from None
-    return config.in_format(1) if config.format == 1 else config
 
 
 def forbidden_change(earlier: Table, now: Table) -> str | None:
@@ -273,7 +292,7 @@ def forbidden_change(earlier: Table, now: Table) -> str | None:
     for key in {**old, **new}:
         before, after = (_comparable(side.get(key)) for side in (old, new))
         other_sites = key == "data.rates" and type(before) is type(after) is list and len(before) != len(after)
-        if before != after and not other_sites and not key.startswith(_MAY_CHANGE):
+        if before != after and not other_sites and not key.startswith(MAY_CHANGE):
             return f"{key} = {before!r}, not {after!r}"
     return None
 

@@ -17,11 +17,11 @@ class ProtocolError(RunError):
     """A message arrived that the receiver's state does not allow."""
 
 
-class MemberDied(RunError):
+class RankDied(RunError):
     """One of a site's ranks is gone, and so the site is."""
 
 
-class MemberFailed(RunError):
+class RankFailed(RunError):
     """Another of a site's ranks has failed. The text names it."""
 
 

@@ -5,7 +5,7 @@ import signal
 import pytest
 
 from mpifgm.runtime import signals
-from mpifgm.runtime.site.turns import Turns
+from mpifgm.runtime.site.runner import SiteRunner
 
 # For the processes that tests start: glibc would hand large blocks back to the kernel, and fault them in again.
 os.environ |= {"MALLOC_TRIM_THRESHOLD_": "1000000000", "MALLOC_MMAP_THRESHOLD_": "1000000000"}
@@ -29,13 +29,13 @@ def out(tmp_path):
 
 
 @pytest.fixture
-def turns_of(monkeypatch):
-    """Each simulated site's `Turns`, by its number, once it has begun."""
-    sites, begin = {}, Turns.begin
+def runners(monkeypatch):
+    """Each simulated site's `SiteRunner`, by its number, once it has begun."""
+    sites, begin = {}, SiteRunner.begin
 
-    def noted(turns, **how):
-        sites[turns.node.rank] = turns
-        begin(turns, **how)
+    def noted(runner, **how):
+        sites[runner.node.rank] = runner
+        begin(runner, **how)
 
-    monkeypatch.setattr(Turns, "begin", noted)
+    monkeypatch.setattr(SiteRunner, "begin", noted)
     return sites

@@ -8,13 +8,17 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import NamedTuple
 
+import numpy as np
 import psutil
 import torch
 from safetensors.torch import load_file
 
 import mpifgm
 from mpifgm import config as configs
+from mpifgm.compression import sparse
+from mpifgm.compression.base import HOST, Encoded
 from mpifgm.runtime.drivers.launch import mpirun_command
 from mpifgm.runtime.drivers.simulator import Simulator
 
@@ -46,6 +50,21 @@ PROTOCOLS = {
     "elm-average": "model.name=elm model.merge=average data.drift=hybrid model.grow_at=[[30,3]] protocol.name=dms",
     "passive-aggressive": "model.name=passive-aggressive protocol.name=dms",
 }
+
+
+class SparseCodec(NamedTuple):
+    """One array through the sparse codec's bytes, as a site would choose its values."""
+
+    density: float
+
+    def encode(self, values, backend=HOST):
+        values = backend.to_host(values)
+        places = HOST.largest(np.abs(values).ravel(), sparse.values_sent(values.shape, self.density))
+        payload = sparse.pack(values.shape, sparse.Entries(places, sparse.signed(values.ravel()[places])))
+        return Encoded(payload, backend.from_host(payload.values()))
+
+    def largest_size(self, shape):
+        return sparse.largest_size(shape, self.density)
 
 
 def configure(words=""):

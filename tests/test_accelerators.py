@@ -9,18 +9,22 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mpifgm.compression.config import LOOKAHEAD, Sync
-from mpifgm.compression.packed import SPARSE, for_site
+from mpifgm.compression.update import Update
 from mpifgm.errors import RunError
-from mpifgm.learning import buckets, replica, whitening
-from mpifgm.learning.whitening import whiten
+from mpifgm.learning.base import anchor_digest
 from mpifgm.messages import Send
 from mpifgm.protocols import rounds
-from mpifgm.protocols.outer import Averager
+from mpifgm.sync import drift, replica, whitening
+from mpifgm.sync.averager import Averager
+from mpifgm.sync.config import Sync
+from mpifgm.sync.sparse import LOOKAHEAD
+from mpifgm.sync.whitening import whiten
+from mpifgm.tensors import buckets
+from mpifgm.tensors.module import Tensors
 from mpifgm.transport.memory import instant_network
 from mpifgm.transport.wire import Wire
 
-SYNC = Sync(density=0.005, relay=True)
+SYNC = Sync(density=0.005)
 WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_linalg_eigh", "_linalg_check_errors"}
 
 
@@ -39,14 +43,14 @@ class Counting(TorchDispatchMode):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    for module in (replica, buckets, whitening):
+    for module in (replica, buckets, whitening, drift):
         monkeypatch.setattr(module, "is_accelerator", lambda device: True)
 
 
 def trained(seed, may_lag=True, dtype=torch.float32):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Embedding(9000, 128), *(nn.Linear(128, 128) for _ in range(20))).to(dtype)
-    site = replica.TensorReplica(model)
+    site = replica.TensorReplica(Tensors(model))
     site.configure(SYNC, may_lag)
     torch.manual_seed(seed)
     for parameter in model.parameters():
@@ -62,11 +66,11 @@ def finished(value):
 def exchange(sites):
     merger = Averager(sites[0].layout, SYNC, {i: array.copy() for i, array in enumerate(sites[0].anchor_arrays())})
     for number, site in enumerate(sites, 1):
-        merger.fold(finished(site.capture(8).packed), number)
-    step = merger.step(len(sites), final=False)
+        merger.add(finished(site.capture(8).update), number)
+    step = merger.step(len(sites), final=False, sites=len(sites))
     for number, site in enumerate(sites, 1):
-        assert dict(for_site(step, number)[SPARSE].parts)[number] is None
-        site.apply(for_site(step, number))
+        assert step.for_site(number).sparse.parts[number - 1] is None
+        site.apply(step.for_site(number))
     return merger
 
 
@@ -85,7 +89,7 @@ def test_a_round_never_waits_and_gives_what_a_waiting_one_does(as_on_a_gpu):
         exchange(late)
     exchange(prompt)
     assert round_.counts["waits"] == 0 and round_.counts["calls"] <= 2 * 200
-    assert late[0].digest() == late[1].digest() == prompt[0].digest()
+    assert anchor_digest(late[0]) == anchor_digest(late[1]) == anchor_digest(prompt[0])
     assert torch.equal(late[0].tensors[0], prompt[0].tensors[0])
 
 
@@ -99,18 +103,18 @@ def test_after_a_sparse_round_all_anchors_are_equal_and_no_drift_is_left(dtype):
 
 def test_what_a_site_has_not_sent_stays_in_its_weights():
     site = trained(1)
-    before, drift = site.anchor[0].clone(), site.tensors[0] - site.anchor[0]
+    before, drift = site.copies.anchor[0].clone(), site.tensors[0] - site.copies.anchor[0]
     exchange([site])
-    sent = site.anchor[0] - before
+    sent = site.copies.anchor[0] - before
     assert (sent != 0).float().mean() == pytest.approx(0.005, rel=0.01)
-    assert torch.allclose(sent + (site.tensors[0] - site.anchor[0]) / LOOKAHEAD, drift, atol=1e-5)
+    assert torch.allclose(sent + (site.tensors[0] - site.copies.anchor[0]) / LOOKAHEAD, drift, atol=1e-5)
 
 
 def test_weights_that_are_not_finite_are_never_sent(as_on_a_gpu):
     site = trained(1)
     site.tensors[3][0, 0] = torch.nan
     with pytest.raises(RunError, match="no longer finite"):
-        site.capture(8).packed.result()
+        site.capture(8).update.result()
 
 
 def test_whitening_evens_out_the_singular_values_and_scales_the_length():
@@ -127,6 +131,6 @@ def test_a_drift_that_is_still_being_packed_holds_back_later_messages():
     sender, receiver = (Wire(end, rounds.MESSAGES) for end in instant_network(2))
     sender.send([Send(1, rounds.Drift(0, 8, 1.0, packing := Future())), Send(1, rounds.Overdue(1))])
     assert not list(receiver.receive())
-    packing.set_result({})
+    packing.set_result(Update())
     sender.send(())
-    assert [message for _, message in receiver.receive()] == [rounds.Drift(0, 8, 1.0, {}), rounds.Overdue(1)]
+    assert [message for _, message in receiver.receive()] == [rounds.Drift(0, 8, 1.0, Update()), rounds.Overdue(1)]

@@ -12,7 +12,7 @@ import mpifgm
 from mpifgm import cli
 from mpifgm.records import claim, writer
 from mpifgm.runtime import signals
-from mpifgm.runtime.site.turns import Turns
+from mpifgm.runtime.site.runner import SiteRunner
 
 
 @pytest.fixture
@@ -20,19 +20,19 @@ def run_until(monkeypatch):
     """Runs until site 1 has trained `batch` batches, then signals that site alone, or fails it."""
 
     def run(out, words, batch, sites=3, crash=False, conditions=None):
-        after_batch = Turns.after_batch
+        after_batch = SiteRunner.after_batch
 
-        def watched(turns, *scores):
-            node = turns.node
+        def watched(runner, *scores):
+            node = runner.node
             if node.rank == 1 and node.batches + 1 >= batch:
                 if crash:
                     node.log.flush()
                     raise OSError("the power is off")
                 node.request_end("SIGUSR1", interrupt=True)
-            after_batch(turns, *scores)
+            after_batch(runner, *scores)
 
         with monkeypatch.context() as patch:
-            patch.setattr(Turns, "after_batch", watched)
+            patch.setattr(SiteRunner, "after_batch", watched)
             assert simulator(out, words, sites, conditions).run() == (1 if crash else 75)
 
     return run

@@ -7,14 +7,15 @@ import numpy as np
 import pytest
 from support import TESTS
 
-from mpifgm.compression.config import Sync
 from mpifgm.compression.dense import raw
-from mpifgm.compression.packed import Capture
 from mpifgm.compression.segments import Segment
+from mpifgm.compression.update import Capture, Update
 from mpifgm.errors import ProtocolError
 from mpifgm.protocols import PROTOCOLS, fda, fgm, rounds
 from mpifgm.protocols.base import Setting
-from mpifgm.protocols.outer import Averager
+from mpifgm.protocols.pacing import Terms
+from mpifgm.sync.averager import Averager
+from mpifgm.sync.config import Sync
 
 SIZE = 6
 LAYOUT = [Segment("w", (SIZE,), "float32")]
@@ -23,7 +24,7 @@ LAYOUT = [Segment("w", (SIZE,), "float32")]
 class Walker:
     def __init__(self):
         self.anchor, self.drift = np.zeros(SIZE, np.float32), np.zeros(SIZE, np.float32)
-        self.collected = np.zeros(SIZE)  # since the round began
+        self.probes, self.collected = self, np.zeros(SIZE)  # since the round began
 
     def drift_norm2(self):
         return float(self.drift @ self.drift)
@@ -32,21 +33,26 @@ class Walker:
         return self.anchor, self.drift
 
     def peek(self):
-        return {0: raw(self.drift.copy())} if self.drift.any() else {}
+        return Update({0: raw(self.drift.copy())} if self.drift.any() else {})
 
-    def capture(self, batches=1):
+    def capture(self, batches=1, bit_rate=0):
         taken = Capture(self.drift_norm2(), self.peek())
         self.collected, self.drift = self.collected + self.drift, self.drift * 0
         return taken
 
     def place(self, drift):
-        self.drift = drift[0].values().copy() if drift else self.drift * 0
+        self.drift = drift.tensors[0].values().copy() if drift.tensors else self.drift * 0
 
     def apply(self, step):
-        self.anchor, self.collected = self.anchor + (step[0].values() if step else 0), self.collected * 0
+        self.anchor, self.collected = (
+            self.anchor + (step.tensors[0].values() if step.tensors else 0),
+            self.collected * 0,
+        )
 
     def projection(self, direction):
-        return float(self.drift @ (v := direction[0].values()) / np.linalg.norm(v)) if direction else 0.0
+        return (
+            float(self.drift @ (v := direction.tensors[0].values()) / np.linalg.norm(v)) if direction.tensors else 0.0
+        )
 
     def export(self, weight=1.0):
         return {0: self.anchor + self.drift}
@@ -58,9 +64,10 @@ class Walker:
 class Network:
     def __init__(self, name, sites, sync=None, **keys):
         definition = PROTOCOLS[name]
-        config, setting = definition.config(**keys), Setting([1 / sites] * sites, sync=sync or Sync())
+        sync = sync or Sync()
+        config, setting = definition.config(**keys), Setting([1 / sites] * sites, max_lag=sync.max_lag)
         self.walkers = [Walker() for _ in range(sites)]
-        self.merger = Averager(LAYOUT, setting.sync, {0: np.zeros(SIZE, np.float32)})
+        self.merger = Averager(LAYOUT, sync, {0: np.zeros(SIZE, np.float32)})
         self.coordinator = definition.coordinator(config, setting, self.merger)
         self.sites = [definition.site(rank, config, setting, w) for rank, w in enumerate(self.walkers, 1)]
         self.machines, self.history = [self.coordinator, *self.sites], []
@@ -126,8 +133,8 @@ def test_fgm_keeps_psi_positive_and_the_mean_model_in_the_ball(safe_function, re
 
 
 def test_the_guarantee_fails_if_the_quantum_is_too_large(monkeypatch):
-    start = fgm.Coordinator._start_subround
-    monkeypatch.setattr(fgm.Coordinator, "_start_subround", lambda self, psi: start(self, 3 * psi))
+    start = fgm.FgmCoordinator._start_subround
+    monkeypatch.setattr(fgm.FgmCoordinator, "_start_subround", lambda self, psi: start(self, 3 * psi))
     with pytest.raises(AssertionError):
         check_fgm_guarantee(2, 4, "ball", "off")
 
@@ -149,7 +156,7 @@ def test_a_round_leaves_everyone_at_the_mean_of_the_sites_that_moved():
     network.move(0, [0, 0.2, 0, 0, 0, 0])
     network.move(1, [9, 0, 0, 0, 0, 0])
     assert all(walker.anchor[:2].tolist() == pytest.approx([4.5, 0.1]) for walker in network.walkers)
-    assert [m.packed for sender, _, m in network.history if isinstance(m, rounds.Drift) and sender == 3] == [{}]
+    assert [m.update for sender, _, m in network.history if isinstance(m, rounds.Drift) and sender == 3] == [Update()]
 
 
 def test_outer_momentum_is_nesterovs_and_stays_out_of_the_final_step():
@@ -167,7 +174,7 @@ def test_the_order_of_arrival_changes_no_bit_and_old_rounds_do_not_count():
         coordinator = Network("fgm", 5, threshold=1.0).coordinator
         coordinator.collect()
         for index in np.random.default_rng(seed).permutation(5):
-            coordinator.handle(int(index) + 1, rounds.Drift(0, 1, 1.0, {0: raw(drifts[index].astype("f4"))}))
+            coordinator.handle(int(index) + 1, rounds.Drift(0, 1, 1.0, Update({0: raw(drifts[index].astype("f4"))})))
         results.add(coordinator.merger.anchor[0].tobytes())
         assert coordinator.handle(1, fgm.Increment(0, 1, 99)) == [] and coordinator.counter == 0
     assert len(results) == 1
@@ -214,6 +221,9 @@ def trace(name):
     network.settle([(0, send) for send in network.coordinator.conclude()])
 
     def text(value):
+        value = value.tensors if isinstance(value, Update) else value
+        if isinstance(value, Terms):
+            return f"({value.threshold:g}, {value.patience})"
         if isinstance(value, dict):
             return str([f"{np.ravel(v if isinstance(v, np.ndarray) else v[1])[0]:g}" for v in value.values()])
         return f"{value:g}"

@@ -3,18 +3,17 @@ import io
 import numpy as np
 import pytest
 import torch
+from support import SparseCodec
 
 from mpifgm import serial
 from mpifgm.compression import low_rank, sparse
 from mpifgm.compression.base import HOST, BadPayload
-from mpifgm.compression.config import Sync, SyncConfig, Task
 from mpifgm.compression.dense import DenseCodec
-from mpifgm.compression.feedback import Encoder
 from mpifgm.compression.low_rank import LowRankCodec
-from mpifgm.compression.packed import typed
-from mpifgm.compression.segments import Segment
-from mpifgm.compression.sparse import Entries, SparseCodec
-from mpifgm.learning import devices
+from mpifgm.compression.sparse import Entries
+from mpifgm.compression.update import typed
+from mpifgm.sync.config import Sync, SyncConfig, Task
+from mpifgm.tensors import devices
 
 LIBRARIES = {"numpy": HOST, "torch": devices.backend(torch.device("cpu"))}
 CODECS = [
@@ -82,8 +81,8 @@ def test_long_sparse_messages_combine_as_dense_ones_would(density):
     dense[0] = 0
     parts = [Entries(np.flatnonzero(row), row[row != 0]) for row in dense]
     sums, senders = dense.sum(0, np.float64), np.count_nonzero(dense, 0)
-    for mean, expected in ((False, sums), (True, sums / senders.clip(1))):
-        places, values = Entries.combined(parts, mean)
+    for merge, expected in ((Entries.combined, sums), (Entries.averaged, sums / senders.clip(1))):
+        places, values = merge(parts)
         assert np.array_equal(places, np.flatnonzero(senders)) and np.array_equal(values, expected[places].astype("f4"))
 
 
@@ -117,30 +116,23 @@ def test_decoding_does_not_depend_on_the_order_of_summation():
     assert low_rank.exact_product(left, right).tobytes() == low_rank.exact_product(left[order], right[order]).tobytes()
 
 
-def test_error_feedback_loses_nothing():
-    encoder, segment = Encoder(Sync(bits=3, low_rank=2)), Segment("w", (30, 40), "float32")
-    drifts = [noise((30, 40), seed) for seed in range(20)]
-    received = sum(encoder.encode(0, segment, drift.copy()).values() for drift in drifts)
-    assert np.allclose(received + encoder.residuals[0], sum(drifts), atol=1e-4)
-
-
 def test_small_models_are_not_compressed_unless_asked():
     assert SyncConfig().resolve(Task(500))[:2] == (32, 0)
     assert SyncConfig(bits=4).resolve(Task(500)).bits == 4
     assert SyncConfig().resolve(Task(10**6)).bits <= 4
-    assert SyncConfig().resolve(Task(10**6, network=False))._replace(cautious=False) == Sync()
+    assert SyncConfig().resolve(Task(10**6, network=False)) == Sync()
 
 
 def test_format_1_keeps_its_codec_and_its_outer_step():
-    large, usual = (SyncConfig().resolve(Task(size, embeds=True, format=1)) for size in (10**8, 10**6))
+    large, usual = (SyncConfig(recipe="fixed-1").resolve(Task(size, embeds=True)) for size in (10**8, 10**6))
     assert (large, usual) == (Sync(3, 96, 0.0, max_lag=24), Sync(3, 32, 0.5, max_lag=24))
-    assert SyncConfig(momentum=0.5).resolve(Task(10**8, format=1)).momentum == 0.5
+    assert SyncConfig(momentum=0.5, recipe="fixed-1").resolve(Task(10**8)).momentum == 0.5
 
 
 def test_a_language_model_is_sparse_unless_a_key_of_another_codec_is_set():
-    task = Task(10**6, sites=4, embeds=True)
-    assert SyncConfig().resolve(task).relay and SyncConfig(momentum=0).resolve(task).sparse
-    assert not SyncConfig().resolve(task._replace(sites=16)).relay
+    task = Task(10**6, embeds=True)
+    assert SyncConfig().resolve(task).relays(4) and SyncConfig(momentum=0).resolve(task).sparse
+    assert not SyncConfig().resolve(task).relays(16)
     assert SyncConfig(low_rank=8).resolve(task)[:2] == (3, 8) and SyncConfig(codec="dense").resolve(task)[:2] == (3, 0)
     for keys in ({"low_rank": 0}, {"bits": 8}, {"momentum": 0.5}, {"codec": "low_rank"}):
         assert not SyncConfig(**keys).resolve(task).sparse

@@ -9,9 +9,10 @@ import toys
 from support import PROTOCOLS, mpirun, simulate, weights
 from test_crews import launch
 
-from mpifgm.compression.config import Sync
-from mpifgm.learning.replica import TensorReplica
 from mpifgm.runtime import placement
+from mpifgm.sync.config import Sync
+from mpifgm.sync.replica import TensorReplica
+from mpifgm.tensors.module import Tensors
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -21,7 +22,7 @@ def test_placement():
 
 
 def test_the_drift_test_takes_under_a_third_of_a_copy_of_the_model():
-    replica = TensorReplica(model := toys.linear(4096, 4096).cuda())
+    replica = TensorReplica(Tensors(model := toys.linear(4096, 4096).cuda()))
     model.weight.data += 0.01
     torch.cuda.reset_peak_memory_stats()
     assert replica.drift_norm2() == pytest.approx(4096**2 * 1e-4, rel=1e-3)
@@ -29,11 +30,14 @@ def test_the_drift_test_takes_under_a_third_of_a_copy_of_the_model():
 
 
 def test_the_codec_encodes_on_the_device():
-    replica = TensorReplica(model := toys.linear(300, 200).cuda())
+    replica = TensorReplica(Tensors(model := toys.linear(300, 200).cuda()))
     replica.configure(Sync(8, 4))
     change = torch.randn(200, 2) @ torch.randn(2, 300)
     model.weight.data += change.cuda()
-    assert np.allclose(replica.capture().packed[0].values(), change, atol=0.3) and replica.encoder.residuals[0].is_cuda
+    assert (
+        np.allclose(replica.capture().update.tensors[0].values(), change, atol=0.3)
+        and replica.state_dict()["residuals"][0].is_cuda
+    )
 
 
 @pytest.mark.parametrize("name", PROTOCOLS)

@@ -5,27 +5,27 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from support import SparseCodec
 
 from mpifgm import serial
 from mpifgm.compression.base import Form
-from mpifgm.compression.checks import check_drift
-from mpifgm.compression.config import Sync
+from mpifgm.compression.checks import checked
 from mpifgm.compression.dense import DenseCodec, deflated
 from mpifgm.compression.low_rank import LowRankCodec
-from mpifgm.compression.packed import SPARSE, Tiled
 from mpifgm.compression.segments import Segment
-from mpifgm.compression.sparse import SparseCodec
+from mpifgm.compression.update import Tiled, Update
 from mpifgm.errors import ProtocolError
-from mpifgm.protocols.outer import Averager
 from mpifgm.protocols.rounds import Drift
 from mpifgm.runtime import messages
+from mpifgm.sync.averager import Averager
+from mpifgm.sync.config import Sync
 from mpifgm.transport.grpc.conduit import HEADER, Conduit
 from mpifgm.transport.memory import instant_network
 from mpifgm.transport.wire import Wire
 
 LAYOUT = [Segment("weight", (24, 20), "float32")]
 VALUES = np.random.default_rng(0).standard_normal((24, 20), np.float32)
-DRIFTS = {
+DENSE = {
     "raw": {0: DenseCodec(32).encode(VALUES).payload},
     "quantised": {0: DenseCodec(4).encode(VALUES).payload},
     "deflated": {0: deflated(VALUES.round())},
@@ -33,8 +33,9 @@ DRIFTS = {
     "tiled": {
         0: Tiled(Form.TILED, (24, 20), 0, tuple((n, DenseCodec(3).encode(VALUES[:12]).payload) for n in (0, 12)))
     },
-    "sparse": {SPARSE: SparseCodec(0.1).encode(VALUES.ravel()).payload},
 }
+DRIFTS = {name: Update(tensors) for name, tensors in DENSE.items()}
+DRIFTS["sparse"] = Update(sparse=SparseCodec(0.1).encode(VALUES.ravel()).payload)
 ODD = [None, -1, 0, 1 << 40, 0.5, float("nan"), True, "x", b"", b"\xff" * 64, (), (1 << 31,) * 3, {}, np.zeros(3, "i1")]
 
 
@@ -60,12 +61,11 @@ def take(frame):
     wire = Wire(instant_network(2)[0], messages.ALL)
     wire.on_bad_frame = print
     try:
-        packed = getattr(wire.decode(frame), "packed", {})
-        check_drift(packed, dict(enumerate(LAYOUT)))
+        update = checked(getattr(wire.decode(frame), "update", Update()), dict(enumerate(LAYOUT)))
     except ProtocolError:
         return False
     averager = Averager(LAYOUT, Sync(density=0.1), {0: np.zeros((24, 20), "f4")})
-    averager.fold(packed, 1)
+    averager.add(update, 1)
     averager.step(1, final=False)
     assert np.isfinite(averager.anchor[0]).all()
     return True

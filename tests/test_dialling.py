@@ -67,7 +67,7 @@ def refusal_of(client):
     return str(refusal.value)
 
 
-def test_strangers_are_refused_and_the_site_that_is_there_is_undisturbed(serving):
+def test_unregistered_are_refused_and_the_site_that_is_there_is_undisturbed(serving):
     run, other = serving(), serving("other")
     first, second = run.given
     client = run.admitted(first)

@@ -10,7 +10,7 @@ from mpifgm.learning.build import build_learner
 from mpifgm.learning.config import ModelConfig
 from mpifgm.learning.elm.exact import BETA, Solver
 from mpifgm.learning.elm.model import ELM
-from mpifgm.learning.tensors import Tensors
+from mpifgm.tensors.module import Tensors
 
 
 def batch(random, count, features, classes):
@@ -67,7 +67,7 @@ def test_exact_merging_is_one_machine(forget, size):
             sites[site].train(x, y, 0, None, ())
             direct.add(elm, x, y, forget ** (10 * size) if number == 0 else 1)
         for site in sites:
-            solver.fold(site.replica.capture().packed)
+            solver.add(site.replica.capture().update)
         solver.step(4, False)
     hidden = elm.hidden(batch(random, 20_000, 8, 4)[0]).numpy()
     assert ((hidden @ solver.anchor[BETA]).argmax(1) == (hidden @ direct.beta(elm)).argmax(1)).mean() >= 0.999
@@ -98,7 +98,7 @@ def test_a_whole_exact_run_is_one_machine_on_the_same_examples(out, words):
         "model.merge=average protocol.rebalance=safe sync.max_lag=2",
     ],
 )
-def test_sites_that_meet_new_widths_at_any_time_end_alike(out, turns_of, words, seed):
+def test_sites_that_meet_new_widths_at_any_time_end_alike(out, runners, words, seed):
     timing, sites, conditions = rough_conditions(seed + len(words))
     random = np.random.default_rng(seed)
     moments = random.integers(1, 4, sites) if seed % 2 else [2] * sites
@@ -114,7 +114,7 @@ def test_sites_that_meet_new_widths_at_any_time_end_alike(out, turns_of, words, 
         11,
         max(c[3] for c in changes),
     )
-    assert all(torch.equal(site.trainee.replica.tensors.module.A, final["A"]) for site in turns_of.values())
+    assert all(torch.equal(site.workload.replica.tensors.module.A, final["A"]) for site in runners.values())
 
 
 def test_dms_is_not_charged_more_for_a_mean_than_for_a_drift(out):

@@ -19,6 +19,7 @@ import mpifgm
 from mpifgm import cli
 from mpifgm.data.config import DataConfig
 from mpifgm.data.images import ImageFolder
+from mpifgm.data.partition import hold_out
 from mpifgm.data.source import Source
 from mpifgm.data.table.reader import Table
 from mpifgm.runtime import signals
@@ -88,7 +89,10 @@ def test_a_table_as_people_save_it_gives_the_clean_result(tmp_path, name):
     frame().to_parquet(path) if name == "parquet" else path.write_text(SAME[name], newline="")
     (x, y, schema), (clean_x, clean_y, _) = tensors(path), tensors(tmp_path / "clean.csv")
     assert torch.equal(x, clean_x) and torch.equal(y, clean_y) and schema.classes == ["=small", "Big"]
-    assert x.shape == (96, 5) and x[:, 3].mean().abs() < 0.1 and (x[:, :3].sum(1) == 1).all()
+    # A column is standardised over the whole file, so the training rows alone are a little off centre.
+    column = frame()[schema.columns[1].name].to_numpy()
+    offset = (column[hold_out(len(column), 0.2)[0]].mean() - column.mean()) / column.std()
+    assert x.shape == (96, 5) and abs(x[:, 3].mean() - offset) < 1e-6 and (x[:, :3].sum(1) == 1).all()
 
 
 def test_a_bar_in_every_row_is_not_the_delimiter(tmp_path):

@@ -10,13 +10,15 @@ from support import ROOT, TOYS, configure, simulate, simulator, weights
 
 import mpifgm
 from mpifgm.compression.dense import raw
+from mpifgm.compression.update import Update
 from mpifgm.errors import RunError
 from mpifgm.learning import build, learners
 from mpifgm.learning.config import ModelConfig, OptimizerConfig
 from mpifgm.learning.models.small import LeNet
-from mpifgm.learning.replica import TensorReplica
 from mpifgm.protocols import fda
 from mpifgm.runtime.drivers.simulator import Conditions
+from mpifgm.sync.replica import TensorReplica
+from mpifgm.tensors.module import Tensors
 
 BLOBS = f"data.name={TOYS}:blobs"
 
@@ -40,24 +42,24 @@ def test_the_benchmarks_faster_lenet_has_the_same_outputs_and_gradients():
 def test_a_step_moves_the_weights_and_not_the_reference():
     config = configure()
     learner = build.build_learner(toys.linear(6, 3), config.model, config.optimizer)
-    before = learner.replica.reference[0].clone()
+    before = learner.replica.copies.reference[0].clone()
     assert learner.replica.drift_norm2() == 0
     learner.train(*toys.blobs(1)[:16], 0, None, (0, 1))
-    assert learner.replica.drift_norm2() > 0 and torch.equal(learner.replica.reference[0], before)
+    assert learner.replica.drift_norm2() > 0 and torch.equal(learner.replica.copies.reference[0], before)
 
 
 def test_overlap_keeps_what_was_trained_meanwhile():
-    replica = TensorReplica(model := torch.nn.Linear(1, 1, bias=False))
+    replica = TensorReplica(Tensors(model := torch.nn.Linear(1, 1, bias=False)))
     start = model.weight.item()
     model.weight.data += 1
     replica.capture()
     model.weight.data += 0.25
-    replica.apply({0: raw(np.full((1, 1), 3, "f4"))})
+    replica.apply(Update({0: raw(np.full((1, 1), 3, "f4"))}))
     assert model.weight.item() == pytest.approx(start + 3.25) and replica.drift_norm2() == pytest.approx(0.25**2)
 
 
 def test_nan_is_never_inside_the_safe_zone():
-    replica = TensorReplica(model := toys.linear(2, 2))
+    replica = TensorReplica(Tensors(model := toys.linear(2, 2)))
     model.weight.data[0, 0] = torch.nan
     for method in (replica.drift_norm2, replica.capture, replica.export):
         with pytest.raises(RunError, match="no longer finite"):
@@ -87,7 +89,7 @@ def test_nan_stops_the_run_and_keeps_the_last_checkpoint(out, capsys, protocol):
     + [f"model.args.dtype={dtype}" for dtype in ("bfloat16", "float64")]
     + ["model.args.dtype=float16 optimizer.name=sgd optimizer.lr=0.1"],
 )
-def test_buffers_and_tied_frozen_and_half_precision_parameters_end_equal_at_all_ranks(out, turns_of, words):
+def test_buffers_and_tied_frozen_and_half_precision_parameters_end_equal_at_all_ranks(out, runners, words):
     sim = simulator(out, f"{BLOBS} model.name={TOYS}:Awkward {words}")
     assert sim.run() == 0 and mpifgm.Run(out).summary()["accuracy"] > 0.8
     torch.manual_seed(0)
@@ -97,8 +99,8 @@ def test_buffers_and_tied_frozen_and_half_precision_parameters_end_equal_at_all_
     assert final["calls"] == final["norm.num_batches_tracked"] >= 40 and final["used"]
     assert final["norm.running_mean"].any() and (final["norm.running_var"] > 0).all()
     fresh.load_state_dict(final)
-    assert len(turns_of) == 3
-    for site in (turns.trainee for turns in turns_of.values()):
+    assert len(runners) == 3
+    for site in (runner.workload for runner in runners.values()):
         module = site.replica.tensors.module
         assert module.twin.weight is module.second.weight
         assert all(torch.equal(value, final[name]) for name, value in module.state_dict().items())
@@ -106,8 +108,8 @@ def test_buffers_and_tied_frozen_and_half_precision_parameters_end_equal_at_all_
 
 
 def test_only_what_moved_is_sent_and_thawed_parameters_join_in():
-    replica = TensorReplica(model := toys.Awkward())
-    names = lambda: [replica.layout[index].name for index in replica.capture().packed]  # noqa: E731
+    replica = TensorReplica(Tensors(model := toys.Awkward()))
+    names = lambda: [replica.layout[index].name for index in replica.capture().update.tensors]  # noqa: E731
     model.last.bias.data += 1
     assert names() == ["last.bias"] and names() == []
     model.first.bias.requires_grad = True
@@ -133,7 +135,7 @@ def test_any_optimiser(out, name):
 
 def test_the_schedule():
     schedule = OptimizerConfig(lr=1.0, warmup=0.1, decay=0.4)
-    assert [schedule.rate(batch, 100) for batch in (0, 9, 60, 80, 99)] == pytest.approx([0.1, 1, 1, 0.5, 0.025])
+    assert [schedule.rate(batch, (0, 100)) for batch in (0, 9, 60, 80, 99)] == pytest.approx([0.1, 1, 1, 0.5, 0.025])
 
 
 def test_passive_aggressive_follows_its_rule():
@@ -232,8 +234,8 @@ def test_async_is_not_slowed_by_a_slow_site(out):
 
 
 def test_the_sketch_is_within_13_percent_in_nearly_every_draw():
-    replica = TensorReplica(model := torch.nn.Linear(100, 50))
+    replica = TensorReplica(Tensors(model := torch.nn.Linear(100, 50)))
     model.weight.data += torch.randn(50, 100, generator=torch.Generator().manual_seed(0))
-    sketches = [replica.sketch(fda.SKETCH_ROWS, fda.SKETCH_WIDTH, seed) for seed in range(400)]
+    sketches = [replica.probes.sketch(fda.SKETCH_ROWS, fda.SKETCH_WIDTH, seed) for seed in range(400)]
     errors = np.array([np.median((sketch**2).sum(1)) for sketch in sketches]) / replica.drift_norm2() - 1
     assert (np.abs(errors) <= 0.13).mean() >= 0.97 and errors.std() > 0.02

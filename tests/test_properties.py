@@ -5,15 +5,17 @@ import pytest
 import torch
 from support import PROTOCOLS, TOYS, same_model, simulate, simulator, weights
 
-from mpifgm.compression.packed import typed
 from mpifgm.learning import build, learners
-from mpifgm.learning.replica import TensorReplica
-from mpifgm.protocols import outer, rounds
+from mpifgm.learning.base import anchor_digest
+from mpifgm.protocols import rounds
 from mpifgm.runtime.drivers.simulator import Conditions
 from mpifgm.runtime.site.ending import Ending
-from mpifgm.runtime.site.turns import Turns
+from mpifgm.runtime.site.runner import SiteRunner
+from mpifgm.sync.averager import Averager
+from mpifgm.sync.replica import TensorReplica
 
 SEEDS = range(4)
+TRAINING_DIGITS = 1438
 
 
 def rough_conditions(seed):
@@ -34,17 +36,17 @@ def rough_conditions(seed):
 
 def watch_anchors(monkeypatch):
     """Collects each site's digest as it enters each round, and its drift when the rounds are over."""
-    digests, left, deliver, compare = {}, [], Turns._deliver, Ending.compare
+    digests, left, deliver, compare = {}, [], SiteRunner._deliver, Ending.compare
 
-    def watched(turns, sender):
-        before = turns.machine.round
-        deliver(turns, sender)
-        if turns.machine.round != before:
-            digests.setdefault(turns.machine.round, []).append(turns.trainee.replica.digest())
+    def watched(runner, sender):
+        before = runner.machine.round
+        deliver(runner, sender)
+        if runner.machine.round != before:
+            digests.setdefault(runner.machine.round, []).append(anchor_digest(runner.workload.replica))
 
-    monkeypatch.setattr(Turns, "_deliver", watched)
+    monkeypatch.setattr(SiteRunner, "_deliver", watched)
     monkeypatch.setattr(
-        Ending, "compare", lambda self: left.append(self._trainee.replica.drift_norm2()) or compare(self)
+        Ending, "compare", lambda self: left.append(self._workload.replica.drift_norm2()) or compare(self)
     )
     return digests, left
 
@@ -72,13 +74,13 @@ def test_no_deadlock_equal_anchors_and_every_byte_counted(out, monkeypatch, name
 
 def check_every_batch_arrives(out, monkeypatch, name, seed, setup=None):
     """Each batch adds 1 to a weight of its own, which only averaging may scale on its way to the final model."""
-    folded, fold = np.zeros(16 * 64), outer.Averager.fold
+    folded, fold = np.zeros(16 * 64), Averager.add
 
-    def counting(self, drift, *site):
-        folded[:] += typed(drift[0]).values().ravel() if 0 in drift else 0
-        fold(self, drift, *site)
+    def counting(self, drift, *site, **how):
+        folded[:] += drift.payloads()[0].values().ravel() if 0 in drift.tensors else 0
+        fold(self, drift, *site, **how)
 
-    monkeypatch.setattr(outer.Averager, "fold", counting)
+    monkeypatch.setattr(Averager, "add", counting)
 
     def mark(self, x, y, number, quota, seed):
         with torch.no_grad():
@@ -95,8 +97,11 @@ def check_every_batch_arrives(out, monkeypatch, name, seed, setup=None):
     for node, row in zip(sim.sites, gained, strict=True):
         assert (row[: node.batches] > 0.9 / sites).all() and (row[: node.batches] < 1.1).all()
         assert (row[node.batches :].abs() < 1e-4).all()
-    if name.startswith(("dms", "consensus")):  # every site counts in every mean, under consensus by its shard
-        assert torch.allclose(gained[gained.abs() > 1e-4], torch.tensor(1 / sites), rtol=0.01)
+    if name.startswith(("dms", "consensus")):  # Every site counts in every mean, and under consensus by its shard.
+        shards = torch.tensor([len(shard) for shard in np.array_split(range(TRAINING_DIGITS), sites)])
+        shares = shards / shards.sum() if name.startswith("consensus") else torch.full([sites], 1 / sites)
+        for node, row, share in zip(sim.sites, gained, shares, strict=True):
+            assert torch.allclose(row[: node.batches], share, atol=1e-4)
     else:
         assert np.allclose(folded[: sites * 120], (gained.abs() > 1e-4).flatten(), atol=1e-4), (
             "a batch did not come once"
@@ -118,20 +123,20 @@ def test_the_checks_notice_a_site_that_ignores_a_collection(out, monkeypatch):
 
 
 def test_the_checks_notice_an_anchor_that_goes_its_own_way(out, monkeypatch):
-    step = outer.Averager.step
+    step = Averager.step
 
-    def astray(self, contributors, final):
+    def astray(self, *round):
         self.anchor[0] += 1e-6
-        return step(self, contributors, final)
+        return step(self, *round)
 
-    monkeypatch.setattr(outer.Averager, "step", astray)
+    monkeypatch.setattr(Averager, "step", astray)
     with pytest.raises(AssertionError, match="unequal models"):
         check_invariants(out, monkeypatch, "fgm", 0)
 
 
 def test_the_checks_notice_a_drift_that_is_dropped(out, monkeypatch):
-    fold, calls = outer.Averager.fold, iter(range(10**6))
-    monkeypatch.setattr(outer.Averager, "fold", lambda self, *drift: next(calls) == 2 or fold(self, *drift))
+    fold, calls = Averager.add, iter(range(10**6))
+    monkeypatch.setattr(Averager, "add", lambda self, *drift: next(calls) == 2 or fold(self, *drift))
     with pytest.raises(AssertionError):
         check_every_batch_arrives(out, monkeypatch, "fgm", 0)
 
@@ -139,11 +144,11 @@ def test_the_checks_notice_a_drift_that_is_dropped(out, monkeypatch):
 def test_the_checks_notice_a_batch_that_is_counted_twice(out, monkeypatch):
     capture, calls = TensorReplica.capture, iter(range(10**6))
 
-    def forgetful(self, batches):
-        before = self.reference[0].clone()
-        taken = capture(self, batches)
-        if taken.packed and next(calls) == 2:
-            self.reference[0].copy_(before)
+    def forgetful(self, *terms):
+        before = self.copies.reference[0].clone()
+        taken = capture(self, *terms)
+        if taken.update.tensors and next(calls) == 2:
+            self.copies.reference[0].copy_(before)
         return taken
 
     monkeypatch.setattr(TensorReplica, "capture", forgetful)

@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections import Counter
 from random import Random
 
 import pytest
@@ -9,20 +10,22 @@ from support import ROOT, TOYS, configure, simulator
 from test_properties import check_every_batch_arrives
 
 from mpifgm import Refusal, serial
+from mpifgm.errors import RunError
 from mpifgm.messages import Send
-from mpifgm.protocols import outer
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import phases
 from mpifgm.runtime.coordinator import slowness
+from mpifgm.runtime.coordinator.stalls import StallWatch
 from mpifgm.runtime.drivers.simulator import Conditions
 from mpifgm.runtime.node import Node, fingerprint
+from mpifgm.sync.averager import Averager
 from mpifgm.transport import wire
 from mpifgm.transport.memory import MemoryTransport
 
 
 def test_another_release_is_refused_at_its_first_frame():
     end = MemoryTransport(0, 2, print)
-    end.inbox.append((1, serial.dumps((wire.Hello.code, 2, "a rank speaks mpifgm wire 3"))))
+    end.inbox.append((1, serial.dumps((wire.Hello.code, 2, "a rank speaks mpifgm wire 2"))))
     with pytest.raises(Refusal, match="Rank 1 runs another release"):
         list(wire.Wire(end, m.ALL).receive())
 
@@ -76,11 +79,31 @@ def test_a_round_waits_out_its_grace(tmp_path):
 
 @pytest.mark.parametrize("name", ["fgm", "gm", "periodic", "fda-linear"])
 def test_a_late_drift_goes_into_a_later_round_once(out, monkeypatch, name):
-    sites, fold, random = [], outer.Averager.fold, Random(0)
-    monkeypatch.setattr(outer.Averager, "fold", lambda self, drift, site: sites.append(site) or fold(self, drift, site))
+    lateness, add, random = [], Averager.add, Random(0)
+    monkeypatch.setattr(
+        Averager, "add", lambda self, *drift, late=False: lateness.append(late) or add(self, *drift, late)
+    )
     conditions = Conditions(lambda site: site, lambda sender, _: random.expovariate(1) * sender)
     check_every_batch_arrives(out, monkeypatch, name, 0, ("sync.quorum=0.5 checkpoint.every=0", 4, conditions))
-    assert min(sites) < 0, "no drift was late"
+    assert any(lateness), "no drift was late"
+
+
+def test_a_run_that_gets_nowhere_ends_and_says_what_it_waits_for(monkeypatch):
+    now = [0.0]
+    monkeypatch.setattr(time, "monotonic", lambda: now[0])
+    watch, pieces = StallWatch(), Counter()
+
+    def pass_time(seconds, batches=lambda: 7, long_frame=0):
+        for _ in range(seconds // 10):
+            now[0] += 10
+            pieces[1] += 1 + long_frame
+            watch.heard(1, m.Heartbeat(batches(), 0))
+            watch.look(40, True, pieces, lambda: "round 3 waits for site 1 to answer")
+
+    pass_time(1000, batches=lambda: int(now[0]))
+    pass_time(1000, long_frame=50)
+    with pytest.raises(RunError, match="round 3 waits for site 1 to answer"):
+        pass_time(500)
 
 
 def test_a_slow_run_names_its_largest_cause():

@@ -18,10 +18,11 @@ from test_files import frame
 
 import mpifgm
 from mpifgm.compression.dense import raw
+from mpifgm.compression.update import Update
 from mpifgm.protocols.rounds import Collect, Drift
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.drivers.launch import mpirun_command
-from mpifgm.runtime.site.visiting import consent
+from mpifgm.runtime.site.dialling import consent
 from mpifgm.transport.invitations import Invitations
 
 OWN_STREAM = f"data.name={TOYS}:stream data.args.pause=0.015"
@@ -178,10 +179,10 @@ keys = f"threads=1 data.name={test_serving.TOYS}:stream data.args.pause=0"
 main(f"connect {sys.argv[1]}.invite {keys} --out {sys.argv[1]}".split())
 """
 BAD = {
-    "nan": lambda round: Drift(round, 1, 1.0, {0: raw(np.full((3, 6), np.nan, "f4"))}),
-    "bomb": lambda round: Drift(round, 1, 1.0, {0: (3, (1 << 40,), b"x")}),
-    "large": lambda round: Drift(round, 1, 1.0, {0: raw(np.zeros(1 << 20, "f4"))}),
-    "mistyped": lambda round: Drift(round, "many", 1.0, {}),
+    "nan": lambda round: Drift(round, 1, 1.0, Update({0: raw(np.full((3, 6), np.nan, "f4"))})),
+    "bomb": lambda round: Drift(round, 1, 1.0, Update({0: (3, (1 << 40,), b"x")})),
+    "large": lambda round: Drift(round, 1, 1.0, Update({0: raw(np.zeros(1 << 20, "f4"))})),
+    "mistyped": lambda round: Drift(round, "many", 1.0, Update()),
     "coordinator": lambda round: Collect(round),
     "interrupting": lambda round: m.Request("now", True),
 }
@@ -256,6 +257,29 @@ from mpifgm.protocols.rounds import RoundSite
 RoundSite.send_drift = lambda self: os._exit(9)
 main(sys.argv[1:])
 """
+
+
+FAILS_IN_A_MERGE = """
+import sys
+from mpifgm.cli import main
+from mpifgm.sync.averager import Averager
+Averager.step = lambda *_: 1 / 0
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def test_a_site_saves_its_optimiser_when_the_coordinator_fails_and_goes_on_under_another_timeout(cluster):
+    cluster.invite("a")
+    words = f"serve --out run --listen 127.0.0.1:{cluster.port}".split()
+    serve = cluster.start("failing", python("-c", FAILS_IN_A_MERGE, *words))
+    script = python("-c", SCRIPT.replace("300", "150").replace("0.3", "300"), "a")
+    assert cluster.start("a", script, MPIFGM_INVITE="a.invite").wait(60) == serve.wait(60) == 1
+    assert list(cluster.root.glob("a/checkpoints/*.ckpt"))
+    (cluster.root / "failing.said").unlink()
+    serve, site = cluster.serve(""), cluster.start("a", script, MPIFGM_INVITE="a.invite")
+    wait_until(lambda: cluster.batches(1) > 20)
+    serve.terminate()
+    assert serve.wait(30) == 75 and cluster.finish(cluster.serve("site_timeout=1200"), site)
 
 
 def test_a_coordinator_whose_last_site_leaves_in_the_last_round_does_not_hang(cluster):

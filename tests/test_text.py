@@ -12,11 +12,12 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 import mpifgm
 from mpifgm import config as configs
-from mpifgm.compression.config import SyncConfig, Task
 from mpifgm.data.base import Reader
 from mpifgm.data.config import DataConfig
 from mpifgm.data.source import Source
 from mpifgm.runtime.drivers.simulator import Simulator
+from mpifgm.sync.config import Sync
+from mpifgm.sync.rate import rate_for
 
 WORDS = ["the", "café", "opens", "at", "noon", "and", "closes", "late"]
 TEXT = "".join(" ".join(np.roll(WORDS, line % 5)) + "\n" for line in range(400))
@@ -115,7 +116,7 @@ def test_a_run_begun_in_format_1_goes_on_in_it_under_the_same_command(tmp_path):
 
 
 def test_a_small_models_sparse_rounds_are_longer():
-    rounds = [SyncConfig(codec="sparse").resolve(Task(size, sites=4)).round for size in (10, 135_000, 280_000, 10**9)]
+    rounds = [rate_for(Sync(share=1 / 1200), 4, size).length for size in (10, 135_000, 280_000, 10**9)]
     assert rounds == [32, 16, 8, 8]
 
 

@@ -100,3 +100,23 @@ def compiled_adapter(inputs, outputs):
     return torch.compile(
         nn.Sequential(nn.Linear(inputs, 32).requires_grad_(False), nn.Linear(32, outputs)), backend="eager"
     )
+
+
+class Binned(nn.Module):
+    """Looks each feature up in a table, by the whole number that it rounds to."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.table = nn.EmbeddingBag(6 * 8, width)
+
+    def forward(self, x):
+        return self.table((x.round().long() + 2).clamp(0, 7) + 8 * torch.arange(6))
+
+
+def of_kind(kind, width=96):
+    """One model for each kind whose tensors take another path. It is large enough for the default to compress it."""
+    first = Binned(width) if kind == "embedding" else nn.Linear(6, width)
+    norm = nn.BatchNorm1d(width) if kind == "batchnorm" else nn.Identity()
+    model = nn.Sequential(first, norm, nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 3))
+    first.requires_grad_(kind != "frozen")
+    return model.bfloat16() if kind == "bf16" else model

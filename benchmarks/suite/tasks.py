@@ -81,18 +81,20 @@ gpt, llama = models.LanguageModel, P(models.LanguageModel, llama=True)
 novels, python, headers = (P(sources.text, name) for name in sources.CORPORA[:3])
 mnist, fashion = P(sources.images, "mnist"), P(sources.images, "fashion")
 by_user = _dealt(sources.ratings, lambda x, y, sites: x[:, 0] % sites)
-LM, ADAM, SGD, EMBEDDING = (3e-3, 1e-2, 2e-2), (1e-3, 3e-3, 1e-2), (0.02, 0.05, 0.15), (3e-3, 1e-2, 3e-2)
+LM, ADAM, SGD, EMBEDDING = (2e-3, 5e-3, 1e-2), (1e-3, 3e-3, 1e-2), (0.02, 0.05, 0.15), (3e-3, 1e-2, 3e-2)
 Classifier = P(Task, measure="accuracy", batch=32)
 
 TUNED = [
     Task("gpt-short", gpt, like(novels), LM),
-    Task("gpt-muon", gpt, like(novels), LM, steps=300, optimizer="muon", hard=True),
+    Task("gpt-muon", gpt, like(novels), EMBEDDING, steps=300, optimizer="muon", hard=True),
     Task("gpt-corpora", gpt, corpora, LM),
     Task("gpt-16-sites", gpt, like(novels), LM, steps=300, batch=2, sites=16, hard=True),
     Task("gpt-long", gpt, like(novels), ADAM, steps=2000, batch=4, sites=2),
     Task("gpt-lora", lambda: models.with_lora(pretrained(False)), like(python), EMBEDDING, steps=150, decays=False),
     Classifier("words-disjoint", models.bag_of_words, disjoint(P(sources.passages, 0)), EMBEDDING, 500, hard=True),
-    Classifier("cnn-disjoint", P(models.cnn, nn.Identity), disjoint(mnist), ADAM, optimizer="adam", decays=False, hard=True),
+    Classifier(
+        "cnn-disjoint", P(models.cnn, nn.Identity), disjoint(mnist), ADAM, optimizer="adam", decays=False, hard=True
+    ),
     Classifier("cnn-sgd-skewed", models.cnn, skewed(fashion), SGD, optimizer="sgd"),
     Task("recommender-by-user", models.Recommender, by_user, EMBEDDING, steps=600, batch=256),
     Classifier("table-spambase", P(models.mlp, 57, 64, 2), like(sources.spambase), ADAM, 300, decays=False),
@@ -100,7 +102,7 @@ TUNED = [
 
 REPORTED = [
     Task("llama", llama, like(python), LM, steps=600),
-    Task("llama-muon", llama, like(python), LM, steps=400, optimizer="muon", hard=True),
+    Task("llama-muon", llama, like(python), EMBEDDING, steps=400, optimizer="muon", hard=True),
     Task("llama-corpora", llama, corpora, LM, steps=600),
     Task("llama-long", llama, like(headers), ADAM, steps=4000, batch=4, sites=2),
     Task("llama-fine-tune", P(pretrained, True), like(headers), ADAM, steps=150, decays=False),
@@ -110,7 +112,7 @@ REPORTED = [
     Classifier("cnn-sgd-disjoint", models.cnn, disjoint(fashion), SGD, 600, optimizer="sgd", hard=True),
     Classifier("words", models.bag_of_words, like(P(sources.passages, 40)), EMBEDDING, 600, decays=False),
     Classifier("mlp-disjoint", P(models.mlp, 196, 256, 10), disjoint(fashion), ADAM, 600, optimizer="adam", hard=True),
-    Task("table-regression", P(models.mlp, 20, 128, 1), like(sources.friedman), ADAM, 600, batch=16, sites=16, hard=True),
+    Task("table-friedman", P(models.mlp, 20, 128, 1), like(sources.friedman), ADAM, 600, 16, sites=16, hard=True),
     Classifier(
         "resnet-fine-tune", models.pretrained_resnet, like(P(sources.images, "fashion", 32)), (1e-4, 3e-4, 1e-3), 80,
         batch=16, sites=2,

@@ -15,6 +15,23 @@ def data_of(task: Task) -> Dealt:
     return task.data(task.sites)
 
 
+class Muon(torch.optim.Optimizer):
+    """Muon with AdamW's step size. torch's own works in bfloat16, which most CPUs are slow at."""
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:
+        for weights in self.param_groups[0]["params"]:
+            velocity = self.state[weights].setdefault("momentum_buffer", torch.zeros_like(weights))
+            velocity.lerp_(weights.grad, 0.05)
+            x = weights.grad.lerp(velocity, 0.95)
+            is_tall = x.shape[0] > x.shape[1]
+            x = (x.T if is_tall else x) / x.norm().clamp(min=1e-7)
+            for _ in range(5):
+                gram = x @ x.T
+                x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+            weights.sub_(x.T if is_tall else x, alpha=self.param_groups[0]["lr"] * 0.2 * max(x.shape) ** 0.5)
+
+
 class Trainer:
     """It trains on the batches of `sites`, together."""
 
@@ -77,5 +94,5 @@ def _optimizers(task: Task, model: nn.Module, rate: float) -> list[torch.optim.O
     optimizers: list[torch.optim.Optimizer] = []
     if task.optimizer == "muon":
         hidden = [trained.pop(name) for name in list(trained) if name.startswith("blocks") and trained[name].ndim == 2]
-        optimizers.append(torch.optim.Muon(hidden, rate, weight_decay=0.01, adjust_lr_fn="match_rms_adamw"))
+        optimizers.append(Muon(hidden, {"lr": rate}))
     return [*optimizers, torch.optim.AdamW(trained.values(), rate, (0.9, 0.99), fused=True)]

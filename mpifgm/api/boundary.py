@@ -14,22 +14,22 @@ from enum import Enum, auto
 
 from torch.optim import Optimizer
 
-from mpifgm.api import place
+from mpifgm.api import process
 from mpifgm.api.loop import Number
 from mpifgm.api.metrics import Metrics
 from mpifgm.api.optimizers import refuse_second_copies
 from mpifgm.api.saved import RandomState
 from mpifgm.api.watch import Watch, showing_shared
 from mpifgm.errors import FINISHED, INTERRUPTED, Refusal, RunError
-from mpifgm.learning.replica import TensorReplica
 from mpifgm.messages import COORDINATOR, Send
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.drivers.rank import Rank
 from mpifgm.runtime.growth.additions import SiteAdditions
-from mpifgm.runtime.node import Ended, Steps
+from mpifgm.runtime.node import Ended, Work
 from mpifgm.runtime.phases import SitePhase
-from mpifgm.runtime.site.crew.replicas import Sharded
-from mpifgm.runtime.site.turns import Turns
+from mpifgm.runtime.site.group.replicas import GroupModel, Sharded
+from mpifgm.runtime.site.runner import SiteRunner
+from mpifgm.sync.replica import TensorReplica
 
 # A loop is away once it has been gone for this many of its usual batches, and for at least these seconds.
 _AWAY_BATCHES, _AWAY_SECONDS = 4, 0.5
@@ -48,17 +48,21 @@ class Boundary:
     def __init__(
         self,
         rank: Rank,
-        turns: Turns,
+        runner: SiteRunner,
         replica: TensorReplica | Sharded,
         optimizers: Sequence[Optimizer],
         random: RandomState,
     ) -> None:
-        self._rank, self._turns, self._node, self._replica = rank, turns, turns.node, replica
+        self._rank, self._runner, self._node, self._replica = rank, runner, runner.node, replica
         self._optimizers, self._random = optimizers, random
-        self._additions = turns.trainee.growth = SiteAdditions(replica)
-        sync = turns.machine.setting.sync
-        self._watch, self._metrics = Watch(replica.tensors, sync.sparse or sync.low_rank > 0), Metrics(turns.reporter)
-        self.steps = self._first_step = turns.node.batches
+        self._additions = runner.workload.growth = SiteAdditions(
+            replica if isinstance(replica, GroupModel) else replica.copies
+        )
+        self._watch, self._metrics = (
+            Watch(replica.tensors, replica.sync.sparse or replica.sync.low_rank > 0),
+            Metrics(runner.reporter),
+        )
+        self.steps = self._first_step = runner.node.batches
         self._lock = threading.RLock()
         self._doing, self._showing, self._stopping = Doing.BETWEEN_BATCHES, False, False
         self._crossed_at = time.monotonic()
@@ -92,7 +96,7 @@ class Boundary:
             raise RunError("it trained inside site.shared(), where the step would be lost. Step outside that block.")
         with self._lock:
             self.steps += steps
-            self._turns.uncounted += steps
+            self._runner.uncounted += steps
             self._doing = Doing.BETWEEN_BATCHES
             self._watch.remember()
         if self.steps - self._first_step in _OPTIMISER_CHECKS:
@@ -110,7 +114,7 @@ class Boundary:
         self.busy_elsewhere()
         self._showing = True
         try:
-            with showing_shared(self._replica, keep_loaded, self._lock):
+            with showing_shared(self._replica.copies, keep_loaded, self._lock):
                 yield
         finally:
             self._showing = False
@@ -120,18 +124,18 @@ class Boundary:
 
     def mean(self, values: Sequence[float], weight: float) -> Sequence[float]:
         with self._lock:
-            share = self._turns.share(values, weight)
-            self._turns.mean = share.values
+            share = self._runner.share(values, weight)
+            self._runner.mean = share.values
             if not self._node.done:
                 self.busy_elsewhere()
                 asked_at = time.monotonic()
                 self._rank.drive(self._until_mean(share))
                 self._node.times["compute"] -= time.monotonic() - asked_at
-            self._turns.pass_on_mean(self._turns.mean)
-            return self._turns.mean
+            self._runner.pass_on_mean(self._runner.mean)
+            return self._runner.mean
 
     def stop(self) -> None:
-        if not self._node.crew:  # whose ranks must all end at one batch, which rank 0's answer sets
+        if not self._node.site_group:  # whose ranks must all end at one batch, which rank 0's answer sets
             self._stopping, self._doing = True, Doing.BETWEEN_BATCHES
         self._node.request_end("site.stop()")
 
@@ -140,19 +144,19 @@ class Boundary:
         with self._lock:
             rank.while_away = lambda: None
             if isinstance(error, Ended | RunError | Refusal):
-                place.end(rank, error)
+                process.end(rank, error)
             if error:
                 rank.leave(rank.fail(error, show=False))  # Python shows the user's own exception
                 return
-            with place.failing(rank):
-                self._turns.stop_training()
+            with process.failing(rank):
+                self._runner.stop_training()
                 if not self.interrupted:
                     self._watch.at_the_end(self.steps - self._first_step)
                     if self._watch.was_replaced():
-                        self._turns.trainee.last_word = self._replica.set_weights_aside()
+                        self._runner.workload.loaded_last = self._replica.set_weights_aside()
                     self._metrics.write(everything=True)
                     self._cross()
-                finish = rank.drive(self._turns.until_end())
+                finish = rank.drive(self._runner.until_end())
             if rank.leave(FINISHED if finish.status == "finished" else INTERRUPTED):
                 sys.exit(INTERRUPTED)
 
@@ -164,7 +168,7 @@ class Boundary:
                 return self._node.listen() if self._node.phase.now is SitePhase.DONE else None
             self._watch.from_afar()
             if self._doing is not Doing.IN_A_BATCH or self._node.phase.now is SitePhase.AWAY:
-                self._answer(may_leave=self._replica.passed_over < _MOST_PASSED_OVER)
+                self._answer(may_leave=self._replica.absence.passed_over < _MOST_PASSED_OVER)
         finally:
             self._lock.release()
 
@@ -174,10 +178,10 @@ class Boundary:
         self._gaps.append(gap)
         self._node.times["compute"] += gap
         self._metrics.write()
-        going_on = self._rank.drive(self._turns.until_turn())
+        going_on = self._rank.drive(self._runner.until_turn())
         while going_on and (request := self._additions.request()):
-            self._turns.ask(request)
-            going_on = self._rank.drive(self._turns.until_turn())
+            self._runner.ask(request)
+            going_on = self._rank.drive(self._runner.until_turn())
         self._watch.after_our_work()
         self._crossed_at = time.monotonic()
         return going_on
@@ -185,28 +189,28 @@ class Boundary:
     def _answer(self, may_leave: bool) -> None:
         """Under a deterministic timing, the clock decides nothing."""
         self._node.listen()
-        if not self._node.mail.conducted:
+        if not self._node.mail.scheduled:
             usual = max(_AWAY_SECONDS, _AWAY_BATCHES * statistics.median(self._gaps))
             if may_leave and time.monotonic() - self._crossed_at > usual:
-                self._turns.leave()
+                self._runner.leave()
             if self._node.phase.now is SitePhase.AWAY:
-                self._turns.serve()
+                self._runner.serve()
 
-    def _until_mean(self, share: m.Share) -> Steps[None]:
-        turns, mail = self._turns, self._node.mail
-        turns.mean = None
+    def _until_mean(self, share: m.Share) -> Work[None]:
+        runner, mail = self._runner, self._node.mail
+        runner.mean = None
         mail.post([Send(COORDINATOR, share)])
-        if mail.conducted:
-            turns.leave()
+        if mail.scheduled:
+            runner.leave()
         while True:
-            if mail.conducted:
-                turns.serve()
+            if mail.scheduled:
+                runner.serve()
             else:
                 self._answer(may_leave=True)
                 for _, answer in mail.pluck(m.Mean):
-                    turns.mean = answer.values
-            if turns.is_cut_off:  # nobody will answer
-                turns.mean = share.values
-            if turns.mean is not None:
+                    runner.mean = answer.values
+            if runner.is_cut_off:  # nobody will answer
+                runner.mean = share.values
+            if runner.mean is not None:
                 return
             yield False

@@ -9,31 +9,39 @@ from mpifgm.api.metrics import Metrics
 from mpifgm.api.saved import RandomState
 from mpifgm.api.watch import showing_shared
 from mpifgm.errors import RunError
-from mpifgm.learning.replica import TensorReplica
 from mpifgm.learning.scoring import Score
 from mpifgm.runtime import signals
-from mpifgm.runtime.site.crew.group import Crew
-from mpifgm.runtime.site.crew.member import Exit, Member
-from mpifgm.runtime.site.crew.speaker import to_pool
+from mpifgm.runtime.site.group.collectives import SiteGroup
+from mpifgm.runtime.site.group.follower import Exit, Follower
+from mpifgm.runtime.site.group.leader import to_pool
+from mpifgm.sync.replica import TensorReplica
 
 
 class Following:
-    """It reaches the boundary wherever the speaker's `Boundary` does, as both run the same script."""
+    """It reaches the boundary wherever the leader's `Boundary` does, as both run the same script."""
 
-    def __init__(self, crew: Crew, member: Member, exit: Exit, replica: TensorReplica, random: RandomState) -> None:
-        self._crew, self._member, self._exit, self._replica, self._random = crew, member, exit, replica, random
-        self._metrics = Metrics(member)
-        self.steps = member.batches
+    def __init__(
+        self, site_group: SiteGroup, follower: Follower, exit: Exit, replica: TensorReplica, random: RandomState
+    ) -> None:
+        self._site_group, self._follower, self._exit, self._replica, self._random = (
+            site_group,
+            follower,
+            exit,
+            replica,
+            random,
+        )
+        self._metrics = Metrics(follower)
+        self.steps = follower.batches
         self._in_a_batch = self._showing = False
 
     @property
     def interrupted(self) -> bool:
-        return self._member.interrupted
+        return self._follower.interrupted
 
     def begin_batch(self) -> bool:
         if not (self._in_a_batch or self._showing):
             self._metrics.write()
-            self._in_a_batch = self._member.cross()
+            self._in_a_batch = self._follower.cross()
             self._random.apply()
         return self._in_a_batch or self._showing
 
@@ -42,10 +50,10 @@ class Following:
             raise RunError("it trained inside site.shared(), where the step would be lost. Step outside that block.")
         self.steps, self._in_a_batch = self.steps + steps, False
         for _ in range(steps):
-            self._member.after_batch(Score())
+            self._follower.after_batch(Score())
 
     def busy_elsewhere(self) -> None:
-        """The speaker answers for the site."""
+        """The leader answers for the site."""
 
     @contextlib.contextmanager
     def shared(self, keep_loaded: bool = False) -> Iterator[None]:
@@ -54,7 +62,7 @@ class Following:
             return
         self._showing = True
         try:
-            with showing_shared(self._replica, keep_loaded):
+            with showing_shared(self._replica.copies, keep_loaded):
                 yield
         finally:
             self._showing = False
@@ -63,18 +71,18 @@ class Following:
         self._metrics.add(values, self.steps)
 
     def mean(self, values: Sequence[float], weight: float) -> Sequence[float]:
-        self._crew.add(to_pool(values, weight))
-        return self._crew.hear()
+        self._site_group.add(to_pool(values, weight))
+        return self._site_group.hear()
 
     def stop(self) -> None:
-        self._member.wants_to_stop = True
+        self._follower.wants_to_stop = True
 
     def close(self, error: BaseException | None) -> None:
         try:
             if error:
                 raise error
             self._metrics.write(everything=True)
-            exit_status = self._member.until_end()
+            exit_status = self._follower.until_end()
         except BaseException as fault:
             self._exit.fail(fault)
         if exit_status:

@@ -8,9 +8,9 @@ import torch
 
 from mpifgm.api.loop import Number
 from mpifgm.errors import Refusal
-from mpifgm.learning.devices import OnTheirWay
-from mpifgm.learning.tensors import local
 from mpifgm.records.schema import LONGEST_METRIC_NAME
+from mpifgm.tensors.devices import OnTheirWay
+from mpifgm.tensors.module import local
 
 
 def check(values: Mapping[str, Number]) -> None:

@@ -11,11 +11,11 @@ from typing import Any, Literal
 import numpy as np
 
 from mpifgm.compression.dense import deflated
-from mpifgm.compression.packed import Capture, Packed, typed
+from mpifgm.compression.update import Capture, SharedStep, Update
 from mpifgm.errors import Refusal
 from mpifgm.messages import COORDINATOR, Send
 from mpifgm.protocols import fgm, gm, safe
-from mpifgm.protocols.base import Setting
+from mpifgm.protocols.base import Rate, Setting
 from mpifgm.protocols.pacing import Terms
 from mpifgm.protocols.rounds import RoundCoordinator
 from mpifgm.runtime.messages import Finish, Resting
@@ -35,6 +35,7 @@ class _Summary:
 
     def __init__(self, size: int, sites: int) -> None:
         self.anchor, self.offset, self._sites = np.zeros(size), np.zeros(size), sites
+        self.probes = self
 
     def vectors(self) -> tuple[np.ndarray, np.ndarray]:
         return self.anchor, self.offset
@@ -44,24 +45,27 @@ class _Summary:
 
     balance_norm2 = drift_norm2
 
-    def capture(self, batches: int = 1) -> Capture:
+    def capture(self, batches: int = 1, bit_rate: float = 0.0) -> Capture:
         return Capture(self.drift_norm2(), self._take())
 
-    def _take(self) -> Packed:
-        packed: Packed = {0: deflated(self.offset)} if self.offset.any() else {}
+    def _take(self) -> Update:
+        update = Update({0: deflated(self.offset)}) if self.offset.any() else Update()
         self.offset[:] = 0
-        return packed
+        return update
 
-    def apply(self, step: Packed) -> None:
-        if step:
-            self.anchor = self.anchor + typed(step[0]).values() / self._sites
+    def apply(self, step: Update) -> None:
+        if not step.is_empty:
+            self.anchor = self.anchor + step.payloads()[0].values() / self._sites
 
-    def fold(self, drift: Packed, site: int = 0) -> None:
-        self.offset += typed(drift[0]).values()
+    def add(self, update: Update, site: int = 0, late: bool = False) -> None:
+        self.offset += update.payloads()[0].values()
 
-    def step(self, contributors: int, final: bool) -> Packed:
+    def step(self, contributors: int, final: bool, sites: int = 1) -> SharedStep:
         self.apply(total := self._take())
-        return total
+        return SharedStep(total)
+
+    def rate(self, sites: int) -> Rate:
+        return Rate()
 
     def threshold_unit(self) -> float:
         return 1.0
@@ -84,7 +88,7 @@ class _StreamRounds(RoundCoordinator):
         return self.first_terms()
 
 
-class _StreamFgm(_StreamRounds, fgm.Coordinator):
+class _StreamFgm(_StreamRounds, fgm.FgmCoordinator):
     pass
 
 
@@ -101,7 +105,7 @@ class _Party:
         parts, adapted = (config, Setting([1 / sites] * sites), self.summary), safe.from_user(zeta)
         self.machine: Any
         if rank:
-            self.machine = (gm.Site if method == "gm" else fgm.Site)(rank, *parts, adapted)
+            self.machine = (gm.GmSite if method == "gm" else fgm.FgmSite)(rank, *parts, adapted)
         else:
             self.machine = _StreamRounds(*parts) if method == "gm" else _StreamFgm(*parts, adapted)
             self.machine.query = zeta

@@ -7,7 +7,7 @@ import torch
 from torch.optim import Optimizer
 
 from mpifgm.errors import Refusal
-from mpifgm.learning.tensors import local
+from mpifgm.tensors.module import local
 
 _KNOWN_TO_KEEP_A_COPY = re.compile(r"lookahead|schedule_?free", re.IGNORECASE)
 _HARMLESS_COPIES = ("p0",)  # Prodigy's start, which is never written back

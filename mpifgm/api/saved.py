@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from mpifgm.errors import Refusal
-from mpifgm.learning import shards
 from mpifgm.learning.base import Saveable
-from mpifgm.runtime.site.belongings import read_tensors
+from mpifgm.runtime.site.rank_state import read_tensors
+from mpifgm.tensors import stored_shards
 
 
 class RandomState:
@@ -36,7 +36,7 @@ def check_storable(name: str, part: Saveable) -> None:
     """Now, and not when the checkpoint is needed."""
     buffer = io.BytesIO()
     try:
-        torch.save((shards.stored(part.state_dict()), part.load_state_dict.__name__), buffer)
+        torch.save((stored_shards.stored(part.state_dict()), part.load_state_dict.__name__), buffer)
         read_tensors(io.BytesIO(buffer.getvalue()))
     except (AttributeError, TypeError, pickle.PickleError) as error:
         raise Refusal(

@@ -14,7 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from mpifgm import config as configs
-from mpifgm.api import metrics, optimizers, parallel, place
+from mpifgm.api import metrics, optimizers, parallel, process
 from mpifgm.api.boundary import Boundary
 from mpifgm.api.following import Following
 from mpifgm.api.hooks import Hooks, Leave
@@ -22,18 +22,20 @@ from mpifgm.api.loop import Alone, Loop, Number
 from mpifgm.api.saved import RandomState, check_storable
 from mpifgm.errors import Refusal
 from mpifgm.learning.base import Saveable, SiteModel
-from mpifgm.learning.replica import TensorReplica
-from mpifgm.learning.tensors import Tensors
+from mpifgm.records.files import logged_config
 from mpifgm.runtime import placement, signals
 from mpifgm.runtime.messages import Restoring
 from mpifgm.runtime.site.checkpointing import saved_names
-from mpifgm.runtime.site.crew.group import Crew
-from mpifgm.runtime.site.crew.member import Member
-from mpifgm.runtime.site.crew.replicas import Mirrored, Sharded
-from mpifgm.runtime.site.trainee import Trainee
-from mpifgm.runtime.site.visiting import consent
-from mpifgm.runtime.site.visiting.visit import open_any
+from mpifgm.runtime.site.dialling import consent
+from mpifgm.runtime.site.dialling.session import open_session
+from mpifgm.runtime.site.group.collectives import SiteGroup
+from mpifgm.runtime.site.group.follower import Follower
+from mpifgm.runtime.site.group.replicas import Mirrored, Sharded
+from mpifgm.runtime.site.workload import Workload
 from mpifgm.settings import EXTERNAL, flatten
+from mpifgm.sync.replica import TensorReplica
+from mpifgm.tensors.module import Tensors
+from mpifgm.tensors.rules import Rules
 
 PathLike = str | os.PathLike[str]
 
@@ -54,7 +56,7 @@ def join(
     `state` holds further objects with a `state_dict`, which are checkpointed and restored.
     With `restore=False` the script has loaded a checkpoint of its own, which stands.
     """
-    if not place.known_place():
+    if not process.known_place():
         raise Refusal("Call mpifgm.init() before each mpifgm.join().")
     restoring = Restoring.CHECKPOINT if restore else Restoring.SCRIPT
     return Site(Script(model, optimizers.as_list(optimizer), out, config, tables, restoring, dict(state or {})))
@@ -74,17 +76,17 @@ class Script:
 
     def open(self, exits: contextlib.ExitStack) -> Loop:
         loop: Loop
-        match place.take_connection():
-            case place.Connection() as connection:
-                with place.failing(connection.rank):
+        match process.take_connection():
+            case process.Connection() as connection:
+                with process.failing(connection.rank):
                     loop = self._join_the_others(connection)
-            case place.Membership() as membership:
+            case process.FollowerLink() as link:
                 try:
-                    loop = self._follow(membership)
+                    loop = self._follow(link)
                 except Exception as error:
-                    membership.exit.fail(error)
+                    link.exit.fail(error)
             case _:
-                with place.refusing():
+                with process.refusing():
                     return Alone(self._read_config().stop)
         exits.callback(signals.restore, signals.listen())
         return loop
@@ -92,57 +94,59 @@ class Script:
     def _read_config(self) -> configs.RunConfig:
         table = configs.read(os.fspath(self.config)) if self.config else {}
         table = configs.overridden(table, dict(flatten(self.tables)))
-        if table.pop("ranks_per_site", 1) != 1 and not place.has_crew():
+        if table.pop("ranks_per_site", 1) != 1 and not process.has_site_group():
             raise Refusal("ranks_per_site belongs to mpifgm.init(), which divides the ranks. Give it there.")
-        if (brief := place.brief()) is not None:
-            table = consent.for_a_script(brief, table)
+        if (served_config := process.served_config()) is not None:
+            table = consent.for_a_script(served_config, table)
         rates = {key: value for key, value in table.get("data", {}).items() if key == "rates"}
         return configs.validate(table | {"model": {"name": EXTERNAL}, "data": {"name": EXTERNAL, **rates}})
 
-    def _join_the_others(self, connection: place.Connection) -> Boundary:
+    def _join_the_others(self, connection: process.Connection) -> Boundary:
         node, out = connection.node, Path(self.out or connection.default_out).resolve()
-        node.configure(self._read_config())
+        node.configure(self._read_config().settled(logged_config(out, node.number)))
         if node.config.threads:
             node.about["threads"] = placement.use_threads(node.config.threads, 1)
         order = saved_names(out, node.rank) if self.restoring is Restoring.CHECKPOINT else None
-        tensors = self._tensors(node.crew, order)
+        tensors = self._tensors(node.site_group, order, node.config)
         replica: TensorReplica | Sharded
-        if node.crew and tensors.are_sharded:
-            replica = Sharded(parallel.own_shard(tensors, node.crew, node.config), node.crew, out)
-        elif node.crew and node.crew.size > 1:
-            replica = Mirrored(tensors, node.crew)
+        if node.site_group and tensors.are_sharded:
+            replica = Sharded(parallel.own_shard(tensors, node.site_group, node.config), node.site_group, out)
+        elif node.site_group and node.site_group.size > 1:
+            replica = Mirrored(tensors, node.site_group)
         else:
             replica = TensorReplica(tensors)
-        node.tell_crew(str(out), order)
-        node.about["device"] = str(replica.device)
-        trainee = self._trainee(out, replica, node.ranks, random := RandomState())
+        node.tell_followers(str(out), order, node.config.settled_keys())
+        node.about["device"] = str(replica.copies.device)
+        workload = self._workload(out, replica, node.ranks, random := RandomState())
         if node.config.save == "trained":
             first = tensors.frozen_digests()
-            trainee.untouched = lambda: tensors.still_as(first)
-        turns = connection.rank.drive(open_any(node, trainee))
-        return Boundary(connection.rank, turns, replica, self.optimizers, random)
+            workload.untouched = lambda: tensors.still_as(first)
+        runner = connection.rank.drive(open_session(node, workload))
+        return Boundary(connection.rank, runner, replica, self.optimizers, random)
 
-    def _follow(self, membership: place.Membership) -> Following:
-        crew, config = membership.crew, self._read_config()
-        placement.use_threads(config.threads, crew.post.threads)
-        out, order = crew.hear()
-        tensors = self._tensors(crew, order)
-        replica = parallel.own_shard(tensors, crew, config) if tensors.are_sharded else TensorReplica(tensors)
-        member = Member(crew, self._trainee(Path(out), replica, crew.size, random := RandomState()), membership.exit)
-        return Following(crew, member, membership.exit, replica, random)
+    def _follow(self, link: process.FollowerLink) -> Following:
+        site_group, config = link.site_group, self._read_config()
+        placement.use_threads(config.threads, site_group.info.threads)
+        out, order, keys = site_group.hear()
+        tensors = self._tensors(site_group, order, config.with_keys(keys))
+        replica = parallel.own_shard(tensors, site_group, config) if tensors.are_sharded else TensorReplica(tensors)
+        follower = Follower(
+            site_group, self._workload(Path(out), replica, site_group.size, random := RandomState()), link.exit
+        )
+        return Following(site_group, follower, link.exit, replica, random)
 
-    def _tensors(self, crew: Crew | None, order: Sequence[str] | None) -> Tensors:
-        model = parallel.unwrapped(self.model, crew)
+    def _tensors(self, site_group: SiteGroup | None, order: Sequence[str] | None, config: configs.RunConfig) -> Tensors:
+        model = parallel.unwrapped(self.model, site_group)
         optimizers.refuse_second_copies(self.optimizers)
         for name, part in self.state.items():
             check_storable(name, part)
-        return Tensors(model, optimizers.stepping(self.optimizers), order)
+        return Tensors(model, Rules(*config.rules), optimizers.stepping(self.optimizers), order)
 
-    def _trainee(self, out: Path, replica: SiteModel, ranks: int, random: RandomState) -> Trainee:
+    def _workload(self, out: Path, replica: SiteModel, ranks: int, random: RandomState) -> Workload:
         stepping = optimizers.stepping(self.optimizers)
         own = {f".optimizer{number or ''}": optimizer for number, optimizer in enumerate(stepping)}
         objects = {**self.state, ".random": random, **own}
-        return Trainee(out, replica, objects, examples=ranks, own_loop=True, restoring=self.restoring)
+        return Workload(out, replica, objects, examples=ranks, own_loop=True, restoring=self.restoring)
 
 
 class Site:

@@ -23,10 +23,10 @@ from mpifgm.data.transforms import with_hog
 from mpifgm.errors import Refusal
 from mpifgm.learning.scoring import fit_input
 from mpifgm.learning.storage import MODEL_FILE
-from mpifgm.learning.tensors import plain_name
 from mpifgm.runtime.coordinator.history import CONFIG_FILE
 from mpifgm.runtime.initial import initial_module
 from mpifgm.spreadsheet import inert
+from mpifgm.tensors.module import plain_name
 
 _BATCH = 256
 

@@ -3,12 +3,12 @@
 import contextlib
 import time
 from collections.abc import Iterator
-from typing import Protocol
 
 import torch
 
-from mpifgm.learning.tensors import Tensors, local
 from mpifgm.runtime.node import say
+from mpifgm.tensors.copies import Copies
+from mpifgm.tensors.module import Tensors, local
 
 _SAMPLE, _SMALL_SAMPLE = 256, 16  # of the largest parameter, and of each other one
 _PATIENCE_SECONDS = 2.0
@@ -89,7 +89,7 @@ class Watch:
         merits = {
             index: (held(index).requires_grad, not segment.embedding, held(index).is_contiguous(), segment.size)
             for index, segment in enumerate(layout)
-            if segment.monitored
+            if segment.is_trained
         }
         self._weights = held(max(merits, key=merits.__getitem__))
         others = (self._tensors[index] for index, merit in merits.items() if merit[0] and merit[2])
@@ -114,24 +114,17 @@ def _spread(values: torch.Tensor, count: int) -> torch.Tensor:
     return values.reshape(-1)[:: max(1, values.numel() // count) | 1]
 
 
-class Showable(Protocol):
-    tensors: Tensors
-
-    def show_anchor(self) -> dict[int, torch.Tensor]: ...
-    def put_back(self, weights: dict[int, torch.Tensor]) -> None: ...
-
-
 @contextlib.contextmanager
 def showing_shared(
-    replica: Showable, keep_loaded: bool, lock: contextlib.AbstractContextManager[object] | None = None
+    copies: Copies, keep_loaded: bool, lock: contextlib.AbstractContextManager[object] | None = None
 ) -> Iterator[None]:
     """With `keep_loaded`, weights that the script loads meanwhile stay."""
     with lock or contextlib.nullcontext():
-        own = replica.show_anchor()
-    shown = Watch(replica.tensors, lossy=False) if keep_loaded else None
+        own = copies.show_anchor()
+    shown = Watch(copies.tensors, lossy=False) if keep_loaded else None
     try:
         yield
     finally:
         with lock or contextlib.nullcontext():
             if not (shown and shown.was_replaced()):
-                replica.put_back(own)
+                copies.put_back(own)

@@ -24,7 +24,7 @@ def main(options: argparse.Namespace) -> int:
     invitation = Invitation.read(options.invitation)
     from mpifgm import config as configs
     from mpifgm.runtime.drivers import dial
-    from mpifgm.runtime.site.visiting.consent import check_own_keys
+    from mpifgm.runtime.site.dialling.consent import check_own_keys
 
     check_own_keys(own := dict(map(configs.parse_override, options.overrides)))
     return dial.connect(invitation, own, options.out)

@@ -142,7 +142,9 @@ class _Sweep:
                 "--out",
                 str(folder),
             ]
-            command += ["--sites", str(cell.sites), *["--simulate"] * self.simulate]
+            command += ["--sites", str(cell.sites)]
+            if self.simulate:
+                command.append("--simulate")
             with log.open("ab") as file:
                 process = subprocess.Popen(
                     command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
@@ -166,7 +168,7 @@ def _has_finished(folder: Path, cell: Cell) -> bool:
         with open_log(logs[max(logs)]) as file:
             return (
                 last_row(file, "outcome").get("status") == "finished"
-                and about(file)["config"] == cell.config.settled().table()
+                and configs.validate(earlier := about(file)["config"]).table() == cell.config.settled(earlier).table()
             )
     except Refusal:
         return False

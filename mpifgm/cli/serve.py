@@ -32,7 +32,7 @@ def main(options: argparse.Namespace) -> int:
     address, words = checked_address(options.listen), options.overrides
     from mpifgm import config as configs
     from mpifgm.data.config import FILES, SITE_MARK
-    from mpifgm.runtime.coordinator.serving.opening import check_servable
+    from mpifgm.runtime.coordinator.invited import check_servable
     from mpifgm.runtime.drivers import dial
 
     source = words.pop(0) if words and ("=" not in words[0] or Path(words[0]).is_file()) else None
@@ -40,7 +40,7 @@ def main(options: argparse.Namespace) -> int:
     if source:
         data = configs.overridden(configs.read(source), overrides).get("data")
         at_the_sites = isinstance(data, dict) and str(data.get("name")).lower() in FILES and "path" not in data
-        config = configs.load(source, [*words, *[f"data.path={SITE_MARK}"] * at_the_sites])
+        config = configs.load(source, [*words, f"data.path={SITE_MARK}"] if at_the_sites else words)
     else:
         if key := next((key for key in overrides if key.startswith(("data.", "model.", "optimizer."))), None):
             raise Refusal(f"With no CONFIG the sites run scripts, and {key} is their business. Remove it.")

@@ -1,46 +1,54 @@
 """Checking a drift from a site that is not trusted, before any of it is used."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from mpifgm.compression.base import BadPayload, require
-from mpifgm.compression.packed import SPARSE, Packed, typed
-from mpifgm.compression.segments import Segment, offsets
+from mpifgm.compression.base import BadPayload, Payload, require
+from mpifgm.compression.segments import Rule, Segment, offsets
 from mpifgm.compression.sparse import Sparse
+from mpifgm.compression.update import Update, typed
 
-_LARGEST_VALUE = 1e18  # beyond it, squares and sums would not be finite
+_LARGEST_VALUE = 1e18  # Beyond it, squares and sums would not be finite.
+_NUMBER_KINDS = {Rule.TRAINED: "f", Rule.STATISTIC: "f", Rule.COUNTER: "i", Rule.SUM: "if"}
 
 
-def check_drift(packed: Packed, segments: Mapping[int, Segment]) -> None:
-    """Shapes are compared before anything is unpacked, so nothing expands beyond the model."""
+def checked(update: Update, segments: Mapping[int, Segment]) -> Update:
+    """The same update, with what was decoded kept for the merge.
+
+    Shapes are compared before anything is unpacked, so nothing expands beyond the model.
+    """
     try:
         with np.errstate(all="ignore"):
-            for index, fields in packed.items():
-                values = _sparse(fields, segments) if index == SPARSE else _dense(fields, segments[index])
-                require(not values.size or np.abs(values).max() < _LARGEST_VALUE, "a value is not finite")
+            for index, payload in update.payloads().items():
+                _check_tensor(payload, segments[index])
+            return update if update.sparse is None else update._replace(sparse=_checked_sparse(update.sparse, segments))
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
         raise BadPayload(f"a payload is damaged: {type(error).__name__}") from error
 
 
-def _dense(fields: tuple[object, ...], segment: Segment) -> np.ndarray:
-    payload = typed(fields)
+def _check_tensor(payload: Payload, segment: Segment) -> None:
     require(_same_shape(payload.shape, segment.shape), f"it does not fit {segment.name}")
     values = payload.values()
-    require(
-        values.dtype.kind in {"max": "i", "sum": "if", "mean": "f"}[segment.merge], "its numbers are of another kind"
-    )
-    return values.astype(np.float64) if values.dtype.kind == "i" or values.itemsize < 4 else values
+    require(values.dtype.kind in _NUMBER_KINDS.get(segment.rule, ""), "its numbers are of another kind")
+    _check_finite(values.astype(np.float64) if values.dtype.kind == "i" or values.itemsize < 4 else values)
 
 
-def _sparse(fields: tuple[object, ...], segments: Mapping[int, Segment]) -> np.ndarray:
+def _checked_sparse(fields: Sequence[Any], segments: Mapping[int, Segment]) -> Sparse:
     layout = list(segments.values())
     payload, starts = typed(fields), offsets(layout)
     if not isinstance(payload, Sparse) or not _same_shape(payload.shape, (starts[-1],)):
         raise BadPayload("a sparse payload does not fit the model")
+    payload = payload.decoded()
     entries = payload.entries()
-    require(all(layout[index].compressible for index in entries.segments(starts)), "it touches a buffer")
-    return entries.values
+    require(all(layout[index].is_trained for index in entries.segments(starts)), "it touches a buffer")
+    _check_finite(entries.values)
+    return payload
+
+
+def _check_finite(values: np.ndarray) -> None:
+    require(not values.size or np.abs(values).max() < _LARGEST_VALUE, "a value is not finite")
 
 
 def _same_shape(shape: tuple[int, ...], expected: tuple[int, ...]) -> bool:

@@ -42,7 +42,7 @@ class Deflated(NamedTuple):
         return 32 + len(self.data)
 
     def values(self) -> np.ndarray:
-        return np.frombuffer(_inflate(self.data, 8 * math.prod(self.shape), 15), "<f8").reshape(self.shape)
+        return np.frombuffer(inflate(self.data, 8 * math.prod(self.shape), 15), "<f8").reshape(self.shape)
 
     def add_to(self, target: np.ndarray, weight: float = 1.0) -> None:
         add_whole(self, target, weight)
@@ -63,7 +63,7 @@ class Quantised(NamedTuple):
     def values(self) -> np.ndarray:
         count, bits = math.prod(self.shape), self.bits
         require(bits in (3, 4, 8, 16), f"it has {bits} bits a value")
-        stored = _inflate(self.data, _stored_size(count, bits), -15)
+        stored = inflate(self.data, _stored_size(count, bits), -15)
         scales = np.frombuffer(stored, "<u2", -(-count // BLOCK))
         blocks = np.zeros((len(scales), BLOCK), np.float32)
         flat = blocks.reshape(-1)
@@ -126,7 +126,7 @@ def _stored_size(count: int, bits: int) -> int:
     return -(-count // BLOCK) * 2 + (count * max(bits, 4) + 7) // 8
 
 
-def _inflate(data: bytes, size: int, window: int) -> bytes:
+def inflate(data: bytes, size: int, window: int) -> bytes:
     try:
         stored = zlib.decompressobj(window).decompress(data, size + 1)
     except zlib.error:

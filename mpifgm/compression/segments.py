@@ -2,21 +2,38 @@
 
 import hashlib
 import math
-from collections.abc import Iterable, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
+
+
+class Rule:
+    """How a tensor's values at the sites become one. Every path that merges asks this."""
+
+    TRAINED = "trained"  # It is monitored, compressed and averaged.
+    STATISTIC = "statistic"  # It is averaged exactly.
+    COUNTER = "counter"  # It advances by the largest change at any site.
+    SUM = "sum"  # The sites' changes are added up.
+    STATE = "state"  # It stays at each site, and the final model has one site's values.
+    LOCAL = "local"  # It stays at each site for good.
 
 
 class Segment(NamedTuple):
     name: str
     shape: tuple[int, ...]
-    dtype: str  # as the model holds it
-    merge: Literal["mean", "sum", "max"] = "mean"
-    monitored: bool = True  # counts towards the drift, and gets outer momentum
-    compressible: bool = True
-    frozen: bool = False  # when the run starts
+    dtype: str  # This is the type that the model holds it in.
+    rule: str = Rule.TRAINED
+    frozen: bool = False  # It does not move when the run starts, though it may later.
     embedding: bool = False
+
+    @property
+    def is_trained(self) -> bool:
+        return self.rule == Rule.TRAINED
+
+    @property
+    def is_exchanged(self) -> bool:
+        return self.rule not in (Rule.STATE, Rule.LOCAL)
 
     @property
     def size(self) -> int:
@@ -25,7 +42,7 @@ class Segment(NamedTuple):
     @property
     def anchor_dtype(self) -> str:
         """Anchors and sums are never narrower than float32."""
-        if self.merge == "max":
+        if not self.dtype.startswith(("float", "bfloat")):
             return "int64"
         return "float64" if self.dtype == "float64" else "float32"
 
@@ -35,7 +52,7 @@ State = dict[int, np.ndarray]  # by position in the layout; a segment that is ab
 
 
 def trained_size(layout: Layout) -> int:
-    return sum(segment.size for segment in layout if segment.monitored and not segment.frozen)
+    return sum(segment.size for segment in layout if segment.is_trained and not segment.frozen)
 
 
 def offsets(layout: Layout) -> np.ndarray:
@@ -50,8 +67,20 @@ def digest(arrays: Iterable[np.ndarray]) -> bytes:
     return hasher.digest()[:16]
 
 
-def digest_of(state: State) -> bytes:
-    return digest(state[index] for index in sorted(state))
+def common_segments(layout: Layout) -> list[int]:
+    """Those that all sites hold alike."""
+    return [index for index, segment in enumerate(layout) if segment.rule != Rule.LOCAL]
+
+
+def model_digests(arrays: Callable[[list[int]], Iterable[np.ndarray]], layout: Layout) -> tuple[bytes, bytes]:
+    """One of the tensors that the rounds carry, and one of the buffers that only start and end alike."""
+    exchanged = [index for index, segment in enumerate(layout) if segment.is_exchanged]
+    state = [index for index, segment in enumerate(layout) if segment.rule == Rule.STATE]
+    return digest(arrays(exchanged)), digest(arrays(state)) if state else b""
+
+
+def digest_of(state: State, layout: Layout) -> bytes:
+    return digest(state[index] for index in common_segments(layout))
 
 
 def padded(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
@@ -61,7 +90,7 @@ def padded(array: np.ndarray, shape: Sequence[int]) -> np.ndarray:
     return np.pad(array, [(0, new - old) for old, new in zip(array.shape, shape, strict=True)])
 
 
-def first_difference(ours: Layout, theirs: Layout) -> tuple[str, str] | None:
+def first_difference(ours: Layout, theirs: Layout, rules_too: bool = False) -> tuple[str, str] | None:
     """The first tensor in which two layouts differ, as each side has it."""
     for index in range(max(len(ours), len(theirs))):
         sides = [
@@ -70,4 +99,6 @@ def first_difference(ours: Layout, theirs: Layout) -> tuple[str, str] | None:
         ]
         if sides[0] != sides[1]:
             return sides[0], sides[1]
+        if rules_too and ours[index].rule != theirs[index].rule:
+            return f"{sides[0]} as {ours[index].rule}", f"it as {theirs[index].rule}"
     return None

@@ -3,14 +3,15 @@
 `signed` runs on the device and never waits for it. `pack` does the entropy coding, on the host and on any thread.
 """
 
+import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from constriction import stream
 
-from mpifgm.compression.base import HOST, Array, Backend, BadPayload, Encoded, Form, require
+from mpifgm.compression import gaps, workers
+from mpifgm.compression.base import HOST, Array, Backend, Form, require
 
 _BITS_BESIDE_POSITION = 2.45  # the sign, and what random gaps cost beyond the logarithm of their mean
 _DENSEST = 0.25
@@ -18,8 +19,6 @@ _VECTOR_FAVOUR = 8  # biases and gains are few, and each counts for much
 _BLOCK = 1 << 16  # values coded in one call, during which no other thread runs
 _STRETCH, _SHORTEST_PIECE = 1 << 16, 1 << 10  # entries that are merged at once; and of them, from one part
 _CROWDED = 8  # places for each entry, below which counting them is quicker than sorting
-_LOW_BITS = 20  # of a gap, in one symbol; the coder takes at most 24
-_LONGEST_GAP_BITS = 2 * _LOW_BITS
 
 
 class Entries(NamedTuple):
@@ -33,14 +32,19 @@ class Entries(NamedTuple):
         return Entries(*(np.concatenate(field) for field in zip(NO_ENTRIES, *parts, strict=True)))
 
     @staticmethod
-    def combined(parts: Iterable["Entries"], mean: bool = False) -> "Entries":
-        """At each place, the sum or the mean of the parts that have it. The same parts in order give the same bits."""
-        parts = [NO_ENTRIES, *parts]
-        # Stretch by stretch, so that the scratch space stays small and in the cache.
-        stride = max(_STRETCH // len(parts), _SHORTEST_PIECE)
-        edges = max((part.positions for part in parts), key=len)[stride::stride]
-        pieces = [map(Entries, *(np.split(field, np.searchsorted(p.positions, edges)) for field in p)) for p in parts]
-        return Entries.joined(_merged(Entries.joined(stretch), mean) for stretch in zip(*pieces, strict=True))
+    def combined(parts: Iterable["Entries"]) -> "Entries":
+        """At each place, the sum of the parts that have it. The same parts in order give the same bits."""
+        return _by_stretches(list(parts), None)
+
+    @staticmethod
+    def averaged(parts: Sequence["Entries"], weights: Sequence[float] = ()) -> "Entries":
+        """At each place, the mean of the parts that have it.
+
+        The largest of any `weights` is 1, and no sum is divided by less. So a light site counts for little even where
+        it alone sends a value.
+        """
+        scaled = list(map(Entries.scaled, parts, weights)) if weights else list(parts)
+        return _by_stretches(scaled, np.array(weights or [1.0] * len(parts)))
 
     def scaled(self, weight: float) -> "Entries":
         return Entries(self.positions, np.float32(weight) * self.values)
@@ -63,22 +67,41 @@ NO_ENTRIES = Entries(np.empty(0, np.int64), np.empty(0, np.float32))
 Selection = Callable[[Entries], Entries]
 
 
-def _merged(unsorted: Entries, mean: bool) -> Entries:
+def _by_stretches(parts: list[Entries], weights: np.ndarray | None) -> Entries:
+    """Works on a stretch of positions at a time, so that the scratch space stays small and in the cache."""
+    if not parts:
+        return NO_ENTRIES
+    stride = max(_STRETCH // len(parts), _SHORTEST_PIECE)
+    edges = max((part.positions for part in parts), key=len)[stride::stride]
+    bounds = [[0, *np.searchsorted(part.positions, edges).tolist(), len(part.values)] for part in parts]
+
+    def merged(number: int) -> Entries:
+        cuts = [slice(own[number], own[number + 1]) for own in bounds]
+        pieces = [Entries(part.positions[cut], part.values[cut]) for part, cut in zip(parts, cuts, strict=True)]
+        each_weight = None if weights is None else np.repeat(weights, [len(piece.values) for piece in pieces])
+        return _merged(Entries.joined(pieces), each_weight)
+
+    return Entries.joined(workers.map(merged, range(len(edges) + 1)))
+
+
+def _merged(unsorted: Entries, weights: np.ndarray | None) -> Entries:
     positions, values = unsorted
     if not len(positions):
         return unsorted
     first = positions.min()
     if positions.max() - first < _CROWDED * len(positions):
         slots = positions - first
-        taken = np.flatnonzero((counts := np.bincount(slots)) > 0)
-        places, sums, counts = taken + first, np.bincount(slots, values)[taken], counts[taken]
+        taken: np.ndarray | slice = np.flatnonzero(np.bincount(slots) > 0)
+        places = first + taken
     else:
         order = np.argsort(positions, kind="stable")
-        positions = positions[order]
+        positions, values, weights = positions[order], values[order], None if weights is None else weights[order]
         is_new = np.diff(positions, prepend=-1) != 0
-        slots = np.cumsum(is_new) - 1
-        places, sums, counts = positions[is_new], np.bincount(slots, values[order]), np.bincount(slots)
-    return Entries(places, (sums / counts if mean else sums).astype(np.float32))
+        slots, taken, places = np.cumsum(is_new) - 1, slice(None), positions[is_new]
+    sums: np.ndarray = np.bincount(slots, values)[taken]
+    if weights is not None:
+        sums = sums / np.maximum(np.bincount(slots, weights)[taken], 1)
+    return Entries(places, sums.astype(np.float32))
 
 
 def everything(entries: Entries) -> Entries:
@@ -86,31 +109,24 @@ def everything(entries: Entries) -> Entries:
 
 
 class Block(NamedTuple):
-    """Packed entries. A gap between positions is its bit length, then its other bits with the value's sign."""
+    """Some entries, packed. The runs are of neighbouring values that share a magnitude."""
 
-    runs: tuple[int, ...]  # of neighbouring values that share a unit
-    units: bytes  # the top half of a float32 each
-    length_counts: bytes
-    data: bytes
+    runs: tuple[int, ...]
+    magnitudes: bytes  # Each is the top half of a float32.
+    gap_symbols: bytes
+    gap_bits: bytes
 
-    def unpacked(self, after: int, size: int) -> Entries:
+    def unpacked(self) -> Entries:
+        """The positions count from the last one before the block."""
         count = sum(self.runs)
-        require(min(self.runs, default=0) > 0 and len(self.units) == 2 * len(self.runs), "its units do not fit")
-        require(count <= min(_BLOCK, 8 * len(self.data) + 64), "it claims more values than it can hold")
-        require(len(self.length_counts) <= _LONGEST_GAP_BITS, "its table is too long")
-        units = (np.frombuffer(self.units, "<u2").astype(np.uint32) << 16).view(np.float32)
-        require(np.isfinite(units).all(), "a value is not finite")
-        try:
-            coder = stream.stack.AnsCoder(np.frombuffer(self.data, "<u4").astype(np.uint32))
-            lengths = coder.decode(_model(self.length_counts), count)
-            low_sizes, wide, high_sizes = _symbol_sizes(lengths)
-            low, high = (coder.decode(stream.model.Uniform(), sizes) for sizes in (low_sizes, high_sizes))
-        except ValueError as error:
-            raise BadPayload(f"a payload is damaged: {error}") from error
-        gaps = (np.int64(1) << lengths) + (low >> 1)
-        gaps[wide] += high.astype(np.int64) << _LOW_BITS
-        require(after + gaps.sum() < size, "a position lies outside the model")
-        return Entries(after + np.cumsum(gaps), np.repeat(units, self.runs) * (1 - 2 * (low & 1)).astype(np.float32))
+        require(min(self.runs, default=0) > 0 and len(self.magnitudes) == 2 * len(self.runs), "its runs do not fit")
+        require(count <= min(_BLOCK, 8 * len(self.gap_bits)), "it claims more values than it can hold")
+        require(np.isfinite(magnitudes := self.magnitude_values()).all(), "a value is not finite")
+        steps, negative = gaps.decode(self.gap_symbols, self.gap_bits, count)
+        return Entries(np.cumsum(steps), np.repeat(magnitudes, self.runs) * (1 - 2 * negative).astype(np.float32))
+
+    def magnitude_values(self) -> np.ndarray:
+        return (np.frombuffer(self.magnitudes, "<u2").astype(np.uint32) << 16).view(np.float32)
 
 
 class Sparse(NamedTuple):
@@ -125,11 +141,16 @@ class Sparse(NamedTuple):
     def entries(self, kept: Selection = everything) -> Entries:
         """`kept` is applied block by block, so that a shard never holds the whole model's."""
         parts, last = [], -1
-        for block in self.blocks:
-            unpacked = block.unpacked(last, math.prod(self.shape))
-            parts.append(kept(unpacked))
-            last = unpacked.positions[-1]
+        for positions, values in workers.map(Block.unpacked, self.blocks):
+            positions += last
+            last = positions[-1]
+            require(last < math.prod(self.shape), "a position lies outside the model")
+            parts.append(kept(Entries(positions, values)))
         return Entries.joined(parts)
+
+    def decoded(self) -> "Sparse":
+        """The same payload, which will keep its entries once it has unpacked them."""
+        return _Decoded(*self)
 
     def values(self) -> np.ndarray:
         self.add_to(values := np.zeros(self.shape, np.float32))
@@ -140,45 +161,44 @@ class Sparse(NamedTuple):
         self.entries().scaled(weight).add_to(target)
 
 
+class _Decoded(Sparse):
+    @functools.cached_property
+    def _entries(self) -> Entries:
+        return Sparse.entries(self)
+
+    def entries(self, kept: Selection = everything) -> Entries:
+        return kept(self._entries)
+
+
 class Relayed(NamedTuple):
     """The sites' own payloads, passed on. A site is not sent its own, which it has."""
 
     form: int
-    parts: tuple[tuple[int, Sparse | None], ...]
-    weights: tuple[float, ...] = ()  # of the parts, where sites differ in size
+    parts: tuple[Sparse | None, ...]
+    weights: tuple[float, ...] = ()  # There are none if the parts weigh alike.
 
     @property
     def nbytes(self) -> int:
-        return 8 + 9 * len(self.weights) + sum(8 + (part.nbytes if part else 0) for _, part in self.parts)
+        return 8 + 9 * len(self.weights) + sum(8 + (part.nbytes if part else 0) for part in self.parts)
 
-    def for_site(self, site: int) -> "Relayed":
-        return self._replace(parts=tuple((sender, None if sender == site else part) for sender, part in self.parts))
+    def without(self, own: int) -> "Relayed":
+        return self._replace(parts=tuple(None if number == own else part for number, part in enumerate(self.parts)))
+
+    def coded(self) -> "Relayed":
+        """The same, without the memory of any decoded entries."""
+        return self._replace(parts=tuple(part and Sparse(*part) for part in self.parts))
 
     def entries(self, own: Entries = NO_ENTRIES, kept: Selection = everything) -> Entries:
-        """Each place moves by the mean of the sites that sent it."""
-        return Entries.combined(self.weighted(own, kept), mean=True)
+        return Entries.averaged(self.decoded_parts(own, kept), self.weights)
 
-    def weighted(self, own: Entries = NO_ENTRIES, kept: Selection = everything) -> list[Entries]:
-        parts = [part.entries(kept) if part else own for _, part in self.parts]
-        return list(map(Entries.scaled, parts, self.weights)) if self.weights else parts
+    def decoded_parts(self, own: Entries = NO_ENTRIES, kept: Selection = everything) -> list[Entries]:
+        return [part.entries(kept) if part else own for part in self.parts]
 
 
-class SparseCodec(NamedTuple):
-    density: float
-
-    def encode(self, values: Array, backend: Backend = HOST) -> Encoded:
-        flat, sent = values.reshape(-1), backend.xp.zeros_like(values.reshape(-1))
-        entries = NO_ENTRIES
-        if len(flat):
-            positions = backend.largest(backend.xp.abs(flat), values_sent(tuple(values.shape), self.density))
-            sent[positions] = chosen = signed(flat[positions], backend)
-            entries = Entries(backend.to_host(positions), backend.to_host(chosen))
-        return Encoded(pack(tuple(values.shape), entries), sent.reshape(values.shape))
-
-    def largest_size(self, shape: tuple[int, ...]) -> int:
-        size, count = math.prod(shape), values_sent(shape, self.density)
-        # No gaps cost more than geometric ones, but for the rounding of their lengths.
-        return 128 + count // 500 + math.ceil(count * (math.log2(size / count) + 3) / 8) if size else 32
+def largest_size(shape: tuple[int, ...], density: float) -> int:
+    size, count = math.prod(shape), values_sent(shape, density)
+    # No gaps cost more than geometric ones, but for the rounding of their lengths.
+    return 128 + count // 500 + math.ceil(count * (math.log2(size / count) + 3) / 8) if size else 32
 
 
 def values_sent(shape: tuple[int, ...], density: float) -> int:
@@ -204,7 +224,7 @@ def density_for(bits: float) -> float:
 
 def pack(shape: tuple[int, ...], entries: Entries) -> Sparse:
     """`entries` hold values from `signed`, in any order."""
-    order = np.argsort(entries.positions)
+    order = np.argsort(entries.positions, kind="stable")
     order = order if entries.values.all() else order[entries.values[order] != 0]
     blocks, last = [], -1
     for start in range(0, len(order), _BLOCK):
@@ -214,33 +234,8 @@ def pack(shape: tuple[int, ...], entries: Entries) -> Sparse:
     return Sparse(Form.SPARSE, shape, tuple(blocks))
 
 
-def _packed(gaps: np.ndarray, values: np.ndarray) -> Block:
-    lengths = np.frexp(gaps)[1] - 1
-    rest = gaps - (np.int64(1) << lengths)
-    low_sizes, wide, high_sizes = _symbol_sizes(lengths)
-    length_counts = _histogram(lengths)
-    coder, uniform = stream.stack.AnsCoder(), stream.model.Uniform()  # a stack: the last in is the first out
-    coder.encode_reverse((rest[wide] >> _LOW_BITS).astype(np.int32), uniform, high_sizes)
-    coder.encode_reverse(((rest % (1 << _LOW_BITS)) << 1 | (values < 0)).astype(np.int32), uniform, low_sizes)
-    coder.encode_reverse(lengths, _model(length_counts))
-    units = (np.abs(values).view(np.uint32) >> 16).astype("<u2")
-    starts = np.flatnonzero(np.diff(units, prepend=-1))
-    runs = tuple(np.diff(starts, append=len(units)).tolist())
-    return Block(runs, units[starts].tobytes(), length_counts, coder.get_compressed().astype("<u4").tobytes())
-
-
-def _symbol_sizes(lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The range of each gap's low symbol; which gaps need a high one too; and its range."""
-    wide = np.flatnonzero(lengths > _LOW_BITS)
-    return 2 << np.minimum(lengths, _LOW_BITS), wide, 1 << (lengths[wide] - _LOW_BITS)
-
-
-def _histogram(symbols: np.ndarray) -> bytes:
-    """Roots of the counts, so that one byte serves rare and common symbols alike."""
-    counts = np.bincount(symbols)
-    return np.ceil(255 * np.sqrt(counts / counts.max())).astype(np.uint8).tobytes()
-
-
-def _model(histogram: bytes) -> stream.model.Categorical:
-    counts = np.frombuffer(histogram.ljust(2, b"\0"), np.uint8).astype(np.float64) ** 2
-    return stream.model.Categorical(counts, perfect=False)
+def _packed(steps: np.ndarray, values: np.ndarray) -> Block:
+    magnitudes = (np.abs(values).view(np.uint32) >> 16).astype("<u2")
+    starts = np.flatnonzero(np.diff(magnitudes, prepend=-1))
+    runs = tuple(np.diff(starts, append=len(magnitudes)).tolist())
+    return Block(runs, magnitudes[starts].tobytes(), *gaps.encode(steps, values < 0))

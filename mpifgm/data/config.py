@@ -5,7 +5,7 @@ import heapq
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PrivateAttr, field_validator, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from mpifgm.errors import Refusal
 from mpifgm.settings import AnyCase, Count, Name, Natural, Positive, Section, builtin_or_function
@@ -48,7 +48,7 @@ class DataConfig(Section):
     rates: Annotated[Literal["uniform", "skewed"], AnyCase] | list[Positive] = "uniform"
     drift: Annotated[Literal["none", "virtual", "recurring", "sudden", "hybrid", "relabel"], AnyCase] = "none"
     drift_at: Count | None = None
-    _format: int = PrivateAttr(2)  # the run's
+    literal: bool = False
 
     @field_validator("encoding")
     @classmethod
@@ -84,16 +84,6 @@ class DataConfig(Section):
     def per_site(self) -> bool:
         """Whether each site has a source of its own, which no other rank reads."""
         return ":" in self.name or (self.name in FILES and (SITE_MARK in (self.path or "") or not self.split))
-
-    @property
-    def is_legacy(self) -> bool:
-        """Format 1 has no dates, pools no categories, and keeps no best model."""
-        return self._format == 1
-
-    def in_format(self, format: int) -> Self:
-        copy = self.model_copy()
-        copy._format = format
-        return copy
 
     def shares(self, sites: int) -> list[float]:
         """Each site's share of the batches."""

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from mpifgm.api import place
+from mpifgm.api import process
 from mpifgm.api.loop import Loop
 from mpifgm.api.site import PathLike, Script
 from mpifgm.errors import Refusal, RunError
@@ -19,7 +19,9 @@ from mpifgm.runtime.node import Ended
 
 class FrameworkSite:
     def __init__(self, out: PathLike | None, config: PathLike | None, tables: dict[str, Any]) -> None:
-        self.me = place.known_place() or place.find_place(None, "auto", tables.get("ranks_per_site"), only_own_gpu=True)
+        self.me = process.known_place() or process.find_place(
+            None, "auto", tables.get("ranks_per_site"), only_own_gpu=True
+        )
         self._out, self._config, self._tables = out, config, {"checkpoint": {"every": 0}} | tables
         self._loop: Loop | None = None
         self._exits, self._shown = contextlib.ExitStack(), contextlib.ExitStack()

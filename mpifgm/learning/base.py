@@ -6,10 +6,11 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from mpifgm.compression.config import Sync
-from mpifgm.compression.packed import Packed
-from mpifgm.compression.segments import Layout, Segment, State
-from mpifgm.learning.tensors import Tensors
+from mpifgm.compression.segments import Layout, Segment, State, common_segments, digest
+from mpifgm.compression.update import SharedStep, Update
+from mpifgm.sync.absence import Absence
+from mpifgm.sync.config import Sync
+from mpifgm.tensors.module import Tensors
 
 
 class Saveable(Protocol):
@@ -19,21 +20,20 @@ class Saveable(Protocol):
 
 class SiteModel(Saveable, Protocol):
     tensors: Tensors
+    absence: Absence
 
     @property
     def layout(self) -> list[Segment]: ...
 
     def configure(self, sync: Sync, may_lag: bool = False, takes_newcomers: bool = True) -> None: ...
     def after_batch(self) -> None: ...
-    def ready_for(self, step: Packed) -> bool: ...
-    def apply(self, step: Packed) -> None: ...
+    def ready_for(self, step: Update) -> bool: ...
+    def apply(self, step: Update) -> None: ...
     def adopt(self, state: State) -> None: ...
     def reshape(self) -> None: ...
 
     def anchor_arrays(self, segments: Iterable[int] | None = None) -> Iterator[np.ndarray]:
         """The shared model, as this site has it."""
-
-    def digest(self) -> bytes: ...
 
     def unshared(self) -> set[int]:
         """The segments that take no part in the rounds."""
@@ -42,13 +42,13 @@ class SiteModel(Saveable, Protocol):
         """The run is over, and the weights become the shared ones."""
 
     def forget_drift(self) -> None: ...
-    def strangers(self) -> dict[str, bytes]: ...
     def for_the_file(self, untrained: Collection[int] = ()) -> dict[str, torch.Tensor]: ...
 
-    def detach(self) -> None:
-        """Until `attach`, the weights are neither read nor written."""
-
     def attach(self) -> None: ...
+
+
+def anchor_digest(model: SiteModel) -> bytes:
+    return digest(model.anchor_arrays(common_segments(model.layout)))
 
 
 class SharedState(Saveable, Protocol):
@@ -61,8 +61,8 @@ class SharedState(Saveable, Protocol):
     def sent_segments(self) -> dict[int, Segment]:
         """What a site's drift may hold."""
 
-    def fold(self, drift: Packed, site: int = 0) -> None: ...
-    def step(self, contributors: int, final: bool) -> Packed: ...
+    def add(self, update: Update, site: int = 0, late: bool = False) -> None: ...
+    def step(self, contributors: int, final: bool, sites: int = 1) -> SharedStep: ...
     def reshape(self, layout: Layout, anchor: State) -> None: ...
 
     def forget_round(self) -> None:

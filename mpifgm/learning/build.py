@@ -11,6 +11,7 @@ from mpifgm.learning.elm.learner import ElmLearner
 from mpifgm.learning.elm.model import ELM
 from mpifgm.learning.learners import Learner, NetworkLearner, OneAgainstRest, PassiveAggressiveLearner
 from mpifgm.learning.models.networks import build_network
+from mpifgm.tensors.rules import Rules
 
 
 def build_module(config: ModelConfig, shape: Sequence[int], outputs: int, classifies: bool, seed: int) -> nn.Module:
@@ -21,6 +22,8 @@ def build_module(config: ModelConfig, shape: Sequence[int], outputs: int, classi
     return ELM(config, shape, outputs, seed) if config.name == "elm" else OneAgainstRest(math.prod(shape), outputs)
 
 
-def build_learner(module: nn.Module, config: ModelConfig, optimizer: OptimizerConfig) -> Learner:
+def build_learner(
+    module: nn.Module, config: ModelConfig, optimizer: OptimizerConfig, rules: Rules | None = None
+) -> Learner:
     kinds = {"elm": ElmLearner, "passive-aggressive": PassiveAggressiveLearner}
-    return kinds.get(config.name, NetworkLearner)(module, config, optimizer)
+    return kinds.get(config.name, NetworkLearner)(module, config, optimizer, rules or Rules())

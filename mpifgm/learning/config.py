@@ -13,6 +13,9 @@ MAX_HIDDEN_NODES = 8_192
 Share = Annotated[float, Field(ge=0, le=1)]
 
 
+Span = tuple[float, float] | None  # A schedule starts and ends at these batches of a site.
+
+
 class ModelConfig(Section):
     name: Name = "mlp"
     args: dict[str, Any] = {}
@@ -71,10 +74,11 @@ class OptimizerConfig(Section):
     decay: Share = 0.4
     clip: Positive | None = None
 
-    def rate(self, batch: int, quota: int | None) -> float:
+    def rate(self, number: int, span: Span) -> float:
         """The learning rate for a site's batch. A run of unknown length has no schedule."""
-        if not quota:
+        if not span or span[1] <= span[0]:
             return self.lr
+        batch, quota = max(0.0, number - span[0]), span[1] - span[0]
         rising = min(1.0, (batch + 1) / (self.warmup * quota)) if self.warmup else 1.0
         if self.schedule == "constant" or not self.decay:
             return self.lr * rising

@@ -11,11 +11,13 @@ from torch.nn import functional
 
 from mpifgm.errors import RunError
 from mpifgm.learning.base import Saveable, SiteModel
-from mpifgm.learning.config import ModelConfig, OptimizerConfig
-from mpifgm.learning.devices import is_accelerator
+from mpifgm.learning.config import ModelConfig, OptimizerConfig, Span
 from mpifgm.learning.models.networks import autocast, build_optimizer
-from mpifgm.learning.replica import TensorReplica
 from mpifgm.learning.scoring import Loss, Score, Scoring, evaluate, fit_input, loss_for, score
+from mpifgm.sync.replica import TensorReplica
+from mpifgm.tensors.devices import is_accelerator
+from mpifgm.tensors.module import Tensors
+from mpifgm.tensors.rules import Rules
 
 
 class OneAgainstRest(nn.Module):
@@ -31,17 +33,17 @@ class OneAgainstRest(nn.Module):
 
 
 class Learner:
-    def __init__(self, module: Any, config: ModelConfig, optimizer: OptimizerConfig) -> None:
-        self.module, self.config, self.loss = module, config, loss_for(config)
+    def __init__(self, module: Any, config: ModelConfig, optimizer: OptimizerConfig, rules: Rules) -> None:
+        self.module, self.config, self.loss, self._rules = module, config, loss_for(config), rules
         self.trained_loss = self.loss  # it may weigh the classes
         self.replica = self._replica()
         self.trained = module  # or a wrapper that averages its gradients over the site's ranks
         self.may_lag = False  # then an accelerator's scores come one batch late, and it is never waited for
         self.stateful: dict[str, Saveable] = {}  # whatever else a checkpoint must hold
 
-    def train(self, x: torch.Tensor, y: torch.Tensor, number: int, quota: int | None, seed: Sequence[int]) -> Score:
+    def train(self, x: torch.Tensor, y: torch.Tensor, number: int, span: Span, seed: Sequence[int]) -> Score:
         x = fit_input(self.module, x)
-        result = self._learn(x, y.to(x.device, non_blocking=True), number, quota, seed)
+        result = self._learn(x, y.to(x.device, non_blocking=True), number, span, seed)
         if not math.isfinite(result.loss):
             raise RunError(f"its loss is {result.loss}. Lower the learning rate, or check the data.")
         return result
@@ -49,32 +51,33 @@ class Learner:
     def score_shared(self, batches: Iterable[tuple[torch.Tensor, torch.Tensor]], loss: Loss) -> Score:
         if not isinstance(self.replica, TensorReplica):  # it predicts with the shared weights anyway
             return evaluate(self.module, loss, batches)
-        own = self.replica.show_anchor()
+        own = self.replica.copies.show_anchor()
         result = evaluate(self.module, loss, batches)
-        self.replica.put_back(own)
+        self.replica.copies.put_back(own)
         return result
 
     def _replica(self) -> SiteModel:
-        return TensorReplica(self.module)
+        return TensorReplica(Tensors(self.module, self._rules))
 
-    def _learn(self, x: torch.Tensor, y: torch.Tensor, number: int, quota: int | None, seed: Sequence[int]) -> Score:
+    def _learn(self, x: torch.Tensor, y: torch.Tensor, number: int, span: Span, seed: Sequence[int]) -> Score:
         raise NotImplementedError
 
 
 class NetworkLearner(Learner):
-    def __init__(self, module: nn.Module, config: ModelConfig, optimizer: OptimizerConfig) -> None:
-        super().__init__(module.train(), config, optimizer)
+    def __init__(self, module: nn.Module, config: ModelConfig, optimizer: OptimizerConfig, rules: Rules) -> None:
+        super().__init__(module.train(), config, optimizer, rules)
         self.schedule = optimizer
         self.optimizer = self.stateful["optimizer"] = build_optimizer(optimizer, module)
+        self.replica.tensors.optimizers = [self.optimizer]
         self._autocast = autocast(config, next(module.parameters()).device)
         self._scoring: Scoring | None = None
 
-    def _learn(self, x: torch.Tensor, y: torch.Tensor, number: int, quota: int | None, seed: Sequence[int]) -> Score:
+    def _learn(self, x: torch.Tensor, y: torch.Tensor, number: int, span: Span, seed: Sequence[int]) -> Score:
         # Dropout depends on the site and the batch alone: not on other simulated sites, nor on a resume.
         generator = torch.cuda.default_generators[x.device.index] if x.is_cuda else torch.default_generator
         generator.manual_seed(int(np.random.SeedSequence([*seed, number]).generate_state(1)[0]))
         for group in self.optimizer.param_groups:
-            group["lr"] = self.schedule.rate(number, quota)
+            group["lr"] = self.schedule.rate(number, span)
         scores = []
 
         def closure() -> Any:
@@ -99,7 +102,7 @@ class PassiveAggressiveLearner(Learner):
     """PA-I, one example at a time. The bias is the weight of a constant feature."""
 
     @torch.no_grad()
-    def _learn(self, x: torch.Tensor, y: torch.Tensor, number: int, quota: int | None, seed: Sequence[int]) -> Score:
+    def _learn(self, x: torch.Tensor, y: torch.Tensor, number: int, span: Span, seed: Sequence[int]) -> Score:
         x = x.flatten(1)
         output = self.module(x)
         signs = (2 * functional.one_hot(y, output.shape[1]) - 1).cpu().numpy()

@@ -12,9 +12,9 @@ from mpifgm.data.base import Batch, Schema, class_indices
 from mpifgm.data.config import DataConfig
 from mpifgm.errors import Refusal
 from mpifgm.learning.config import ModelConfig
-from mpifgm.learning.devices import OnTheirWay
 from mpifgm.learning.tally import Tally
 from mpifgm.settings import load_function
+from mpifgm.tensors.devices import OnTheirWay
 
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
 

@@ -7,40 +7,59 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
-from mpifgm.compression.config import Sync
-from mpifgm.compression.packed import Capture, Packed
 from mpifgm.compression.segments import Layout, State
+from mpifgm.compression.update import Capture, SharedStep, Update
 from mpifgm.errors import ProtocolError
 from mpifgm.messages import Message, Send
 from mpifgm.protocols.journal import Journal
 from mpifgm.settings import Section
 
 
+class Rate(NamedTuple):
+    """What the codec asks of the next round. A zero leaves that to the protocol, or as it was."""
+
+    bit_rate: float = 0.0
+    length: int = 0
+
+
+class Probes(Protocol):
+    def vectors(self) -> tuple[np.ndarray, np.ndarray]:
+        """Host copies of the anchor and the drift, for a user's safe function."""
+
+
+class SketchProbes(Probes, Protocol):
+    def projection(self, direction: Update) -> float:
+        """The drift's length along `direction`."""
+
+    def sketch(self, rows: int, width: int, seed: int) -> np.ndarray: ...
+
+
 class Replica(Protocol):
     """What a site may ask of its learner. The drift is the weights minus the site's reference."""
+
+    @property
+    def probes(self) -> Probes: ...
 
     def drift_norm2(self) -> float:
         """The squared length of the drift; raises if it is not finite."""
 
-    def capture(self, batches: int = 1) -> Capture:
+    def capture(self, batches: int = 1, bit_rate: float = 0.0) -> Capture:
         """Encode the drift of that many batches, and move the reference to the weights. Empty if nothing has moved."""
 
-    def apply(self, step: Packed) -> None:
+    def apply(self, step: Update) -> None:
         """anchor += step; weights = anchor + drift; reference = anchor."""
-
-    def vectors(self) -> tuple[np.ndarray, np.ndarray]:
-        """Host copies of the anchor and the drift, for a user's safe function."""
 
 
 class ModelReplica(Replica, Protocol):
     """The further methods that DMS, the parameter server, FDA and consensus need."""
 
-    layout: Layout
+    @property
+    def probes(self) -> SketchProbes: ...
 
-    def peek(self) -> Packed:
+    def peek(self) -> Update:
         """The exact drift, leaving the reference where it is."""
 
-    def place(self, drift: Packed) -> None:
+    def place(self, drift: Update) -> None:
         """Replace the drift."""
 
     def export(self, weight: float = 1.0) -> State:
@@ -49,24 +68,30 @@ class ModelReplica(Replica, Protocol):
     def adopt(self, state: State) -> None:
         """Make `state` the anchor, the reference and the weights."""
 
-    def projection(self, direction: Packed) -> float:
-        """The drift's length along `direction`."""
-
-    def sketch(self, rows: int, width: int, seed: int) -> np.ndarray: ...
-
 
 class Merger(Protocol):
     """The coordinator's side of a model: the anchor, and the balance of the drifts collected so far."""
 
-    def fold(self, drift: Packed, site: int = 0) -> None: ...
+    def add(self, update: Update, site: int = 0, late: bool = False) -> None: ...
     def balance_norm2(self) -> float: ...
     def vectors(self) -> tuple[np.ndarray, np.ndarray]: ...
 
-    def step(self, contributors: int, final: bool) -> Packed:
+    def step(self, contributors: int, final: bool, sites: int = 1) -> SharedStep:
         """Move the anchor by the balance, and return what moves the sites' anchors alike."""
+
+    def rate(self, sites: int) -> Rate: ...
 
     def threshold_unit(self) -> float:
         """What a configured threshold is multiplied by."""
+
+
+class AveragingMerger(Merger, Protocol):
+    """The further methods that DMS and the parameter server need."""
+
+    layout: Layout
+    anchor: State | None
+
+    def take_mean(self, contributors: int) -> Update: ...
 
 
 class Budget(NamedTuple):
@@ -82,11 +107,12 @@ class Setting:
 
     shares: Sequence[float]  # of the batches, for sites 1 to k
     seed: int = 0
-    sync: Sync = Sync()
+    max_lag: int = 0
     batches: int | None = None  # in the whole run, if known
     sums: bool = False  # drifts are summed, not averaged
     examples: int = 1  # in this site's shard
     budget: Budget | None = None
+    bit_rate: float = 0.0  # A site uses this until a round names another.
     quorum: float = 1.0  # the share of the sites whose answers suffice
 
     @property
@@ -132,7 +158,7 @@ class Machine(Stateful):
         )
 
 
-class Site(Machine):
+class SiteMachine(Machine):
     saved: ClassVar[tuple[str, ...]] = ("round", "batches", "resting")
 
     def __init__(self, rank: int, config: Any, setting: Setting, replica: Any) -> None:
@@ -163,7 +189,7 @@ class Site(Machine):
         return []
 
 
-class Coordinator(Machine):
+class CoordinatorMachine(Machine):
     saved: ClassVar[tuple[str, ...]] = ("round", "subrounds", "rebalances", "resting")
     rank = 0
 
@@ -222,8 +248,8 @@ class Definition(NamedTuple):
     """A protocol, as its module offers it to the runtime."""
 
     config: type[ProtocolConfig]
-    site: type[Site]
-    coordinator: type[Coordinator]
+    site: type[SiteMachine]
+    coordinator: type[CoordinatorMachine]
     messages: tuple[type[Message], ...]
     cheap_sync: bool = True  # takes the [sync] table
     keeps_anchor: bool = True  # rank 0 knows the shared model; otherwise site 1's stands for it

@@ -62,7 +62,7 @@ class Agreed(Message, kind="control", code=79):
     pass
 
 
-class Site(base.Site):
+class ConsensusSite(base.SiteMachine):
     """`round` is the current epoch, or the next while the site trains."""
 
     saved: ClassVar[tuple[str, ...]] = ("due", "weight", "values", "stage", "inbox", "called")
@@ -173,7 +173,7 @@ class Site(base.Site):
         return [Send(COORDINATOR, Agreed())] if last else []
 
 
-class Coordinator(base.Coordinator):
+class ConsensusCoordinator(base.CoordinatorMachine):
     def __init__(self, config: Config, setting: Setting, merger: object) -> None:
         super().__init__(config, setting, merger)
         self._reached: dict[int, int] = {}
@@ -200,8 +200,8 @@ class Coordinator(base.Coordinator):
 
 DEFINITION = Definition(
     Config,
-    Site,
-    Coordinator,
+    ConsensusSite,
+    ConsensusCoordinator,
     (Mix, Wake, Settle, Reached, Last, Agreed),
     cheap_sync=False,
     keeps_anchor=False,

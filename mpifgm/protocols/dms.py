@@ -4,11 +4,10 @@ from typing import ClassVar, Literal
 
 import numpy as np
 
-from mpifgm.compression.packed import Packed
+from mpifgm.compression.update import Update
 from mpifgm.messages import COORDINATOR, Message, Send
 from mpifgm.protocols import rounds
-from mpifgm.protocols.base import Definition, ModelReplica, Note, Setting
-from mpifgm.protocols.outer import Averager
+from mpifgm.protocols.base import AveragingMerger, Definition, ModelReplica, Note, Setting
 from mpifgm.protocols.rounds import Collect, Drift, MonitorConfig, RoundCoordinator, RoundSite, Step
 
 
@@ -20,17 +19,17 @@ class Violation(Message, kind="model", code=62):
     round: int
     batches: int
     norm2: float
-    packed: Packed
+    update: Update
 
 
 class Balanced(Message, kind="model", code=63):
     """The mean drift of a group, which each of its sites takes as its own."""
 
     round: int
-    packed: Packed
+    update: Update
 
 
-class Site(RoundSite):
+class DmsSite(RoundSite):
     replica: ModelReplica
 
     def test(self) -> list[Send]:
@@ -42,12 +41,12 @@ class Site(RoundSite):
 
     def handle(self, sender: int, message: Message) -> list[Send]:
         match message:
-            case Balanced(self.round, packed) if self.sent:
-                self.replica.place(packed)
+            case Balanced(self.round, update) if self.sent:
+                self.replica.place(update)
                 self.held_at, self.sent = None, False
                 return []
             case Step(self.round):
-                self.replica.place({})
+                self.replica.place(Update())
                 self.captured_at = self.batches
         return super().handle(sender, message)
 
@@ -58,15 +57,15 @@ class Site(RoundSite):
         return [Send(COORDINATOR, message)]
 
 
-class Coordinator(RoundCoordinator):
+class DmsCoordinator(RoundCoordinator):
     saved: ClassVar[tuple[str, ...]] = ("violations", "group", "waiting", "draws", "everyone")
-    merger: Averager
+    merger: AveragingMerger
 
-    def __init__(self, config: Config, setting: Setting, merger: Averager) -> None:
+    def __init__(self, config: Config, setting: Setting, merger: AveragingMerger) -> None:
         super().__init__(config, setting, merger)
         self.violations = self.draws = 0
         self.group: set[int] = set()
-        self.waiting: dict[int, tuple[int, float, Packed]] = {}  # violators that the group has not reached
+        self.waiting: dict[int, tuple[int, float, Update]] = {}  # violators that the group has not reached
         self.everyone = False  # this balancing must end in a full synchronisation
 
     def handle(self, sender: int, message: Message) -> list[Send]:
@@ -75,7 +74,7 @@ class Coordinator(RoundCoordinator):
         self.violations += 1
         if sender in self.group:  # it crossed the request for that site's model
             return super().handle(sender, Drift(*message.fields()))
-        self.waiting[sender] = message.batches, message.norm2, message.packed
+        self.waiting[sender] = message.batches, message.norm2, message.update
         return [] if self.group else self._widen()
 
     def collect(self) -> list[Send]:
@@ -124,4 +123,4 @@ class Coordinator(RoundCoordinator):
         return sends
 
 
-DEFINITION = Definition(Config, Site, Coordinator, (*rounds.MESSAGES, Violation, Balanced), cheap_sync=False)
+DEFINITION = Definition(Config, DmsSite, DmsCoordinator, (*rounds.MESSAGES, Violation, Balanced), cheap_sync=False)

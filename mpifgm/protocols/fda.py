@@ -5,7 +5,8 @@ from typing import Annotated, ClassVar, Literal
 
 import numpy as np
 
-from mpifgm.compression.packed import Packed
+from mpifgm.compression.update import Update
+from mpifgm.errors import ProtocolError
 from mpifgm.messages import COORDINATOR, Message, Send
 from mpifgm.protocols import rounds
 from mpifgm.protocols.base import Definition, Merger, ModelReplica, Note, Setting
@@ -37,14 +38,14 @@ def variance_estimate(probes: list[tuple[float, float | np.ndarray]]) -> float:
     return math.fsum(norm2 for norm2, _ in probes) / len(probes) - float(squared)
 
 
-class Site(RoundSite):
+class FdaSite(RoundSite):
     saved: ClassVar[tuple[str, ...]] = ("due", "direction")
     replica: ModelReplica
 
     def __init__(self, rank: int, config: Config, setting: Setting, replica: ModelReplica) -> None:
         super().__init__(rank, config, setting, replica)
         self.due = 0.0
-        self.direction: Packed = {}  # the last global step
+        self.direction: Update = Update()  # the last global step
 
     def due_for_a_test(self) -> bool:
         return self.threshold < math.inf and self.held_at is None and reached(self.batches, self.due)
@@ -54,9 +55,9 @@ class Site(RoundSite):
         self.monitored = self.replica.drift_norm2()
         summary: float | np.ndarray
         if self.config.estimate == "linear":
-            summary = self.replica.projection(self.direction)
+            summary = self.replica.probes.projection(Update(*self.direction))
         else:
-            summary = self.replica.sketch(SKETCH_ROWS, SKETCH_WIDTH, self.setting.seed)
+            summary = self.replica.probes.sketch(SKETCH_ROWS, SKETCH_WIDTH, self.setting.seed)
         return [Send(COORDINATOR, Probe(self.round, self.monitored, summary))]
 
     def handle(self, sender: int, message: Message) -> list[Send]:
@@ -65,7 +66,7 @@ class Site(RoundSite):
                 self.held_at = None
                 return self._schedule()
             case Step() if self.config.estimate == "linear":
-                self.direction = message.packed
+                self.direction = message.update
         return super().handle(sender, message)
 
     def begin_round(self) -> list[Send]:
@@ -77,7 +78,7 @@ class Site(RoundSite):
         return self.test() if not self.resting and self.due_for_a_test() else []
 
 
-class Coordinator(RoundCoordinator):
+class FdaCoordinator(RoundCoordinator):
     saved: ClassVar[tuple[str, ...]] = ("latest", "fresh")
 
     def __init__(self, config: Config, setting: Setting, merger: Merger) -> None:
@@ -92,6 +93,8 @@ class Coordinator(RoundCoordinator):
     def monitor(self, sender: int, message: Message) -> list[Send]:
         if not isinstance(message, Probe):
             return super().monitor(sender, message)
+        if np.shape(message.summary) != (() if self.config.estimate == "linear" else (SKETCH_ROWS, SKETCH_WIDTH)):
+            raise ProtocolError("its probe has another shape than the estimate needs")
         self.pacer.charge(np.asarray(message.summary).nbytes)
         self.latest[sender] = message.norm2, message.summary
         self.fresh.add(sender)
@@ -127,4 +130,4 @@ class Coordinator(RoundCoordinator):
         return [Send(site, Proceed(self.round)) for site in answered]
 
 
-DEFINITION = Definition(Config, Site, Coordinator, (*rounds.MESSAGES, Probe, Proceed))
+DEFINITION = Definition(Config, FdaSite, FdaCoordinator, (*rounds.MESSAGES, Probe, Proceed))

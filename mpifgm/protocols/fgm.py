@@ -60,7 +60,7 @@ def _safe_function(config: Config, setting: Setting) -> safe.SafeFunction:
     return safe.quadratic if setting.sums else safe.named(config.safe_function)
 
 
-class Site(RoundSite):
+class FgmSite(RoundSite):
     saved: ClassVar[tuple[str, ...]] = ("subround", "theta", "reported", "counter", "halved")
 
     def __init__(
@@ -111,10 +111,10 @@ class Site(RoundSite):
 
     def _value(self, scale: float) -> float:
         share = 0.5 if self.halved else 1.0
-        return share * self.zeta(self.threshold, scale / share, self.replica.drift_norm2, self.replica.vectors)
+        return share * self.zeta(self.threshold, scale / share, self.replica.drift_norm2, self.replica.probes.vectors)
 
 
-class Coordinator(RoundCoordinator):
+class FgmCoordinator(RoundCoordinator):
     saved: ClassVar[tuple[str, ...]] = ("subround", "counter", "polling", "answers", "own_term")
 
     def __init__(self, config: Config, setting: Setting, merger: Merger, zeta: safe.SafeFunction | None = None) -> None:
@@ -210,4 +210,4 @@ class Coordinator(RoundCoordinator):
         return len(self.live) * self._zeta(0)
 
 
-DEFINITION = Definition(Config, Site, Coordinator, (*rounds.MESSAGES, Quantum, Increment, Poll, Zeta))
+DEFINITION = Definition(Config, FgmSite, FgmCoordinator, (*rounds.MESSAGES, Quantum, Increment, Poll, Zeta))

@@ -12,7 +12,7 @@ class Config(MonitorConfig):
     name: Literal["gm"] = "gm"
 
 
-class Site(RoundSite):
+class GmSite(RoundSite):
     def __init__(
         self,
         rank: int,
@@ -27,11 +27,11 @@ class Site(RoundSite):
     def test(self) -> list[Send]:
         if self.held_at is not None:
             return []
-        self.monitored = self.zeta(self.threshold, 1, self.replica.drift_norm2, self.replica.vectors)
+        self.monitored = self.zeta(self.threshold, 1, self.replica.drift_norm2, self.replica.probes.vectors)
         if self.monitored >= 0:
             return []
         self.hold()
         return [Send(COORDINATOR, Overdue(self.round))]
 
 
-DEFINITION = Definition(Config, Site, RoundCoordinator, rounds.MESSAGES)
+DEFINITION = Definition(Config, GmSite, RoundCoordinator, rounds.MESSAGES)

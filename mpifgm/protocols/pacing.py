@@ -3,7 +3,7 @@
 import math
 from typing import ClassVar, NamedTuple
 
-from mpifgm.protocols.base import Setting, Stateful
+from mpifgm.protocols.base import Rate, Setting, Stateful
 
 FIRST_ROUND = 4  # batches a site; there is no drift yet to calibrate from
 LONGEST_ROUND = 500
@@ -23,6 +23,7 @@ _CONTROL_MESSAGES = 40  # a site, in one round; kept in hand under a budget
 class Terms(NamedTuple):
     threshold: float  # infinite: do not monitor
     patience: int  # batches after which a site asks for the round's end; 0 for never
+    bit_rate: float = 0.0
 
 
 UNMONITORED = Terms(math.inf, 0)
@@ -57,7 +58,7 @@ class Pacer(Stateful):
             return Terms(self.fixed * unit, 0)
         return Terms(math.inf, round(self.length()) if self.setting.budget else FIRST_ROUND)
 
-    def next(self, measure: float, batches: list[int], unit: float) -> Terms:
+    def next(self, measure: float, batches: list[int], unit: float, rate: Rate) -> Terms:
         """`measure` is the monitored value that the round reached, after `batches` at each site."""
         longest = max(batches, default=0)
         self.clock += longest
@@ -67,14 +68,15 @@ class Pacer(Stateful):
             return UNMONITORED
         if self.fixed is not None and not self.setting.budget:
             return Terms(self.fixed * unit, 0)
-        length = self.length()
+        is_set_by_codec = rate.length and not self.setting.budget
+        length = rate.length if is_set_by_codec else self.length()
         if longest and measure > 0:
             predicted = measure * (length / longest) ** (1 if self.setting.sums else _DRIFT_EXPONENT)
             # Averaging with the old value lets a burst of drift end rounds early, as monitoring should.
             # After a rise this large, though, the old value dates from a learning rate near zero.
             trusted = predicted < 16 * self.calibrated
             self.calibrated = math.sqrt(predicted * self.calibrated) if trusted else predicted
-        if self.setting.sync.sparse and not self.setting.budget:
+        if is_set_by_codec:
             return Terms(_SPARSE_HEADROOM * self.calibrated if self.calibrated else math.inf, round(length))
         if not self.setting.budget and self._batches_left() < _PATIENCE * length:
             return Terms(math.inf, math.ceil(_PATIENCE * length))  # the final synchronisation is near enough
@@ -82,8 +84,6 @@ class Pacer(Stateful):
 
     def length(self) -> float:
         """The batches that the next round should last at the fastest site."""
-        if self.setting.sync.sparse and not self.setting.budget:
-            return self.setting.sync.round
         if not self.setting.budget:
             planned = (self.setting.batches or 0) * self._largest_share
             aim = _LENGTH_FACTOR * math.sqrt(planned) if planned else _OPEN_ENDED_FACTOR * math.sqrt(self.clock)

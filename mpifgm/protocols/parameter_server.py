@@ -2,12 +2,11 @@
 
 from typing import ClassVar, Literal
 
-from mpifgm.compression.packed import Packed
 from mpifgm.compression.segments import State
+from mpifgm.compression.update import Update
 from mpifgm.messages import COORDINATOR, Message, Send
 from mpifgm.protocols import base
-from mpifgm.protocols.base import Definition, ModelReplica, Note, ProtocolConfig, Setting
-from mpifgm.protocols.outer import Averager
+from mpifgm.protocols.base import AveragingMerger, Definition, ModelReplica, Note, ProtocolConfig, Setting
 from mpifgm.settings import Count
 
 
@@ -19,7 +18,7 @@ class Config(ProtocolConfig):
 class Push(Message, kind="model", code=70):
     version: int  # of the shared model that the change was made to
     last: bool
-    packed: Packed
+    update: Update
 
 
 class Pull(Message, kind="model", code=71):
@@ -31,7 +30,7 @@ class Flush(Message, kind="control", code=72):
     pass
 
 
-class Site(base.Site):
+class AsyncSite(base.SiteMachine):
     saved: ClassVar[tuple[str, ...]] = ("pushed",)
     replica: ModelReplica
 
@@ -59,26 +58,26 @@ class Site(base.Site):
 
     def _push(self, last: bool) -> list[Send]:
         self.pushed = True
-        return [Send(COORDINATOR, Push(self.round, last, self.replica.capture().packed))]  # type: ignore[arg-type]
+        return [Send(COORDINATOR, Push(self.round, last, self.replica.capture().update))]  # type: ignore[arg-type]
 
 
-class Coordinator(base.Coordinator):
+class AsyncCoordinator(base.CoordinatorMachine):
     """Every change that it takes in counts as a round."""
 
-    merger: Averager
+    merger: AveragingMerger
 
-    def __init__(self, config: Config, setting: Setting, merger: Averager) -> None:
+    def __init__(self, config: Config, setting: Setting, merger: AveragingMerger) -> None:
         super().__init__(config, setting, merger)
-        self._last_pushes: dict[int, Packed] = {}
+        self._last_pushes: dict[int, Update] = {}
 
     def handle(self, sender: int, message: Message) -> list[Send]:
         if not isinstance(message, Push):
             return super().handle(sender, message)
         if message.last:
-            self._last_pushes[sender] = message.packed
+            self._last_pushes[sender] = message.update
             return self._finish()
         self.notes.append(Note("staleness", self.round - message.version, site=sender))
-        return [Send(sender, self._take([message.packed]))]
+        return [Send(sender, self._take([message.update]))]
 
     def lose(self, site: int) -> list[Send]:
         self.live.discard(site)
@@ -98,14 +97,15 @@ class Coordinator(base.Coordinator):
         self.concluded = True
         return self.broadcast(self._take([self._last_pushes[site] for site in sorted(self._last_pushes)]))
 
-    def _take(self, changes: list[Packed]) -> Pull:
+    def _take(self, changes: list[Update]) -> Pull:
         for change in changes:
-            self.merger.fold(change)
+            self.merger.add(change)
         self.merger.step(len(self.live), final=True)
         self.round += 1
         anchor, layout = self.merger.anchor, self.merger.layout
         assert anchor is not None
-        return Pull(self.round, {index: anchor[index].copy() for index in anchor if not layout[index].frozen})
+        moving = (index for index in anchor if layout[index].is_exchanged and not layout[index].frozen)
+        return Pull(self.round, {index: anchor[index].copy() for index in moving})
 
 
-DEFINITION = Definition(Config, Site, Coordinator, (Push, Pull, Flush), cheap_sync=False)
+DEFINITION = Definition(Config, AsyncSite, AsyncCoordinator, (Push, Pull, Flush), cheap_sync=False)

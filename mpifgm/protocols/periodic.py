@@ -16,7 +16,7 @@ class Config(ProtocolConfig):
     period: Count = 32
 
 
-class Site(RoundSite):
+class PeriodicSite(RoundSite):
     """The period comes as the round's `patience`, so that a budget can steer it."""
 
     saved: ClassVar[tuple[str, ...]] = ("due",)
@@ -54,7 +54,7 @@ class Site(RoundSite):
         return stride(self.patience, self.rank, self.setting)
 
 
-class Coordinator(RoundCoordinator):
+class PeriodicCoordinator(RoundCoordinator):
     def handle(self, sender: int, message: Message) -> list[Send]:
         sends = []
         if isinstance(message, Drift) and message.round == self.round and not self.collecting:
@@ -74,12 +74,12 @@ class Coordinator(RoundCoordinator):
         return Terms(math.inf, math.ceil(self.pacer.length() / max(self.setting.shares) / len(self.setting.shares)))
 
     def next_terms(self) -> Terms:
-        super().next_terms()
-        return self.first_terms()
+        bit_rate = super().next_terms().bit_rate
+        return self.first_terms()._replace(bit_rate=bit_rate)
 
     def _ask(self, sites: set[int]) -> list[Send]:
         self.pacer.charge(0, len(sites))
         return [Send(site, Collect(self.round)) for site in sorted(sites)]
 
 
-DEFINITION = Definition(Config, Site, Coordinator, rounds.MESSAGES)
+DEFINITION = Definition(Config, PeriodicSite, PeriodicCoordinator, rounds.MESSAGES)

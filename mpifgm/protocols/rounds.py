@@ -6,9 +6,9 @@ A subclass decides when. A site may train on meanwhile, until it is `sync.max_la
 import math
 from typing import Annotated, Any, ClassVar, Literal
 
-from mpifgm.compression.packed import Packed, for_site, size_of
+from mpifgm.compression.update import Update
 from mpifgm.messages import COORDINATOR, Message, Send
-from mpifgm.protocols.base import Coordinator, Merger, Note, ProtocolConfig, Replica, Setting, Site
+from mpifgm.protocols.base import CoordinatorMachine, Merger, Note, ProtocolConfig, Replica, Setting, SiteMachine
 from mpifgm.protocols.pacing import Pacer, Terms
 from mpifgm.settings import AnyCase, Count, Positive
 
@@ -21,8 +21,7 @@ class MonitorConfig(ProtocolConfig):
 class Begin(Message, kind="control", code=48):
     """The terms of the first round. Later ones come with the step."""
 
-    threshold: float
-    patience: int
+    terms: Terms
 
 
 class Overdue(Message, kind="control", code=49):
@@ -37,38 +36,38 @@ class Drift(Message, kind="model", code=51):
     round: int
     batches: int
     norm2: float
-    packed: Packed
+    update: Update
 
 
 class Step(Message, kind="model", code=52):
     round: int
-    threshold: float
-    patience: int
-    packed: Packed
+    terms: Terms
+    update: Update
 
 
 MESSAGES = (Begin, Overdue, Collect, Drift, Step)
 
 
-class RoundSite(Site):
-    saved: ClassVar[tuple[str, ...]] = ("threshold", "patience", "began", "captured_at", "held_at", "sent")
+class RoundSite(SiteMachine):
+    saved: ClassVar[tuple[str, ...]] = ("threshold", "patience", "bit_rate", "began", "captured_at", "held_at", "sent")
     replica: Replica
 
     def __init__(self, rank: int, config: Any, setting: Setting, replica: Replica) -> None:
         super().__init__(rank, config, setting, replica)
         self.threshold = math.nan  # until the first terms arrive
+        self.bit_rate = setting.bit_rate
         self.patience = self.began = self.captured_at = 0
         self.held_at: int | None = None  # the batch at which an exchange, still under way, began
         self.sent = False  # a drift has gone, and the coordinator has not answered
 
     @property
     def waiting(self) -> bool:
-        lagging = self.held_at is not None and self.batches - self.held_at >= self.setting.sync.max_lag
+        lagging = self.held_at is not None and self.batches - self.held_at >= self.setting.max_lag
         return lagging or math.isnan(self.threshold)
 
     @property
     def may_exchange(self) -> bool:
-        return self.held_at is not None or not self.setting.sync.max_lag or math.isnan(self.threshold)
+        return self.held_at is not None or not self.setting.max_lag or math.isnan(self.threshold)
 
     def after_batch(self) -> list[Send]:
         self.batches += 1
@@ -88,14 +87,14 @@ class RoundSite(Site):
 
     def handle(self, sender: int, message: Message) -> list[Send]:
         match message:
-            case Begin(threshold, patience):
-                return self._enter(threshold, patience)
+            case Begin(terms):
+                return self._enter(terms)
             case Collect(self.round):
                 return [] if self.sent else self.send_drift()  # it may have crossed the drift
-            case Step(self.round, threshold, patience, packed):
-                self.replica.apply(packed)
+            case Step(self.round, terms, update):
+                self.replica.apply(update)
                 self.round += 1
-                return self._enter(threshold, patience)
+                return self._enter(terms)
         return super().handle(sender, message)
 
     def begin_round(self) -> list[Send]:
@@ -109,15 +108,17 @@ class RoundSite(Site):
         batches = self.batches - self.captured_at
         self.sent, self.captured_at = True, self.batches
         self.hold()
-        return [Send(COORDINATOR, Drift(self.round, batches, *self.replica.capture(batches)))]  # type: ignore[arg-type]
+        capture = self.replica.capture(batches, self.bit_rate)
+        return [Send(COORDINATOR, Drift(self.round, batches, *capture))]  # type: ignore[arg-type]
 
-    def _enter(self, threshold: float, patience: int) -> list[Send]:
-        self.threshold, self.patience, self.began = threshold, patience, self.captured_at
+    def _enter(self, terms: Terms) -> list[Send]:
+        self.threshold, self.patience, self.began = terms.threshold, terms.patience, self.captured_at
+        self.bit_rate = terms.bit_rate or self.bit_rate
         self.held_at, self.sent = None, False
         return self.begin_round()
 
 
-class RoundCoordinator(Coordinator):
+class RoundCoordinator(CoordinatorMachine):
     saved: ClassVar[tuple[str, ...]] = (
         "pacer",
         "threshold",
@@ -137,11 +138,11 @@ class RoundCoordinator(Coordinator):
         self.threshold = math.nan
         self.collecting = False
         self.expected: tuple[int, ...] = ()  # the order in which drifts are folded
-        self.arrived: dict[int, Packed] = {}  # those that came before their turn
+        self.arrived: dict[int, Update] = {}  # those that came before their turn
         self.contributors: set[int] = set()  # U: sites that have sent a non-zero drift in this round
         self.lengths: dict[int, int] = {}
         self.norms: dict[int, float] = {}
-        self.late: tuple[tuple[int, Packed], ...] = ()  # drifts whose rounds ended without them
+        self.late: tuple[tuple[int, Update], ...] = ()  # drifts whose rounds ended without them
         self.joining: set[int] = set()  # they begin with this round's step
         self._final = False
         self._folded = 0
@@ -149,16 +150,17 @@ class RoundCoordinator(Coordinator):
     # What the runtime calls.
 
     def start(self) -> list[Send]:
-        terms = self.first_terms()
+        terms = self.first_terms()._replace(bit_rate=self.merger.rate(len(self.live)).bit_rate)
         self.threshold = terms.threshold
-        return self.broadcast(Begin(*terms)) + self.begin_round()
+        return self.broadcast(Begin(terms)) + self.begin_round()
 
     def handle(self, sender: int, message: Message) -> list[Send]:
-        self.pacer.charge(size_of(message.packed) if isinstance(message, Drift) else 0)
+        self.pacer.charge(message.update.nbytes if isinstance(message, Drift) else 0)
         if getattr(message, "round", self.round) < self.round:
             if isinstance(message, Drift) and self.setting.quorum < 1:
                 self.pacer.seen += message.batches
-                self.late = (*self.late, *[(sender, message.packed)] * bool(message.packed))
+                if not message.update.is_empty:
+                    self.late = (*self.late, (sender, message.update))
             return []
         match message:
             case Overdue(self.round):
@@ -166,7 +168,7 @@ class RoundCoordinator(Coordinator):
             case Drift(self.round) if self.collecting and sender not in self.arrived:
                 self.lengths[sender] = self.lengths.get(sender, 0) + message.batches
                 self.norms[sender] = self.norms.get(sender, 0.0) + math.sqrt(message.norm2)
-                self.arrived[sender] = message.packed
+                self.arrived[sender] = message.update
                 return self._fold()
         return self.monitor(sender, message)
 
@@ -177,7 +179,7 @@ class RoundCoordinator(Coordinator):
         self.live.discard(site)
         if not self.collecting:
             return self.collect()
-        self.arrived.setdefault(site, {})
+        self.arrived.setdefault(site, Update())
         return self._fold()
 
     def admit(self, site: int) -> list[Send]:
@@ -190,7 +192,7 @@ class RoundCoordinator(Coordinator):
         return set(self.expected[self._folded :]) - self.arrived.keys()
 
     def go_on(self) -> list[Send]:
-        self.arrived |= {site: {} for site in self.awaited()}
+        self.arrived |= {site: Update() for site in self.awaited()}
         return self._fold()
 
     def conclude(self) -> list[Send]:
@@ -199,6 +201,11 @@ class RoundCoordinator(Coordinator):
 
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"expected": self.expected[self._folded :]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self.arrived = {site: Update(*fields) for site, fields in self.arrived.items()}
+        self.late = tuple((site, Update(*fields)) for site, fields in self.late)
 
     # What a protocol may replace.
 
@@ -216,7 +223,9 @@ class RoundCoordinator(Coordinator):
         return self.pacer.first(self.merger.threshold_unit())
 
     def next_terms(self) -> Terms:
-        return self.pacer.next(self.measure(), list(self.lengths.values()), self.merger.threshold_unit())
+        rate = self.merger.rate(len(self.live))
+        terms = self.pacer.next(self.measure(), list(self.lengths.values()), self.merger.threshold_unit(), rate)
+        return terms._replace(bit_rate=rate.bit_rate)
 
     def measure(self) -> float:
         """The monitored value at the round's end, in the threshold's units."""
@@ -242,18 +251,20 @@ class RoundCoordinator(Coordinator):
     def end_round(self) -> list[Send]:
         final, self._final = self._final, False
         for site, drift in self.late:
-            self.merger.fold(drift, -site)
+            self.merger.add(drift, site, late=True)
             self.contributors.add(site)
-        packed = self.merger.step(max(1, len(self.contributors)), final)
-        self.journal.add(self.round, packed)
-        steps = {site: for_site(packed, site) for site in sorted(self.live)} | dict.fromkeys(self.joining, packed)
+        step = self.merger.step(max(1, len(self.contributors)), final, len(self.live | self.joining))
+        self.journal.add(self.round, step.update)
+        updates = {site: step.for_site(site) for site in sorted(self.live)} | dict.fromkeys(self.joining, step.update)
         self.live, self.joining, self.late = self.live | self.joining, set(), ()
-        for step in steps.values() if self.setting.budget else ():
-            self.pacer.charge(size_of(step))
+        for update in updates.values() if self.setting.budget else ():
+            self.pacer.charge(update.nbytes)
         self.notes.append(Note("round", self.measure(), self.threshold))
         terms = self.next_terms()
-        common = Step(self.round, *terms, packed)  # one message, so that it is framed once
-        sends = [Send(site, common if own is packed else Step(self.round, *terms, own)) for site, own in steps.items()]
+        common = Step(self.round, terms, step.update)  # The wire frames one message once, however many are sent it.
+        sends = [
+            Send(site, common if own is step.update else Step(self.round, terms, own)) for site, own in updates.items()
+        ]
         self.round += 1
         self.threshold, self.contributors, self.lengths, self.norms = terms.threshold, set(), {}, {}
         self.concluded = final
@@ -264,8 +275,8 @@ class RoundCoordinator(Coordinator):
     def _fold(self) -> list[Send]:
         """Fold in a fixed order, so that the order of arrival cannot change a bit."""
         while self._folded < len(self.expected) and (site := self.expected[self._folded]) in self.arrived:
-            if packed := self.arrived.pop(site):
-                self.merger.fold(packed, site)
+            if not (update := self.arrived.pop(site)).is_empty:
+                self.merger.add(update, site)
                 self.contributors.add(site)
             self._folded += 1
         if self._folded < len(self.expected) or not (self.live or self.joining):

@@ -40,7 +40,8 @@ def from_user(function: Callable[..., float]) -> SafeFunction:
 
     def zeta(threshold: float, scale: float, norm2: Callable[[], float], vectors: Vectors) -> float:
         anchor, drift = vectors()
-        value = float(function(anchor + scale * drift, anchor, *[threshold] * takes_threshold))
+        point = anchor + scale * drift
+        value = float(function(point, anchor, threshold) if takes_threshold else function(point, anchor))
         if not math.isfinite(value):
             raise RunError(f"The safe function returned {value}. It must return a finite number.")
         return value

@@ -10,9 +10,9 @@ from typing import Any, BinaryIO
 
 from mpifgm import serial
 from mpifgm.errors import Refusal
+from mpifgm.migrations.checkpoints import FORMAT, upgraded
 from mpifgm.records.files import replacing
 
-FORMAT = 2  # 1 had no sparse payloads, and reads as it stands
 _MAGIC = b"mpifgm checkpoint\n"
 _LENGTH_AT = len(_MAGIC) + hashlib.sha256().digest_size
 _STATE_AT = _LENGTH_AT + 8
@@ -58,7 +58,7 @@ class Checkpoints:
             state = serial.loads(body)
             if state["format"] > FORMAT:
                 raise Refusal(f"{self.path(number)} was written by a newer mpifgm. Upgrade to resume this run.")
-            return state | (read_appendix(file) if read_appendix else {})
+            return upgraded(state | (read_appendix(file) if read_appendix else {}))
 
     def keep_only(self, numbers: Collection[int]) -> None:
         stale = [self.path(number) for number in self.numbers() if number not in numbers]

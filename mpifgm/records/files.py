@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 
 from mpifgm.errors import Refusal
-from mpifgm.records.schema import FORMAT
+from mpifgm.records.schema import FORMAT, find_logs
 
 
 @contextmanager
@@ -27,6 +27,14 @@ def open_log(path: Path) -> Iterator[h5py.File]:
 
 def about(file: h5py.File) -> dict[str, Any]:
     return json.loads(file.attrs["about"])
+
+
+def logged_config(folder: Path, rank: int) -> dict[str, Any] | None:
+    """The config of the rank's last start in this folder."""
+    if not (logs := find_logs(folder).get(rank)):
+        return None
+    with open_log(logs[max(logs)]) as file:
+        return about(file)["config"]
 
 
 def last_row(file: h5py.File, table: str) -> dict[str, Any]:

@@ -33,14 +33,14 @@ class Run:
                 self._abouts[attempt] = about(file)
         self.config: dict[str, Any] = self._abouts[self._attempt]["config"]
         self.sites: int = self._abouts[self._attempt]["sites"]
-        self._speakers: list[int] = self._abouts[self._attempt].get("speakers") or []
+        self._leaders: list[int] = self._abouts[self._attempt].get("speakers") or []
         self._served = self._abouts[self._attempt].get("served", False)
         if self._served:
             self.sites = max([self.sites, *self.table("events")["site"]])
 
     def rank_of(self, site: int) -> int:
         """The rank that speaks for a site; both count from 1."""
-        return self._speakers[site - 1] if self._speakers else site
+        return self._leaders[site - 1] if self._leaders else site
 
     def about(self, rank: int = 0) -> dict[str, Any]:
         """The rank's host, device, threads and library versions."""

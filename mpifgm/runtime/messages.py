@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from mpifgm.compression.packed import Packed
 from mpifgm.compression.segments import State
 from mpifgm.messages import Message
 from mpifgm.protocols import PROTOCOLS, growth
+from mpifgm.sync.config import Sync
 
 Values = tuple[Any, ...]  # a named tuple, which arrives as a plain one
 
@@ -19,6 +19,14 @@ class Restoring(IntEnum):
     CHECKPOINT, SCRIPT, AFRESH = range(3)
 
 
+class TurnedAway(Exception):
+    """A site that dials in is to end with this status, through no fault of its own."""
+
+    def __init__(self, exit_status: int, text: str) -> None:
+        super().__init__(text)
+        self.exit_status = exit_status
+
+
 # Starting.
 
 
@@ -27,14 +35,13 @@ class Arrival(Message, kind="runtime", code=1):
     cores: tuple[int, ...]
 
 
-class Place(Message, kind="runtime", code=2):
+class Placement(Message, kind="runtime", code=2):
     local_rank: int
     threads: int
-    drift_at: int | None
+    keys: dict[str, Any]  # These are config keys that rank 0 has taken from the run's folder.
     default_out: str
-    format: int
     sites: int
-    brief: str  # for a site that dials in: the config, or what overrides a script's
+    served_config: str  # A site that dials in is given the config, or what overrides its script's.
 
 
 class Offer(Message, kind="runtime", code=3):
@@ -47,7 +54,7 @@ class Agreement(Message, kind="runtime", code=4):
 
 class Ready(Message, kind="runtime", code=5):
     layout: tuple[Values, ...]
-    fingerprint: bytes
+    fingerprint: tuple[bytes, bytes]
     checkpoints: tuple[int, ...]
     config: str | None  # from site 1 of a user's loop, where rank 0 has none of its own
     out: str | None
@@ -56,26 +63,36 @@ class Ready(Message, kind="runtime", code=5):
     ranks: int
     number: int  # of the log of the rank that speaks for the site
     pretrained: bool
+    examples: int  # This and the next are 0 if they are not known.
+    total_steps: int
 
 
 class Start(Message, kind="runtime", code=6):
     attempt: int
     token: str
-    format: int
-    sync: Values
+    keys: dict[str, Any]
+    sync: Sync
+    bit_rate: float
     checkpoint: int | None
     whole: bool  # everything is restored from it; otherwise only the shared model
     batches: int
 
 
 class Digest(Message, kind="runtime", code=7):
-    value: bytes
+    """What a site has. One that has trained keeps its own state buffers, such as masks."""
+
+    values: tuple[bytes, bytes]
+    keeps_state: bool
     shares_folder: bool
-    # A site that dials in: the coordinator's attempt and the round that its anchor is from, and its own batches.
-    standing: tuple[int, int, int] | None = None
+    attempt: int  # Its anchor is from this start of the coordinator, or from none if that is −1.
+    round: int
+    batches: int
+
+    def agrees_with(self, values: tuple[bytes, bytes]) -> bool:
+        return self.values[0] == values[0] and (self.keeps_state or self.values[1] == values[1])
 
 
-class Donate(Message, kind="runtime", code=8):
+class SendWeights(Message, kind="runtime", code=8):
     pass
 
 
@@ -84,12 +101,12 @@ class Weights(Message, kind="model", code=9):
 
 
 class Missed(Message, kind="model", code=102):
-    steps: tuple[Packed, ...]
+    steps: tuple[Values, ...]
 
 
 class Go(Message, kind="runtime", code=10):
-    round: int = 0
-    quota: int | None = None  # for a site that dials in
+    round: int
+    quota: Values | None  # These are the fields of a `Quota`.
 
 
 # Training.
@@ -121,11 +138,12 @@ class Progress(Message, kind="runtime", code=13):
 
 
 class Heartbeat(Message, kind="runtime", code=14):
-    pass
+    batches: int = 0
+    pieces: int = 0  # The sender has had this many parts of frames.
 
 
 class Fetch(Message, kind="runtime", code=15):
-    segments: tuple[int, ...] | None  # None for all
+    segments: tuple[int, ...]
 
 
 class Snapshot(Message, kind="runtime", code=16):
@@ -142,9 +160,14 @@ class Stop(Message, kind="control", code=18):
 
 
 class Quota(Message, kind="control", code=103):
-    """Sites have come or gone, so the remaining batches are dealt anew."""
+    """Sites have come or gone, so the remaining batches are dealt anew.
+
+    The run had come `progress` of its way when the site had trained `since` batches, which places its schedule.
+    """
 
     batches: int
+    since: int = 0
+    progress: float = 0.0
 
 
 class Validate(Message, kind="runtime", code=104):
@@ -213,10 +236,10 @@ class Compare(Message, kind="runtime", code=28):
     pass
 
 
-class Marks(Message, kind="runtime", code=29):
+class Digests(Message, kind="runtime", code=29):
     """Digests of the segments that the rounds have not kept equal, and how the site spent its time."""
 
-    digests: dict[int, bytes]
+    digests: dict[int, tuple[bytes, int]]
     seconds: tuple[float, float, float]
 
 
@@ -226,14 +249,14 @@ class Adopt(Message, kind="runtime", code=40):
 
 class Adopted(Message, kind="runtime", code=41):
     digest: bytes
-    strangers: dict[str, bytes]  # digests of tensors that the model gained and no optimiser was given
+    unregistered: dict[str, bytes]  # digests of tensors that the model gained and no optimiser was given
 
 
-class Appraise(Message, kind="runtime", code=100):
+class ValidateLast(Message, kind="runtime", code=100):
     """`Validate`, for the last model."""
 
 
-class Appraised(Message, kind="runtime", code=101):
+class LastValidated(Message, kind="runtime", code=101):
     examples: int
     loss: float
 
@@ -265,6 +288,7 @@ class Leaving(Message, kind="runtime", code=43):
     """A site cannot go on, though the run might."""
 
     why: str
+    means_to_return: bool = False
 
 
 class Halt(Message, kind="runtime", code=35):

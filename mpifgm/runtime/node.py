@@ -15,8 +15,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
-from mpifgm.config import PATH_KEYS, RunConfig
-from mpifgm.errors import FAILED, INTERRUPTED, REFUSED, MemberFailed, Refusal, RunError, Stopped
+from mpifgm.config import MAY_CHANGE, PATH_KEYS, RunConfig
+from mpifgm.errors import FAILED, INTERRUPTED, REFUSED, RankFailed, Refusal, RunError, Stopped
 from mpifgm.messages import Message, Send
 from mpifgm.records.writer import Log
 from mpifgm.runtime import messages
@@ -27,7 +27,7 @@ from mpifgm.transport.wire import Wire
 from mpifgm.version import VERSION
 
 T = TypeVar("T")
-Steps = Generator[bool, None, T]
+Work = Generator[bool, None, T]
 
 _LONGEST_HEARTBEAT = 15.0
 _MAIL = frozenset(messages.MAIL)
@@ -63,7 +63,7 @@ class Node:
 
     def configure(self, config: RunConfig) -> None:
         self.config = config
-        self.mail.conducted = config.timing != "free"
+        self.mail.scheduled = config.timing != "free"
         self._heard = {}
 
     @property
@@ -102,9 +102,12 @@ class Node:
         """Called a few times a second from another thread, under MPI."""
         with self.wire.lock:
             if not self.quiet and time.monotonic() - self._beat_at > self.heartbeat_seconds:
-                sends = [Send(rank, messages.Heartbeat()) for rank in self.listeners(self._beat_at)]
+                sends = [Send(rank, self.heartbeat()) for rank in self.listeners(self._beat_at)]
                 self.wire.send(sends)
                 self._beat_at = time.monotonic() if sends else self._beat_at
+
+    def heartbeat(self) -> messages.Heartbeat:
+        return messages.Heartbeat()
 
     def listeners(self, last_beat: float) -> list[int]:
         """Who should hear now that this rank is alive."""
@@ -147,7 +150,7 @@ def explain(error: BaseException, who_failed: str) -> Ended:
         return error
     if isinstance(error, Stopped):
         return Ended(INTERRUPTED, str(error))
-    if isinstance(error, Refusal | MemberFailed):
+    if isinstance(error, Refusal | RankFailed):
         return Ended(REFUSED if isinstance(error, Refusal) else FAILED, str(error))
     cause = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
     return Ended(FAILED, f"{who_failed}: {cause}")
@@ -157,15 +160,18 @@ def needs_traceback(error: BaseException) -> bool:
     return not isinstance(error, Ended | Refusal | RunError | OSError)
 
 
-def fingerprint(config: RunConfig) -> bytes:
-    """Equal for ranks that mean the same run, wherever each host keeps its files."""
-    local = (*PATH_KEYS, "device", "threads", "format")  # rank 0 says the format of a resumed run
-    shared = [
-        (key, portable(key, value) if key in PATH_KEYS else value)
-        for key, value in sorted(flatten(config.table()))
-        if key not in local or key.startswith("protocol.")
-    ]
-    return hashlib.sha256(json.dumps(shared).encode()).digest()[:8]
+def fingerprint(config: RunConfig) -> tuple[bytes, bytes]:
+    """It is equal for ranks that mean the same run, wherever each host keeps its files.
+
+    Its second part is of the keys that may change from one start to the next.
+    """
+    own = (*PATH_KEYS, "device", "threads", *config.settled_keys())
+    parts: tuple[list[Any], list[Any]] = [], []
+    for key, value in sorted(flatten(config.table())):
+        if key not in own or key.startswith("protocol."):
+            parts[key.startswith(MAY_CHANGE)].append((key, portable(key, value) if key in PATH_KEYS else value))
+    lasting, changeable = (hashlib.sha256(json.dumps(part).encode()).digest()[:6] for part in parts)
+    return lasting, changeable
 
 
 def portable(key: str, reference: str) -> str:

@@ -16,21 +16,30 @@ from mpifgm.learning.elm.exact import SumReplica
 from mpifgm.learning.scoring import Score, evaluate, loss_for
 from mpifgm.learning.storage import write_model
 from mpifgm.learning.tally import Tally
-from mpifgm.learning.tensors import Tensors
 from mpifgm.runtime.initial import initial_module
+from mpifgm.tensors.module import Tensors
+from mpifgm.tensors.rules import Rules
 
 
 class SharedModel:
     def __init__(self, config: RunConfig, schema: Schema, source: Source) -> None:
         self.config, self.schema = config, schema
         self.module = initial_module(config, schema)
-        self.tensors = Tensors(self.module)
+        self.tensors = Tensors(self.module, Rules(*config.rules))
         self._as_built = self.tensors.frozen_digests() if config.save == "trained" and not config.model.grows else {}
         self.held_out = source.held_out(schema)
         self._warm_up_stream = source.stream(schema) if config.data.warmup else None
         self._loss = loss_for(config.model)
         self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),))
         self._running: Future[Score] | None = None
+
+    def remarks(self) -> list[str]:
+        """What was made of the data, where a user might not expect it."""
+        schema, remarks = self.schema, self.schema.remarks()
+        if schema.label and not self.config.data.label:
+            task = f"{len(schema.classes)} classes" if schema.classes else "regression"
+            return [f"learning the last column, {schema.label!r} ({task}); data.label names another", *remarks]
+        return remarks
 
     def state(self) -> State:
         """The module's weights, which from here on it shares with the caller."""
@@ -44,14 +53,14 @@ class SharedModel:
         if stream is None:
             return
         config = self.config
-        learner = build_learner(self.module, config.model, config.optimizer)
+        learner = build_learner(self.module, config.model, config.optimizer, Rules(*config.rules))
         number, left = 0, config.data.warmup
         while left > 0 and (batch := stream.batch(number)):
             x, y = (part[:left] for part in batch)
             learner.train(x, y, number, None, (config.seed, 0))
             number, left = number + 1, left - len(y)
         if isinstance(learner.replica, SumReplica):
-            merger.fold(learner.replica.take_sums())
+            merger.add(learner.replica.take_sums())
             merger.step(1, final=True)
         else:
             self.module.zero_grad()

@@ -1,7 +1,7 @@
 """The contract that every transport keeps."""
 
 from collections import Counter
-from typing import NoReturn, Protocol
+from typing import NamedTuple, NoReturn, Protocol
 
 
 class Transport(Protocol):
@@ -36,11 +36,22 @@ class Link(Transport, Protocol):
     def abort(self, status: int) -> NoReturn: ...
 
 
-class Switchboard(Link, Protocol):
+class Trouble(NamedTuple):
+    """Why a site that has dialled in cannot go on."""
+
+    why: str
+    is_its_fault: bool = False
+    may_return: bool = False
+
+
+class Listener(Protocol):
     """The coordinator's end, where sites dial in."""
+
+    def names(self) -> dict[int, str]:
+        """The name of each site that has been invited."""
 
     def limit_frames(self, size: int) -> None: ...
     def hang_up(self, site: int) -> None: ...
 
-    def trouble(self, site: int, patience: float) -> str | None:
+    def trouble(self, site: int, patience: float) -> Trouble | None:
         """Why the site cannot go on, such as that it has been disconnected for `patience` seconds."""

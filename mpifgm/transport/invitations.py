@@ -66,7 +66,7 @@ class Invitation(BaseModel):
         return heading + tomli_w.dumps(self.model_dump(), multiline_strings=True)
 
 
-class Guest(BaseModel):
+class Invitee(BaseModel):
     name: str
     token_digest: str | None  # none once it is revoked
 
@@ -77,36 +77,38 @@ class Invitations:
     def __init__(self, out: Path) -> None:
         self._folder = out / _FOLDER
 
-    def all(self) -> dict[int, Guest]:
+    def all(self) -> dict[int, Invitee]:
         sites = sorted(int(path.stem) for path in self._folder.glob("[1-9]*.json"))
-        return {site: guest for site in sites if (guest := self._guest(site))}
+        return {site: invitee for site in sites if (invitee := self._invitee(site))}
 
     def admits(self, site: int, token: str) -> bool:
-        guest = self._guest(site)
-        return bool(guest and guest.token_digest and hmac.compare_digest(guest.token_digest, _digest(token)))
+        invitee = self._invitee(site)
+        return bool(invitee and invitee.token_digest and hmac.compare_digest(invitee.token_digest, _digest(token)))
 
     def give(self, name: str, address: str) -> Invitation:
         """A name that was revoked gets its old number back."""
         if not re.fullmatch(r"\w[\w.@-]{0,63}", name):
             raise Refusal(f"{name!r} is no name for a site. Use up to 64 letters, digits, dots and dashes.")
         address, token, certificate = checked_address(address), secrets.token_urlsafe(32), self.identity()[1].decode()
-        record, site = Guest(name=name, token_digest=_digest(token)).model_dump_json(), 0
+        record, site = Invitee(name=name, token_digest=_digest(token)).model_dump_json(), 0
         while not site:  # two may be given at once
-            guests = self.all()
-            site = self._number(name, guests) or len(guests) + 1
-            if site in guests and guests[site].token_digest:
+            invitees = self.all()
+            site = self._number(name, invitees) or len(invitees) + 1
+            if site in invitees and invitees[site].token_digest:
                 raise Refusal(f"{name} has an invitation already. Choose another name, or revoke that one first.")
             if site > MOST_SITES:
                 raise Refusal(f"A run can invite {MOST_SITES} sites. Join several machines into one site.")
-            site *= self._store(f"{site}.json", record, replacing=site in guests)
+            site *= self._store(f"{site}.json", record, replacing=site in invitees)
         return Invitation(name=name, site=site, address=address, token=token, certificate=certificate)
 
     def revoke(self, name: str) -> None:
-        guests = self.all()
-        if not (site := self._number(name, guests)):
-            known = ", ".join(guest.name for guest in guests.values()) or "none"
+        invitees = self.all()
+        if not (site := self._number(name, invitees)):
+            known = ", ".join(invitee.name for invitee in invitees.values()) or "none"
             raise Refusal(f"{self._folder.parent} has no invitation named {name!r}. It has: {known}.")
-        self._store(f"{site}.json", Guest(name=guests[site].name, token_digest=None).model_dump_json(), replacing=True)
+        self._store(
+            f"{site}.json", Invitee(name=invitees[site].name, token_digest=None).model_dump_json(), replacing=True
+        )
 
     def identity(self) -> tuple[bytes, bytes]:
         """The run's private key and certificate, which are made at the first call."""
@@ -115,12 +117,12 @@ class Invitations:
         key, mark, rest = (self._folder / _IDENTITY).read_bytes().partition(b"-----BEGIN CERTIFICATE-----")
         return key, mark + rest
 
-    def _number(self, name: str, guests: dict[int, Guest]) -> int:
-        return next((site for site, guest in guests.items() if guest.name.casefold() == name.casefold()), 0)
+    def _number(self, name: str, invitees: dict[int, Invitee]) -> int:
+        return next((site for site, invitee in invitees.items() if invitee.name.casefold() == name.casefold()), 0)
 
-    def _guest(self, site: int) -> Guest | None:
+    def _invitee(self, site: int) -> Invitee | None:
         try:
-            return Guest.model_validate_json((self._folder / f"{site}.json").read_bytes())
+            return Invitee.model_validate_json((self._folder / f"{site}.json").read_bytes())
         except FileNotFoundError:
             return None
 

@@ -14,7 +14,7 @@ from mpifgm.errors import REFUSED, ProtocolError, Refusal
 from mpifgm.messages import COORDINATOR, Message, Send
 from mpifgm.transport.base import Transport
 
-VERSION = 2  # rises whenever a message or a payload changes
+VERSION = 3  # rises whenever a message or a payload changes
 
 
 class Hello(Message, kind="runtime", code=24):

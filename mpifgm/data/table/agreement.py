@@ -119,7 +119,7 @@ def _agree_column(name: str, found: list[Summary], parts: list[Summary], config:
 
 def _agree_words(name: str, found: list[Summary], config: DataConfig) -> Column | None:
     counts = sum((Counter(own["counts"]) for own in found), Counter[str]())
-    if config.is_legacy and len(counts) > MAX_CATEGORIES:
+    if config.literal and len(counts) > MAX_CATEGORIES:
         raise Refusal(f"Column {name!r} has over {MAX_CATEGORIES:,} categories in all. List it in data.ignore.")
     kept = sorted(counts, key=lambda word: (-counts[word], word))[:MAX_CATEGORIES]
     rows = counts.total() + sum(own["rest"] for own in found)

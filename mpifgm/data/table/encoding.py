@@ -47,7 +47,7 @@ class Encoder:
     def __init__(
         self, file: TableFile, schema: Schema, config: DataConfig, orders: Mapping[int, set[bool | None]]
     ) -> None:
-        self._file, self._orders, self._exact = file, orders, config.is_legacy
+        self._file, self._orders, self._exact = file, orders, config.literal
         self._columns = {file.position(column.name, "the training data"): column for column in schema.columns}
         self._codes = {
             p: {word: code for code, word in enumerate(c.categories or ())} for p, c in self._columns.items()

@@ -15,10 +15,10 @@ from mpifgm.errors import Refusal
 _MOST_NUMBERED_CLASSES = 100  # more whole-number labels than this could as well be a quantity
 
 
-def label_words(file: TableFile, batch: Batch, position: int, legacy: bool) -> Words:
-    """1 and 1.0 are one class. Format 1 took any two equal numbers for one, and rewrote them."""
+def label_words(file: TableFile, batch: Batch, position: int, literal: bool) -> Words:
+    """1 and 1.0 are one class. Under data.literal, any two equal numbers are, and they are rewritten."""
     words = Words.of(batch.columns[position])
-    if not legacy:
+    if not literal:
         return words._replace(distinct=list(map(without_zero_decimals, words.distinct)))
     first_rows = np.unique(words.codes, return_index=True)[1]
     values = numbers(batch.columns[position].take(first_rows), file.decimal, grouped=False).values
@@ -29,7 +29,7 @@ def label_words(file: TableFile, batch: Batch, position: int, legacy: bool) -> W
 class Labels:
     def __init__(self, file: TableFile, position: int, kind: Kind | None, config: DataConfig) -> None:
         self._file, self._position, self._config = file, position, config
-        self.survey = Survey(file, position, "word" if config.task == "classification" else kind, legacy=True)
+        self.survey = Survey(file, position, "word" if config.task == "classification" else kind, literal=True)
         self._spellings: dict[str, tuple[int, str]] = {}
         self._counts: Counter[str] = Counter()
         self._parts: list[np.ndarray] = []
@@ -41,7 +41,7 @@ class Labels:
         if parsed is not None:
             empty = np.setdiff1d(np.flatnonzero(np.isnan(parsed.values)), parsed.odd)
         if parsed is None or not (self._has_fractions or self._config.task == "regression"):
-            words = label_words(self._file, batch, self._position, self._config.is_legacy)
+            words = label_words(self._file, batch, self._position, self._config.literal)
             codes = words.mapped(self._codes(words))
         if parsed is None:
             cells = [cell for cell in words.distinct if cell.lower() not in MISSING]

@@ -25,7 +25,7 @@ _VALIDATION = 0.12
 class Table(Reader):
     def __init__(self, path: Path, config: DataConfig) -> None:
         self.file, self.config = TableFile(path, config), config
-        hidden = set() if config.is_legacy else self.file.indices
+        hidden = set() if config.literal else self.file.indices
         named = [position for position, name in enumerate(self.file.names) if name and position not in hidden]
         self._label = self._find(config.label, "data.label") if config.label else max(named, default=0)
         ignored = {self._find(name, "data.ignore") for name in config.ignore}
@@ -40,11 +40,11 @@ class Table(Reader):
         self.labels = self._labels.values()
 
     def usual_validation(self) -> float:
-        return 0.0 if self.config.is_legacy else _VALIDATION
+        return 0.0 if self.config.literal else _VALIDATION
 
     def summarize(self, rows: np.ndarray) -> Summary:
         """Of the whole file, so that sites which share one agree at once."""
-        names, least_rows = self.file.names, 1 if self.config.is_legacy else self.config.common
+        names, least_rows = self.file.names, 1 if self.config.literal else self.config.common
         columns = {names[position]: survey.summary(least_rows) for position, survey in self._surveys.items()}
         described = {"path": str(self.file.path), "header": self.file.has_header, "decimal": self.file.decimal}
         return described | {"columns": columns, "label": names[self._label]} | self._labels.summary()
@@ -63,7 +63,7 @@ class Table(Reader):
             part = slice(start, start := start + len(batch.rows))
             encoder.encode(batch, values[part])
             if schema.classes:
-                words = label_words(file, batch, label, self.config.is_legacy)
+                words = label_words(file, batch, label, self.config.literal)
                 y[part] = words.mapped(class_indices(words.distinct, schema, file.path))
             else:
                 y[part] = (file.plain_numbers(batch, label) - schema.target_mean) / schema.target_scale
@@ -81,7 +81,7 @@ class Table(Reader):
     def _survey(self, kinds: dict[int, Kind]) -> dict[int, Kind]:
         """Returns the true kinds of the columns whose first cells were misleading."""
         file, config = self.file, self.config
-        self._surveys = {p: Survey(file, p, kinds.get(p), config.is_legacy) for p in self._inputs}
+        self._surveys = {p: Survey(file, p, kinds.get(p), config.literal) for p in self._inputs}
         self._labels, empty = Labels(file, self._label, kinds.get(self._label), config), True
         for batch in file.batches():
             self._labels.add(batch)

@@ -8,15 +8,17 @@ import numpy as np
 import torch
 from torch.nn import functional
 
-from mpifgm.compression.config import Sync
 from mpifgm.compression.dense import raw
-from mpifgm.compression.packed import Capture, Packed, by_segment
-from mpifgm.compression.segments import Layout, Segment, State, digest, padded
+from mpifgm.compression.segments import Layout, Rule, Segment, State, padded
+from mpifgm.compression.update import Capture, SharedStep, Update
 from mpifgm.errors import RunError
 from mpifgm.learning.config import ModelConfig
-from mpifgm.learning.devices import to_host
 from mpifgm.learning.elm.model import ELM
-from mpifgm.learning.tensors import Tensors
+from mpifgm.protocols.base import Rate
+from mpifgm.sync.absence import Absence
+from mpifgm.sync.config import Sync
+from mpifgm.tensors.devices import to_host
+from mpifgm.tensors.module import Tensors
 
 BETA, GRAM, MOMENT, EXAMPLES = range(2, 6)  # after A and b
 _BAND = 64  # rows of HᵀH that are computed at once
@@ -27,7 +29,7 @@ _SAVED = ("gram", "moment", "pending", "examples", "trace")
 def message_layout(nodes: int, classes: int) -> list[Segment]:
     """What goes up. K is sent as its lower triangle, row by row, so new nodes only add to its end."""
     shapes = {"K": (nodes * (nodes + 1) // 2,), "HtY": (nodes, classes), "examples": ()}
-    return [Segment(name, shape, "float32", "sum", compressible=False) for name, shape in shapes.items()]
+    return [Segment(name, shape, "float32", Rule.SUM) for name, shape in shapes.items()]
 
 
 class SumReplica:
@@ -35,6 +37,7 @@ class SumReplica:
 
     def __init__(self, elm: ELM) -> None:
         self.elm, self.tensors = elm, Tensors(elm)
+        self.absence, self.probes = Absence(), self
         self.gram = self.moment = torch.zeros(0, 0, dtype=torch.float64, device=elm.A.device)
         self.pending: list[tuple[torch.Tensor, torch.Tensor]] = []  # H and y of batches not yet in the sums
         self.examples, self.trace = 0, 0.0
@@ -62,7 +65,7 @@ class SumReplica:
     def after_batch(self) -> None:
         """`add` has done all that there is to do."""
 
-    def ready_for(self, step: Packed) -> bool:
+    def ready_for(self, step: Update) -> bool:
         return True
 
     def settle(self) -> None:
@@ -72,16 +75,13 @@ class SumReplica:
         self.gram, self.moment = torch.zeros_like(self.gram), torch.zeros_like(self.moment)
         self.pending, self.examples, self.trace = [], 0, 0.0
 
-    def strangers(self) -> dict[str, bytes]:
-        return {}
-
     def for_the_file(self, untrained: Collection[int] = ()) -> dict[str, torch.Tensor]:
         return self.tensors.for_the_file(untrained)
 
-    def capture(self, batches: int = 1) -> Capture:
-        return Capture(self.drift_norm2(), self.take_sums() if self.examples else {})
+    def capture(self, batches: int = 1, bit_rate: float = 0.0) -> Capture:
+        return Capture(self.drift_norm2(), self.take_sums() if self.examples else Update())
 
-    def take_sums(self) -> Packed:
+    def take_sums(self) -> Update:
         self._sum_pending()
         gram, moment = self.gram.float(), self.moment.float()
         # The rounding errors stay for the next message, so they never add up at the coordinator.
@@ -89,14 +89,10 @@ class SumReplica:
         self.moment -= moment
         examples, self.examples, self.trace = self.examples, 0, 0.0
         triangle = to_host(gram)[np.tri(len(gram), dtype=bool)]
-        return {
-            GRAM: raw(triangle),
-            MOMENT: raw(to_host(moment)),
-            EXAMPLES: raw(np.array(examples)),
-        }
+        return Update({GRAM: raw(triangle), MOMENT: raw(to_host(moment)), EXAMPLES: raw(np.array(examples))})
 
-    def apply(self, step: Packed) -> None:
-        self.adopt({index: payload.values() for index, payload in by_segment(step).items()})
+    def apply(self, step: Update) -> None:
+        self.adopt({index: payload.values() for index, payload in step.payloads().items()})
 
     def adopt(self, state: State) -> None:
         self.tensors.load(state)
@@ -114,11 +110,6 @@ class SumReplica:
 
     def attach(self) -> None:
         """Only a user's own loop is ever away."""
-
-    detach = attach
-
-    def digest(self) -> bytes:
-        return digest(self.anchor_arrays())
 
     def reshape(self) -> None:
         nodes, classes = self.elm.beta.shape
@@ -176,20 +167,23 @@ class Solver:
     def forget_round(self) -> None:
         self.balance = {index: np.zeros_like(values) for index, values in self.balance.items()}
 
-    def fold(self, drift: Packed, site: int = 0) -> None:
-        for index, payload in by_segment(drift).items():
+    def add(self, update: Update, site: int = 0, late: bool = False) -> None:
+        for index, payload in update.payloads().items():
             self.balance[index] += padded(payload.values(), self.balance[index].shape)
 
-    def step(self, contributors: int, final: bool) -> Packed:
+    def step(self, contributors: int, final: bool, sites: int = 1) -> SharedStep:
         if not self.balance[EXAMPLES]:
-            return {}
+            return SharedStep(Update())
         kept = self.config.forget ** float(self.balance[EXAMPLES])
         for index, added in self.balance.items():
             self.sums[index] *= kept
             self.sums[index] += added
             added[...] = 0
         self.anchor[BETA] = np.linalg.solve(self.gram(), self.sums[MOMENT]).astype(np.float32)
-        return {BETA: raw(self.anchor[BETA].copy())}
+        return SharedStep(Update({BETA: raw(self.anchor[BETA].copy())}))
+
+    def rate(self, sites: int) -> Rate:
+        return Rate()
 
     def gram(self) -> np.ndarray:
         nodes = len(self.anchor[BETA])

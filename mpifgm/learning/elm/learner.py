@@ -6,11 +6,12 @@ import torch
 from torch.nn import functional
 
 from mpifgm.learning.base import SiteModel
-from mpifgm.learning.devices import to_host
+from mpifgm.learning.config import Span
 from mpifgm.learning.elm.exact import SumReplica
 from mpifgm.learning.elm.model import ELM
 from mpifgm.learning.learners import Learner
 from mpifgm.learning.scoring import Score, one_hot_score
+from mpifgm.tensors.devices import to_host
 
 
 class ElmLearner(Learner):
@@ -20,7 +21,7 @@ class ElmLearner(Learner):
         return SumReplica(self.module) if self.config.sums_exactly else super()._replica()
 
     @torch.no_grad()
-    def _learn(self, x: torch.Tensor, y: torch.Tensor, number: int, quota: int | None, seed: Sequence[int]) -> Score:
+    def _learn(self, x: torch.Tensor, y: torch.Tensor, number: int, span: Span, seed: Sequence[int]) -> Score:
         elm = self.module
         hidden = elm.hidden(x).to(elm.beta.dtype)
         output = hidden @ elm.beta

@@ -27,8 +27,6 @@ def check_widths(features: int, classes: int, error: type[Exception] = RunError)
 class ELM(nn.Module):
     """`K` is here only when it is averaged; under exact merging it lives at the coordinator alone."""
 
-    lossless = True  # rounding K or β would part them from each other
-
     def __init__(self, config: ModelConfig, shape: Sequence[int], classes: int, seed: int) -> None:
         super().__init__()
         check_widths(math.prod(shape), classes, Refusal)

@@ -1,7 +1,8 @@
-"""Pausing the sites and saving the run. Nothing is delivered for that: mail not yet acted on is saved with the rest."""
+"""Saving the run. Nothing is delivered for that: mail not yet acted on is saved with the rest."""
 
 import math
 import time
+from abc import ABC, abstractmethod
 from collections import Counter
 from typing import Any
 
@@ -12,52 +13,46 @@ from mpifgm.runtime.coordinator.delivery import Delivery
 from mpifgm.runtime.coordinator.evaluation import Evaluator
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.membership import Status
-from mpifgm.runtime.coordinator.opening import Opened
+from mpifgm.runtime.coordinator.parts import Parts
 from mpifgm.runtime.coordinator.recording import Recorder
-from mpifgm.runtime.node import Steps
+from mpifgm.runtime.node import Work
 
 _PER_ATTEMPT = 1_000_000  # checkpoint numbers
 _LEAST_PATIENCE = 60.0  # seconds
 _SHARE_OF_TIME = 0.03
 
 
-class Checkpointer:
-    def __init__(self, hub: Hub, opened: Opened, delivery: Delivery, recorder: Recorder, evaluator: Evaluator) -> None:
-        self._hub, self._opened, self._recorder, self._evaluator = hub, opened, recorder, evaluator
-        self._conductor = delivery.conductor
-        self._files = Checkpoints(opened.out, 0)
-        self._number = opened.attempt * _PER_ATTEMPT
-        self._kept: tuple[int, ...] = (opened.resume.number,) if opened.resume else ()
-        self._saved_at, self._saved_round, self._cost = time.monotonic(), -1, 0.0
+class Checkpointer(ABC):
+    def __init__(self, hub: Hub, parts: Parts, delivery: Delivery, recorder: Recorder, evaluator: Evaluator) -> None:
+        self._hub, self._parts, self._recorder, self._evaluator = hub, parts, recorder, evaluator
+        self._scheduler = delivery.scheduler
+        self._files = Checkpoints(parts.out, 0)
+        self._number = parts.attempt * _PER_ATTEMPT
+        self._kept: tuple[int, ...] = (parts.resume.number,) if parts.resume else ()
+        self._saved_at = time.monotonic()
         self._mail_to: Counter[int] = Counter()  # from the sites, as of the pause
-        if opened.resume:
-            self._restore(opened.resume.state, opened.resume.whole)
+        if parts.resume:
+            self._restore(parts.resume.state, parts.resume.whole)
 
-    def save_if_due(self) -> Steps[None]:
-        """It is put off for a site that is away, until it is a whole interval late."""
-        every, since = self._hub.config.checkpoint.every, time.monotonic() - self._saved_at
-        urgent = since > every + max(every, _LEAST_PATIENCE)
-        if self._hub.is_open:
-            return self._save_alone(every, since)
-        due = every and since > every and (urgent or not self._hub.members.those(Status.AWAY))
-        if due and (yield from self.pause(urgent)):
-            yield from self.save()
-            self.release()
+    @abstractmethod
+    def save_if_due(self) -> Work[None]: ...
 
-    def _save_alone(self, every: float, since: float) -> None:
-        """Sites that dial in cannot be taken back to a checkpoint, so one follows every round, if that is cheap."""
-        round = self._opened.machine.round
-        if round != self._saved_round and since > min(every or math.inf, self._cost / _SHARE_OF_TIME):
-            start, self._saved_round = time.monotonic(), round
-            self._number += 1
-            self._write(set(self._hub.live), {})
-            self._cost = time.monotonic() - start
+    @abstractmethod
+    def save(self) -> Work[None]: ...
 
-    def pause(self, urgent: bool) -> Steps[bool]:
+    @abstractmethod
+    def prepare_to_interrupt(self) -> Work[bool]:
+        """False if the run cannot be saved now."""
+
+    @abstractmethod
+    def hear_from_everyone(self) -> Work[None]:
+        """After a resume, a site that was done may have more to do, and must be heard before the run can end."""
+
+    def pause(self, urgent: bool) -> Work[bool]:
         """False if a site could not pause, and so all have been released."""
         self._hub.phase.move("pause")
         self._hub.broadcast(m.Pause(urgent))
-        replies = (yield from self._hub.gather(m.Paused)).values()
+        replies = (yield from self._hub.gather(m.Paused, "pause")).values()
         self._mail_to = Counter()
         for reply in replies:
             if reply.sent is None:
@@ -71,44 +66,33 @@ class Checkpointer:
         self._hub.broadcast(m.Continue())
         self._hub.on_mail()
 
-    def save(self) -> Steps[None]:
-        hub, members = self._hub, set(self._hub.live)
-        self._number += 1
-        if hub.is_open:  # each site saves on its own
-            return self._write(members, {})
-        for site in sorted(members):
-            hub.send(site, m.Save(self._number, self._mail_to[site] + hub.mail.sent[site]))
-        rows = {rank: own for saved in (yield from hub.gather(m.Saved)).values() for rank, own in saved.rows.items()}
-        self._write(hub.live if members == hub.live else set(), rows)
-        hub.broadcast(m.Prune(self._kept))
-
     def rescue(self) -> None:
         """With a site lost and no checkpoint yet, keep at least the shared model."""
-        if not self._kept and self._opened.model and self._hub.config.definition.keeps_anchor:
+        if not self._kept and self._parts.model and self._hub.config.definition.keeps_anchor:
             self._write(set(), {})
 
     def _write(self, members: set[int], rows: dict[int, dict[str, int]]) -> None:
-        hub, opened = self._hub, self._opened
+        hub, parts = self._hub, self._parts
         assert hub.log
         self._recorder.row()
         state = {
-            "attempt": opened.attempt,
+            "attempt": parts.attempt,
             "rows": rows | {0: hub.log.flush()},
             "seconds": hub.seconds,
             "sites": hub.sites,
             "members": members,
-            "layout": opened.merger.layout,
+            "layout": parts.merger.layout,
             "bytes": hub.byte_counts(),
             "batches": hub.members.batches,
             "site_batches": hub.members.site_batches,
             "done": hub.members.those(Status.DONE),
-            "grown": opened.growth.planned_steps,
-            "validator": opened.validator.state_dict(),
-            "machine": opened.machine.state_dict(),
-            "merger": opened.merger.state_dict(),
+            "grown": parts.growth.planned_steps,
+            "validator": parts.validator.state_dict(),
+            "machine": parts.machine.state_dict(),
+            "merger": parts.merger.state_dict(),
             "mail": hub.mail.state_dict(),
             "recorder": self._recorder.state_dict() | {"evaluated": self._evaluator.last},
-            "conductor": self._conductor and self._conductor.state_dict(),
+            "conductor": self._scheduler and self._scheduler.state_dict(),
         }
         self._files.save(self._number, state)
         self._kept = (self._number, *self._kept[:1])
@@ -116,18 +100,74 @@ class Checkpointer:
         self._saved_at = time.monotonic()
 
     def _restore(self, state: dict[str, Any], whole: bool) -> None:
-        hub, machine = self._hub, self._opened.machine
-        self._opened.growth.planned_steps = state["grown"]
+        hub, machine = self._hub, self._parts.machine
+        self._parts.growth.planned_steps = state["grown"]
         self._recorder.load_state_dict(state["recorder"], whole)
-        if "validator" in state:
-            self._opened.validator.load_state_dict(state["validator"], whole)
+        self._parts.validator.load_state_dict(state["validator"], whole)
         self._evaluator.last = state["recorder"]["evaluated"]
         if whole:
             for site in state["done"]:
                 hub.members.mark(site, Status.DONE)
             machine.load_state_dict(state["machine"])
             hub.mail.load_state_dict(state["mail"])
-            if self._conductor:
-                self._conductor.load_state_dict(state["conductor"])
+            if self._scheduler:
+                self._scheduler.load_state_dict(state["conductor"])
         elif isinstance(machine, RoundCoordinator):
             machine.pacer.seen = state["batches"]
+
+
+class PausingCheckpointer(Checkpointer):
+    """Rank 0 pauses the sites between batches, and all save their parts of one moment."""
+
+    def save_if_due(self) -> Work[None]:
+        """It is put off for a site that is away, until it is a whole interval late."""
+        every, since = self._hub.config.checkpoint.every, time.monotonic() - self._saved_at
+        urgent = since > every + max(every, _LEAST_PATIENCE)
+        due = every and since > every and (urgent or not self._hub.members.those(Status.AWAY))
+        if due and (yield from self.pause(urgent)):
+            yield from self.save()
+            self.release()
+
+    def save(self) -> Work[None]:
+        hub, members = self._hub, set(self._hub.live)
+        self._number += 1
+        for site in sorted(members):
+            hub.send(site, m.Save(self._number, self._mail_to[site] + hub.mail.sent[site]))
+        replies = yield from hub.gather(m.Saved, "save its checkpoint")
+        rows = {rank: own for saved in replies.values() for rank, own in saved.rows.items()}
+        self._write(hub.live if members == hub.live else set(), rows)
+        hub.broadcast(m.Prune(self._kept))
+
+    def prepare_to_interrupt(self) -> Work[bool]:
+        return self._hub.phase.allows("pause") and (yield from self.pause(urgent=True))
+
+    def hear_from_everyone(self) -> Work[None]:
+        if (yield from self.pause(urgent=False)):
+            self.release()
+
+
+class SoloCheckpointer(Checkpointer):
+    """Rank 0 saves after every round, if that is cheap. Each site saves on its own, and nobody pauses."""
+
+    _saved_round, _cost = -1, 0.0
+
+    def save_if_due(self) -> Work[None]:
+        round, since = self._parts.machine.round, time.monotonic() - self._saved_at
+        interval = min(self._hub.config.checkpoint.every or math.inf, self._cost / _SHARE_OF_TIME)
+        if round != self._saved_round and since > interval:
+            start, self._saved_round = time.monotonic(), round
+            yield from self.save()
+            self._cost = time.monotonic() - start
+
+    def save(self) -> Work[None]:
+        self._number += 1
+        self._write(set(self._hub.live), {})
+        yield from ()
+
+    def prepare_to_interrupt(self) -> Work[bool]:
+        yield from ()
+        return True
+
+    def hear_from_everyone(self) -> Work[None]:
+        """Every site enters as one that trains."""
+        yield from ()

@@ -6,42 +6,44 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from mpifgm.errors import RunError
+from mpifgm.errors import ProtocolError
 from mpifgm.messages import Message, Send
 from mpifgm.protocols import growth
 from mpifgm.protocols.base import Note
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.coordinator.conductor import Conductor
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.membership import Status
-from mpifgm.runtime.coordinator.opening import Opened
+from mpifgm.runtime.coordinator.parts import Parts
 from mpifgm.runtime.coordinator.recording import Recorder
-from mpifgm.runtime.node import Steps
+from mpifgm.runtime.coordinator.scheduler import Scheduler
+from mpifgm.runtime.coordinator.stalls import sites_named
+from mpifgm.runtime.node import Work, say
 from mpifgm.runtime.phases import RunPhase
 
 
 class Delivery:
-    def __init__(self, hub: Hub, opened: Opened, recorder: Recorder) -> None:
-        self._hub, self._machine, self._growth, self._recorder = hub, opened.machine, opened.growth, recorder
-        self.conductor = Conductor(hub, self._deliver) if hub.mail.conducted else None
-        self._validator = opened.validator
+    def __init__(self, hub: Hub, parts: Parts, recorder: Recorder) -> None:
+        self._hub, self._machine, self._growth, self._recorder = hub, parts.machine, parts.growth, recorder
+        self.scheduler = Scheduler(hub, parts.quotas, self._deliver) if hub.mail.scheduled else None
+        self._validator = parts.validator
         self._shares: dict[int, m.Share] = {}
         self._quorum: tuple[object, float] = None, 0.0  # for which answers it was reached, and when
-        hub.on_loss, hub.status.doing = self._lose, self._doing
-        if not self.conductor:
+        self._quotas = parts.quotas
+        hub.on_loss, hub.doing = self._lose, self._doing
+        if not self.scheduler:
             hub.on_mail = self._deliver_all
 
-    def advance(self) -> Steps[None]:
-        if self.conductor:
-            yield from self.conductor.advance()
+    def advance(self) -> Work[None]:
+        if self.scheduler:
+            yield from self.scheduler.advance()
         else:
             yield False
             self._hub.serve()
 
-    def flush(self) -> Steps[None]:
+    def flush(self) -> Work[None]:
         """Delivers whatever a deterministic timing still holds back."""
-        if self.conductor:
-            yield from self.conductor.settle(everything=True)
+        if self.scheduler:
+            yield from self.scheduler.settle(everything=True)
 
     def _deliver_all(self) -> None:
         hub = self._hub
@@ -68,14 +70,39 @@ class Delivery:
         return time.monotonic() - self._quorum[1] >= self._hub.config.sync.grace
 
     def _doing(self) -> str:
-        awaited, round = sorted(self._machine.awaited()), self._recorder.counters()[0] + 1
-        if not self._hub.live:
-            return f"round {round} waits for any site to come"
-        return f"round {round} waits for " + (f"site {', '.join(map(str, awaited))}" if awaited else "training")
+        members, round = self._hub.members, self._recorder.counters()[0] + 1
+        training = members.live - members.those(Status.DONE)
+        waits = {
+            "to answer": self._machine.awaited(),
+            "to call site.mean": training - self._shares.keys() if self._shares else set(),
+            "to train": members.those(Status.TRAINING),
+            "to come back to its loop": members.those(Status.AWAY),
+            "to return to the run": self._quotas.awaited(),
+        }
+        what = next((f"{sites_named(sites)} {act}" for act, sites in waits.items() if sites), "any site to come")
+        return f"round {round} waits for {what}"
+
+    def join_in(self, site: int) -> None:
+        """The site has caught up with a run that is under way."""
+        hub = self._hub
+        hub.members.mark(site, Status.TRAINING)
+        is_stopping = hub.phase.now is RunPhase.STOPPING
+        quota = m.Quota(hub.members.site_batches[site]) if is_stopping else self._quotas.dealt()[site]
+        hub.send(site, m.Go(self._machine.round, quota.fields() if quota else None))
+        say(f"{hub.name_of(site)} has joined")
+        self.note_joined([site])
+        self._quotas.deal_anew()
+        with self.acting():
+            hub.mail.post(self._machine.admit(site))
+
+    def note_joined(self, sites: list[int]) -> None:
+        for site in sites:
+            self._recorder.note(Note("joined", self._hub.members.site_batches[site], site=site))
 
     def _deliver(self, sender: int) -> None:
         hub, machine = self._hub, self._machine
-        with hub.blame(sender), self.acting():
+        # The message has been checked, so any other error is the coordinator's own, and ends the run.
+        with hub.policy.blame(sender, ProtocolError), self.acting():
             match message := hub.mail.take(sender):
                 case m.Resting(resting, done):
                     hub.members.mark(sender, Status.DONE if done else Status.AWAY if resting else Status.TRAINING)
@@ -117,7 +144,7 @@ class Delivery:
             return
         shares, self._shares = dict(sorted(self._shares.items())), {}
         if len({len(share.values) for share in shares.values()}) > 1:
-            raise RunError("the sites took means of different things. Call site.mean alike at every site.")
+            raise ProtocolError("the sites took means of different things. Call site.mean alike at every site.")
         counted = [share for share in shares.values() if share.weight] or list(shares.values())
         values = np.average([share.values for share in counted], 0, [share.weight or 1 for share in counted])
         mean = m.Mean(tuple(values.tolist()))
@@ -126,6 +153,8 @@ class Delivery:
     def _lose(self, site: int) -> None:
         self._recorder.note(Note("lost", self._hub.members.site_batches[site], site=site))
         if not self._machine.concluded:
-            self._hub.mail.post(self._machine.lose(site))
+            with self.acting():
+                self._hub.mail.post(self._machine.lose(site))
         self._shares.pop(site, None)
         self._answer_shares()
+        self._quotas.deal_anew()

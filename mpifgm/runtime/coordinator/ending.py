@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from mpifgm.compression.segments import State, digest_of
-from mpifgm.errors import FINISHED, INTERRUPTED, RunError
+from mpifgm.errors import FINISHED, INTERRUPTED, ProtocolError, RunError
 from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.records.files import replacing
 from mpifgm.runtime import messages as m
@@ -12,33 +12,35 @@ from mpifgm.runtime.coordinator.checkpointing import Checkpointer
 from mpifgm.runtime.coordinator.delivery import Delivery
 from mpifgm.runtime.coordinator.evaluation import Evaluator
 from mpifgm.runtime.coordinator.hub import Hub
-from mpifgm.runtime.coordinator.opening import Opened
+from mpifgm.runtime.coordinator.parts import Parts
 from mpifgm.runtime.coordinator.reconciling import reconcile
 from mpifgm.runtime.coordinator.recording import Recorder
-from mpifgm.runtime.node import Steps, say
+from mpifgm.runtime.node import Work, say
+
+_COPIES_DIFFER = "the ranks' copies of the shared model differ. Please report this, with the config."
 
 
 @dataclass
 class Ending:
     hub: Hub
-    opened: Opened
+    parts: Parts
     delivery: Delivery
     checkpointer: Checkpointer
     recorder: Recorder
     evaluator: Evaluator
 
-    def interrupt(self, cause: str) -> Steps[int]:
+    def interrupt(self, cause: str) -> Work[int]:
         """The sites are paused; or they have dialled in, and will wait for the next start."""
         self.evaluator.finish()
         yield from self.checkpointer.save()
-        if not self.hub.is_open:
+        if self.hub.phase.allows("close"):
             yield from self._dismiss("interrupted", cause)
         self._close("interrupted", cause)
         say(f"stopped by {cause} at batch {self.hub.members.batches:,}; run the same command again to resume")
         return INTERRUPTED
 
-    def finish(self, reason: str | None) -> Steps[int]:
-        hub, machine, model = self.hub, self.opened.machine, self.opened.model
+    def finish(self, reason: str | None) -> Work[int]:
+        hub, machine, model = self.hub, self.parts.machine, self.parts.model
         hub.phase.move("conclude")
         hub.mail.post(machine.conclude())
         yield from self.delivery.flush()
@@ -49,23 +51,25 @@ class Ending:
         self.recorder.stop_clock()
         self.evaluator.finish()
         hub.broadcast(m.Compare())
-        marks = yield from hub.gather(m.Marks)
-        yield from reconcile(hub, self.opened.merger, {site: mark.digests for site, mark in marks.items()})
+        marks = yield from hub.gather(m.Digests, "compare its tensors")
+        yield from reconcile(hub, self.parts.merger, {site: mark.digests for site, mark in marks.items()})
         if hub.config.checkpoint.every:
             yield from self.checkpointer.save()
         state = (yield from self.evaluator.shared_state()) if model else None
         yield from self._check_agreement(state)
         if not model:
             yield from self._have_a_site_save()
-        elif best := (yield from self.opened.validator.better_than_the_last()):
-            state = best
-            if not model.held_out:  # the sites score it
-                hub.broadcast(m.Weights(best))
+        elif best := (yield from self.parts.validator.better_than_the_last()):
+            layout = self.parts.merger.layout
+            trained = {index: best[index] for index, segment in enumerate(layout) if segment.is_exchanged}
+            state = (state or {}) | trained
+            if not model.held_out:  # The sites score it.
+                hub.broadcast(m.Weights(trained))
         reason = reason or self._why_it_ended()
-        farewells = list((yield from self._dismiss("finished", reason)).values())
+        farewells = yield from self._dismiss("finished", reason)
 
         if model and state is not None:
-            with replacing(self.opened.out / MODEL_FILE) as draft:
+            with replacing(self.parts.out / MODEL_FILE) as draft:
                 model.save(state, draft)
         doubt = None if state is None else self.evaluator.conclude(state, farewells)
         advice = (
@@ -85,42 +89,42 @@ class Ending:
         quota_met = hub.members.batches >= (hub.config.stop.batches or math.inf)
         return "batches" if quota_met or (hub.config.stop.batches and len(hub.live) < hub.sites) else "end of data"
 
-    def _have_a_site_save(self) -> Steps[None]:
+    def _have_a_site_save(self) -> Work[None]:
         """If that site is lost meanwhile, the next one does."""
         replies: dict[int, m.ModelSaved] = {}
         while not replies:
             if not self.hub.live:
                 raise RunError("every site left before the model was saved. Run the same command again.")
             self.hub.send(site := min(self.hub.live), m.SaveModel())
-            replies = yield from self.hub.gather(m.ModelSaved, [site])
+            replies = yield from self.hub.gather(m.ModelSaved, "save the model", [site])
         if (file := replies[site].file) is not None:
-            with replacing(self.opened.out / MODEL_FILE) as draft:
+            with replacing(self.parts.out / MODEL_FILE) as draft:
                 draft.write_bytes(file.data)
 
-    def _check_agreement(self, state: State | None) -> Steps[None]:
+    def _check_agreement(self, state: State | None) -> Work[None]:
         """Before any site leaves, so that none goes on with a model that is not the others'."""
         self.hub.broadcast(m.Adopt())
-        adopted = yield from self.hub.gather(m.Adopted)
-        own = [] if state is None else [digest_of(state)]
-        if self.hub.is_open and own:  # one site must not be able to deny the others their model
-            for site in [site for site, reply in adopted.items() if reply.digest not in own]:
-                self.hub.lose(site, "ended with another model")
-                del adopted[site]
+        adopted = yield from self.hub.gather(m.Adopted, "take the final model")
+        own = [] if state is None else [digest_of(state, self.parts.merger.layout)]
+        for site in [site for site, reply in adopted.items() if own and reply.digest not in own]:
+            with self.hub.policy.blame(site, ProtocolError):  # One that dials in cannot deny the others their model.
+                raise ProtocolError(_COPIES_DIFFER)
+            del adopted[site]
         replies = adopted.values()
-        for name in sorted({name for reply in replies for name in reply.strangers}):
-            if len({reply.strangers.get(name) for reply in replies}) > 1:
+        for name in sorted({name for reply in replies for name in reply.unregistered}):
+            if len({reply.unregistered.get(name) for reply in replies}) > 1:
                 raise RunError(
                     f"the sites ended with different values of {name}, which the model gained after join. Create it "
                     "before join, or give that parameter to the optimiser that join has."
                 )
         if len({*own, *(reply.digest for reply in replies)}) > 1:
-            raise RunError("the ranks' copies of the shared model differ. Please report this, with the config.")
+            raise RunError(_COPIES_DIFFER)
 
-    def _dismiss(self, status: str, reason: str) -> Steps[dict[int, m.Farewell]]:
+    def _dismiss(self, status: str, reason: str) -> Work[dict[int, m.Farewell]]:
         self.hub.phase.move("close")
         self.hub.fall_quiet()
         self.hub.broadcast(m.Finish(status, reason))
-        return (yield from self.hub.gather(m.Farewell))
+        return (yield from self.hub.gather(m.Farewell, "score the model and end"))
 
     def _close(self, status: str, reason: str) -> None:
         self.recorder.close()

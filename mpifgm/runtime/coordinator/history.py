@@ -22,7 +22,7 @@ class Resume:
     number: int
     state: dict[str, Any]
     whole: bool
-    donor: int = 1  # whose shared model counts, where rank 0 has none
+    source: int = 1  # Where rank 0 has no model, this site's counts.
 
 
 class History:

@@ -1,4 +1,4 @@
-"""Who is in the run. The hub and the door change it, and the protocol is told of each change."""
+"""Who is in the run. The hub changes it, and the protocol is told of each change."""
 
 from enum import Enum, auto
 
@@ -14,12 +14,12 @@ class Status(Enum):
 class Membership:
     """Sites are numbered from 1, and each set is kept as it changes, since there may be a thousand."""
 
-    def __init__(self, sites: int) -> None:
-        self.live = set(range(1, sites + 1))  # sites that dial in join them when they have caught up
-        self.site_batches = dict.fromkeys(self.live, 0)
+    def __init__(self) -> None:
+        self.live: set[int] = set()  # A site is live once it has caught up.
+        self.site_batches: dict[int, int] = {}
         self.batches = 0
+        self.returning: dict[int, bool] = {}  # These left unfinished and may come back. True if they said so.
         self._by_status: dict[Status, set[int]] = {status: set() for status in Status}
-        self._by_status[Status.JOINING] |= self.live
 
     def those(self, status: Status) -> set[int]:
         return self._by_status[status]
@@ -32,6 +32,13 @@ class Membership:
             self.live.discard(site)
         elif status is not Status.JOINING:
             self.live.add(site)
+            self.returning.pop(site, None)
+
+    def note_leaving(self, site: int, means_to_return: bool, may_return: bool) -> None:
+        if site in self.live and may_return and site not in self.those(Status.DONE):
+            self.returning[site] = means_to_return
+        elif not may_return:
+            self.returning.pop(site, None)
 
     def status(self, site: int) -> Status | None:
         return next((status for status, sites in self._by_status.items() if site in sites), None)

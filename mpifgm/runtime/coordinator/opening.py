@@ -1,210 +1,198 @@
-"""Rank 0's start-up: place the sites, agree on the data and the model, claim the folder, and resume."""
+"""Rank 0's start-up: agree on the data and the model with the first sites, claim the folder, and resume."""
 
 import importlib.util
-import time
-import tomllib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mpifgm import config as configs
-from mpifgm.compression.config import Sync, Task
-from mpifgm.compression.feedback import largest_message
-from mpifgm.compression.segments import Layout, Segment, digest_of, first_difference, trained_size
+from mpifgm.compression.segments import Layout, Segment, first_difference, trained_size
 from mpifgm.config import RunConfig
 from mpifgm.data.base import Schema
-from mpifgm.data.config import deal
 from mpifgm.data.embedded import fetch_mnist, forget_files
 from mpifgm.data.source import Source, reader_class
 from mpifgm.errors import Refusal
 from mpifgm.learning.base import SharedState
 from mpifgm.learning.elm.exact import Solver
-from mpifgm.messages import Send
-from mpifgm.protocols.base import Coordinator, Setting
-from mpifgm.protocols.outer import Averager
+from mpifgm.protocols.base import Setting
 from mpifgm.protocols.rounds import RoundCoordinator
 from mpifgm.records.claim import Claim
 from mpifgm.records.files import replacing
 from mpifgm.records.schema import BYTE_COLUMNS
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
+from mpifgm.runtime.coordinator.admission import Admission
 from mpifgm.runtime.coordinator.budget import Allowance
 from mpifgm.runtime.coordinator.history import CONFIG_FILE, History, Resume
 from mpifgm.runtime.coordinator.hub import Hub
-from mpifgm.runtime.coordinator.membership import Status
+from mpifgm.runtime.coordinator.parts import Parts
+from mpifgm.runtime.coordinator.quotas import Quotas
+from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.validation import Validator
 from mpifgm.runtime.growth.additions import SharedAdditions
-from mpifgm.runtime.growth.base import SharedGrowth
 from mpifgm.runtime.growth.elm import SharedElm
 from mpifgm.runtime.loading import attentively
-from mpifgm.runtime.node import Steps, fingerprint, say
+from mpifgm.runtime.node import Work, say
 from mpifgm.runtime.shared_model import SharedModel
+from mpifgm.sync.averager import Averager, largest_message
+from mpifgm.sync.config import SPARSE_ROUND, Sync, Task
+from mpifgm.sync.rate import density_after, rate_for
+from mpifgm.tensors import rules
 
 
-@dataclass
-class Opened:
-    out: Path
-    attempt: int
-    machine: Coordinator
-    merger: SharedState
-    growth: SharedGrowth
-    validator: Validator
-    model: SharedModel | None
-    resume: Resume | None
-    carried: dict[str, Any]  # the progress of an earlier attempt, if the script resumes it from a checkpoint of its own
-
-
-def open_run(hub: Hub, config: RunConfig | None, out: Path | None) -> Steps[Opened]:
-    """With no `config`, the sites run a user's loop, and site 1 supplies it."""
-    history = model = None
+def open_run(roster: Roster, admission: Admission, config: RunConfig | None, out: Path | None) -> Work[Parts]:
+    """With no `config`, the sites run a user's loop, and the first of them supplies it."""
+    hub, model = roster.hub, None
+    hub.about |= {"host": placement.arrival().host, "device": "cpu"}
     if config and out:
-        history = read_history(hub, config, out)
-        if hub.config.data.name == "mnist":
-            fetch_mnist(hub.config.data)
-    yield from _place_sites(hub)
-    if history:
-        model = yield from _agree_on_data(hub, history.schema)
-    readies = yield from hub.gather(m.Ready)
+        history = _read_history(roster, config, out, m.Restoring.CHECKPOINT)
+        model = yield from _agree_on_data(roster, admission, history)
+    else:
+        yield from roster.gather(admission.readies, "call mpifgm.join", one_will_do=True)
+        first = admission.readies[min(admission.readies)]
+        restoring = m.Restoring.CHECKPOINT if out else m.Restoring(first.restoring)
+        history = _read_history(roster, roster.scripts_config(first), out or Path(str(first.out)), restoring)
+    yield from roster.gather(admission.readies, "build the model")
     forget_files()
-    if not history:
-        first = readies[1]
-        config = configs.validate(tomllib.loads(str(first.config)))
-        history = read_history(hub, config, Path(str(first.out)), m.Restoring(first.restoring))
-    layout = agree_on_model(hub.config, readies, model)
-    resume = history.resume({site: ready.checkpoints for site, ready in readies.items()})
-    opened, allowance = set_up(hub, history, model, layout, readies, resume)
-    digests = yield from _start_sites(hub, history, opened.machine.setting.sync, resume)
-    allowance.sends_model_file &= not digests[1].shares_folder
-    if not (resume and resume.whole):
-        yield from _equalise(hub, opened.merger, digests, resume)
+    readies = dict(sorted(admission.readies.items()))
+    owner = 0 if model else min(readies)
+    layout = model.tensors.layout if model else [Segment(*values) for values in readies[owner].layout]
+    for site, ready in readies.items():  # A refusal must come before the folder is touched.
+        with roster.blame(site, Exception):
+            admission.check(site, ready, layout, f"rank {owner}")
+    admission.parts, allowance = _set_up(roster, history, model, layout, readies)
+    yield from roster.gather(admission.digests, "load its checkpoint")
+    allowance.sends_model_file &= not admission.digests[min(admission.digests)].shares_folder
+    admission.may_catch_up = True
+    yield from roster.gather(admission.caught_up, "take the shared weights")
+    if not (admission.parts.resume and admission.parts.resume.whole):
         allowance.check()
-    hub.broadcast(m.Go())
-    for site in list(hub.live):
-        hub.members.mark(site, Status.TRAINING)
-    return opened
+    admission.let_in_the_first()
+    return admission.parts
 
 
-def set_up(
-    hub: Hub,
-    history: History,
-    model: SharedModel | None,
-    layout: Layout,
-    readies: dict[int, m.Ready],
-    resume: Resume | None,
-) -> tuple[Opened, Allowance]:
-    """Builds rank 0's side of the protocol, and claims the folder."""
-    config = hub.config
-    if config.stop.accuracy and not (model and model.held_out and model.schema.classes):
-        raise Refusal("stop.accuracy needs classes, and held-out data on rank 0. Set data.test_path, or remove it.")
-    pretrained = readies[min(readies)].pretrained if history.pretrained is None else history.pretrained
-    hub.about["pretrained"] = pretrained
-    sync, anchor = _choose_sync(config, layout, hub.sites, pretrained), model.state() if model else None
-    merger: Averager | Solver = Averager(layout, sync, anchor)
-    weigh_sites(config, merger, {} if hub.is_open else {site: ready.ranks for site, ready in readies.items()})
-    if config.model.sums_exactly and anchor:
-        merger = Solver(config.model, hub.sites, layout, anchor)
-    largest = largest_message(list(merger.sent_segments.values()), sync, hub.sites)
-    allowance = Allowance(hub, layout, largest, sends_model_file=model is None)
-    shares, sums = config.data.shares(hub.sites), config.model.sums_exactly
-    setting = Setting(shares, config.seed, sync, config.stop.batches, sums, 1, allowance.budget, config.sync.quorum)
-    machine = config.definition.coordinator(config.protocol, setting, merger)
-    if resume:
-        _restore_model(resume, merger, model, history.out)
-    elif model:
-        model.warm_up(merger)
-    hub.unseen_bytes.update(_earlier_bytes(history, resume))
-    allowance.pacer = machine.pacer if isinstance(machine, RoundCoordinator) else None
-    if history.finished or not (resume and resume.whole):  # otherwise the final synchronisation is reserved already
-        allowance.check()
-
-    parameters = sum(s.size for s in layout if s.monitored)
-    speakers = None if hub.is_open else [ready.number for ready in readies.values()]
-    _claim(hub, history, resume, parameters=parameters, sync=sync._asdict(), speakers=speakers, served=hub.is_open)
-    if model and model.schema.label and not config.data.label:
-        task = f"{len(model.schema.classes)} classes" if model.schema.classes else "regression"
-        say(f"learning the last column, {model.schema.label!r} ({task}); data.label names another")
-    for remark in model.schema.remarks() if model and not resume else ():
-        say(remark)
-    growth = SharedElm(model, merger) if model and config.model.grows else SharedAdditions(merger)
-    validator = Validator(hub, merger, active=any(ready.validates for ready in readies.values()))
-    parts = machine, merger, growth, validator, model
-    return Opened(history.out, history.attempt, *parts, resume, history.carried), allowance
-
-
-def read_history(hub: Hub, config: RunConfig, out: Path, restoring: m.Restoring = m.Restoring.CHECKPOINT) -> History:
+def _read_history(roster: Roster, config: RunConfig, out: Path, restoring: m.Restoring) -> History:
+    hub = roster.hub
     hub.configure(config)
     config.check(hub.sites)
     if config.tensorboard and not importlib.util.find_spec("tensorboard"):
         raise Refusal("tensorboard = true needs TensorBoard on rank 0. Run: pip install tensorboard")
     history = History(out, config, restoring)
     hub.configure(history.config)
+    roster.learn_history(history)
     return history
 
 
-def _place_sites(hub: Hub) -> Steps[None]:
-    here = placement.arrival()
-    places = placement.share_hosts({0: here} | (yield from hub.gather(m.Arrival)))
-    threads = placement.use_threads(hub.config.threads, places[0][1])
-    hub.about |= {"host": here.host, "device": "cpu", "threads": threads}
-    default_out = time.strftime("runs/%Y%m%d-%H%M%S")
-    for site in sorted(hub.live):
-        hub.send(site, m.Place(*places[site], hub.config.data.drift_at, default_out, hub.config.format, hub.sites, ""))
-
-
-def _agree_on_data(hub: Hub, earlier: str | None) -> Steps[SharedModel]:
+def _agree_on_data(roster: Roster, admission: Admission, history: History) -> Work[SharedModel]:
+    hub = roster.hub
     config = hub.config
+    if config.data.name == "mnist":
+        fetch_mnist(config.data)
+    yield from roster.gather(admission.arrivals, "start", one_will_do=True)  # The sites then read while rank 0 does.
     with attentively(hub, speaks=False):
         source = Source(config.data, config.seed, 0, hub.sites)
-    schema = agree_on_schema(hub, (yield from hub.gather(m.Offer)), earlier)
-    hub.broadcast(m.Agreement(hub.about["schema"]))
+    schema = Schema.model_validate_json(history.schema) if history.schema else None
+    # A site that waited through a restart was checked when it first came.
+    if not (schema and roster.sites_return):
+        yield from roster.gather(admission.offers, "read its data")
+        summaries = {site: offer.summary for site, offer in sorted(admission.offers.items())}
+        found = reader_class(config.data).agree(summaries, config.data)
+        schema = schema.continued_by(found) if schema else found  # The weights were trained on inputs coded that way.
+    assert schema
+    hub.about["schema"] = schema.model_dump_json(exclude_defaults=True)
+    hub.serve()
     with attentively(hub, speaks=False):
         return SharedModel(config, schema, source)
 
 
-def agree_on_schema(hub: Hub, offers: dict[int, m.Offer], earlier: str | None) -> Schema:
-    data = hub.config.data
-    schema = Schema.model_validate_json(earlier) if earlier else None
-    if offers:
-        found = reader_class(data).agree({site: offer.summary for site, offer in sorted(offers.items())}, data)
-        schema = schema.continued_by(found) if schema else found  # the weights were trained on inputs coded that way
-    assert schema
-    hub.about["schema"] = schema.model_dump_json(exclude_defaults=True)
-    return schema
-
-
-def agree_on_model(config: RunConfig, readies: dict[int, m.Ready], model: SharedModel | None) -> Layout:
-    layouts = {site: [Segment(*values) for values in ready.layout] for site, ready in readies.items()}
-    first, layout = (0, model.tensors.layout) if model else min(layouts.items())
-    expected = fingerprint(config)
+def _set_up(
+    roster: Roster, history: History, model: SharedModel | None, layout: Layout, readies: dict[int, m.Ready]
+) -> tuple[Parts, Allowance]:
+    """Builds rank 0's side of the protocol, and claims the folder."""
+    hub, config = roster.hub, roster.hub.config
+    resume, quotas = roster.resume(history, readies), Quotas(hub, roster.sites_return)
+    if config.stop.accuracy and not (model and model.held_out and model.schema.classes):
+        raise Refusal("stop.accuracy needs classes, and held-out data on rank 0. Set data.test_path, or remove it.")
+    hub.about["pretrained"] = readies[min(readies)].pretrained if history.pretrained is None else history.pretrained
+    sync, anchor = _choose_sync(hub, layout), model.state() if model else None
+    merger: Averager | Solver = Averager(layout, sync, anchor)
+    if config.model.sums_exactly and anchor:
+        merger = Solver(config.model, hub.sites, layout, anchor)
+    largest = largest_message(list(merger.sent_segments.values()), sync, hub.sites)
+    allowance = Allowance(hub, layout, largest, sends_model_file=model is None)
+    setting = Setting(
+        shares=config.data.shares(hub.sites),
+        seed=config.seed,
+        max_lag=sync.max_lag,
+        batches=config.stop.batches,
+        sums=config.model.sums_exactly,
+        budget=allowance.budget,
+        bit_rate=merger.rate(len(readies)).bit_rate,
+        quorum=config.sync.quorum,
+    )
+    machine = config.definition.coordinator(config.protocol, setting, merger)
+    if resume:
+        _restore_model(resume, merger, model, history.out)
+    elif model:
+        model.warm_up(merger)
+    parts = Parts(
+        hub=hub,
+        out=history.out,
+        attempt=history.attempt,
+        sync=sync,
+        machine=machine,
+        merger=merger,
+        growth=SharedElm(model, merger) if model and config.model.grows else SharedAdditions(merger),
+        validator=Validator(hub, merger, active=any(ready.validates for ready in readies.values())),
+        quotas=quotas,
+        model=model,
+        resume=resume,
+        carried=history.carried,
+        knows_model=merger.anchor is not None and (config.definition.keeps_anchor or not resume),
+    )
     for site, ready in readies.items():
-        if difference := first_difference(layout, layouts[site]):
-            raise Refusal(
-                f"The models differ: rank {first} has {difference[0]} where rank {site} has {difference[1]}. "
-                "Build the same model on every rank."
-            )
-        if ready.fingerprint != expected:
-            raise Refusal(f"Rank {site} has another config than rank {first}. Give every rank the same one.")
-    return layout
+        with roster.blame(site, Refusal):
+            parts.enrol(site, ready)
+    for site, batches in roster.first_batches(history, resume, setting.shares).items():
+        hub.members.count_batches(site, batches)
+    hub.unseen_bytes.update(_earlier_bytes(history, resume))
+    allowance.pacer = machine.pacer if isinstance(machine, RoundCoordinator) else None
+    if history.finished or not (resume and resume.whole):  # Otherwise the last round's bytes are set aside already.
+        allowance.check()
+    roster.learn_model(merger.layout, merger.sent_segments)
+    if roster.sites_return:
+        machine.journal.keep_up_to(merger.layout)
+    hub.about |= {
+        "parameters": sum(segment.size for segment in layout if segment.is_trained),
+        "sync": sync._asdict(),
+        "speakers": None if roster.sites_return else [ready.number for ready in readies.values()],
+        "served": roster.sites_return,
+    }
+    _claim(hub, history, resume)
+    for remark in () if resume else (*(model.remarks() if model else ()), *rules.remarks(layout)):
+        say(remark)
+    return parts, allowance
 
 
-def _choose_sync(config: RunConfig, layout: Layout, sites: int, pretrained: bool) -> Sync:
-    if config.definition.cheap_sync:
-        model, embeds = config.model, any(segment.embedding for segment in layout)
-        task = Task(
-            trained_size(layout), model.is_network, model.sums_exactly, sites, embeds, config.rebalances, config.format
-        )
-        sync = config.sync.resolve(task._replace(pretrained=pretrained))
-        return sync._replace(relay=False) if config.protocol.name == "fda" else sync  # its sites need one direction
-    if config.sync.asks_for_lossy or config.sync.max_lag not in ("auto", 0):
-        say(f"{config.protocol.name} exchanges whole models and waits for them, so [sync] is left out")
-    return Sync()
-
-
-def weigh_sites(config: RunConfig, merger: SharedState, sizes: dict[int, int]) -> None:
-    if isinstance(merger, Averager):
-        if len({*merger.sizes.values(), *sizes.values()}) > 1 and config.protocol.name in ("dms", "async"):
-            raise Refusal(f"{config.protocol.name} cannot weigh sites of different sizes. Use fgm, or equal sites.")
-        merger.sizes |= sizes
+def _choose_sync(hub: Hub, layout: Layout) -> Sync:
+    config = hub.config
+    if not config.definition.cheap_sync:
+        if config.sync.asks_for_lossy or config.sync.max_lag not in ("auto", 0):
+            say(f"{config.protocol.name} exchanges whole models and waits for them, so [sync] is left out")
+        return Sync()
+    task = Task(
+        parameters=trained_size(layout),
+        network=config.model.is_network,
+        sums=config.model.sums_exactly,
+        embeds=any(segment.embedding for segment in layout),
+        rebalances=config.rebalances,
+        may_relay=config.protocol.name != "fda",  # Its sites need one direction.
+        pretrained=hub.about["pretrained"],
+    )
+    sync = config.sync.resolve(task)
+    if sync.sparse and config.sync.budget and not sync.density:
+        # A budget steers the length of the rounds, which would do nothing if their bytes followed it.
+        bit_rate = rate_for(sync, hub.sites, task.parameters).bit_rate
+        return sync._replace(density=density_after(bit_rate, SPARSE_ROUND, task.parameters))
+    return sync
 
 
 def _restore_model(resume: Resume, merger: SharedState, model: SharedModel | None, out: Path) -> None:
@@ -217,7 +205,7 @@ def _restore_model(resume: Resume, merger: SharedState, model: SharedModel | Non
         )
     merger.load_state_dict(resume.state["merger"])
     if not resume.whole:
-        merger.forget_round()  # nobody knows any more how many sites it came from
+        merger.forget_round()  # Nobody knows any more how many sites it came from.
     if model and merger.anchor:
         model.show(merger.anchor)
         merger.reshape(model.tensors.layout, merger.anchor)
@@ -230,10 +218,11 @@ def _earlier_bytes(history: History, resume: Resume | None) -> dict[str, int]:
     return {column: max(size, history.progress.get(column, 0)) for column, size in saved}
 
 
-def _claim(hub: Hub, history: History, resume: Resume | None, **about: Any) -> None:
+def _claim(hub: Hub, history: History, resume: Resume | None) -> None:
     hub.claim, hub.status.folder = Claim(history.out, history.attempt), history.out
     with replacing(history.out / CONFIG_FILE) as draft:
         draft.write_text(hub.config.toml(), "utf-8")
+    about: dict[str, Any] = {}
     if resume:
         hub.born -= resume.state["seconds"]
         about["continues"] = {"attempt": resume.state["attempt"], "rows": resume.state["rows"]}
@@ -241,36 +230,3 @@ def _claim(hub: Hub, history: History, resume: Resume | None, **about: Any) -> N
         hub.born -= history.carried["seconds"]
         about["continues"] = {"attempt": history.last_logged}
     hub.open_log(history.out, history.attempt, **about)
-
-
-def _start_sites(hub: Hub, history: History, sync: Sync, resume: Resume | None) -> Steps[dict[int, m.Digest]]:
-    assert hub.claim
-    done = deal(
-        resume.state["batches"] if resume else history.carried.get("batches", 0), hub.config.data.shares(hub.sites)
-    )
-    number, whole = (resume.number, resume.whole) if resume else (None, False)
-    for site in sorted(hub.live):
-        batches = resume.state["site_batches"][site] if resume and whole else done[site - 1]
-        hub.members.count_batches(site, batches)
-        hub.send(
-            site, m.Start(history.attempt, hub.claim.token, hub.config.format, tuple(sync), number, whole, batches)
-        )
-    return (yield from hub.gather(m.Digest))
-
-
-def _equalise(hub: Hub, merger: SharedState, digests: dict[int, m.Digest], resume: Resume | None) -> Steps[None]:
-    """Send the weights only to a site whose own differ. Where rank 0 has none, one site's count."""
-    config, donor = hub.config, resume.donor if resume else 1
-    known = merger.anchor is not None and (config.definition.keeps_anchor or not resume)
-    expected = digest_of(merger.anchor) if known and merger.anchor else digests[donor].value
-    differing = [site for site in digests if digests[site].value != expected]
-    uses_anchor = config.protocol.name == "async" or ":" in getattr(config.protocol, "safe_function", "")
-    if not known and (differing or uses_anchor):
-        hub.send(donor, m.Donate())
-        merger.anchor = (yield from hub.gather(m.Weights, [donor]))[donor].state
-    if differing and not known:
-        say(f"site {donor}'s weights replace those of {len(differing)} of the others; seed all alike to send none")
-    if differing:
-        assert merger.anchor is not None
-        weights = m.Weights(merger.anchor)
-        hub.wire.send(Send(site, weights) for site in differing)

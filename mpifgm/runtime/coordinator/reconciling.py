@@ -1,20 +1,20 @@
 """Making equal, at the end, whatever the rounds did not carry.
 
-That is frozen parameters which the script moved itself, buffers that began at infinity or changed shape, and weights
-that the script loaded as its last act. Nothing is sent for those that are equal already.
+That is frozen parameters which the script moved itself, buffers that are not averaged or that changed shape, and
+weights that the script loaded as its last act. Nothing is sent for those that are equal already.
 """
 
 import numpy as np
 
-from mpifgm.compression.segments import State, digest
+from mpifgm.compression.segments import Rule, State, digest
 from mpifgm.learning.base import SharedState
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.hub import Hub
-from mpifgm.runtime.node import Steps, say
+from mpifgm.runtime.node import Work, say
 
 
-def reconcile(hub: Hub, merger: SharedState, marks: dict[int, dict[int, bytes]]) -> Steps[None]:
-    """`marks` has each site's digests, by segment."""
+def reconcile(hub: Hub, merger: SharedState, marks: dict[int, dict[int, tuple[bytes, int]]]) -> Work[None]:
+    """`marks` has each site's digests and sizes, by segment."""
     anchor = merger.anchor if hub.config.definition.keeps_anchor else None
     wanted: dict[int, list[int]] = {site: [] for site in marks}
     unequal = set()
@@ -23,14 +23,17 @@ def reconcile(hub: Hub, merger: SharedState, marks: dict[int, dict[int, bytes]])
         alike = len(set(holders.values())) == 1
         if not alike or len(holders) < len(marks):
             unequal.add(index)
-        if index in unequal or (anchor and digest([anchor[index]])[:8] not in holders.values()):
-            for site in [min(holders)] if alike else holders:
+        is_known = not anchor or (digest([anchor[index]])[:8], anchor[index].size) in holders.values()
+        if index in unequal or not is_known:
+            takes_one = alike or merger.layout[index].rule == Rule.STATE
+            # Buffers such as a queue and its pointer belong together, so all come from the site that trained most.
+            foremost = max(holders, key=lambda site: (holders[site][1], hub.members.site_batches[site], -site))
+            for site in [foremost] if takes_one else holders:
                 wanted[site].append(index)
-
     asked = [site for site in wanted if wanted[site] and site in hub.live]
     for site in asked:
         hub.send(site, m.Fetch(tuple(wanted[site])))
-    states = [snapshot.state for snapshot in (yield from hub.gather(m.Snapshot, asked)).values()]
+    states = [snapshot.state for snapshot in (yield from hub.gather(m.Snapshot, "send what differs", asked)).values()]
     merged = {index: _merged([own[index] for own in states if index in own]) for index in set().union(*states)}
     if anchor:
         anchor |= merged
@@ -43,13 +46,13 @@ def _merged(arrays: list[np.ndarray]) -> np.ndarray:
     """Of those that have grown the most: the largest whole numbers, or the mean of the finite values."""
     shape = max((array.shape for array in arrays), key=lambda shape: (np.prod(shape), shape))
     stack = np.stack([array for array in arrays if array.shape == shape])
-    if stack.dtype.kind != "f":
+    if len(stack) == 1 or stack.dtype.kind != "f":
         return np.asarray(stack.max(0))
     return np.asarray(np.ma.filled(np.ma.masked_invalid(stack).mean(0, np.float64), stack[0]), stack.dtype)
 
 
 def _explain(merger: SharedState, shared: State) -> None:
-    if parameters := [merger.layout[index].name for index in shared if merger.layout[index].monitored]:
+    if parameters := [merger.layout[index].name for index in shared if merger.layout[index].is_trained]:
         say(
             f"the script itself set parameters, such as {parameters[0]}, and not alike at all sites; "
             "every site now has the mean over those that did"

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mpifgm.learning.scoring import Score
-from mpifgm.protocols.base import Coordinator, Note
+from mpifgm.protocols.base import CoordinatorMachine, Note
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.display import Board, ProgressBar
 from mpifgm.runtime.coordinator.hub import Hub
@@ -23,7 +23,7 @@ class Moment(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, hub: Hub, machine: Coordinator, out: Path) -> None:
+    def __init__(self, hub: Hub, machine: CoordinatorMachine, out: Path) -> None:
         self._hub, self._machine = hub, machine
         self._own, self._shared = Score(), Score()
         self._accuracy = math.nan
@@ -117,7 +117,7 @@ class Recorder:
 
     def _progress(self, site: int, progress: m.Progress) -> None:
         hub = self._hub
-        if not hub.mail.conducted:  # the conductor counts each batch itself
+        if not hub.mail.scheduled:  # the scheduler counts each batch itself
             hub.members.count_batches(site, progress.batches)
         self._site_round = max(self._site_round, progress.round)
         self._own, self._shared = self._own.plus(Score(*progress.own)), self._shared.plus(Score(*progress.shared))

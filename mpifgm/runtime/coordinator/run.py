@@ -1,51 +1,57 @@
-"""Rank 0's main loop, from the first batch until the run is to end."""
+"""Rank 0's part in a run, from its start until it is to end."""
 
 import contextlib
-from collections.abc import Callable
 from pathlib import Path
 
 from mpifgm.config import RunConfig
+from mpifgm.messages import Send
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
-from mpifgm.runtime.coordinator.checkpointing import Checkpointer
+from mpifgm.runtime.coordinator.admission import Admission
+from mpifgm.runtime.coordinator.checkpointing import Checkpointer, PausingCheckpointer, SoloCheckpointer
 from mpifgm.runtime.coordinator.delivery import Delivery
 from mpifgm.runtime.coordinator.ending import Ending
 from mpifgm.runtime.coordinator.evaluation import Evaluator
-from mpifgm.runtime.coordinator.hub import Hub, SiteLost
-from mpifgm.runtime.coordinator.opening import Opened, open_run
+from mpifgm.runtime.coordinator.hub import SiteLost
+from mpifgm.runtime.coordinator.opening import open_run
+from mpifgm.runtime.coordinator.parts import Parts
 from mpifgm.runtime.coordinator.recording import Recorder
-from mpifgm.runtime.node import Steps
+from mpifgm.runtime.coordinator.roster import Roster
+from mpifgm.runtime.coordinator.stalls import sites_named
+from mpifgm.runtime.node import Work
 
 
-def coordinate(hub: Hub, config: RunConfig | None, out: Path | None) -> Steps[int]:
-    return (yield from oversee(hub, (yield from open_run(hub, config, out))))
-
-
-def oversee(hub: Hub, opened: Opened, on_begun: Callable[[Delivery, Recorder], None] | None = None) -> Steps[int]:
-    recorder = Recorder(hub, opened.machine, opened.out)
-    evaluator, delivery = Evaluator(hub, opened, recorder), Delivery(hub, opened, recorder)
-    checkpointer = Checkpointer(hub, opened, delivery, recorder, evaluator)
-    ending = Ending(hub, opened, delivery, checkpointer, recorder, evaluator)
+def coordinate(roster: Roster, config: RunConfig | None, out: Path | None) -> Work[int]:
+    hub, admission = roster.hub, Admission(roster, for_scripts=config is None)
+    parts = yield from open_run(roster, admission, config, out)
+    recorder = Recorder(hub, parts.machine, parts.out)
+    evaluator, delivery = Evaluator(hub, parts, recorder), Delivery(hub, parts, recorder)
+    # A site that comes back cannot be taken back to a checkpoint, so there each rank saves alone.
+    kind = SoloCheckpointer if roster.sites_return else PausingCheckpointer
+    checkpointer = kind(hub, parts, delivery, recorder, evaluator)
+    ending = Ending(hub, parts, delivery, checkpointer, recorder, evaluator)
     try:
-        yield from _begin(hub, opened, delivery, checkpointer, recorder)
-        if on_begun:
-            on_begun(delivery, recorder)
+        yield from _begin(parts, delivery, checkpointer, recorder)
+        if roster.sites_return:
+            admission.join_in = delivery.join_in
+            delivery.note_joined(sorted(hub.live))
         reason = None
-        while not hub.members.all_done:
+        while not parts.quotas.is_over():
             yield from delivery.advance()
             yield from evaluator.look()
             recorder.update()
-            if reason and not (hub.is_open and signals.received):
-                continue
             asked = m.Request(signals.received, True) if signals.received else hub.request
-            reason = recorder.target_met() or (asked.reason if asked and not asked.interrupt else None)
+            if parts.quotas.has_waited_in_vain():
+                asked = m.Request(f"the absence of {sites_named(parts.quotas.awaited())}", True)
+            reason = reason or recorder.target_met() or (asked.reason if asked and not asked.interrupt else None)
             if reason and hub.phase.allows("stop"):
                 hub.phase.move("stop")
-                hub.mail.post(opened.machine.broadcast(m.Stop()))
-            elif not asked:
+                hub.mail.post([Send(site, m.Stop()) for site in sorted(hub.live)])
+            elif asked and asked.interrupt:
+                if (yield from checkpointer.prepare_to_interrupt()):
+                    return (yield from ending.interrupt(asked.reason))
+            elif not reason:
                 yield from checkpointer.save_if_due()
-            elif hub.is_open or (yield from checkpointer.pause(urgent=True)):
-                return (yield from ending.interrupt(asked.reason))
         return (yield from ending.finish(reason))
     except BaseException as error:
         with contextlib.suppress(OSError):
@@ -55,18 +61,18 @@ def oversee(hub: Hub, opened: Opened, on_begun: Callable[[Delivery, Recorder], N
         raise
 
 
-def _begin(hub: Hub, opened: Opened, delivery: Delivery, checkpointer: Checkpointer, recorder: Recorder) -> Steps[None]:
-    if not (opened.resume and opened.resume.whole):
-        hub.mail.post(opened.machine.start())
-    if opened.carried:
-        recorder.carry_on(opened.carried)
+def _begin(parts: Parts, delivery: Delivery, checkpointer: Checkpointer, recorder: Recorder) -> Work[None]:
+    hub = parts.hub
+    if not (parts.resume and parts.resume.whole):
+        hub.mail.post(parts.machine.start())
+    if parts.carried:
+        recorder.carry_on(parts.carried)
     recorder.row()
-    if hub.log:  # so that a start which is killed at once still counts
+    if hub.log:  # A start that is killed at once must still count.
         hub.log.flush()
-    if delivery.conductor:
-        yield from delivery.conductor.begin()
-    if opened.resume and not hub.is_open:  # a site that was done may have more to do now, and must be heard first
-        if (yield from checkpointer.pause(urgent=False)):
-            checkpointer.release()
+    if delivery.scheduler:
+        yield from delivery.scheduler.begin()
+    if parts.resume:
+        yield from checkpointer.hear_from_everyone()
         if hub.members.all_done:
             yield from delivery.flush()

@@ -16,10 +16,9 @@ class StatusFile:
     def __init__(self) -> None:
         self.folder: Path | None = None
         self.names: dict[int, str] = {}
-        self.doing: Callable[[], str] = lambda: "starting"
         self._written_at = 0.0
 
-    def update(self, members: Membership, silence: Callable[[int], float]) -> None:
+    def update(self, members: Membership, silence: Callable[[int], float], doing: Callable[[], str]) -> None:
         if not self.folder or time.monotonic() - self._written_at < _SECONDS:
             return
         self._written_at = time.monotonic()
@@ -35,7 +34,7 @@ class StatusFile:
         ]
         with contextlib.suppress(OSError):  # the log notices a full disk
             draft = self.folder / f".{STATUS_FILE}"
-            draft.write_text(json.dumps({"written": time.time(), "doing": self.doing(), "sites": sites}))
+            draft.write_text(json.dumps({"written": time.time(), "doing": doing(), "sites": sites}))
             draft.replace(self.folder / STATUS_FILE)
 
     def remove(self) -> None:

@@ -8,7 +8,7 @@ from mpifgm.learning.base import SharedState
 from mpifgm.learning.scoring import Score
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.hub import Hub
-from mpifgm.runtime.node import Steps, say
+from mpifgm.runtime.node import Work, say
 
 _VALIDATIONS = 50  # in a run, at most
 _OPEN_ENDED = 40  # batches between them
@@ -42,12 +42,12 @@ class Validator:
             elif score.mean_loss < self._best[0]:
                 self._best = score.mean_loss, answer.batches, state
 
-    def better_than_the_last(self) -> Steps[State | None]:
+    def better_than_the_last(self) -> Work[State | None]:
         loss, batches, state = self._best
         if state is None:
             return None
-        self._hub.broadcast(m.Appraise())
-        answers = (yield from self._hub.gather(m.Appraised)).values()
+        self._hub.broadcast(m.ValidateLast())
+        answers = (yield from self._hub.gather(m.LastValidated, "validate the last model")).values()
         last = Score(sum(answer.examples for answer in answers), sum(answer.loss for answer in answers)).mean_loss
         if not loss < _CLEARLY_BETTER * last:
             return None

@@ -8,20 +8,21 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, cast
 
 from mpifgm.config import RunConfig
-from mpifgm.errors import FAILED, FINISHED, INTERRUPTED, REFUSED, MemberDied, MemberFailed, Refusal
+from mpifgm.errors import FAILED, FINISHED, INTERRUPTED, REFUSED, RankDied, RankFailed, Refusal
 from mpifgm.messages import COORDINATOR
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
 from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.coordinator.roster import FixedRoster
 from mpifgm.runtime.coordinator.run import coordinate
-from mpifgm.runtime.drivers.fuse import Fuse
+from mpifgm.runtime.drivers.kill_timer import KillTimer
 from mpifgm.runtime.drivers.launch import Launcher
-from mpifgm.runtime.node import Ended, Node, Steps, needs_traceback, say
-from mpifgm.runtime.site.crew.group import Crew
-from mpifgm.runtime.site.crew.member import Exit
+from mpifgm.runtime.node import Ended, Node, Work, needs_traceback, say
+from mpifgm.runtime.site.group.collectives import SiteGroup
+from mpifgm.runtime.site.group.follower import Exit
 from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.worker import assist, work
 from mpifgm.transport.base import Link
@@ -40,9 +41,9 @@ class Rank:
     def __init__(self, node: Node, transport: Link, launcher: Launcher | None = None) -> None:
         self.node, self.transport, self.launcher = node, transport, launcher
         node.about |= transport.about
-        self._lifeline = node.crew.lifeline if isinstance(node, SiteNode) and node.crew else None
-        if self._lifeline:
-            self._lifeline.hold()
+        self._watchdog = node.site_group.watchdog if isinstance(node, SiteNode) and node.site_group else None
+        if self._watchdog:
+            self._watchdog.hold()
         self.while_away: Callable[[], None] = lambda: None
         self.exit_status: int | None = None  # once it has left
         self._failing = threading.Lock()
@@ -52,7 +53,7 @@ class Rank:
         self._background = threading.Thread(target=self._keep_moving, name="mpifgm", daemon=True)
         self._background.start()
 
-    def drive(self, steps: Steps[T]) -> T:
+    def drive(self, steps: Work[T]) -> T:
         try:
             while True:
                 if not next(steps):
@@ -60,7 +61,7 @@ class Rank:
         except StopIteration as stop:
             return stop.value
 
-    def run(self, steps: Steps[int]) -> int:
+    def run(self, steps: Work[int]) -> int:
         try:
             exit_status = self.drive(steps)
         except BaseException as error:
@@ -72,8 +73,8 @@ class Rank:
         if exit_status == INTERRUPTED:
             signals.received = None  # it has been obeyed, and must not stop a later run
         self._over.set()
-        if self._lifeline:
-            self._lifeline.let_go(exit_status or FAILED, "its site has ended")
+        if self._watchdog:
+            self._watchdog.let_go(exit_status or FAILED, "its site has ended")
         self._background.join(_JOIN_SECONDS)  # a thread that frees tensors while Python exits aborts the process
         if self.launcher and self.node.rank == COORDINATOR:
             self.launcher.report(exit_status)
@@ -91,7 +92,7 @@ class Rank:
 
     def _fail(self, error: BaseException, show: bool) -> int:
         node = self.node
-        error = self._members_fault(_DEATH_SECONDS * isinstance(error, RuntimeError)) or error
+        error = self._followers_fault(_DEATH_SECONDS if isinstance(error, RuntimeError) else 0) or error
         if show and needs_traceback(error):
             traceback.print_exception(error)
         ended = node.explain(error)
@@ -102,7 +103,7 @@ class Rank:
             say(ended.text)
             node.halt(m.Halt(ended.exit_status, ended.text))
             self._close(ended)
-            if not node.is_open and self._await(m.Gone, set(node.live), grace) is None:
+            if (awaited := node.policy.awaited_at_a_halt()) and self._await(m.Gone, awaited, grace) is None:
                 self._abort(ended.exit_status)
             return ended.exit_status
         self._close(ended)
@@ -113,7 +114,7 @@ class Rank:
                 node.send(COORDINATOR, m.Leaving(f"has ended with status {ended.exit_status}"))
             return ended.exit_status
         if not isinstance(error, Ended):
-            lost = isinstance(error, MemberDied)
+            lost = isinstance(error, RankDied)
             node.send(COORDINATOR, m.Leaving(str(error)) if lost else m.Trouble(ended.exit_status, ended.text))
             halt = self._await(m.Halt, {COORDINATOR}, grace)
             if halt is None:
@@ -123,14 +124,14 @@ class Rank:
         node.send(COORDINATOR, m.Gone())
         return ended.exit_status
 
-    def _members_fault(self, seconds: float = 0) -> BaseException | None:
-        """A collective may fail on a death just before the lifeline does."""
-        word = self._lifeline and self._lifeline.bad_news(seconds)
+    def _followers_fault(self, seconds: float = 0) -> BaseException | None:
+        """A collective may fail on a death just before the watchdog does."""
+        word = self._watchdog and self._watchdog.bad_news(seconds)
         if not word:
             return None
         if word.text is None:
-            return MemberDied(f"has lost its rank {word.rank}")
-        return Refusal(word.text) if word.exit_status == REFUSED else MemberFailed(word.text)
+            return RankDied(f"has lost its rank {word.rank}")
+        return Refusal(word.text) if word.exit_status == REFUSED else RankFailed(word.text)
 
     def _close(self, ended: Ended) -> None:
         with contextlib.suppress(OSError):
@@ -157,27 +158,27 @@ class Rank:
     def _keep_moving(self) -> None:
         kept_alive_at = 0.0
         unwatched = self.transport.tolerant and not self.launcher and "mpi" in self.node.about
-        fuse = Fuse() if unwatched and sys.platform == "linux" else None
+        kill_timer = KillTimer() if unwatched and sys.platform == "linux" else None
         try:
             while not self._over.wait(0.001 if self.transport.pump() else 0.01):
                 if time.monotonic() - kept_alive_at > _KEEP_ALIVE_SECONDS:
                     kept_alive_at = time.monotonic()
-                    if fuse:  # later than any other rank gives up on this one
-                        fuse.set(3 * self.node.config.site_timeout if self.node.log else 0)
+                    if kill_timer:  # later than any other rank gives up on this one
+                        kill_timer.set(3 * self.node.config.site_timeout if self.node.log else 0)
                     self._exit_if_orphaned()
                     self.node.keep_alive()
-                    if not self.node.quiet and (fault := self._members_fault()):
+                    if not self.node.quiet and (fault := self._followers_fault()):
                         raise fault
                 self.node.wire.send(())  # whatever has been packed meanwhile
                 self.while_away()
         except BaseException as error:  # the main thread may be anywhere, so the process ends here
             exit_status = self.fail(error)
             self.transport.flush(1)
-            if self._lifeline:
-                self._lifeline.let_go(exit_status, "its site has failed")
-            os._exit(FINISHED if self.launcher and isinstance(error, MemberDied) else exit_status)
-        if fuse:
-            fuse.set(0)
+            if self._watchdog:
+                self._watchdog.let_go(exit_status, "its site has failed")
+            os._exit(FINISHED if self.launcher and isinstance(error, RankDied) else exit_status)
+        if kill_timer:
+            kill_timer.set(0)
 
     def _exit_if_orphaned(self) -> None:
         """Never outlive the launcher or the coordinator."""
@@ -197,37 +198,39 @@ def run_rank(
     load: Callable[[], RunConfig], out: Path, launcher: Launcher | None = None, **transport_options: Any
 ) -> int:
     """This process's part in a run of the command line."""
-    from mpifgm.runtime.drivers import muster
+    from mpifgm.runtime.drivers import grouping
     from mpifgm.transport import mpi
 
     def checked() -> RunConfig:
         config = load()
-        muster.check_division(mpi.world().Get_size(), config.ranks_per_site)
+        grouping.check_division(mpi.world().Get_size(), config.ranks_per_site)
         return config
 
-    mustered = None
+    grouped = None
     with contextlib.suppress(Refusal):  # it comes again below, where rank 0 alone says it
         if (config := checked()).ranks_per_site != 1:
-            mustered = muster.muster(mpi.world(), config.ranks_per_site, config.device)
-            transport_options["comm"] = mustered.speakers
-    crew = mustered.crew if mustered else None
-    if crew and crew.rank:
-        return run_member(crew, out, Exit(crew, mpi.finalize, status_is_reported=bool(launcher)))
+            grouped = grouping.group_ranks(mpi.world(), config.ranks_per_site, config.device)
+            transport_options["comm"] = grouped.leaders
+    site_group = grouped.site_group if grouped else None
+    if site_group and site_group.rank:
+        return run_follower(site_group, out, Exit(site_group, mpi.finalize, status_is_reported=bool(launcher)))
     transport = mpi.MpiTransport(**transport_options)
-    node = SiteNode(transport, crew=crew) if transport.rank else Hub(transport)
-    if mustered and isinstance(node, Hub):
-        node.unseen_bytes["bytes_runtime"] += mustered.bytes
+    node = SiteNode(transport, site_group=site_group) if transport.rank else Hub(transport)
+    if grouped and isinstance(node, Hub):
+        node.unseen_bytes["bytes_runtime"] += grouped.bytes
 
-    def steps() -> Steps[int]:
+    roster = FixedRoster(node) if isinstance(node, Hub) else None
+
+    def steps() -> Work[int]:
         config = checked()
-        return (yield from work(node, config, out) if isinstance(node, SiteNode) else coordinate(node, config, out))
+        return (yield from coordinate(roster, config, out) if roster else work(cast(SiteNode, node), config, out))
 
     return Rank(node, transport, launcher).run(steps())
 
 
-def run_member(crew: Crew, out: Path, exit: Exit) -> int:
-    crew.lifeline.hold()
+def run_follower(site_group: SiteGroup, out: Path, exit: Exit) -> int:
+    site_group.watchdog.hold()
     try:
-        return assist(crew, out, exit)
+        return assist(site_group, out, exit)
     except BaseException as error:
         exit.fail(error)

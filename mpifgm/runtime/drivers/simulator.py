@@ -13,8 +13,9 @@ from pathlib import Path
 from mpifgm.config import RunConfig
 from mpifgm.errors import ProtocolError
 from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.coordinator.roster import FixedRoster
 from mpifgm.runtime.coordinator.run import coordinate
-from mpifgm.runtime.node import Ended, Node, needs_traceback, say
+from mpifgm.runtime.node import Ended, Node, Work, needs_traceback, say
 from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.worker import work
 from mpifgm.transport.memory import MemoryTransport
@@ -31,23 +32,36 @@ class Conditions:
 
 
 class Simulator:
-    def __init__(self, config: RunConfig, out: Path, sites: int, conditions: Conditions | None = None) -> None:
+    """`site_work` is what each site does, which is to train the config's model unless it is given."""
+
+    def __init__(
+        self,
+        config: RunConfig,
+        out: Path,
+        sites: int,
+        conditions: Conditions | None = None,
+        site_work: Callable[[SiteNode, RunConfig, Path], Work[int]] = work,
+    ) -> None:
         self.conditions = conditions or Conditions()
         self.now = 0.0
+        # An event is its time, its order of creation, its rank, and the frame that arrives, if that is the event.
+        self._events: list[tuple[float, int, int, tuple[int, bytearray] | None]] = []
+        self._order = itertools.count()
+        self._last_arrival: dict[tuple[int, int], float] = {}
+        self._scheduled: set[int] = set()
+        self._rank = 0
         shares = config.data.shares(sites)
         fastest = max(shares)
         self._batch_time = self.conditions.batch_time or (lambda site: fastest / shares[site - 1])
         self._ends = [MemoryTransport(rank, sites + 1, self._post) for rank in range(sites + 1)]
         self.hub = Hub(self._ends[0], simulated=True)
         self.sites = [SiteNode(end, simulated=True) for end in self._ends[1:]]
-        self.nodes: list[Node] = [self.hub, *self.sites]
-        self.running = dict(enumerate([coordinate(self.hub, config, out), *(work(s, config, out) for s in self.sites)]))
-        # Time, order of creation, rank, and the frame that arrives, if that is the event.
-        self._events: list[tuple[float, int, int, tuple[int, bytearray] | None]] = []
-        self._order = itertools.count()
-        self._last_arrival: dict[tuple[int, int], float] = {}
-        self._scheduled: set[int] = set()
-        self._rank = 0
+        self.running = {0: coordinate(FixedRoster(self.hub), None if config.is_for_a_script else config, out)}
+        self.running |= {site.rank: site_work(site, config, out) for site in self.sites}
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [self.hub, *self.sites]
 
     def run(self) -> int:
         _allow_open_files(len(self.nodes) + 256)
@@ -79,7 +93,7 @@ class Simulator:
                 attended = time.monotonic()
                 self._wake(0, self.now)
         self._rank = 0
-        raise ProtocolError("every rank is waiting, and no message is under way")
+        raise ProtocolError(f"no message is under way, and {self.hub.doing()}")
 
     def _post(self, sender: int, receiver: int, frame: bytearray) -> None:
         arrival = self.now + self.conditions.latency(sender, receiver)

@@ -9,10 +9,10 @@ import torch
 from mpifgm.compression.segments import Segment
 from mpifgm.errors import RunError
 from mpifgm.learning.base import SharedState
-from mpifgm.learning.devices import to_host
 from mpifgm.messages import Message
 from mpifgm.protocols.base import Note
 from mpifgm.protocols.growth import Added
+from mpifgm.tensors.devices import to_host
 
 
 class Extensible(Protocol):

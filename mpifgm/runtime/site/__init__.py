@@ -1,1 +1,1 @@
-"""A site's side of a run. `turns.py` is the place to start reading."""
+"""A site's side of a run. `runner.py` is the place to start reading."""

@@ -8,9 +8,9 @@ from mpifgm.errors import ProtocolError
 from mpifgm.messages import COORDINATOR, Message
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement, signals
-from mpifgm.runtime.node import Ended, Node, Steps
+from mpifgm.runtime.node import Ended, Node, Work
 from mpifgm.runtime.phases import SITE_MOVES, Phases, SitePhase
-from mpifgm.runtime.site.crew.group import Crew
+from mpifgm.runtime.site.group.collectives import SiteGroup
 from mpifgm.transport.base import Transport
 
 M = TypeVar("M", bound=Message)
@@ -23,15 +23,19 @@ _UNHURRIED = (SitePhase.OPENING, SitePhase.PAUSED, SitePhase.DONE_PAUSED, SitePh
 class SiteNode(Node):
     dials_in = False
 
-    def __init__(self, transport: Transport, simulated: bool = False, crew: Crew | None = None) -> None:
+    def __init__(self, transport: Transport, simulated: bool = False, site_group: SiteGroup | None = None) -> None:
         super().__init__(transport, simulated)
-        self.crew, self.ranks, self.number = crew, crew.size if crew else 1, crew.post.number if crew else self.rank
+        self.site_group, self.ranks, self.number = (
+            site_group,
+            site_group.size if site_group else 1,
+            site_group.info.number if site_group else self.rank,
+        )
         self.about["site"] = self.rank
         self.phase = Phases(SITE_MOVES)
         self.batches = 0
         self.orders: deque[Message] = deque()
         self._request: m.Request | None = None
-        self._place: m.Place | None = None
+        self._place: m.Placement | None = None
         self.attempt = -1  # the coordinator's, which its rounds are counted in
 
     @property
@@ -40,26 +44,26 @@ class SiteNode(Node):
 
     @property
     def may_lag(self) -> bool:
-        return not (self.mail.conducted or self.simulated)
+        return not (self.mail.scheduled or self.simulated)
 
-    def arrive(self) -> Steps[m.Place]:
+    def arrive(self) -> Work[m.Placement]:
         if not self._place:
             self.introduce(placement.arrival())
-            self._place = yield from self.expect(m.Place)
+            self._place = yield from self.expect(m.Placement)
             self.sites = self._place.sites
-        if self.crew:  # rank 0 has seen only the speakers
-            post = self.crew.post
-            return dataclasses.replace(self._place, local_rank=post.local_rank, threads=post.threads)
+        if self.site_group:  # rank 0 has seen only the leaders
+            info = self.site_group.info
+            return dataclasses.replace(self._place, local_rank=info.local_rank, threads=info.threads)
         return self._place
 
     def introduce(self, message: m.Arrival | m.Offer | m.Ready) -> None:
         self.send(COORDINATOR, message)
 
-    def tell_crew(self, *command: object) -> None:
-        if self.crew:
-            self.crew.tell(*command)
+    def tell_followers(self, *command: object) -> None:
+        if self.site_group:
+            self.site_group.tell(*command)
 
-    def expect(self, *kinds: type[M]) -> Steps[M]:
+    def expect(self, *kinds: type[M]) -> Work[M]:
         self.take_in()
         while not self.orders:
             yield False
@@ -92,6 +96,9 @@ class SiteNode(Node):
     def listeners(self, last_beat: float) -> list[int]:
         """A site that is stuck in a batch falls silent, though its process lives."""
         return [COORDINATOR] if self.phase.now in _UNHURRIED or self.active_at > last_beat else []
+
+    def heartbeat(self) -> m.Heartbeat:
+        return m.Heartbeat(self.batches, self.wire.transport.pieces_from[COORDINATOR])
 
     def whereabouts(self) -> str:
         return " in set-up" if self.phase.now is SitePhase.OPENING else f" at its batch {self.batches + 1}"

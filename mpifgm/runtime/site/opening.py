@@ -1,82 +1,138 @@
-"""A site's start-up, once it has a model: agree with rank 0, resume, and get the shared weights."""
+"""A site's side of the handshake, once it has a model. `coordinator/admission.py` shows the messages."""
 
-from mpifgm.compression.config import Sync
+from mpifgm.compression.segments import common_segments, model_digests
+from mpifgm.compression.update import Update
 from mpifgm.errors import Refusal
-from mpifgm.messages import COORDINATOR
-from mpifgm.protocols.base import Setting, Site
+from mpifgm.messages import COORDINATOR, Message
+from mpifgm.protocols.base import Setting, SiteMachine
 from mpifgm.protocols.rounds import RoundSite
 from mpifgm.records.claim import is_shared
 from mpifgm.records.schema import log_path
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.node import Steps, fingerprint, say
+from mpifgm.runtime.node import Work, fingerprint, say
 from mpifgm.runtime.site.checkpointing import Checkpointer
-from mpifgm.runtime.site.crew.replicas import CrewModel
-from mpifgm.runtime.site.crew.speaker import Speaker
+from mpifgm.runtime.site.group.leader import Leader
+from mpifgm.runtime.site.group.replicas import GroupModel
 from mpifgm.runtime.site.node import SiteNode
-from mpifgm.runtime.site.trainee import Trainee
-from mpifgm.runtime.site.turns import Turns
+from mpifgm.runtime.site.runner import SiteRunner
+from mpifgm.runtime.site.workload import Workload
 
 
-def open_site(node: SiteNode, trainee: Trainee) -> Steps[Turns]:
-    out, replica = trainee.out, trainee.replica
-    checkpointer = Checkpointer(node, trainee)
-    found = checkpointer.intact() if trainee.restoring is m.Restoring.CHECKPOINT else ()
-    supplies = trainee.own_loop and node.rank == 1
-    node.introduce(ready(node, trainee, found, *((node.config.toml(as_given=True), str(out)) if supplies else ())))
-    start = yield from node.expect(m.Start)
+class Session:
+    """A site's stay in a run. This one lasts as long as the run does, and rank 0 says when to save and restore."""
 
-    machine = build_machine(node, trainee, start, Sync(*start.sync))
-    node.batches, was_done = start.batches, False
-    if start.checkpoint is not None and start.checkpoint in found:
-        was_done = checkpointer.restore(start.checkpoint, machine if start.whole else None)["done"] and start.whole
-        if supplies:
-            say("the checkpoint has replaced the script's weights and optimiser; join(restore=False) keeps them")
-    if log_path(out, node.number, start.attempt).exists():
-        raise Refusal(f"{out} at site {node.rank} holds another run's log. Choose another --out.")
-    open_logs(node, trainee, start.attempt)
+    def __init__(self, node: SiteNode, workload: Workload) -> None:
+        self.node, self.workload, self.checkpointer = node, workload, Checkpointer(node, workload)
+        self.shares_folder = False
+        self._found = self.checkpointer.intact() if workload.restoring is m.Restoring.CHECKPOINT else ()
+        self._position = -1, 0  # These are the attempt and the round that the anchor is from.
+        self._has_restored = self._was_done = False
 
-    shares_folder = is_shared(out, start.attempt, start.token)
-    node.send(COORDINATOR, m.Digest(b"" if start.whole else replica.digest(), shares_folder))
-    while not isinstance(order := (yield from node.expect(m.Go, m.Donate, m.Weights)), m.Go):
-        if isinstance(order, m.Weights):
-            replica.adopt(order.state)
-        else:
-            node.send(COORDINATOR, m.Weights(dict(enumerate(replica.anchor_arrays()))))
-    turns = turns_for(trainee)(node, trainee, machine, checkpointer, shares_folder)
-    turns.begin(anew=not start.whole, was_done=was_done)
-    return turns
+    @property
+    def is_due(self) -> bool:
+        return False
 
+    @property
+    def is_cut_off(self) -> bool:
+        return False
 
-def ready(
-    node: SiteNode, trainee: Trainee, found: tuple[int, ...], config: str | None = None, out: str | None = None
-) -> m.Ready:
-    return m.Ready(
-        layout=tuple(trainee.replica.layout),
-        fingerprint=fingerprint(node.config),
-        checkpoints=found,
-        config=config,
-        out=out,
-        restoring=int(trainee.restoring),
-        validates=bool(trainee.validate),
-        ranks=node.ranks,
-        number=node.number,
-        pretrained=trainee.replica.tensors.look_pretrained(),
-    )
+    def attend(self, runner: SiteRunner) -> Work[None]:
+        """Does, between two batches, whatever the site does on its own account."""
+        yield from ()
 
+    def before_farewell(self, machine: SiteMachine) -> None:
+        """Rank 0 has had the last checkpoint saved already."""
 
-def build_machine(node: SiteNode, trainee: Trainee, start: m.Start, sync: Sync) -> Site:
-    node.config = config = node.config.in_format(start.format)
-    trainee.replica.configure(sync, node.may_lag, takes_newcomers=issubclass(config.definition.site, RoundSite))
-    shares, sums = config.data.shares(node.sites), config.model.sums_exactly
-    setting = Setting(shares, config.seed, sync, config.stop.batches, sums, trainee.examples)
-    return config.definition.site(node.rank, config.protocol, setting, trainee.replica)
+    def open(self) -> Work[SiteRunner]:
+        self.node.introduce(self._ready())
+        machine, start, go = yield from self._enter()
+        kind = Leader if isinstance(self.workload.replica, GroupModel) else SiteRunner
+        runner = kind(self, machine, go.quota)
+        runner.begin(anew=not start.whole, was_done=self._was_done)
+        return runner
 
+    def _ready(self) -> m.Ready:
+        node, workload = self.node, self.workload
+        config, out = self._for_rank_0() if workload.own_loop else (None, None)
+        return m.Ready(
+            layout=tuple(workload.replica.layout),
+            fingerprint=fingerprint(node.config),
+            checkpoints=self._found,
+            config=config,
+            out=out,
+            restoring=int(workload.restoring),
+            validates=bool(workload.validate),
+            ranks=node.ranks,
+            number=node.number,
+            pretrained=workload.replica.tensors.look_pretrained(),
+            examples=0,
+            total_steps=0,
+        )
 
-def open_logs(node: SiteNode, trainee: Trainee, attempt: int) -> None:
-    trainee.out.mkdir(parents=True, exist_ok=True)
-    node.open_log(trainee.out, attempt)
-    node.tell_crew("log", attempt, node.log and node.log.about, node.seconds)
+    def _for_rank_0(self) -> tuple[str | None, str | None]:
+        """A script's config and folder, which rank 0 does not have."""
+        return (self.node.config.toml(as_given=True), str(self.workload.out)) if self.node.rank == 1 else (None, None)
 
+    def _enter(self) -> Work[tuple[SiteMachine, m.Start, m.Go]]:
+        node, replica = self.node, self.workload.replica
+        start = yield from node.expect(m.Start)
+        order: Message = start
+        while not isinstance(order, m.Go):
+            match order:
+                case m.Start():  # It comes again if the coordinator restarts meanwhile.
+                    start, machine = order, self._build_machine(order)
+                    self._restore(start, machine)
+                    self.shares_folder = is_shared(self.workload.out, start.attempt, start.token)
+                case m.Weights(state):
+                    replica.adopt(state)
+                case m.Missed(steps):
+                    for step in steps:
+                        replica.apply(Update(*step))
+            node.send(COORDINATOR, self._weights() if isinstance(order, m.SendWeights) else self._digest(start))
+            order = yield from node.expect(m.Start, m.Weights, m.Missed, m.SendWeights, m.Go)
+        node.attempt = start.attempt
+        if not start.whole:
+            machine.round = order.round
+        return machine, start, order
 
-def turns_for(trainee: Trainee) -> type[Turns]:
-    return Speaker if isinstance(trainee.replica, CrewModel) else Turns
+    def _restore(self, start: m.Start, machine: SiteMachine) -> None:
+        node, workload = self.node, self.workload
+        node.batches = start.batches
+        if start.checkpoint is not None and start.checkpoint in self._found:
+            state = self.checkpointer.restore(start.checkpoint, machine if start.whole else None)
+            self._has_restored, self._was_done = True, state["done"] and start.whole
+            if workload.own_loop and node.rank == 1:
+                say("the checkpoint has replaced the script's weights and optimiser; join(restore=False) keeps them")
+        if log_path(workload.out, node.number, start.attempt).exists():
+            raise Refusal(f"{workload.out} at site {node.rank} holds another run's log. Choose another --out.")
+        self._open_logs(start.attempt)
+
+    def _build_machine(self, start: m.Start) -> SiteMachine:
+        node, workload = self.node, self.workload
+        node.config = config = node.config.with_keys(start.keys)
+        takes_newcomers = issubclass(config.definition.site, RoundSite)
+        workload.replica.configure(start.sync, node.may_lag, takes_newcomers)
+        setting = Setting(
+            shares=config.data.shares(node.sites),
+            seed=config.seed,
+            max_lag=start.sync.max_lag,
+            sums=config.model.sums_exactly,
+            examples=workload.examples,
+            bit_rate=start.bit_rate,
+        )
+        return config.definition.site(node.rank, config.protocol, setting, workload.replica)
+
+    def _digest(self, start: m.Start) -> m.Digest:
+        replica = self.workload.replica
+        values = (b"", b"") if start.whole else model_digests(replica.anchor_arrays, replica.layout)
+        return m.Digest(values, self._has_restored, self.shares_folder, *self._position, self.node.batches)
+
+    def _weights(self) -> m.Weights:
+        common = common_segments(self.workload.replica.layout)
+        return m.Weights(dict(zip(common, self.workload.replica.anchor_arrays(common), strict=True)))
+
+    def _open_logs(self, attempt: int) -> None:
+        node, out = self.node, self.workload.out
+        out.mkdir(parents=True, exist_ok=True)
+        node.open_log(out, attempt)
+        node.tell_followers("log", attempt, node.log and node.log.about, node.seconds)

@@ -6,7 +6,7 @@ from collections import Counter
 
 from mpifgm.learning.scoring import Score
 from mpifgm.messages import COORDINATOR
-from mpifgm.protocols.base import Site
+from mpifgm.protocols.base import SiteMachine
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.site.node import SiteNode
 
@@ -15,7 +15,7 @@ _REPORT_SECONDS = 5.0
 
 
 class Reporter:
-    def __init__(self, node: SiteNode, machine: Site, quota: int | None) -> None:
+    def __init__(self, node: SiteNode, machine: SiteMachine, quota: int | None) -> None:
         self._node, self.machine, self._quota = node, machine, quota
         self._own, self._shared = Score(), Score()
         self._metrics: dict[str, float] = {}

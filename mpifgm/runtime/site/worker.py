@@ -23,65 +23,68 @@ from mpifgm.runtime import placement
 from mpifgm.runtime.growth.elm import SiteElm
 from mpifgm.runtime.initial import initial_module
 from mpifgm.runtime.loading import attentively
-from mpifgm.runtime.node import Steps
-from mpifgm.runtime.site.crew.group import Crew
-from mpifgm.runtime.site.crew.member import Exit, Member
-from mpifgm.runtime.site.crew.replicas import Mirrored
+from mpifgm.runtime.node import Work
+from mpifgm.runtime.site.dialling.session import open_session
+from mpifgm.runtime.site.group.collectives import SiteGroup
+from mpifgm.runtime.site.group.follower import Exit, Follower
+from mpifgm.runtime.site.group.replicas import Mirrored
 from mpifgm.runtime.site.node import SiteNode
-from mpifgm.runtime.site.trainee import Trainee
-from mpifgm.runtime.site.visiting.visit import open_any
+from mpifgm.runtime.site.workload import Workload
+from mpifgm.tensors.rules import Rules
 
 
-def work(node: SiteNode, config: RunConfig, out: Path) -> Steps[int]:
+def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
     config, source, schema = yield from _agree(node, config)
     with attentively(node, speaks=node.rank == 1 or node.dials_in):
         stream, held_out = source.stream(schema, 0, node.ranks), source.held_out(schema)
-    learner = _learner(config, schema, torch.device(node.about["device"]), node.crew)
-    if node.crew and node.ranks > 1:
-        learner.replica = Mirrored(learner.replica.tensors, node.crew)
+    learner = _learner(config, schema, torch.device(node.about["device"]), node.site_group)
+    if node.site_group and node.ranks > 1:
+        learner.replica = Mirrored(learner.replica.tensors, node.site_group)
     learner.may_lag = node.may_lag
     elm = SiteElm(learner) if isinstance(learner, ElmLearner) else None
-    trainee = Trainee(out, learner.replica, learner.stateful, stream.examples, elm)
+    workload = Workload(out, learner.replica, learner.stateful, stream.examples, elm)
     if held_out:
-        trainee.score_held_out = lambda: _scored(learner, held_out, (config.stop.batches or 1) - 1)
+        workload.score_held_out = lambda: _scored(learner, held_out, (config.stop.batches or 1) - 1)
     if validation := source.validation(schema):
-        trainee.validate = lambda: learner.score_shared(held_out_batches(validation, 0), learner.trained_loss)
+        workload.validate = lambda: learner.score_shared(held_out_batches(validation, 0), learner.trained_loss)
     del source
-    turns = yield from open_any(node, trainee)
-    while (yield from turns.until_turn()):
+    runner = yield from open_session(node, workload)
+    while (yield from runner.until_turn()):
         with node.timed("compute"):
             batch = stream.batch(node.batches)
             if batch is None:
                 break
             if request := elm and elm.request(batch):
-                turns.ask(request)
+                runner.ask(request)
                 continue
             shared = learner.score_shared([batch], learner.loss) if config.evaluation.shared_prequential else None
-            own = learner.train(*batch, node.batches, turns.quota, (config.seed, node.rank))
-        turns.after_batch(own, shared)
+            own = learner.train(*batch, node.batches, runner.schedule, (config.seed, node.rank))
+        runner.after_batch(own, shared)
         yield True
-    finish = yield from turns.until_end()
+    finish = yield from runner.until_end()
     return FINISHED if finish.status == "finished" else INTERRUPTED
 
 
-def assist(crew: Crew, out: Path, exit: Exit) -> int:
+def assist(site_group: SiteGroup, out: Path, exit: Exit) -> int:
     """The same at a rank that does not speak for its site."""
-    table, agreed, sites = crew.hear()
-    config, schema, post = configs.validate(tomllib.loads(table)), Schema.model_validate_json(agreed), crew.post
-    placement.use_threads(config.threads, post.threads)
-    stream = _source(config, post.site, sites).stream(schema, crew.rank, crew.size)
-    learner = _learner(config, schema, placement.choose_device(config.device, post.local_rank), crew)
+    table, agreed, sites = site_group.hear()
+    config, schema, info = configs.validate(tomllib.loads(table)), Schema.model_validate_json(agreed), site_group.info
+    placement.use_threads(config.threads, info.threads)
+    stream = _source(config, info.site, sites).stream(schema, site_group.rank, site_group.size)
+    learner = _learner(config, schema, placement.choose_device(config.device, info.local_rank), site_group)
     learner.may_lag = config.timing == "free"
-    member = Member(crew, Trainee(out, learner.replica, learner.stateful), exit)
-    while member.cross() and (batch := stream.batch(member.batches)):
-        member.after_batch(learner.train(*batch, member.batches, member.quota, (config.seed, post.site, crew.rank)))
-    return member.until_end()
+    follower = Follower(site_group, Workload(out, learner.replica, learner.stateful), exit)
+    while follower.cross() and (batch := stream.batch(follower.batches)):
+        follower.after_batch(
+            learner.train(*batch, follower.batches, follower.schedule, (config.seed, info.site, site_group.rank))
+        )
+    return follower.until_end()
 
 
-def _agree(node: SiteNode, config: RunConfig) -> Steps[tuple[RunConfig, Source, Schema]]:
+def _agree(node: SiteNode, config: RunConfig) -> Work[tuple[RunConfig, Source, Schema]]:
     node.configure(config)
     place = yield from node.arrive()
-    node.configure(config := config.with_drift_at(place.drift_at).in_format(place.format))
+    node.configure(config := config.with_keys(place.keys))
     device = placement.choose_device(config.device, place.local_rank)
     threads = placement.use_threads(config.threads, place.threads)
     node.about |= {"host": placement.arrival().host, "device": str(device), "threads": threads}
@@ -92,7 +95,7 @@ def _agree(node: SiteNode, config: RunConfig) -> Steps[tuple[RunConfig, Source, 
         source = _source(config, node.rank, node.sites)
         node.introduce(m.Offer(source.summary()))
     agreed = (yield from node.expect(m.Agreement)).schema
-    node.tell_crew(config.toml(), agreed, node.sites)
+    node.tell_followers(config.toml(), agreed, node.sites)
     return config, source, Schema.model_validate_json(agreed)
 
 
@@ -106,11 +109,13 @@ def _scored(learner: Learner, held_out: Concepts, position: int) -> tuple[Score,
     return evaluate(learner.module, learner.loss, held_out_batches(held_out, position), tally), tally
 
 
-def _learner(config: RunConfig, schema: Schema, device: torch.device, crew: Crew | None) -> Learner:
+def _learner(config: RunConfig, schema: Schema, device: torch.device, site_group: SiteGroup | None) -> Learner:
     if device.type == "cuda" and config.timing != "free":
         torch.backends.cudnn.deterministic = True
-    learner = build_learner(initial_module(config, schema).to(device), config.model, config.optimizer)
+    learner = build_learner(
+        initial_module(config, schema).to(device), config.model, config.optimizer, Rules(*config.rules)
+    )
     learner.trained_loss = weighted_loss(config.data, schema, device) or learner.loss
-    if crew and crew.size > 1:
+    if site_group and site_group.size > 1:
         learner.trained = DistributedDataParallel(learner.module, find_unused_parameters=":" in config.model.name)
     return learner

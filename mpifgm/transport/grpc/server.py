@@ -11,6 +11,7 @@ from typing import Any
 import grpc
 
 from mpifgm.errors import ProtocolError, Refusal
+from mpifgm.transport.base import Trouble
 from mpifgm.transport.grpc.conduit import METHOD, OPTIONS, Conduit
 from mpifgm.transport.grpc.ends import End
 from mpifgm.transport.invitations import MOST_SITES, Invitations
@@ -53,22 +54,27 @@ class Server(End):
             ) from error
         self._server.start()
 
+    def names(self) -> dict[int, str]:
+        return {site: invitee.name for site, invitee in self._invitations.all().items()}
+
     def limit_frames(self, size: int) -> None:
         self._largest_frame = size
         for session in list(self._sessions.values()):
             session.conduit.largest_frame = size
 
-    def trouble(self, site: int, patience: float) -> str | None:
-        """Why the site cannot go on, if it cannot."""
+    def trouble(self, site: int, patience: float) -> Trouble | None:
         session = self._sessions.get(site)
         if not session or session.conduit is not self._conduits.get(site):
             return None
         broken_at = session.conduit.broken_at
         if not self._invitations.admits(site, session.token):
-            return "has had its invitation revoked"
+            return Trouble("has had its invitation revoked")
         if session.conduit.backlog > _BACKLOG_FRAMES * self._largest_frame:
-            return "does not keep up with what it is sent"
-        return session.fault or ("is disconnected" if broken_at and time.monotonic() - broken_at > patience else None)
+            return Trouble("does not keep up with what it is sent", may_return=True)
+        if session.fault:
+            return Trouble(session.fault, is_its_fault=True)
+        is_gone = broken_at and time.monotonic() - broken_at > patience
+        return Trouble("is disconnected", may_return=True) if is_gone else None
 
     def hang_up(self, site: int) -> None:
         """What has been sent still goes, if it can. The site may dial again, as a new session."""

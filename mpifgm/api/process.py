@@ -1,0 +1,323 @@
+"""`init` and `coordinate`: where this process stands among those that the launcher started."""
+
+import atexit
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, NoReturn
+
+import torch
+
+from mpifgm import config as configs
+from mpifgm.errors import FINISHED, REFUSED, Refusal, RunError
+from mpifgm.messages import COORDINATOR
+from mpifgm.runtime import placement, signals
+from mpifgm.runtime.coordinator import run
+from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.coordinator.roster import FixedRoster
+from mpifgm.runtime.drivers import launch
+from mpifgm.runtime.drivers.rank import Rank
+from mpifgm.runtime.node import Ended, say
+from mpifgm.runtime.site.dialling import consent
+from mpifgm.runtime.site.group.collectives import RankInfo, SiteGroup, start_alone
+from mpifgm.runtime.site.group.follower import Exit
+from mpifgm.runtime.site.node import SiteNode
+
+if TYPE_CHECKING:  # importing these starts MPI
+    from mpi4py.MPI import Intracomm
+
+    from mpifgm.runtime.drivers.grouping import Grouped
+    from mpifgm.runtime.drivers.series import Series
+
+INVITATION_VARIABLE = "MPIFGM_INVITE"
+# Libraries such as Hugging Face's Trainer start a distributed mode of their own when they see these.
+_LAUNCHER_VARIABLES = (
+    "OMPI_COMM_WORLD_SIZE",
+    "OMPI_COMM_WORLD_RANK",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "PMI_SIZE",
+    "PMI_RANK",
+    "PMI_PORT",
+    "MPI_LOCALNRANKS",
+    "MPI_LOCALRANKID",
+    "MV2_COMM_WORLD_SIZE",
+    "MV2_COMM_WORLD_RANK",
+)
+
+
+@dataclass(frozen=True)
+class Me:
+    index: int  # of this site, from 0
+    count: int
+    device: torch.device
+    rank: int = 0  # within the site
+    ranks: int = 1
+    shard: int = 0  # among all processes that train
+    shards: int = 1
+
+
+@dataclass
+class Connection:
+    """A site's link to rank 0, for one run."""
+
+    rank: Rank
+    node: SiteNode
+    local_rank: int
+    default_out: str
+    joined: bool = False
+
+
+@dataclass
+class FollowerLink:
+    """The part of a rank that does not speak for its site."""
+
+    site_group: SiteGroup
+    exit: Exit
+
+
+@dataclass
+class _Process:
+    me: Me
+    connection: Connection | FollowerLink | None = None  # none in a script that runs alone
+    series: "Series | None" = None  # at a site's leader, unless the script brought its own communicator
+    site_group: SiteGroup | None = None
+    served_config: str | None = None  # what the coordinator sets, where the site has dialled in
+
+
+_process: _Process | None = None
+
+
+def coordinate(comm: "Intracomm | None" = None, ranks_per_site: int | str | None = None) -> int:
+    """Be rank 0 for the sites that call `init(comm)`. Returns the run's exit status."""
+    if ranks_per_site is None:
+        return _coordinate(comm)[0]
+    grouped = _group_ranks(launch.start_mpi() if comm is None else comm, ranks_per_site, "cpu")
+    return _coordinate(grouped.leaders, grouped.bytes)[0]
+
+
+def init(comm: "Intracomm | None" = None, device: str = "auto", ranks_per_site: int | str | None = None) -> Me:
+    """Find this process's place. Rank 0 coordinates inside this call, and exits when the script's runs have ended.
+
+    With `ranks_per_site`, a number or "host", a site's ranks become torch.distributed's default group.
+    """
+    return find_place(comm, device, ranks_per_site, only_own_gpu=False)
+
+
+def find_place(comm: "Intracomm | None", device: str, ranks_per_site: int | str | None, only_own_gpu: bool) -> Me:
+    global _process
+    if comm is None and _process and (_process.series or _process.site_group or _process.served_config is not None):
+        return _process.me
+    with refusing():
+        if ranks_per_site is not None:
+            ranks_per_site = configs.validate({"ranks_per_site": ranks_per_site}).ranks_per_site
+        if path := os.environ.get(INVITATION_VARIABLE):
+            _process = _invited(Path(path), device, ranks_per_site is not None)
+            return _settled(_process)
+        launched = launch.launched_size()
+        is_ours = comm is None and launched is not None and launched[1] > 1
+        comm = launch.start_mpi() if is_ours else comm
+        if comm is None or comm.Get_size() == 1:
+            _process = _alone(device, ranks_per_site)
+            return _process.me
+    _process = _under_mpi(comm, device, ranks_per_site, only_own_gpu, several_runs=is_ours)
+    return _settled(_process)
+
+
+def served_config() -> str | None:
+    return _process.served_config if _process else None
+
+
+def known_place() -> Me | None:
+    return _process.me if _process else None
+
+
+def has_site_group() -> bool:
+    return bool(_process and (_process.site_group or not _process.connection))
+
+
+def take_connection() -> Connection | FollowerLink | None:
+    """For one `join` block."""
+    connection = _process and _process.connection
+    if _process and _process.served_config is not None and isinstance(connection, Connection) and connection.joined:
+        raise Refusal("An invitation is for one run, so its script has one mpifgm.join(). Start the next anew.")
+    if not _process or (isinstance(connection, Connection) and connection.joined and not _process.series):
+        raise Refusal("Call mpifgm.init() before each mpifgm.join().")
+    if isinstance(connection, FollowerLink):
+        connection.site_group.watchdog.hold()
+    elif connection:
+        if connection.joined and _process.series:
+            if connection.rank.exit_status != FINISHED:
+                raise Refusal("The last mpifgm.join() has not finished, so no other can begin. Start the script again.")
+            connection = _process.connection = _connect(_process.series.ask_for_another(), _process.site_group)
+        connection.joined = True
+    return _process.connection
+
+
+def end(rank: Rank, error: BaseException) -> NoReturn:
+    sys.exit(rank.leave(rank.fail(error)))
+
+
+@contextlib.contextmanager
+def failing(rank: Rank) -> Iterator[None]:
+    """An error inside ends the whole run, and this process with the run's status."""
+    try:
+        yield
+    except (Exception, Ended) as error:
+        end(rank, error)
+
+
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    try:
+        yield
+    except Refusal as refusal:
+        say(str(refusal))
+        sys.exit(REFUSED)
+
+
+def _settled(process: _Process) -> Me:
+    for name in _LAUNCHER_VARIABLES:
+        os.environ.pop(name, None)
+    atexit.register(_sign_off)
+    if process.series:
+        process.series.before_finalizing(_sign_off)
+    return process.me
+
+
+def _invited(path: Path, device: str, wants_a_group: bool) -> _Process:
+    from mpifgm.runtime.drivers import dial
+    from mpifgm.transport.invitations import Invitation, need_grpc
+
+    need_grpc()
+    invitation = Invitation.read(path)
+    signals.listen((signal.SIGUSR1,))
+    team = dial.form_site_group(invitation.site, device, even_alone=wants_a_group)
+    site_group, connection = team.site_group if team else None, None
+    if team and team.exit:
+        team.site_group.watchdog.hold()
+        try:
+            count, told, threads = *team.site_group.hear(), team.site_group.info.threads
+        except RuntimeError as error:
+            team.exit.fail(error)
+    else:
+        rank, node = dial.dial(invitation, site_group)
+        with failing(rank):
+            place = rank.drive(node.arrive())
+            consent.read_settings(place.served_config, for_a_script=True)
+        count, told, threads = place.sites, place.served_config, place.threads
+        node.tell_followers(count, told)
+        node.about |= {"host": placement.arrival().host, "threads": threads}
+        connection = Connection(rank, node, place.local_rank, place.default_out)
+    placement.use_threads(None, threads)
+    index, (member, ranks, gpu) = (
+        invitation.site - 1,
+        (site_group.rank, site_group.size, site_group.info.local_rank) if site_group else (0, 1, 0),
+    )
+    # Dealt by site first, so that shards never overlap, whatever the other sites' sizes.
+    me = Me(index, count, placement.choose_device(device, gpu), member, ranks, index + count * member, count * ranks)
+    return _Process(
+        me, FollowerLink(team.site_group, team.exit) if team and team.exit else connection, None, site_group, told
+    )
+
+
+def _alone(device: str, ranks_per_site: int | str | None) -> _Process:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise Refusal("Under torchrun each process would train alone. Use mpirun -n k+1, or set MPIFGM_INVITE.")
+    say("training alone; start this script with mpirun -n k+1 to train on k sites")
+    chosen = placement.choose_device(device, 0)
+    if ranks_per_site is not None:
+        start_alone(1, chosen)
+    return _Process(Me(0, 1, chosen))
+
+
+def _under_mpi(
+    comm: "Intracomm", device: str, ranks_per_site: int | str | None, only_own_gpu: bool, several_runs: bool
+) -> _Process:
+    from mpifgm.runtime.drivers.series import Series
+    from mpifgm.transport import mpi
+
+    site_group, grouping_bytes = None, 0
+    if ranks_per_site is not None:
+        signals.listen((signal.SIGUSR1,))
+        grouped = _group_ranks(comm, ranks_per_site, device)
+        comm, site_group, grouping_bytes = grouped.leaders, grouped.site_group, grouped.bytes
+        if site_group and site_group.rank:
+            link = FollowerLink(site_group, Exit(site_group, mpi.finalize))
+            site_group.watchdog.hold()
+            return _Process(_me(site_group.info, grouped.device), link, None, site_group)
+    series = Series(comm) if several_runs else None
+    if comm.Get_rank() == COORDINATOR:
+        exit_status, lost = _coordinate(comm, grouping_bytes)
+        while series and exit_status == FINISHED and series.another_is_wanted(lost):
+            exit_status, lost = _coordinate(comm)
+        sys.exit(exit_status)
+
+    connection = _connect(comm, site_group)
+    with failing(connection.rank):
+        if only_own_gpu and not site_group:
+            placement.hide_other_gpus(connection.local_rank)
+        chosen = placement.choose_device(device, connection.local_rank)
+    index, count = connection.node.rank - 1, connection.node.sites
+    me = _me(site_group.info, chosen) if site_group else Me(index, count, chosen, shard=index, shards=count)
+    return _Process(me, connection, series, site_group)
+
+
+def _me(info: RankInfo, device: torch.device) -> Me:
+    return Me(info.site - 1, info.sites, device, info.rank, info.ranks, info.shard, info.shards)
+
+
+def _group_ranks(comm: "Intracomm", ranks_per_site: int | str, device: str) -> "Grouped":
+    from mpifgm.runtime.drivers import grouping
+
+    try:
+        grouping.check_division(comm.Get_size(), ranks_per_site)
+    except Refusal as refusal:
+        if comm.Get_rank() == COORDINATOR:
+            say(str(refusal))
+        sys.exit(REFUSED)
+    return grouping.group_ranks(comm, ranks_per_site, device)
+
+
+def _coordinate(comm: "Intracomm | None", grouping_bytes: int = 0) -> tuple[int, set[int]]:
+    """The exit status, and the sites that were lost."""
+    from mpifgm.transport.mpi import MpiTransport
+
+    handlers = signals.listen()
+    try:
+        hub = Hub(transport := MpiTransport(comm))
+        hub.unseen_bytes["bytes_runtime"] += grouping_bytes
+        return Rank(hub, transport).run(run.coordinate(FixedRoster(hub), None, None)), transport.lost
+    finally:
+        signals.restore(handlers)
+
+
+def _connect(comm: "Intracomm", site_group: SiteGroup | None) -> Connection:
+    from mpifgm.transport.mpi import MpiTransport
+
+    signals.listen((signal.SIGUSR1,))
+    node = SiteNode(transport := MpiTransport(comm), site_group=site_group)
+    rank = Rank(node, transport)
+    with failing(rank):
+        place = rank.drive(node.arrive())
+    node.about |= {"host": placement.arrival().host, "threads": placement.use_threads(None, place.threads)}
+    return Connection(rank, node, place.local_rank, place.default_out)
+
+
+def _sign_off() -> None:
+    """Rank 0 would otherwise wait for ever: for a run that the script never ended, or for its next one."""
+    assert _process
+    connection, error = _process.connection, getattr(sys, "last_value", None)
+    if isinstance(connection, FollowerLink) and connection.site_group.watchdog.is_held:
+        cause = f": {error!r}" if error else ""
+        connection.exit.fail(RunError(f"the script ended before its site's run did{cause}"))
+    if isinstance(connection, Connection):
+        if connection.rank.exit_status is None:
+            fault = "in the middle of the run" if connection.joined else "without calling mpifgm.join"
+            connection.rank.leave(connection.rank.fail(error or RunError(f"the script ended {fault}"), show=False))
+        if _process.series and connection.rank.exit_status == FINISHED:
+            _process.series.end()

@@ -1,0 +1,105 @@
+"""Checkpoints of formats 1 and 2, as format 3 has them.
+
+Those kept a drift or a step as one dict, with the sparse payload under the key −1, and marked a late drift by a
+negative site number. Format 1 differs from format 2 only by lacking some keys.
+"""
+
+import math
+from typing import Any
+
+from mpifgm import serial
+from mpifgm.compression import sparse
+from mpifgm.compression.base import Form
+from mpifgm.compression.segments import Rule
+from mpifgm.compression.sparse import NO_ENTRIES, Entries
+from mpifgm.compression.update import Update
+from mpifgm.migrations import ans
+
+FORMAT = 3
+_OLD_SPARSE_KEY = -1
+_ENDS_WITH_AN_UPDATE = ("Drift", "Step", "Violation", "Balanced", "Push")
+
+Stored = dict[str, Any]
+
+
+def upgraded(state: Stored) -> Stored:
+    if state["format"] >= FORMAT:
+        return state
+    if "mail" in state:  # A site's further ranks have none.
+        state["mail"] = [(sender, name, _message(name, fields)) for sender, name, fields in state["mail"]]
+        _upgrade_machine(state["machine"])
+    if "merger" in state:
+        _upgrade_coordinator(state)
+    elif "mail" in state:
+        state.setdefault("ranks", 1)
+        state.setdefault("names", ())
+    if state.get("replica"):
+        _upgrade_replica(state["replica"])
+    return state
+
+
+def _upgrade_coordinator(state: Stored) -> None:
+    state["layout"] = [_segment(*fields) for fields in state["layout"]]
+    state.setdefault("validator", {"asked_at": 0, "pending": {}, "best": (math.inf, 0, None)})
+    old = state["merger"]
+    if "sums" in old:  # An ELM's solver is as it was.
+        return
+    heard = [(Update(sparse=_sparse(payload)), abs(site), 1.0, site < 0) for site, payload in old.get("heard", ())]
+    state["merger"] = {
+        "anchor": old["anchor"],
+        "dense": {name: old[name] for name in ("balance", "velocity", "residuals")},
+        "sparse": {"heard": heard, "unsent": old.get("unsent", NO_ENTRIES)},
+        "weights": dict.fromkeys(old.get("folded", ()), 1.0),
+    }
+
+
+def _upgrade_machine(machine: Stored) -> None:
+    if "arrived" in machine:
+        machine["arrived"] = {site: _update(old) for site, old in machine["arrived"].items()}
+    if "late" in machine:
+        machine["late"] = tuple((site, _update(old)) for site, old in machine["late"])
+    if "waiting" in machine:
+        machine["waiting"] = {site: (*offer[:2], _update(offer[2])) for site, offer in machine["waiting"].items()}
+    if "direction" in machine:
+        machine["direction"] = _update(machine["direction"])
+
+
+def _upgrade_replica(replica: Stored) -> None:
+    if "gram" in replica:  # An ELM's sums are as they were.
+        return
+    if "sent" in replica:
+        replica["site_sent"] = serial.dumps(_update(serial.loads(bytearray(replica["sent"].numpy()))))
+    own = Entries(*(field.numpy() for field in replica["own"])) if "own" in replica else NO_ENTRIES
+    payload = sparse.pack((int(own.positions[-1]) + 1,), own) if len(own.values) else None
+    replica |= {"sent": serial.dumps(Update(sparse=payload)), "rounding": {}}
+
+
+def _message(name: str, fields: tuple[Any, ...]) -> tuple[Any, ...]:
+    """A bit rate of 0 leaves a site's as it is."""
+    if name in _ENDS_WITH_AN_UPDATE:
+        fields = (*fields[:-1], _update(fields[-1]))
+    if name == "Step":
+        return fields[0], (*fields[1:3], 0.0), fields[3]
+    if name == "Begin":
+        return ((*fields, 0.0),)
+    if name == "Added":
+        return tuple(_segment(*old) for old in fields[0]), fields[1]
+    return fields
+
+
+def _update(old: dict[int, Any]) -> Update:
+    tensors = {index: payload for index, payload in old.items() if index != _OLD_SPARSE_KEY}
+    return Update(tensors, _sparse(old[_OLD_SPARSE_KEY]) if _OLD_SPARSE_KEY in old else None)
+
+
+def _sparse(old: tuple[Any, ...]) -> tuple[Any, ...]:
+    if old[0] == Form.RELAYED:
+        return Form.RELAYED, tuple(part and _sparse(part) for _, part in old[1]), old[2]
+    return sparse.pack(old[1], ans.entries_of(old[2]))
+
+
+def _segment(
+    name: str, shape: Any, dtype: str, merge: str, monitored: bool, _: bool, frozen: bool, embedding: bool = False
+) -> tuple[Any, ...]:
+    rule = Rule.TRAINED if monitored else Rule.COUNTER if merge == "max" else Rule.STATISTIC
+    return name, shape, dtype, rule, frozen, embedding

@@ -1,0 +1,237 @@
+"""The handshake by which every site enters a run, whether it is there from the start or dials in later.
+
+    site                                  rank 0
+    Arrival: its host and cores           Placement: its GPU, its threads, and keys that it cannot know
+    Offer: a summary of its data          Agreement: the schema    (A user's script has neither.)
+    Ready: its model's layout             Start: the codec, and where to resume from
+    Digest: of the weights that it has    Missed steps or Weights, until the digests agree; then Go
+
+Each site's handshake is a generator of its own, so the others train on meanwhile. Before the run has begun, the
+generators wait at each stage for what `opening.py` makes of the first sites' messages.
+"""
+
+from collections import deque
+from collections.abc import Callable
+from typing import TypeVar
+
+import numpy as np
+
+from mpifgm.compression.segments import Layout, Segment, State, common_segments, first_difference, model_digests
+from mpifgm.errors import FINISHED, ProtocolError, Refusal
+from mpifgm.messages import Message, Send
+from mpifgm.protocols.rounds import RoundCoordinator
+from mpifgm.runtime import messages as m
+from mpifgm.runtime.coordinator.membership import Status
+from mpifgm.runtime.coordinator.parts import Parts
+from mpifgm.runtime.coordinator.roster import Roster
+from mpifgm.runtime.node import Work, say
+from mpifgm.runtime.phases import RunPhase
+
+M = TypeVar("M", bound=Message)
+T = TypeVar("T")
+
+_HANDSHAKE = (m.Arrival, m.Offer, m.Ready, m.Digest, m.Weights)
+_FEW_STEPS = 2  # A site may still lack this many when the others begin to wait for it.
+_MOST_TRIES = 3
+_MOST_RANKS = 1 << 16
+
+
+class Admission:
+    def __init__(self, roster: Roster, for_scripts: bool) -> None:
+        self._roster, self._hub, self._for_scripts = roster, roster.hub, for_scripts
+        # These hold what the sites that are now entering have said so far.
+        self.arrivals: dict[int, m.Arrival] = {}
+        self.offers: dict[int, m.Offer] = {}
+        self.readies: dict[int, m.Ready] = {}
+        self.digests: dict[int, m.Digest] = {}
+        self.caught_up: set[int] = set()
+        # The opening sets these, in this order.
+        self.parts: Parts | None = None
+        self.may_catch_up = False
+        self.join_in: Callable[[int], None] | None = None
+        self._handshakes: dict[int, tuple[Work[None], deque[Message]]] = {}
+        self._has_moved = False
+        self._source: tuple[int, m.Digest] | None = None
+        self._digest_at: tuple[int, tuple[bytes, bytes]] | None = None
+        self._owed_weights: dict[bool, list[int]] = {}
+        self._hub.entrance = self
+        for site in self._hub.members.those(Status.JOINING):
+            self.begin(site)
+
+    def begin(self, site: int) -> None:
+        self._handshakes[site] = self._admit(site), deque()
+
+    def take(self, site: int, message: Message) -> None:
+        if isinstance(message, _HANDSHAKE):
+            if len(waiting := self._handshakes[site][1]) > len(_HANDSHAKE):
+                raise ProtocolError("it does not wait for answers")
+            waiting.append(message)
+
+    def abandon(self, site: int) -> None:
+        for said in (self._handshakes, self.arrivals, self.offers, self.readies, self.digests):
+            said.pop(site, None)
+        self.caught_up.discard(site)
+        if self._source and self._source[0] == site:
+            self._source = None
+
+    def advance(self) -> None:
+        """One site's step may be what another waits for, so this goes round until none has moved."""
+        self._has_moved = bool(self._handshakes)
+        while self._has_moved:
+            self._has_moved = False
+            for site, (work, _) in sorted(self._handshakes.items()):
+                with self._roster.blame(site, Exception):
+                    if site in self._handshakes and next(work, None) is None:
+                        self.abandon(site)
+            self._send_owed_weights()
+
+    def check(self, site: int, ready: m.Ready, layout: Layout, owner: str) -> None:
+        """`owner` is whose `layout` it is."""
+        if difference := first_difference(layout, [Segment(*values) for values in ready.layout], rules_too=True):
+            raise Refusal(
+                f"The models differ: {owner} has {difference[0]} where rank {site} has {difference[1]}. "
+                "Build the same model on every rank."
+            )
+        if not self._roster.has_our_config(ready):
+            raise Refusal(f"Rank {site} has another config than {owner}. Give every rank the same one.")
+        if not 0 < ready.ranks <= _MOST_RANKS or min(ready.examples, ready.total_steps) < 0:
+            raise ProtocolError("it has no such number of ranks, examples or steps")
+
+    def _admit(self, site: int) -> Work[None]:
+        hub = self._hub
+        self.arrivals[site] = yield from self._hear(site, m.Arrival)
+        hub.send(site, (yield from self._until(lambda: self._roster.place(site, self.arrivals))))
+        if not self._for_scripts:
+            self.offers[site] = yield from self._hear(site, m.Offer)
+            hub.send(site, m.Agreement((yield from self._until(lambda: hub.about.get("schema")))))
+        self.readies[site] = ready = yield from self._hear(site, m.Ready)
+        parts = yield from self._until(lambda: self.parts)
+        self.check(site, ready, parts.merger.layout, "the run")
+        parts.enrol(site, ready)
+        hub.send(site, parts.start_for(site))
+        self.digests[site] = report = yield from self._hear(site, m.Digest)
+        self._check_position(site, report, parts)
+        yield from self._until(lambda: self.may_catch_up)
+        if not (parts.resume and parts.resume.whole):
+            yield from self._find_the_model(site, parts)
+            yield from self._catch_up(site, report, parts)
+        hub.members.count_batches(site, max(0, report.batches))
+        if not hub.live and not self.join_in:
+            self.caught_up.add(site)
+            yield from self._until(lambda: site in hub.live)
+        elif not self.join_in or hub.mail.scheduled:
+            raise Refusal(f'Under timing = "{hub.config.timing}" no site can join a run that has begun.')
+        elif hub.phase.now not in (RunPhase.TRAINING, RunPhase.STOPPING) or parts.quotas.is_over():
+            raise m.TurnedAway(FINISHED, "the run has finished training")
+        else:
+            self.join_in(site)
+
+    def _check_position(self, site: int, report: m.Digest, parts: Parts) -> None:
+        is_from_another_start = not parts.resume and 0 <= report.attempt != parts.attempt and report.round
+        if is_from_another_start and report.batches > self._hub.members.site_batches.get(site, 0):
+            raise Refusal(
+                "The coordinator has lost its checkpoints, and with them what this site has trained. "
+                "Start the site again, with another --out."
+            )
+
+    def _find_the_model(self, site: int, parts: Parts) -> Work[None]:
+        """Where rank 0 builds no model, the run starts from the first site's. That is sent only if it is needed."""
+        hub = self._hub
+        while not parts.knows_model:
+            if not self._source:
+                first = (
+                    parts.resume.source if parts.resume and parts.resume.source in self.digests else min(self.digests)
+                )
+                self._source = first, self.digests[first]
+            source, theirs = self._source
+            differing = [other for other, report in self.digests.items() if not report.agrees_with(theirs.values)]
+            if not (differing or self._roster.sites_return or hub.config.needs_the_model):
+                return
+            if site != source:
+                yield from self._until(lambda: parts.knows_model or not self._source)
+                continue
+            hub.send(site, m.SendWeights())
+            state = (yield from self._hear(site, m.Weights)).state
+            if not _fits(state, parts.merger.layout):
+                raise ProtocolError("its weights do not fit its own model, or are not finite")
+            parts.merger.anchor, parts.knows_model = (parts.merger.anchor or {}) | state, True
+            if differing:
+                say(f"site {site}'s weights replace those of {len(differing)} others; seed all alike to send none")
+
+    def _catch_up(self, site: int, report: m.Digest, parts: Parts) -> Work[None]:
+        """Sends the steps that the site has missed if the journal has them, and otherwise the weights."""
+        if not parts.knows_model:
+            return
+        machine = parts.machine
+        counts_as_we_do = report.attempt == parts.attempt or (report.attempt < 0 and not parts.resume)
+        is_sure = report.agrees_with(self._model_digests(parts))
+        has_round = machine.round if is_sure else report.round if counts_as_we_do else None
+        for tries in range(_MOST_TRIES + 1):
+            if is_sure and (has_round == machine.round or not isinstance(machine, RoundCoordinator)):
+                return
+            missed = None if has_round is None else machine.journal.since(has_round)
+            is_near = tries == _MOST_TRIES or (is_sure and missed is not None and len(missed) <= _FEW_STEPS)
+            by_steps = bool(missed) and (is_sure or not tries)
+            if by_steps:
+                self._hub.send(site, m.Missed(missed or ()))
+            else:
+                self._owed_weights.setdefault(report.keeps_state, []).append(site)
+            if self._hub.live or self.join_in:  # The model may move at any moment.
+                self._send_owed_weights()
+            if is_near:
+                return
+            has_round, expected = machine.round, self._model_digests(parts)
+            is_sure = (yield from self._hear(site, m.Digest)).agrees_with(expected) or not by_steps
+
+    def _send_owed_weights(self) -> None:
+        """All at once, so that the wire holds one copy of them."""
+        owed, self._owed_weights = self._owed_weights, {}
+        for keeps_state, sites in owed.items():
+            assert self.parts and (anchor := self.parts.merger.anchor) is not None
+            layout = self.parts.merger.layout
+            sent = [index for index in common_segments(layout) if layout[index].is_exchanged or not keeps_state]
+            weights = m.Weights({index: anchor[index] for index in sent})
+            self._hub.wire.send(Send(site, weights) for site in sites)
+
+    def _model_digests(self, parts: Parts) -> tuple[bytes, bytes]:
+        anchor = parts.merger.anchor
+        assert anchor is not None
+        if not self._digest_at or self._digest_at[0] != parts.machine.round:
+            digests = model_digests(lambda indices: (anchor[index] for index in indices), parts.merger.layout)
+            self._digest_at = parts.machine.round, digests
+        return self._digest_at[1]
+
+    def _hear(self, site: int, kind: type[M]) -> Work[M]:
+        message = (yield from self._until(lambda: self._handshakes[site][1])).popleft()
+        if not isinstance(message, kind):
+            raise ProtocolError(
+                f"it sent {type(message).__name__} where {kind.__name__} was due. Start the same program on every rank"
+            )
+        return message
+
+    def _until(self, condition: Callable[[], T | None]) -> Work[T]:
+        while not (result := condition()):
+            yield False
+        self._has_moved = True
+        return result
+
+    def let_in_the_first(self) -> None:
+        hub, parts = self._hub, self.parts
+        assert parts
+        for site in self.caught_up:
+            hub.members.mark(site, Status.TRAINING)
+        parts.machine.live = set(hub.live)
+        for site, quota in parts.quotas.dealt().items():
+            hub.send(site, m.Go(0, quota.fields() if quota else None))
+
+
+def _fits(state: State, layout: Layout) -> bool:
+    if sorted(state) != common_segments(layout):
+        return False
+    for index, values in state.items():
+        segment = layout[index]
+        if values.dtype != segment.anchor_dtype or (segment.is_exchanged and values.shape != segment.shape):
+            return False
+        if segment.is_exchanged and not segment.frozen and not np.isfinite(values).all():
+            return False
+    return True

@@ -1,0 +1,191 @@
+"""The roster of a run whose sites dial in. They come and go, and whatever goes wrong with one costs only that site."""
+
+import contextlib
+import dataclasses
+import math
+import time
+import tomllib
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tomli_w
+
+from mpifgm import config as configs
+from mpifgm.compression import checks, workers
+from mpifgm.compression.segments import Layout, Segment
+from mpifgm.config import PATH_KEYS, RunConfig
+from mpifgm.data.config import SITE_MARK
+from mpifgm.errors import FAILED, INTERRUPTED, REFUSED, ProtocolError, Refusal, RunError
+from mpifgm.learning.scoring import Score
+from mpifgm.messages import Message
+from mpifgm.protocols import growth
+from mpifgm.runtime import messages as m
+from mpifgm.runtime import placement, signals
+from mpifgm.runtime.coordinator.history import History, Resume
+from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.coordinator.roster import Roster
+from mpifgm.runtime.node import Ended, Work, fingerprint, portable, say
+from mpifgm.settings import EXTERNAL, flatten
+from mpifgm.transport.base import Listener
+
+_RECONNECTING_SECONDS = 3.0  # A round waits this long for a site whose connection broke.
+_RETURNING_SECONDS = 10.0  # Once one site is back, a restart waits this long for the rest.
+_FRAME_COPIES, _FRAME_SLACK = 3, 1 << 20  # The model's file holds a tied tensor under each of its names.
+_LARGEST_NUMBER = 2**50
+
+
+def check_servable(config: RunConfig) -> None:
+    if config.protocol.name == "consensus":
+        raise Refusal("Sites that dial in cannot reach each other, as consensus needs. Choose another protocol.name.")
+    if config.sync.budget is not None:
+        raise Refusal("sync.budget cannot foresee the sites that will have to catch up. Remove it.")
+    if config.model.grows and (config.model.grow_at or config.data.drift not in ("none", "relabel")):
+        raise Refusal("A model cannot grow while sites come and go. Remove model.grow_at and data.drift.")
+    if config.ranks_per_site != 1:
+        raise Refusal("A site that dials in has as many ranks as it is started with. Remove ranks_per_site.")
+
+
+class InvitedRoster(Roster):
+    """Training starts when `wanted` sites are there. With `overrides` the sites run scripts, whose keys they change."""
+
+    sites_return = True
+
+    def __init__(self, hub: Hub, listener: Listener, wanted: int, overrides: Mapping[str, Any] | None) -> None:
+        super().__init__(hub)
+        self._listener, self._wanted, self._overrides = listener, wanted, overrides
+        self._segments: Mapping[int, Segment] = {}
+        self._resume: Resume | None = None
+        self._first_back_at: float | None = None
+        hub.sites = wanted
+        hub.wire.on_bad_frame = lambda site, error: self._expel(site, f"sent what cannot be taken ({error})")
+        self._count_invitations()
+
+    def gather(self, present: Collection[int], act: str, one_will_do: bool = False) -> Work[None]:
+        def doing() -> str:
+            return f"the start waits for sites: {len(present)} of {self._wanted} are ready"
+
+        yield from self.hub.wait(lambda: signals.received or self._are_enough(present, one_will_do), doing)
+        if signals.received:
+            raise Ended(INTERRUPTED, f"stopped by {signals.received} while waiting for sites")
+
+    def place(self, site: int, arrivals: Mapping[int, m.Arrival]) -> m.Placement:
+        self._count_invitations()
+        hub, cores = self.hub, len(arrivals[site].cores)
+        settings = dict(flatten(hub.config.table())) if self._overrides is None else self._overrides
+        return m.Placement(0, cores, hub.config.settled_keys(), "runs/site", hub.sites, _for_the_sites(settings))
+
+    def scripts_config(self, ready: m.Ready) -> RunConfig:
+        """A site may name no code that the coordinator's own command line does not."""
+        overrides = self._overrides or {}
+        table = configs.overridden(tomllib.loads(str(ready.config)), overrides)
+        rates = {key: value for key, value in table.get("data", {}).items() if key == "rates"}
+        config = configs.validate(table | {"model": {"name": EXTERNAL}, "data": {"name": EXTERNAL, **rates}})
+        function = getattr(config.protocol, "safe_function", "")
+        if ":" in function and "protocol.safe_function" not in overrides:
+            raise Refusal(
+                f"A site names the code {function!r}. To run it here, give serve that protocol.safe_function."
+            )
+        check_servable(config)
+        return config
+
+    def has_our_config(self, ready: m.Ready) -> bool:
+        """A site that waited through a restart still has the old values of the keys that may change."""
+        return self._overrides is None or ready.fingerprint[0] == fingerprint(self.hub.config)[0]
+
+    def learn_history(self, history: History) -> None:
+        self.hub.about["threads"] = placement.use_threads(self.hub.config.threads, 1)
+        workers.use(self.hub.config.threads or len(placement.arrival().cores))
+        self._resume = history.resume_alone()
+        if self._resume:
+            self._wanted = len(self._resume.state["members"]) or 1
+
+    def resume(self, history: History, readies: Mapping[int, m.Ready]) -> Resume | None:
+        return self._resume
+
+    def first_batches(self, history: History, resume: Resume | None, shares: Sequence[float]) -> Mapping[int, int]:
+        return resume.state["site_batches"] if resume else {}
+
+    def learn_model(self, layout: Layout, sent: Mapping[int, Segment]) -> None:
+        self._segments = sent
+        largest = max(sum(s.size * np.dtype(s.anchor_dtype).itemsize for s in each) for each in (layout, sent.values()))
+        self._listener.limit_frames(_FRAME_COPIES * largest + _FRAME_SLACK + 10 * len(self.hub.about.get("schema", "")))
+
+    def checked(self, message: Message) -> Message:
+        if isinstance(message, growth.MESSAGES):
+            raise RunError("a model cannot grow while sites come and go; add its parameters before join")
+        if isinstance(message, m.Trouble) or (isinstance(message, m.Request) and message.interrupt):
+            raise ProtocolError("only the coordinator halts or interrupts the run")
+        if isinstance(message, m.Progress):
+            Score(*map(float, message.own)), Score(*map(float, message.shared))  # type: ignore[arg-type]
+        if isinstance(message, m.Digest):  # It answers the last step of the handshake, and is not read.
+            return message
+        counts = [value for value in message.fields() if isinstance(value, int)]
+        if not 0 <= getattr(message, "norm2", 0) < math.inf or not all(0 <= n < _LARGEST_NUMBER for n in counts):
+            raise ProtocolError("a drift is not finite, or a count is out of range")
+        if hasattr(message, "update"):
+            return dataclasses.replace(message, update=checks.checked(message.update, self._segments))  # type: ignore[type-var]
+        return message
+
+    @contextlib.contextmanager
+    def blame(self, site: int, faults: type[Exception]) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, MemoryError):
+            raise
+        except m.TurnedAway as notice:
+            self._turn_away(site, notice.exit_status, str(notice))
+        except faults as error:
+            if isinstance(error, Refusal):
+                self._turn_away(site, REFUSED, str(error))
+            else:
+                cause = str(error) if isinstance(error, RunError) else type(error).__name__
+                self._expel(site, f"sent what cannot be taken ({cause})")
+
+    def lose(self, site: int, why: str, hang_up: bool = True) -> None:
+        """The site may come again, and does so by itself if it still runs."""
+        if hang_up:
+            self._listener.hang_up(site)
+        if site in self.hub.present:
+            say(f"{self.hub.name_of(site)} {why}; going on without it")
+            self.hub.forget(site)
+
+    def watch(self) -> Collection[int]:
+        hub = self.hub
+        self._count_invitations()
+        # Under a deterministic timing, losing a site costs more than waiting for it.
+        patience = hub.config.site_timeout if hub.mail.scheduled else _RECONNECTING_SECONDS
+        for site in sorted(hub.present):
+            if trouble := self._listener.trouble(site, patience):
+                hub.members.note_leaving(site, means_to_return=False, may_return=trouble.may_return)
+                (self._expel if trouble.is_its_fault else self.lose)(site, trouble.why)
+        return hub.present & hub.live
+
+    def _are_enough(self, present: Collection[int], one_will_do: bool) -> bool:
+        if one_will_do or not present:
+            return bool(present)
+        if not self._resume:
+            return len(present) >= self._wanted
+        self._first_back_at = self._first_back_at or time.monotonic()
+        waited = time.monotonic() - self._first_back_at
+        return set(self._resume.state["members"]) <= set(present) or waited > _RETURNING_SECONDS
+
+    def _expel(self, site: int, why: str) -> None:
+        self.hub.send(site, m.Halt(FAILED, f"the coordinator has dropped this site: it {why}"))
+        self.lose(site, why)
+
+    def _turn_away(self, site: int, exit_status: int, text: str) -> None:
+        self.hub.send(site, m.Halt(exit_status, text))
+        self.lose(site, f"is turned away: {text.rstrip('.')}")
+
+    def _count_invitations(self) -> None:
+        self.hub.status.names = self._listener.names()
+        self.hub.sites = max(self.hub.sites, len(self.hub.status.names))
+
+
+def _for_the_sites(settings: Mapping[str, Any]) -> str:
+    """Sites are not told where the coordinator keeps its files."""
+    told = {key: portable(key, value) if key in PATH_KEYS else value for key, value in settings.items()}
+    for key in told.keys() & {"data.path", "data.test_path"}:
+        told[key] = SITE_MARK if SITE_MARK in settings[key] else "the coordinator's"
+    return tomli_w.dumps(configs.overridden({}, told))

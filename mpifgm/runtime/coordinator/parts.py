@@ -1,0 +1,56 @@
+"""What rank 0 has put together by the time that the sites are told to start."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from mpifgm.errors import Refusal
+from mpifgm.learning.base import SharedState
+from mpifgm.protocols.base import CoordinatorMachine
+from mpifgm.runtime import messages as m
+from mpifgm.runtime.coordinator.history import Resume
+from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.coordinator.quotas import Quotas
+from mpifgm.runtime.coordinator.validation import Validator
+from mpifgm.runtime.growth.base import SharedGrowth
+from mpifgm.runtime.shared_model import SharedModel
+from mpifgm.sync.averager import Averager
+from mpifgm.sync.config import Sync
+
+
+@dataclass
+class Parts:
+    hub: Hub
+    out: Path
+    attempt: int
+    sync: Sync
+    machine: CoordinatorMachine
+    merger: SharedState
+    growth: SharedGrowth
+    validator: Validator
+    quotas: Quotas
+    model: SharedModel | None
+    resume: Resume | None
+    carried: dict[str, Any]  # This is an earlier attempt's progress, if the script resumes from its own checkpoint.
+    knows_model: bool  # The merger's anchor is the model that the sites are to start from.
+
+    def enrol(self, site: int, ready: m.Ready) -> None:
+        if isinstance(self.merger, Averager):
+            protocol = self.hub.config.protocol.name
+            if protocol in ("dms", "async") and set(self.merger.ranks.values()) - {ready.ranks}:
+                raise Refusal(f"{protocol} cannot weigh sites of different sizes. Use fgm, or equal sites.")
+            self.merger.ranks[site] = ready.ranks
+
+    def start_for(self, site: int) -> m.Start:
+        hub, resume = self.hub, self.resume
+        assert hub.claim
+        return m.Start(
+            attempt=self.attempt,
+            token=hub.claim.token,
+            keys=hub.config.settled_keys() | {"site_timeout": hub.config.site_timeout},
+            sync=self.sync,
+            bit_rate=self.machine.setting.bit_rate,
+            checkpoint=resume.number if resume else None,
+            whole=bool(resume and resume.whole),
+            batches=hub.members.site_batches.get(site, 0),
+        )

@@ -1,0 +1,65 @@
+"""How many batches each site is to train, and when training is over."""
+
+import time
+from collections.abc import Mapping
+
+from mpifgm.data.config import deal
+from mpifgm.messages import Send
+from mpifgm.runtime import messages as m
+from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.coordinator.membership import Status
+from mpifgm.runtime.phases import RunPhase
+
+
+class Quotas:
+    """With `redeals`, the batches that remain are dealt anew whenever a site comes or goes."""
+
+    def __init__(self, hub: Hub, redeals: bool) -> None:
+        self._hub, self._redeals = hub, redeals
+        self.current: dict[int, int] = {}
+        self._waiting_since: float | None = None
+
+    def shares(self) -> list[float]:
+        data = self._hub.config.data
+        return data.shares(len(data.rates) if isinstance(data.rates, list) else self._hub.sites)
+
+    def dealt(self) -> Mapping[int, m.Quota | None]:
+        """A quota for each site that can still train, or None for each where the run has no set length."""
+        members, total, shares = self._hub.members, self._hub.config.stop.batches, self.shares()
+        sites = sorted(members.live - members.those(Status.DONE))
+        if not (total and sites):
+            return dict.fromkeys(sites)
+        if not self._redeals:
+            self.current = dict(enumerate(deal(total, shares), 1))
+            return {site: m.Quota(self.current[site]) for site in sites}
+        present = sum(shares[site - 1] for site in sites)
+        more = deal(max(0, total - members.batches), [shares[site - 1] / present for site in sites])
+        self.current = {site: members.site_batches[site] + batches for site, batches in zip(sites, more, strict=True)}
+        progress = members.batches / total
+        return {site: m.Quota(self.current[site], members.site_batches[site], progress) for site in sites}
+
+    def deal_anew(self) -> None:
+        hub = self._hub
+        if self._redeals and hub.phase.now is RunPhase.TRAINING and not hub.mail.scheduled:
+            hub.mail.post([Send(site, quota) for site, quota in self.dealt().items() if quota])
+
+    def is_over(self) -> bool:
+        return self._hub.members.all_done and not self.awaited()
+
+    def awaited(self) -> set[int]:
+        """The sites that have gone with batches that nobody else will train, and that may yet come back."""
+        hub, members, total = self._hub, self._hub.members, self._hub.config.stop.batches
+        if not self._redeals or hub.mail.scheduled or hub.phase.now is not RunPhase.TRAINING:
+            return set()
+        if total and members.batches >= total:
+            return set()
+        # A site that was cut off is waited for only if the others stopped because their quotas were met.
+        quotas_are_met = all(members.site_batches[s] >= self.current.get(s, float("inf")) for s in members.live)
+        return {site for site, has_said_so in members.returning.items() if has_said_so or quotas_are_met}
+
+    def has_waited_in_vain(self) -> bool:
+        if not (self._hub.members.all_done and self.awaited()) or self._hub.members.those(Status.JOINING):
+            self._waiting_since = None
+            return False
+        self._waiting_since = self._waiting_since or time.monotonic()
+        return time.monotonic() - self._waiting_since > self._hub.config.site_timeout

@@ -1,0 +1,144 @@
+"""Who may be in a run, and the roster of a launch whose ranks are all there from the start. See also `invited.py`."""
+
+import contextlib
+import time
+import tomllib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+
+from mpifgm import config as configs
+from mpifgm.compression import workers
+from mpifgm.compression.segments import Layout, Segment
+from mpifgm.config import RunConfig
+from mpifgm.data.config import deal
+from mpifgm.errors import FAILED
+from mpifgm.messages import Message
+from mpifgm.runtime import messages as m
+from mpifgm.runtime import placement
+from mpifgm.runtime.coordinator.history import History, Resume
+from mpifgm.runtime.coordinator.hub import Hub, SiteLost
+from mpifgm.runtime.coordinator.membership import Status
+from mpifgm.runtime.coordinator.stalls import sites_named
+from mpifgm.runtime.node import Work, fingerprint, say
+
+
+class Roster(ABC):
+    """It adds to the hub's `SitePolicy` what the handshake and the opening must know."""
+
+    # Where sites may come again, rank 0 keeps the model for them, and deals the batches of one that leaves anew.
+    sites_return: bool
+
+    def __init__(self, hub: Hub) -> None:
+        self.hub, hub.policy = hub, self
+
+    @abstractmethod
+    def gather(self, present: Collection[int], act: str, one_will_do: bool = False) -> Work[None]:
+        """Waits until enough sites are `present` to go on."""
+
+    @abstractmethod
+    def place(self, site: int, arrivals: Mapping[int, m.Arrival]) -> m.Placement | None:
+        """None until enough is known."""
+
+    @abstractmethod
+    def scripts_config(self, ready: m.Ready) -> RunConfig: ...
+
+    @abstractmethod
+    def has_our_config(self, ready: m.Ready) -> bool: ...
+
+    @abstractmethod
+    def resume(self, history: History, readies: Mapping[int, m.Ready]) -> Resume | None: ...
+
+    @abstractmethod
+    def first_batches(self, history: History, resume: Resume | None, shares: Sequence[float]) -> Mapping[int, int]:
+        """The batches that each site counts as trained already."""
+
+    @abstractmethod
+    def checked(self, message: Message) -> Message: ...
+
+    @abstractmethod
+    def blame(self, site: int, faults: type[Exception]) -> contextlib.AbstractContextManager[None]: ...
+
+    @abstractmethod
+    def lose(self, site: int, why: str, hang_up: bool = True) -> None: ...
+
+    @abstractmethod
+    def watch(self) -> Collection[int]: ...
+
+    def awaited_at_a_halt(self) -> set[int]:
+        return set()
+
+    def learn_history(self, history: History) -> None:  # noqa: B027
+        """The folder has been read, and no site has been waited for yet."""
+
+    def learn_model(self, layout: Layout, sent: Mapping[int, Segment]) -> None:  # noqa: B027
+        """`sent` is what a site's drift may hold."""
+
+
+class FixedRoster(Roster):
+    """The ranks of one launcher, or of the simulator. They are trusted, so a fault in one is the run's."""
+
+    sites_return = False
+
+    def __init__(self, hub: Hub) -> None:
+        super().__init__(hub)
+        self._sites = range(1, hub.sites + 1)
+        self._places: dict[int, tuple[int, int]] = {}
+        self._default_out = time.strftime("runs/%Y%m%d-%H%M%S")
+
+        for site in self._sites:
+            hub.members.mark(site, Status.JOINING)
+
+    def gather(self, present: Collection[int], act: str, one_will_do: bool = False) -> Work[None]:
+        def doing() -> str:
+            return f"the start waits for {sites_named(set(self._sites) - set(present))} to {act}"
+
+        yield from self.hub.wait(lambda: len(present) == len(self._sites), doing)
+
+    def place(self, site: int, arrivals: Mapping[int, m.Arrival]) -> m.Placement | None:
+        hub = self.hub
+        if len(arrivals) < len(self._sites):
+            return None
+        if not self._places:
+            self._places = placement.share_hosts({0: placement.arrival()} | dict(sorted(arrivals.items())))
+            hub.about["threads"] = placement.use_threads(hub.config.threads, self._places[0][1])
+            workers.use(hub.about["threads"])
+        return m.Placement(*self._places[site], hub.config.settled_keys(), self._default_out, hub.sites, "")
+
+    def scripts_config(self, ready: m.Ready) -> RunConfig:
+        return configs.validate(tomllib.loads(str(ready.config)))
+
+    def has_our_config(self, ready: m.Ready) -> bool:
+        return ready.fingerprint == fingerprint(self.hub.config)
+
+    def resume(self, history: History, readies: Mapping[int, m.Ready]) -> Resume | None:
+        return history.resume({site: ready.checkpoints for site, ready in readies.items()})
+
+    def first_batches(self, history: History, resume: Resume | None, shares: Sequence[float]) -> Mapping[int, int]:
+        if resume and resume.whole:
+            return resume.state["site_batches"]
+        total = resume.state["batches"] if resume else history.carried.get("batches", 0)
+        return dict(enumerate(deal(total, shares), 1))
+
+    def checked(self, message: Message) -> Message:
+        return message
+
+    def blame(self, site: int, faults: type[Exception]) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def lose(self, site: int, why: str, hang_up: bool = True) -> None:
+        hub = self.hub
+        if site not in hub.present:
+            return
+        if not (hub.on_loss and hub.config.fault_tolerance and len(hub.live) > 1):
+            raise SiteLost(f"site {site} {why}. Run the same command again to resume.")
+        say(f"site {site} {why}; going on without it, and without what it learnt since its last round")
+        hub.send(site, m.Halt(FAILED, "rank 0 gave up waiting for this site"))
+        hub.wire.transport.lost.add(site)
+        hub.forget(site)
+
+    def watch(self) -> Collection[int]:
+        return self.hub.present
+
+    def awaited_at_a_halt(self) -> set[int]:
+        """MPI can finalise only when every rank has stopped."""
+        return set(self._sites) - self.hub.wire.transport.lost

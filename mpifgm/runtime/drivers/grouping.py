@@ -1,0 +1,125 @@
+"""Dividing a launch's ranks into sites. Only rank 0 and each site's leader use MPI afterwards."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from mpi4py import MPI
+
+from mpifgm import serial
+from mpifgm.errors import Refusal
+from mpifgm.messages import COORDINATOR
+from mpifgm.runtime import placement
+from mpifgm.runtime.messages import Arrival
+from mpifgm.runtime.site.group.collectives import RankInfo, SiteGroup, open_store, start_default_group
+from mpifgm.transport.mpi import MpiTransport
+
+
+@dataclass
+class Grouped:
+    leaders: MPI.Intracomm  # with rank 0; null at the other ranks
+    site_group: SiteGroup | None  # none at rank 0
+    device: torch.device
+    bytes: int  # that rank 0 exchanged
+
+
+def check_division(ranks: int, ranks_per_site: int | str) -> None:
+    if isinstance(ranks_per_site, int) and (ranks - 1) % ranks_per_site:
+        fitting = max(1, (ranks - 1) // ranks_per_site) * ranks_per_site + 1
+        raise Refusal(
+            f"{ranks} ranks do not make rank 0 and sites of {ranks_per_site}. "
+            f"Start {fitting} or {fitting + ranks_per_site}, or change ranks_per_site."
+        )
+
+
+def group_ranks(comm: MPI.Intracomm, ranks_per_site: int | str, device: str) -> Grouped:
+    transport = MpiTransport(comm)
+    here = placement.arrival()
+    if transport.rank == COORDINATOR:
+        frames = dict(_receive(transport) for _ in range(1, transport.size))
+        arrivals = {rank: Arrival(*serial.loads(frame)) for rank, frame in frames.items()}
+        sites = _divide(arrivals, ranks_per_site)
+        leaders, size = [COORDINATOR, *(site[0] for site in sites)], sum(map(len, frames.values()))
+        for rank, info in describe_ranks(sites, {COORDINATOR: here} | arrivals).items():
+            frame = serial.dumps((info, sites[info.site - 1], leaders * (not info.rank)))
+            transport.send(rank, frame)
+            size += len(frame)
+        transport.close()
+        return Grouped(_among(comm, leaders), None, torch.device("cpu"), size)
+    transport.send(COORDINATOR, serial.dumps(here.fields()))
+    early: dict[int, Any] = {}
+    fields, ranks, leaders = _from(transport, COORDINATOR, early)
+    site_group, chosen = _form_site_group(transport, RankInfo(*fields), ranks, device, early)
+    return Grouped(_among(comm, list(leaders)) if leaders else MPI.Intracomm(), site_group, chosen, 0)
+
+
+def group_one_site(comm: MPI.Intracomm, site: int, device: str) -> SiteGroup:
+    """For a site that dials in, which has no coordinator among its ranks."""
+    transport, here, early = MpiTransport(comm), placement.arrival(), dict[int, Any]()
+    ranks = list(range(transport.size))
+    if transport.rank:
+        transport.send(0, serial.dumps(here.fields()))
+        info, early = RankInfo(*_from(transport, 0, early)), {}
+    else:
+        arrivals = {rank + 1: Arrival(*_from(transport, rank, early)) if rank else here for rank in ranks}
+        info, *others = describe_ranks([list(arrivals)], arrivals).values()
+        for other in others:
+            transport.send(other.rank, serial.dumps(other))
+    return _form_site_group(transport, info.dialling(site), ranks, device, early)[0]
+
+
+def describe_ranks(sites: list[list[int]], arrivals: dict[int, Arrival]) -> dict[int, RankInfo]:
+    places, found = placement.share_hosts(arrivals), dict[int, RankInfo]()
+    for number, ranks in enumerate(sites, 1):
+        on_host, seen = Counter(arrivals[rank].host for rank in ranks), Counter[str]()
+        for member, rank in enumerate(ranks):
+            host, among_all = arrivals[rank].host, (len(found), sum(map(len, sites)))
+            found[rank] = RankInfo(
+                number, len(sites), member, len(ranks), *among_all, rank, seen[host], on_host[host], *places[rank]
+            )
+            seen[host] += 1
+    return found
+
+
+def _divide(arrivals: dict[int, Arrival], ranks_per_site: int | str) -> list[list[int]]:
+    sites: dict[int | str, list[int]] = {}
+    for rank in sorted(arrivals):
+        key = (rank - 1) // ranks_per_site if isinstance(ranks_per_site, int) else arrivals[rank].host
+        sites.setdefault(key, []).append(rank)
+    return list(sites.values())
+
+
+def _form_site_group(
+    transport: MpiTransport, info: RankInfo, ranks: list[int], device: str, early: dict[int, Any]
+) -> tuple[SiteGroup, torch.device]:
+    store = None
+    if info.rank:
+        host, port = _from(transport, ranks[0], early)
+    else:
+        store, host, port = open_store(info)
+        for rank in ranks[1:]:
+            transport.send(rank, serial.dumps((host, port)))
+    transport.close()
+    placement.use_threads(None, info.threads)
+    placement.hide_other_gpus(info.gpu - info.local_rank, info.local_ranks)
+    chosen = placement.choose_device("auto" if device == "cuda" else device, info.local_rank)
+    start_default_group(info, chosen, host, port, store)
+    return SiteGroup(info), chosen
+
+
+def _among(comm: MPI.Intracomm, ranks: list[int]) -> MPI.Intracomm:
+    return comm.Create_group(comm.Get_group().Incl(ranks))
+
+
+def _from(transport: MpiTransport, sender: int, early: dict[int, Any]) -> Any:
+    while sender not in early:
+        rank, frame = _receive(transport)
+        early[rank] = serial.loads(frame)
+    return early.pop(sender)
+
+
+def _receive(transport: MpiTransport) -> tuple[int, bytearray]:
+    while not (arrival := transport.receive()):
+        transport.wait(1)
+    return arrival

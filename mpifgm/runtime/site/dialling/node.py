@@ -1,0 +1,76 @@
+"""The end of the wire at a site that dials in."""
+
+import dataclasses
+from typing import TypeVar
+
+from mpifgm.errors import INTERRUPTED, Refusal, RunError
+from mpifgm.messages import COORDINATOR, Message
+from mpifgm.runtime import messages as m
+from mpifgm.runtime import signals
+from mpifgm.runtime.node import Ended, Work
+from mpifgm.runtime.site.group.collectives import SiteGroup
+from mpifgm.runtime.site.node import SiteNode
+from mpifgm.transport.base import Transport
+from mpifgm.transport.wire import Anew
+
+M = TypeVar("M", bound=Message)
+
+
+class DiallingNode(SiteNode):
+    """If the coordinator forgets it, it introduces itself again, and passes over the answers that it has had."""
+
+    dials_in = True
+
+    def __init__(self, transport: Transport, run: str, site_group: SiteGroup | None = None) -> None:
+        super().__init__(transport, site_group=site_group)
+        self.about["run"] = run
+        self.forgotten = False  # and yet to enter again
+        self.halted: BaseException | None = None  # It is raised between two batches, once the site has been saved.
+        self.leaving: str | None = None
+        self._introduction: list[Message] = []
+        self._answers: dict[type, Message] = {}
+
+    def introduce(self, message: m.Arrival | m.Offer | m.Ready) -> None:
+        if isinstance(message, m.Offer) and "path" in message.summary:
+            message = dataclasses.replace(message, summary=message.summary | {"path": f"site {self.rank}'s data"})
+        self._introduction.append(message)
+        super().introduce(message)
+
+    def expect(self, *kinds: type[M]) -> Work[M]:
+        self.take_in()
+        while not self.orders:
+            if signals.received:
+                raise Ended(INTERRUPTED, f"stopped by {signals.received} while waiting for the coordinator")
+            yield False
+            self.take_in()
+        order = yield from super().expect(*kinds)
+        if isinstance(order, m.Placement | m.Agreement):
+            self._answers[type(order)] = order
+        return order
+
+    def take_in(self) -> None:
+        try:
+            if not self.halted:
+                super().take_in()
+        except (Ended, Refusal, RunError) as error:
+            if not self.phase.allows("depart"):
+                raise
+            self.halted = error
+
+    def request_end(self, reason: str, interrupt: bool = False) -> None:
+        if interrupt:
+            self.leaving = reason
+        else:
+            super().request_end(reason)
+
+    def react(self, sender: int, message: Message) -> None:
+        if isinstance(message, Anew):
+            self.forgotten, self._request = True, None
+            self.orders.clear()
+            self.mail.clear()
+            for said in self._introduction:
+                self.send(COORDINATOR, said)
+        elif type(message) not in self._answers:
+            super().react(sender, message)
+        elif isinstance(message, m.Agreement) and message != self._answers[m.Agreement]:
+            raise RunError("the coordinator has started afresh, and reads the data otherwise. Start this site again.")

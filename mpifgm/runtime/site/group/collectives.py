@@ -1,0 +1,185 @@
+"""A site's ranks, on torch.distributed. The default group is the user's; what we say goes over Gloo groups of ours."""
+
+import os
+import socket
+from collections.abc import Sequence
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import psutil
+import torch
+from torch import distributed
+
+from mpifgm import serial
+from mpifgm.errors import RunError
+from mpifgm.runtime.site.group.watchdog import Watchdog
+
+LEADER = 0
+_FOREVER = timedelta(days=365)  # a member waits for as long as its site does; the watchdog notices a death
+_OPENING = 256  # bytes, in which most commands fit with their length
+_MIRRORED_AT_ONCE = 32 << 20
+
+
+class RankInfo(NamedTuple):
+    """Where a process stands."""
+
+    site: int  # from 1
+    sites: int
+    rank: int  # within the site
+    ranks: int
+    shard: int  # among all that train
+    shards: int
+    number: int  # in the name of its log
+    local_rank: int  # among the site's ranks on this host
+    local_ranks: int
+    gpu: int  # among all ranks on this host
+    threads: int
+
+    def dialling(self, site: int) -> "RankInfo":
+        """Ranks at different sites know nothing of each other, so their logs are numbered by the site."""
+        return self._replace(site=site, number=1000 * site + self.rank if self.rank else site)
+
+
+class Agenda(NamedTuple):
+    """Summed over the ranks during a batch, and read after it."""
+
+    meet: float = 0
+    stop: float = 0
+    signal: float = 0
+    drift_norm2: float = 0
+    ended: float = 0  # This counts the ranks whose loops have ended.
+
+
+def open_store(info: RankInfo) -> tuple[distributed.Store, str, int]:
+    """The leader's rendezvous, with its address."""
+    host = "127.0.0.1" if info.local_ranks == info.ranks else socket.gethostname()
+    store = distributed.TCPStore(host, 0, info.ranks, is_master=True, wait_for_workers=False)
+    return store, host, store.port
+
+
+def start_default_group(info: RankInfo, device: torch.device, host: str, port: int, store: Any = None) -> None:
+    """As under torchrun, with the site for the world."""
+    variables = {
+        "MASTER_ADDR": host,
+        "MASTER_PORT": port,
+        "RANK": info.rank,
+        "WORLD_SIZE": info.ranks,
+        "LOCAL_RANK": info.local_rank,
+        "LOCAL_WORLD_SIZE": info.local_ranks,
+        "GROUP_RANK": info.rank // info.local_ranks,
+        "TORCHELASTIC_RUN_ID": f"site-{info.site}",
+    }
+    os.environ.update({name: str(value) for name, value in variables.items()})
+    if info.local_ranks == info.ranks and "lo" in psutil.net_if_addrs():
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    store = store or distributed.TCPStore(host, port, info.ranks)
+    distributed.init_process_group(backend_for(info, device), store=store, rank=info.rank, world_size=info.ranks)
+
+
+def start_alone(site: int, device: torch.device) -> RankInfo:
+    """A group of one, so that a script's DDP works unchanged."""
+    info = RankInfo(site, site, 0, 1, 0, 1, site, 0, 1, 0, torch.get_num_threads())
+    if not distributed.is_initialized():
+        store, host, port = open_store(info)
+        start_default_group(info, device, host, port, store)
+    return info
+
+
+def backend_for(info: RankInfo, device: torch.device) -> str:
+    """NCCL refuses ranks that share a GPU."""
+    return "cpu:gloo,cuda:nccl" if device.type == "cuda" and torch.cuda.device_count() >= info.local_ranks else "gloo"
+
+
+class SiteGroup:
+    """Between two batches the ranks may *meet*: the members then do what the leader tells them, until it adjourns."""
+
+    def __init__(self, info: RankInfo) -> None:
+        self.info, self.rank, self.size = info, info.rank, info.ranks
+        self._group: Any = distributed.new_group(backend="gloo", timeout=_FOREVER)
+        self.watchdog = Watchdog(distributed.new_group(backend="gloo", timeout=_FOREVER))
+        self._agenda = Agenda(meet=1)
+        self._summing: tuple[Any, torch.Tensor] | None = None
+
+    @property
+    def agenda(self) -> Agenda:
+        """Its sum began a batch ago, so there is no waiting for it."""
+        if self._finish_sum() and self._agenda.meet:
+            self._call_the_roll(has_ended=False)
+        return self._agenda
+
+    def propose(self, agenda: Agenda) -> None:
+        values = torch.tensor(agenda, dtype=torch.float64, device="cpu")
+        self._summing = distributed.all_reduce(values, group=self._group, async_op=True), values
+
+    def convene(self) -> None:
+        """The loop has ended, or has yet to begin. Every rank knows that to be a meeting."""
+        if self._finish_sum():
+            self._call_the_roll(has_ended=True)
+        self._agenda = self._agenda._replace(meet=1)
+
+    def _finish_sum(self) -> bool:
+        """False if none was under way."""
+        if not self._summing:
+            return False
+        (work, values), self._summing = self._summing, None
+        work.wait()
+        self._agenda = Agenda(*values.tolist())
+        return True
+
+    def _call_the_roll(self, has_ended: bool) -> None:
+        """A rank that goes on to another batch answers with its next proposal, which has the same shape."""
+        ended = Agenda(*self.add(Agenda(ended=has_ended))).ended
+        if 0 < ended < self.size:
+            raise RunError(
+                f"the loop has ended at {ended:.0f} of its site's {self.size} ranks, while the others have another "
+                "batch. Give every rank of a site the same number, as DistributedSampler does."
+            )
+
+    def add(self, values: Sequence[float]) -> list[float]:
+        sums = torch.tensor(values, dtype=torch.float64, device="cpu")
+        distributed.all_reduce(sums, group=self._group)
+        return sums.tolist()
+
+    def tell(self, *command: Any) -> None:
+        frame = serial.dumps(command)
+        self._broadcast((len(frame).to_bytes(8) + frame[: _OPENING - 8]).ljust(_OPENING, b"\0"))
+        if len(frame) > _OPENING - 8:
+            self._broadcast(frame)
+
+    def hear(self) -> tuple[Any, ...]:
+        opening = self._broadcast(bytearray(_OPENING))
+        length = int.from_bytes(opening[:8])
+        return serial.loads(self._broadcast(bytearray(length)) if length > _OPENING - 8 else opening[8 : 8 + length])
+
+    def ask(self, *command: Any) -> list[Any]:
+        """Each other member's answer."""
+        self.tell(*command)
+        return self.answers()
+
+    def answers(self) -> list[Any]:
+        frames = []
+        for member in range(1, self.size):
+            distributed.recv(_tensor(length := bytearray(8)), member, self._group)
+            distributed.recv(_tensor(frame := bytearray(int.from_bytes(length))), member, self._group)
+            frames.append(frame)
+        return list(map(serial.loads, frames))
+
+    def answer(self, value: Any) -> None:
+        frame = serial.dumps(value)
+        for part in (bytearray(len(frame).to_bytes(8)), frame):
+            distributed.send(_tensor(part), LEADER, self._group)
+
+    def mirror(self, tensors: list[torch.Tensor]) -> None:
+        """Gives every rank the leader's values, over the site's fast link, as DDP does at its start."""
+        if tensors:
+            default: Any = distributed.group.WORLD
+            distributed._broadcast_coalesced(default, tensors, _MIRRORED_AT_ONCE, LEADER)
+
+    def _broadcast(self, frame: bytes | bytearray) -> bytearray:
+        frame = frame if isinstance(frame, bytearray) else bytearray(frame)
+        distributed.broadcast(_tensor(frame), LEADER, self._group)
+        return frame
+
+
+def _tensor(frame: bytearray) -> torch.Tensor:
+    return torch.frombuffer(frame, dtype=torch.uint8)

@@ -1,0 +1,155 @@
+"""A rank that trains beside its site's leader, and says nothing to any other site."""
+
+import contextlib
+import math
+import os
+import threading
+import time
+import traceback
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from mpifgm.errors import FAILED, FINISHED, INTERRUPTED, Refusal
+from mpifgm.learning.scoring import Score
+from mpifgm.records.checkpoints import Checkpoints
+from mpifgm.records.writer import Log
+from mpifgm.runtime import placement, signals
+from mpifgm.runtime.node import explain, needs_traceback
+from mpifgm.runtime.site.group.collectives import Agenda, SiteGroup
+from mpifgm.runtime.site.group.replicas import mirrored, sample
+from mpifgm.runtime.site.group.watchdog import ExitNotice
+from mpifgm.runtime.site.rank_state import RankState
+from mpifgm.runtime.site.workload import Workload
+from mpifgm.sync.replica import TensorReplica
+from mpifgm.sync.shards import ShardReplica
+
+_LEADERS_TURN_SECONDS = 2.0  # a fault that strikes every rank is the leader's to report
+_FINALIZING_SECONDS = 70.0
+
+
+class Exit:
+    """Ends a member's process when its site's run ends badly, wherever its main thread is."""
+
+    def __init__(self, site_group: SiteGroup, finalize: Callable[[], None], status_is_reported: bool = False) -> None:
+        self._site_group, self._finalize, self._status_is_reported = site_group, finalize, status_is_reported
+        self.log: Log | None = None
+        self.born = time.monotonic()
+        site_group.watchdog.on_bad_news = self._leave
+
+    def fail(self, error: BaseException) -> NoReturn:
+        watchdog = self._site_group.watchdog
+        if not watchdog.bad_news(_LEADERS_TURN_SECONDS):
+            if needs_traceback(error):
+                traceback.print_exception(error)
+            ended = explain(error, f"rank {self._site_group.info.number} failed")
+            watchdog.let_go(ended.exit_status, ended.text)
+        while True:  # the watchdog's thread ends the process
+            time.sleep(60)
+
+    def _leave(self, word: ExitNotice) -> None:
+        exit_status = FINISHED if self._status_is_reported else word.exit_status
+        with contextlib.suppress(Exception):
+            if self.log:
+                self.log.close(time.monotonic() - self.born, "failed", word.text or "the site's first rank has died")
+        if word.text is not None:
+            self._site_group.watchdog.let_go(word.exit_status, word.text)
+            threading.Timer(_FINALIZING_SECONDS, os._exit, [FAILED]).start()
+            self._finalize()
+        os._exit(exit_status)
+
+
+class Follower:
+    def __init__(self, site_group: SiteGroup, workload: Workload, exit: Exit) -> None:
+        assert isinstance(workload.replica, TensorReplica)
+        self._site_group, self._workload, self._replica, self._exit = site_group, workload, workload.replica, exit
+        self._shard = self._replica if isinstance(self._replica, ShardReplica) else None
+        files = Checkpoints(workload.out, site_group.info.site, site_group.rank)
+        self._rank_state = RankState(files, workload.objects, self._shard, self._replica.tensors)
+        self.batches, self._round = 0, 0
+        self.schedule: tuple[float, float] | None = None
+        self.interrupted = self.wants_to_stop = False
+        self._exit_status: int | None = None
+        self._began, self._meeting_seconds = time.monotonic(), 0.0
+        site_group.convene()
+        self._attend()
+
+    def cross(self) -> bool:
+        """Once before each batch. False when the site is to train no more."""
+        if self._site_group.agenda.meet:
+            return self._attend()
+        self._propose()
+        return True
+
+    def after_batch(self, score: Score) -> None:
+        self.batches += 1
+        self._replica.after_batch()
+        times = time.monotonic() - self._began - self._meeting_seconds, self._meeting_seconds, 0.0
+        scores = score.examples, score.mean_loss, score.accuracy, math.nan
+        self._record("batches", self.batches, self._seconds(), self._round, *scores, math.nan, *times)
+
+    def metric(self, name: str, value: float, batch: int) -> None:
+        self._record("metrics", self._seconds(), batch, self._site_group.info.site, name.encode(), value)
+
+    def until_end(self) -> int:
+        self._site_group.convene()
+        self._attend()
+        self._site_group.watchdog.let_go()
+        assert self._exit_status is not None
+        return self._exit_status
+
+    def _attend(self) -> bool:
+        start = time.monotonic()
+        self._replica.attach()
+        while (going_on := self._obey(self._site_group.hear())) is None:
+            pass
+        self._replica.tensors.reshard()
+        self._meeting_seconds += time.monotonic() - start
+        return going_on
+
+    def _obey(self, command: tuple[Any, ...]) -> bool | None:
+        """Whether training goes on, if the command ends the meeting."""
+        site_group, log = self._site_group, self._exit.log
+        match command:
+            case "shard", method, arguments:
+                if not self._shard:
+                    raise Refusal("The model is sharded at only some of a site's ranks. Call fully_shard at each.")
+                site_group.answer(getattr(self._shard, method)(*arguments))
+            case "mirror", weights, anchor:
+                site_group.mirror(mirrored(self._replica.copies, weights, anchor))
+            case "sample", index:
+                site_group.answer(sample(self._replica.tensors[index]))
+            case ("checkpoints",):
+                site_group.answer(self._rank_state.files.intact())
+            case "save", number:
+                self._rank_state.save(number, {})
+                site_group.answer({site_group.info.number: log.flush()} if log else {})
+            case "restore", number:
+                self._rank_state.restore(number)
+            case "prune", keep:
+                self._rank_state.files.keep_only(keep)
+            case "log", attempt, about, seconds:
+                self._workload.out.mkdir(parents=True, exist_ok=True)
+                own = {"host": placement.arrival().host, "device": str(self._replica.copies.device)}
+                self._exit.log = Log(self._workload.out, site_group.info.number, attempt, about | own)
+                self._exit.born = time.monotonic() - seconds
+            case "adjourn", going_on, ended, batches, schedule, round:
+                self.interrupted, self.batches, self.schedule, self._round = ended, batches, schedule, round
+                self._propose()
+                return going_on
+            case "end", status, reason:
+                self._exit_status, self._exit.log = FINISHED if status == "finished" else INTERRUPTED, None
+                if log:
+                    log.close(self._seconds(), status, reason)
+                return False
+        return None
+
+    def _propose(self) -> None:
+        norm2 = self._shard.monitored_drift() if self._shard else 0.0
+        self._site_group.propose(Agenda(0, self.wants_to_stop, bool(signals.received), norm2))
+
+    def _seconds(self) -> float:
+        return time.monotonic() - self._exit.born
+
+    def _record(self, table: str, *row: Any) -> None:
+        if self._exit.log:
+            self._exit.log.add(table, *row)

@@ -1,0 +1,238 @@
+"""A site's model as its leader presents it to the protocol: replicated under DDP, or sharded under FSDP."""
+
+import io
+import math
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import IO, Any, NoReturn
+
+import numpy as np
+import torch
+
+from mpifgm import serial
+from mpifgm.compression.segments import Segment, State
+from mpifgm.compression.update import Capture, Update
+from mpifgm.errors import Refusal, RunError
+from mpifgm.runtime.site.group.collectives import SiteGroup
+from mpifgm.sync.absence import Absence
+from mpifgm.sync.config import Sync
+from mpifgm.sync.replica import TensorReplica
+from mpifgm.sync.shards import ShardReplica
+from mpifgm.tensors.copies import Copies
+from mpifgm.tensors.devices import to_host
+from mpifgm.tensors.module import Tensors
+
+_SAMPLE = 4096
+_ROUNDING = 0.01  # of the drift, by which replicas may differ
+
+
+class GroupModel(ABC):
+    tensors: Tensors
+
+    @abstractmethod
+    def begin_meeting(self) -> None:
+        """It may be called more than once in a meeting."""
+
+    @abstractmethod
+    def end_meeting(self) -> None: ...
+
+    @abstractmethod
+    def own_part_of_the_drift(self) -> float: ...
+
+    def take_up_additions(self) -> list[tuple[Segment, torch.Tensor]]:
+        for slot in self.tensors.additions():
+            raise Refusal(f"The parameter {slot.name} was added in a site of several ranks. Add it before join.")
+        return []
+
+    def extend(self, segment: Segment, values: np.ndarray) -> None:
+        raise Refusal(f"Another site added {segment.name}, which a site of several ranks cannot. Add it before join.")
+
+
+class Mirrored(GroupModel, TensorReplica):
+    """The leader alone measures and encodes. The members are then given its bits, which no device can round anew."""
+
+    def __init__(self, tensors: Tensors, site_group: SiteGroup) -> None:
+        super().__init__(tensors)
+        self._site_group = site_group
+        self._new_weights, self._new_anchor = set(range(len(self.layout))), True
+        self._compared = False
+
+    def begin_meeting(self) -> None:
+        if self._compared or self.absence.is_away:
+            return
+        index = max(self.copies.trained(), key=lambda index: self.layout[index].size)
+        ours = sample(self.tensors[index])
+        moved = np.linalg.norm(ours - sample(self.copies.reference[index]))
+        self._compared = bool(moved)
+        if any(
+            np.linalg.norm(ours - theirs) > _ROUNDING * moved > 0 for theirs in self._site_group.ask("sample", index)
+        ):
+            raise RunError(
+                "the ranks of its site hold different weights, so only one's training would count. "
+                "Wrap the model in DistributedDataParallel or fully_shard, and call it through the wrapper."
+            )
+
+    def end_meeting(self) -> None:
+        if self._new_weights or self._new_anchor:
+            weights = sorted(self._new_weights - self.copies.reshaped)
+            anchor = sorted(self.copies.anchor) if self._new_anchor else []
+            self._site_group.tell("mirror", weights, anchor)
+            self._site_group.mirror(mirrored(self.copies, weights, anchor))
+            self._new_weights, self._new_anchor = set(), False
+
+    def own_part_of_the_drift(self) -> float:
+        return 0.0
+
+    def capture(self, batches: int = 1, bit_rate: float = 0.0) -> Capture:
+        self._new_weights.update(self.copies.anchor if self.sync.sparse else ())
+        return super().capture(batches, bit_rate)
+
+    def apply(self, step: Update) -> None:
+        super().apply(step)
+        self._changed()
+
+    def place(self, drift: Update) -> None:
+        super().place(drift)
+        self._changed()
+
+    def adopt(self, state: State) -> None:
+        super().adopt(state)
+        self._changed(state)
+
+    def attach(self) -> None:
+        if self.absence.is_away:
+            self._changed()
+        super().attach()
+
+    def settle(self) -> None:
+        super().settle()
+        self._changed()
+
+    def _changed(self, also: Iterable[int] = ()) -> None:
+        self._new_weights, self._new_anchor = self._new_weights.union(self.copies.anchor, also), True
+
+
+def mirrored(copies: Copies, weights: Iterable[int], anchor: Sequence[int]) -> list[torch.Tensor]:
+    copies.track(anchor)
+    return [*(copies.tensors[index] for index in weights), *(copies.anchor[index] for index in anchor)]
+
+
+def sample(tensor: torch.Tensor) -> np.ndarray:
+    return to_host(tensor.flatten()[:: max(1, tensor.numel() // _SAMPLE) | 1].float())
+
+
+class Sharded(GroupModel):
+    """Each rank has a `ShardReplica`, and does to it what the leader does to its own. Only payloads are joined."""
+
+    def __init__(self, own: ShardReplica, site_group: SiteGroup, scratch: Path) -> None:
+        self._own, self._site_group, self._scratch = own, site_group, scratch
+        self.tensors, self.copies, self.layout = own.tensors, own.copies, list(own.shard.whole_layout)
+        self.after_batch, self.unshared = own.after_batch, own.unshared
+        self.absence, self.probes, self.sync = Absence(), self, Sync()
+        # The other ranks cannot be reached while the loop is away, so steps wait for them in a file.
+        self._missed: IO[bytes] = io.BytesIO()
+        self._missed_sizes: list[int] = []
+        self._set_aside: State = {}
+        self._sent = Update()
+
+    def begin_meeting(self) -> None:
+        self._own.attach()
+
+    def end_meeting(self) -> None:
+        self.tensors.reshard()
+
+    def own_part_of_the_drift(self) -> float:
+        return self._own.monitored_drift()
+
+    def configure(self, sync: Sync, may_lag: bool = False, takes_newcomers: bool = True) -> None:
+        self.sync = sync
+        self._everywhere("configure", sync, may_lag)
+
+    def drift_norm2(self) -> float:
+        if self.absence.is_away:
+            return 0.0
+        agenda = self._site_group.agenda
+        return math.fsum(self._everywhere("drift_norm2")) if agenda.meet else agenda.drift_norm2
+
+    def capture(self, batches: int = 1, bit_rate: float = 0.0) -> Capture:
+        if not self.absence.can_give():
+            return Capture(0.0, Update())
+        norms, parts = zip(*self._everywhere("capture_tiles", batches, bit_rate), strict=True)
+        self._sent = self._own.joined([Update(*part) for part in parts])
+        return Capture(math.fsum(norms), self._sent)
+
+    def ready_for(self, step: Update) -> bool:
+        return True
+
+    def apply(self, step: Update) -> None:
+        step = step.with_own_part(self._sent)
+        if not self.absence.is_away:
+            self._everywhere("apply", step)
+            return
+        if not self._missed_sizes:
+            self._missed = tempfile.TemporaryFile(dir=self._scratch)  # noqa: SIM115
+        self._missed_sizes.append(self._missed.write(serial.dumps(step)))
+
+    def attach(self) -> None:
+        self.absence.come_back()
+        if self._missed_sizes:
+            sizes, self._missed_sizes = self._missed_sizes, []
+            with self._missed as file:
+                file.seek(0)
+                for size in sizes:
+                    self.apply(Update(*serial.loads(bytearray(file.read(size)))))
+
+    def adopt(self, state: State) -> None:
+        if state and state is self._set_aside:
+            self._everywhere("adopt_kept")
+            return
+        for index, values in state.items():
+            self._everywhere("adopt_whole", index, values)
+
+    def set_weights_aside(self) -> State:
+        """Each rank keeps its shard, so the arrays only stand for them."""
+        self._set_aside = dict.fromkeys(self._everywhere("keep_weights")[0], np.empty(0))
+        return self._set_aside
+
+    def settle(self) -> None:
+        self._everywhere("settle")
+
+    def forget_drift(self) -> None:
+        self._everywhere("forget_drift")
+
+    def anchor_arrays(self, segments: Iterable[int] | None = None) -> Iterator[np.ndarray]:
+        """Gathered one tensor at a time."""
+        for index in range(len(self.layout)) if segments is None else segments:
+            yield self._own.assembled(index, self._everywhere("anchor_shard", index))
+
+    def for_the_file(self, untrained: Collection[int] = ()) -> dict[str, torch.Tensor]:
+        """Backed by files, so that memory never holds more than a tensor of it."""
+        tensors, gathered = self.tensors.for_the_file(untrained), {}
+        for name, index in self._own.sharded_names().items():
+            if name in tensors and index not in gathered:
+                whole = torch.from_numpy(next(self.anchor_arrays([index]))).to(tensors[name].dtype)
+                with tempfile.NamedTemporaryFile(dir=self._scratch) as file:
+                    kept = torch.from_file(file.name, shared=True, size=whole.numel(), dtype=whole.dtype)
+                gathered[index] = kept.view(whole.shape).copy_(whole)
+            if name in tensors:
+                tensors[name] = gathered[index]
+        return tensors
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._own.state_dict() | {"site_sent": serial.dumps(Update(sparse=self._sent.sparse))}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._own.load_state_dict(state)
+        self._sent = Update(*serial.loads(state["site_sent"]))
+
+    def reshape(self) -> NoReturn:
+        raise RunError("a sharded model cannot grow.")
+
+    def vectors(self) -> NoReturn:
+        raise RunError("a safe function of your own needs the whole model, which no rank of a sharded site has.")
+
+    def _everywhere(self, method: str, *arguments: Any) -> list[Any]:
+        self._site_group.tell("shard", method, arguments)
+        return [getattr(self._own, method)(*arguments), *self._site_group.answers()]

@@ -1,0 +1,31 @@
+"""What a site trains, as the command line or a user's loop hands it to the runtime."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from mpifgm.compression.segments import State
+from mpifgm.learning.base import Saveable, SiteModel
+from mpifgm.learning.scoring import Score
+from mpifgm.learning.tally import Tally
+from mpifgm.runtime.growth.base import SiteGrowth
+from mpifgm.runtime.messages import Restoring
+
+
+@dataclass
+class Workload:
+    out: Path
+    replica: SiteModel
+    objects: Mapping[str, Saveable]  # whatever else a checkpoint must hold
+    examples: int = 1
+    growth: SiteGrowth | None = None
+    score_held_out: Callable[[], tuple[Score, Tally]] | None = None
+    validate: Callable[[], Score] | None = None
+    own_loop: bool = False  # then site 1 gives rank 0 the config and the folder
+    restoring: Restoring = Restoring.CHECKPOINT
+    untouched: Callable[[], set[int]] = set  # the frozen segments that are as the script handed them over
+    loaded_last: State = field(default_factory=dict)  # weights that the loop loaded as its last act
+
+    def validation_sums(self) -> tuple[int, float]:
+        score = self.validate() if self.validate else Score()
+        return score.examples, score.loss

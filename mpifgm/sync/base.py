@@ -1,0 +1,65 @@
+"""The two contracts that every way of synchronising keeps: one for a site, and one for the coordinator."""
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from mpifgm.compression.segments import Layout, State
+from mpifgm.compression.update import SharedStep, Update
+
+Delta = TypeVar("Delta")
+
+
+class SiteSync(Protocol[Delta]):
+    """It looks after some of a rank's tensors. A `Delta` is its part of a step, decoded."""
+
+    def encode(self, batches: int, bit_rate: float) -> Callable[[], Update]:
+        """Takes the drift, which is then zero. It never waits for the device; its result does, on any thread."""
+
+    def decode(self, step: Update, sent: Update) -> tuple[Delta, Collection[int]]:
+        """Also gives the tensors that the step moves. It may be called on any thread."""
+
+    def move_anchor(self, delta: Delta) -> None: ...
+
+    def move_weights(self) -> None:
+        """The weights follow all that the anchor has moved by since the last call, and keep their drift."""
+
+    def forget(self) -> None:
+        """Drops whatever it holds back."""
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Contribution(NamedTuple):
+    update: Update
+    site: int
+    weight: float
+    late: bool = False  # Its own round has ended without it.
+
+
+class Round(NamedTuple):
+    """What a merge is told when its round ends."""
+
+    layout: Layout
+    anchor: State | None  # The merge moves it by exactly what the sites will add.
+    total_weight: float
+    sites: int  # This many will be sent the step.
+    final: bool
+
+
+class Merge(Protocol):
+    """It looks after the same tensors as its `SiteSync`."""
+
+    def add(self, contribution: Contribution, layout: Layout) -> None: ...
+
+    def finish(self, round: Round) -> SharedStep: ...
+
+    def forget_round(self) -> None: ...
+
+
+def weights_of(contributions: Sequence[Contribution]) -> tuple[float, ...]:
+    """Each as a share of the largest, or none if they are all equal."""
+    largest = max(each.weight for each in contributions)
+    weights = tuple(each.weight / largest for each in contributions)
+    return weights if min(weights) < 1 else ()

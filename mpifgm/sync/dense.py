@@ -1,0 +1,241 @@
+"""Synchronising tensor by tensor: exactly, in a few bits a value, or at a low rank.
+
+A site sends its drift, and the coordinator sends back the mean, with outer momentum if that is asked for. Where the
+codec is lossy, both sides use error feedback: what one message drops is added to the next. Statistics and counters
+always go this way, and exactly, whichever codec the parameters have.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from mpifgm.compression.base import HOST, Array, Backend, Codec, Payload, require
+from mpifgm.compression.dense import DenseCodec, raw
+from mpifgm.compression.low_rank import LowRankCodec
+from mpifgm.compression.segments import Layout, Rule, Segment, State, padded
+from mpifgm.compression.update import SharedStep, Update
+from mpifgm.errors import RunError
+from mpifgm.protocols.base import Stateful
+from mpifgm.sync.base import Contribution, Round
+from mpifgm.sync.config import Sync
+from mpifgm.tensors.buckets import Bucket
+from mpifgm.tensors.copies import Copies
+from mpifgm.tensors.devices import OnTheirWay, backend, to_device
+
+# Momentum is not trusted at all below the first cosine between the mean drift and the velocity, and fully above the
+# second.
+_TRUSTED_COSINES = (0.1, 0.9)
+
+
+def codec_for(segment: Segment, sync: Sync) -> Codec:
+    if not segment.is_trained:
+        return DenseCodec(64 if segment.rule == Rule.COUNTER else 32)
+    return LowRankCodec(sync.low_rank, DenseCodec(sync.bits)) if sync.low_rank else DenseCodec(sync.bits)
+
+
+def _is_exact(segment: Segment, sync: Sync) -> bool:
+    """A float64 drift is sent as float32, so it is not."""
+    is_plain = codec_for(segment, sync) == DenseCodec(32) and segment.anchor_dtype == "float32"
+    return is_plain or segment.rule == Rule.COUNTER
+
+
+def _with_feedback(codec: Codec, values: Array, residuals: dict[int, Array], index: int, on: Backend = HOST) -> Payload:
+    """Takes `values` over, as the new residual."""
+    if index in residuals:
+        earlier = residuals.pop(index)
+        values[tuple(map(slice, earlier.shape))] += earlier  # The model may have grown since.
+    payload, sent = codec.encode(values, on)
+    values -= sent
+    residuals[index] = values
+    return payload
+
+
+def check_finite(name: str, total: float) -> None:
+    if not math.isfinite(total):
+        raise RunError(f"{name} is no longer finite. Lower the learning rate, or check the data.")
+
+
+class DenseSite:
+    """It looks after the tensors that `carries` picks. Those that go exactly cross the bus a bucket at a time."""
+
+    def __init__(self, copies: Copies, sync: Sync, carries: Callable[[Segment], bool], in_background: bool) -> None:
+        self._copies, self._sync, self._carries, self._in_background = copies, sync, carries, in_background
+        self._residuals: dict[int, torch.Tensor] = {}
+
+    def encode(self, batches: int, bit_rate: float) -> Callable[[], Update]:
+        copies, indices = self._copies, self._indices()
+        exact = [index for index in indices if _is_exact(copies.layout[index], self._sync)]
+        buckets = copies.buckets(exact)
+        arriving = [OnTheirWay([self._take_bucket(bucket)]) for bucket in buckets]
+        lossy: Iterable[tuple[int, torch.Tensor]] = self._take_each(sorted(set(indices) - set(exact)))
+        if self._in_background:  # The weights will have moved on by the time that these are packed.
+            lossy = list(lossy)
+
+        def pack() -> Update:
+            payloads = self._exact_payloads(buckets, [each.arrays()[0] for each in arriving])
+            payloads |= {index: self._lossy_payload(index, values) for index, values in lossy if values.any()}
+            return Update(copies.shard.as_tiles(payloads))
+
+        return pack
+
+    def decode(self, step: Update, sent: Update) -> tuple[Mapping[int, Payload], Collection[int]]:
+        return step.payloads(), step.tensors.keys()
+
+    def move_anchor(self, delta: Mapping[int, Payload]) -> None:
+        copies = self._copies
+        exact = [index for index in sorted(copies.anchor) if self._is_batched(index)]
+        for bucket in copies.buckets(exact) if delta.keys() & exact else ():
+            # Minus zero is the one value whose addition changes no bit.
+            flat = np.full(bucket.size, -0.0, copies.layout[bucket.parts[0].segment].anchor_dtype)
+            for part, start in zip(bucket.parts, bucket.starts, strict=False):
+                if part.segment in delta:
+                    values = copies.shard.own_part(part.segment, delta[part.segment].values())
+                    flat[start : start + part.size] = values[part.rows or ...].ravel()
+            torch._foreach_add_(bucket.of(copies.anchor.__getitem__), bucket.views(to_device(flat, bucket.device)))
+        for index in delta.keys() - exact:
+            values = copies.shard.own_part(index, delta[index].values())
+            copies.anchor[index] += to_device(values, copies.anchor[index].device)
+
+    def move_weights(self) -> None:
+        self._copies.rebase(self._indices())
+
+    def forget(self) -> None:
+        self._residuals = {}
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"residuals": self._residuals}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._residuals = self._copies.on_their_devices(state["residuals"])
+
+    def _indices(self) -> list[int]:
+        return [index for index in self._copies.shared() if self._carries(self._copies.layout[index])]
+
+    def _is_batched(self, index: int) -> bool:
+        """Buffers are many and small. A parameter's step is large enough to cross the bus alone."""
+        return not self._copies.layout[index].is_trained
+
+    def _take_bucket(self, bucket: Bucket) -> torch.Tensor:
+        drift = self._copies.drift_of(bucket)
+        torch._foreach_copy_(bucket.of(self._copies.reference.__getitem__), bucket.of(self._copies.tensors.__getitem__))
+        return drift
+
+    def _take_each(self, indices: list[int]) -> Iterator[tuple[int, torch.Tensor]]:
+        for index in indices:
+            drift = self._copies.drift(index)
+            self._copies.reference[index].copy_(self._copies.tensors[index])
+            yield index, drift
+
+    def _exact_payloads(self, buckets: list[Bucket], flats: list[np.ndarray]) -> dict[int, Payload]:
+        pieces: dict[int, dict[int, np.ndarray]] = {}
+        for bucket, flat in zip(buckets, flats, strict=True):
+            for part, start in zip(bucket.parts, bucket.starts, strict=False):
+                pieces.setdefault(part.segment, {})[part.position] = flat[start : start + part.size]
+        payloads: dict[int, Payload] = {}
+        for index in sorted(pieces):
+            segment, own = self._copies.layout[index], [piece for _, piece in sorted(pieces[index].items())]
+            values = own[0] if len(own) == 1 else np.concatenate(own)
+            if values.any():
+                with np.errstate(all="ignore"):
+                    check_finite(segment.name, values.sum())
+                payloads[index] = raw(values.reshape(segment.shape))
+        return payloads
+
+    def _lossy_payload(self, index: int, values: torch.Tensor) -> Payload:
+        segment, cut = self._copies.layout[index], self._copies.shard.cuts.get(index)
+        check_finite(segment.name, values.sum().item())
+        codec = codec_for(segment, self._sync)
+        if isinstance(codec, LowRankCodec) and cut:
+            codec = codec.for_a_shard(segment.shape, cut.shape)
+        payload = _with_feedback(codec, values, self._residuals, index, backend(values.device))
+        if self._sync.residual_bits == 16 and segment.is_trained:
+            self._residuals[index] = values.bfloat16()
+        return payload
+
+
+class DenseMerge(Stateful):
+    """The *balance* is the weighted sum of the drifts that the round has collected so far."""
+
+    saved: ClassVar[tuple[str, ...]] = ("balance", "velocity", "residuals")
+
+    def __init__(self, sync: Sync) -> None:
+        self._sync = sync
+        self.balance: State = {}
+        self.velocity: State = {}
+        self.residuals: State = {}
+
+    def add(self, contribution: Contribution, layout: Layout) -> None:
+        for index, payload in contribution.update.payloads().items():
+            segment = layout[index]
+            require(len(payload.shape) == len(segment.shape), f"it does not fit {segment.name}")
+            require(all(map(operator.le, payload.shape, segment.shape)), f"it is larger than {segment.name}")
+            values = padded(payload.values(), segment.shape)  # The model may have grown since.
+            if contribution.weight != 1 and segment.rule != Rule.COUNTER:
+                values = values * np.float32(contribution.weight)
+            if index not in self.balance:
+                self.balance[index] = values.astype(segment.anchor_dtype)
+            elif segment.rule == Rule.COUNTER:
+                np.maximum(self.balance[index], values, out=self.balance[index])
+            else:
+                self.balance[index] += values
+
+    def finish(self, round: Round) -> SharedStep:
+        trust, payloads = self._trust(), {}
+        for index in sorted(self.balance):
+            segment = round.layout[index]
+            change = self.take_mean(index, segment, round.total_weight)
+            if segment.is_trained and not round.final:
+                self._accelerate(index, change, trust)
+            if _is_exact(segment, self._sync):
+                payload: Payload = raw(change)
+            else:
+                payload = _with_feedback(codec_for(segment, self._sync), change, self.residuals, index)
+            if round.anchor is not None:
+                payload.add_to(round.anchor[index])
+            payloads[index] = payload
+        return SharedStep(Update(payloads))
+
+    def forget_round(self) -> None:
+        self.balance = {}
+
+    def take_mean(self, index: int, segment: Segment, total_weight: float) -> np.ndarray:
+        total = self.balance.pop(index)
+        if segment.rule != Rule.COUNTER:
+            total /= total_weight
+        return total
+
+    def reshape(self, layout: Layout) -> None:
+        """The model has grown. Whatever was collected counts as zero in the new places."""
+        for state in (self.balance, self.velocity):
+            state.update({index: padded(values, layout[index].shape) for index, values in state.items()})
+
+    def _trust(self) -> float:
+        """The share of the momentum to take.
+
+        Sites turn away from the velocity when the learning rate is near its limit, when steps come late, and when
+        there is nothing left to learn. Momentum does harm then.
+        """
+        if not self._sync.cautious:
+            return 1.0
+        along = new = old = 0.0
+        for index in sorted(self.balance.keys() & self.velocity):
+            drift, velocity = self.balance[index], self.velocity[index]
+            along += float(np.vdot(drift, velocity))
+            new += float(np.vdot(drift, drift))
+            old += float(np.vdot(velocity, velocity))
+        return float(np.interp(along / math.sqrt(new * old), _TRUSTED_COSINES, (0, 1))) if new * old else 0.0
+
+    def _accelerate(self, index: int, change: np.ndarray, trust: float) -> None:
+        """Adds Nesterov's momentum, in place."""
+        if self._sync.momentum:
+            if index not in self.velocity:
+                self.velocity[index] = np.zeros_like(change)
+            velocity = self.velocity[index]
+            velocity *= self._sync.momentum
+            velocity += change
+            change += trust * self._sync.momentum * velocity
+        change *= self._sync.outer_lr

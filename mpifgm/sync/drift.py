@@ -1,0 +1,101 @@
+"""Measuring a drift without holding a copy of it."""
+
+import functools
+import itertools
+from collections.abc import Callable, Iterable
+
+import numpy as np
+import torch
+
+from mpifgm.tensors.buckets import Bucket
+from mpifgm.tensors.copies import Copies
+from mpifgm.tensors.devices import OnTheirWay, is_accelerator, to_host
+
+_SLICE = 1 << 18  # values subtracted at once on a CPU, which stay in its cache
+_SWEEPS = 4  # over the model on an accelerator: more would take less scratch space, and more calls
+
+
+BySegment = Callable[[int], torch.Tensor]
+
+
+def start_measuring(copies: Copies) -> Callable[[], float]:
+    """The result gives the squared length of the drift, as it is now."""
+    trained = copies.trained()
+    if is_accelerator(copies.device):
+        return Measurement(copies.buckets(trained), copies.tensors.__getitem__, copies.reference.__getitem__).norm2
+    measured = norm2((copies.tensors[index], copies.reference[index]) for index in trained)
+    return lambda: measured
+
+
+def norm2(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> float:
+    """The squared distance between weights and their references, on a CPU."""
+    # As floats: tensors, however small, would pin each slice's scratch space in the heap, a whole copy in all.
+    lengths = [_distance(*pair).item() for a, b in pairs for pair in zip(_slices(a), _slices(b), strict=True)]
+    return torch.tensor(lengths, dtype=torch.float64, device="cpu").square().sum().item()
+
+
+class Measurement:
+    """The same on an accelerator. It is started now, and can be read later."""
+
+    def __init__(self, buckets: list[Bucket], weights: BySegment, reference: BySegment) -> None:
+        by_device = []
+        for _, alike in itertools.groupby(buckets, lambda bucket: (bucket.device, bucket.dtype)):
+            lengths: list[torch.Tensor] = []
+            own = list(alike)
+            step = -(-len(own) // _SWEEPS)
+            for first in range(0, len(own), step):
+                sweep = own[first : first + step]
+                now, before = ([part for bucket in sweep for part in bucket.of(side)] for side in (weights, reference))
+                lengths += torch._foreach_norm(torch._foreach_sub(now, before), dtype=sweep[0].dtype)
+            by_device.append(torch.stack(lengths))
+        self._lengths = OnTheirWay(by_device)
+
+    def norm2(self) -> float:
+        return float(sum(np.square(lengths, dtype=np.float64).sum() for lengths in self._lengths.arrays()))
+
+
+class LateMeter:
+    """Reads what was measured a batch ago, so that the device always has work queued."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._value, self._due = 0.0, False
+        self._started: Callable[[], float] = lambda: 0.0
+
+    def after_batch(self) -> None:
+        self._due = True
+
+    def read(self, start: Callable[[], Callable[[], float]]) -> float:
+        if self._due:
+            earlier, self._started, self._due = self._started, start(), False
+            self._value = earlier()
+        return self._value
+
+
+def sketch(
+    drifts: Iterable[tuple[int, torch.Tensor]], rows: int, width: int, seed: int, device: torch.device
+) -> np.ndarray:
+    sums = torch.zeros(rows, 2 * width, device=device)
+    for index, drift in drifts:
+        for number, part in enumerate(drift.flatten().float().split(_SLICE)):
+            for row, cells in enumerate(_cells(rows, width, len(part), (seed, index, number))):
+                sums[row].index_add_(0, cells.to(device, torch.int64), part.to(device))
+    return to_host(sums[:, :width] - sums[:, width:])
+
+
+def _distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
+    return torch.dist(a, b) if a.element_size() >= 4 else torch.dist(a.float(), b.float())
+
+
+def _slices(tensor: torch.Tensor) -> tuple[torch.Tensor, ...]:
+    if tensor.numel() <= _SLICE:
+        return (tensor,)
+    return tensor.split(max(1, _SLICE * len(tensor) // tensor.numel()))
+
+
+@functools.lru_cache(maxsize=64)
+def _cells(rows: int, width: int, count: int, key: tuple[int, ...]) -> torch.Tensor:
+    """Each value's cell in each row of a sketch; the upper half stands for a minus sign."""
+    return torch.from_numpy(np.random.default_rng(key).integers(2 * width, size=(rows, count), dtype=np.int16))

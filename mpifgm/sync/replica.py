@@ -1,0 +1,216 @@
+"""A site's model as a protocol sees it: something whose drift can be measured and taken, and which takes steps.
+
+The work is done by one `SiteSync` for each kind of tensor. This module decides only when it is done. Beside an
+accelerator, packing and unpacking run on another thread, so that training never waits for them. While the user's
+loop is away, a step moves the anchor alone, and the weights follow on its return.
+"""
+
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+
+from mpifgm import serial
+from mpifgm.compression.segments import Segment, State
+from mpifgm.compression.update import Capture, Update, joined
+from mpifgm.errors import NOT_FINITE, RunError
+from mpifgm.sync import drift
+from mpifgm.sync.absence import Absence
+from mpifgm.sync.base import SiteSync
+from mpifgm.sync.config import Sync
+from mpifgm.sync.dense import DenseSite
+from mpifgm.sync.probes import Probes
+from mpifgm.sync.sparse import SparseSite
+from mpifgm.tensors.copies import Copies
+from mpifgm.tensors.devices import is_accelerator, to_device
+from mpifgm.tensors.module import Tensors
+from mpifgm.tensors.shard import Shard
+
+Decoded = list[tuple[Any, Collection[int]]]  # It has each SiteSync's delta, and the tensors that this moves.
+
+
+class TensorReplica:
+    def __init__(self, tensors: Tensors, shard: Shard | None = None) -> None:
+        self.tensors, self.copies, self.absence = tensors, Copies(tensors, shard), Absence()
+        self.probes = Probes(self.copies, lambda: not self.absence.is_away)
+        self.sync = Sync()
+        self._halves: list[SiteSync[Any]] = [DenseSite(self.copies, self.sync, lambda _: True, False)]
+        self._helper: ThreadPoolExecutor | None = None
+        self._meter = drift.LateMeter()
+        self._sent: Callable[[], Update] = Update  # It gives what has been sent, and is not yet part of a step.
+        self._decoding: tuple[Update, Future[Decoded]] | None = None
+        self._backlog: list[Decoded] = []  # These steps need a frozen tensor's values, so they wait for the loop.
+        self._weights_lag = False
+        self._placed = Update()
+
+    @property
+    def layout(self) -> list[Segment]:
+        return self.tensors.layout
+
+    def configure(self, sync: Sync, may_lag: bool = False, takes_newcomers: bool = True) -> None:
+        """With `may_lag`, an accelerator is never waited for, and its drift is read one batch late."""
+        copies, in_background = self.copies, may_lag and is_accelerator(self.copies.device)
+        self.sync, copies.takes_newcomers = sync, takes_newcomers
+        self._helper = ThreadPoolExecutor(1, "mpifgm-codec", copies.workplace.claim_thread) if in_background else None
+        self._halves = [
+            DenseSite(copies, sync, lambda segment: not (sync.sparse and segment.is_trained), in_background)
+        ]
+        if sync.sparse:
+            self._halves.append(SparseSite(copies, sync))
+
+    def after_batch(self) -> None:
+        self._meter.after_batch()
+        self.copies.notice_changes()
+
+    def drift_norm2(self) -> float:
+        if self.absence.is_away:
+            return 0.0
+        with self.copies.workplace():
+            return _finite(self._meter.read(self._measure) if self._helper else self._measure()())
+
+    def capture(self, batches: int = 1, bit_rate: float = 0.0) -> Capture:
+        if not self.absence.can_give():
+            return Capture(0.0, Update())
+        with self.copies.workplace():
+            measured = self._measure()
+            self._meter.reset()
+            if not self._helper:
+                _finite(measured())
+            packers = [half.encode(batches, bit_rate) for half in self._halves]
+        if not self._helper:
+            update = self._pack(packers)
+            self._sent = lambda: update
+            return Capture(measured(), update)
+        norm2, packing = self._helper.submit(lambda: _finite(measured())), self._helper.submit(self._pack, packers)
+        self._sent = packing.result
+        return Capture(norm2, packing)
+
+    def ready_for(self, step: Update) -> bool:
+        """Whether applying `step` now would keep an accelerator busy. If not, it is being decoded."""
+        if self._helper and not self._decoding:
+            self._decoding = step, self._helper.submit(self._decode, step)
+        return not self._decoding or self._decoding[1].done()
+
+    def apply(self, step: Update) -> None:
+        begun, self._decoding = self._decoding, None
+        self._backlog.append(begun[1].result() if begun and begun[0] is step else self._decode(step))
+        self._sent = Update
+        self._catch_up()
+
+    def adopt(self, state: State) -> None:
+        with self.copies.workplace():
+            self.copies.adopt(state, weights_too=not self.absence.is_away)
+        self._sent, self._weights_lag = Update, self.absence.is_away
+
+    def peek(self) -> Update:
+        return self.probes.exact_drift() if self.absence.can_give() else self._placed
+
+    def export(self, drift_weight: float = 1.0) -> State:
+        self.absence.can_give()
+        return self.probes.weights(drift_weight)
+
+    def place(self, drift: Update) -> None:
+        if self.absence.is_away:
+            self._placed, self._weights_lag = drift, True
+            return
+        copies = self.copies
+        copies.track(drift.tensors)
+        copies.put_back({index: copies.anchor[index] for index in copies.shared()})
+        self._shift(drift, copies.anchor)
+        self._meter.reset()
+
+    def attach(self) -> None:
+        """The loop is between batches. The weights follow the steps that they missed, and keep their drift."""
+        self.copies.workplace.follow_caller()
+        self.copies.notice_changes()
+        self.absence.come_back()
+        self._catch_up()
+
+    def settle(self) -> None:
+        """The weights become the anchor."""
+        self.attach()
+        with self.copies.workplace():
+            self.copies.reset(self.copies.shared())
+
+    def forget_drift(self) -> None:
+        """Also forgets whatever was held back or under way, which may have been sent since."""
+        self.settle()
+        self._sent, self._decoding = Update, None
+        for half in self._halves:
+            half.forget()
+
+    def set_weights_aside(self) -> State:
+        return self.copies.set_weights_aside()
+
+    def unshared(self) -> set[int]:
+        return set(range(len(self.layout))) - set(self.copies.shared())
+
+    def anchor_arrays(self, segments: Iterable[int] | None = None) -> Iterator[np.ndarray]:
+        return self.copies.anchor_arrays(segments)
+
+    def for_the_file(self, untrained: Collection[int] = ()) -> dict[str, torch.Tensor]:
+        return self.tensors.for_the_file(untrained)
+
+    def reshape(self) -> None:
+        self.copies.reshape()
+
+    def state_dict(self) -> dict[str, Any]:
+        assert not self.absence.is_away
+        # This comes first, because it waits for the helper thread.
+        state: dict[str, Any] = {"sent": serial.dumps(Update(sparse=self._sent().sparse))}
+        for half in self._halves:
+            state |= half.state_dict()
+        return state | self.copies.state_dict()
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        with self.copies.workplace():
+            self.copies.load_state_dict(state)
+            for half in self._halves:
+                half.load_state_dict(state)
+        sent = Update(*serial.loads(state["sent"]))
+        self._sent = lambda: sent
+
+    def _measure(self) -> Callable[[], float]:
+        return drift.start_measuring(self.copies)
+
+    def _pack(self, packers: list[Callable[[], Update]]) -> Update:
+        with self.copies.workplace():
+            return joined([pack() for pack in packers])
+
+    def _decode(self, step: Update) -> Decoded:
+        return [half.decode(step, self._sent()) for half in self._halves]
+
+    def _catch_up(self) -> None:
+        copies = self.copies
+        while self._backlog:
+            moved = {index for _, indices in self._backlog[0] for index in indices}
+            if self.absence.is_away and moved - copies.anchor.keys():
+                return
+            copies.track(moved)
+            with copies.workplace():
+                for half, (delta, _) in zip(self._halves, self._backlog.pop(0), strict=True):
+                    half.move_anchor(delta)
+            self._weights_lag = True
+        if self._weights_lag and not self.absence.is_away:
+            copies.track(self._placed.tensors)
+            with copies.workplace():
+                for half in self._halves:
+                    half.move_weights()
+            self._shift(self._placed, self.tensors)
+            self._weights_lag, self._placed = False, Update()
+
+    def _shift(self, drift: Update, start: Tensors | dict[int, torch.Tensor]) -> None:
+        """The weights become `start` plus `drift`."""
+        with self.copies.workplace():
+            for index, payload in drift.payloads().items():
+                if index not in self.copies.reshaped:
+                    self.tensors[index].copy_(start[index] + to_device(payload.values(), start[index].device))
+
+
+def _finite(norm2: float) -> float:
+    if not math.isfinite(norm2):
+        raise RunError(NOT_FINITE)
+    return norm2

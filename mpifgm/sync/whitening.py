@@ -1,0 +1,48 @@
+"""Evening out a weight matrix's drift over the directions of its inputs.
+
+Inputs are far from white, so a few directions hold most of a drift. The sites all find those, and overshoot them
+together, while the rest go unsent. Whitened, the largest values say more.
+"""
+
+import functools
+
+import torch
+
+from mpifgm.tensors.devices import is_accelerator
+
+_WIDEST_TILE, _NARROWEST_TILE = 128, 16  # of inputs that are whitened together, which bounds the work a value
+# The sum of √p / (x + p) over these is near 1 / √(x + 0.03) from 0 to 30. Unlike an eigensolver, it never waits.
+_POLES = (0.05, 0.7, 10.0)
+
+
+def _tile_width(inputs: int) -> int:
+    """0 if no tile divides this many inputs."""
+    return next((width for width in range(min(inputs, _WIDEST_TILE), _NARROWEST_TILE - 1, -1) if not inputs % width), 0)
+
+
+def whiten(matrices: torch.Tensor, gain: float) -> None:
+    """In place, on (matrices, outputs, inputs). Each ends `gain` times as long as it was."""
+    if not (width := _tile_width(matrices.shape[2])):
+        return
+    lengths = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
+    tiled = matrices.unflatten(2, (-1, width)).transpose(1, 2)
+    tiles = tiled.flatten(0, 1)
+    gram = torch.bmm(tiles.mT, tiles)
+    gram /= gram.diagonal(dim1=1, dim2=2).mean(1).clamp(min=1e-30)[:, None, None]
+    shifts, weights = _poles(width, matrices.device, matrices.dtype)
+    tiled.copy_(torch.bmm(tiles, (_inverses(gram + shifts) * weights).sum(0)).view(tiled.shape))
+    matrices *= gain * lengths / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-30)
+
+
+def _inverses(positive: torch.Tensor) -> torch.Tensor:
+    """Cholesky's way takes half the time, but an accelerator would be waited for."""
+    if is_accelerator(positive.device):
+        return torch.linalg.inv_ex(positive).inverse
+    return torch.cholesky_inverse(torch.linalg.cholesky_ex(positive).L)
+
+
+@functools.cache
+def _poles(width: int, device: torch.device, dtype: torch.dtype) -> tuple[torch.Tensor, torch.Tensor]:
+    poles = torch.tensor(_POLES, dtype=dtype).view(-1, 1, 1, 1)
+    shifts, weights = (part.to(device, non_blocking=True) for part in (poles * torch.eye(width), poles.sqrt()))
+    return shifts, weights

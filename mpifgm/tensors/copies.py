@@ -1,0 +1,182 @@
+"""The three copies that a rank keeps of each tensor that takes part in the rounds.
+
+The *weights* are the model's own, and belong to whoever trains. The *anchor* is the shared model, with the same bits
+at every site. The *reference* is where the weights stood after they were last sent, so that the *drift*, the weights
+minus the reference, is the training that has yet to be sent. A frozen tensor has no copies until it first moves.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+
+from mpifgm.compression.segments import Rule, Segment, State
+from mpifgm.errors import Refusal
+from mpifgm.tensors.buckets import Bucket, plan
+from mpifgm.tensors.devices import Workplace, to_device, to_host
+from mpifgm.tensors.module import Tensors
+from mpifgm.tensors.shard import Shard
+
+
+class Copies:
+    def __init__(self, tensors: Tensors, shard: Shard | None = None) -> None:
+        self.tensors, self.shard = tensors, shard or Shard(tensors)
+        trained = [index for index, segment in enumerate(tensors.layout) if segment.is_trained]
+        if not trained:
+            raise Refusal("The model has no parameters to train together. Pass the module that holds them.")
+        self.device = tensors[trained[0]].device
+        self.workplace = Workplace(tensors[index].device for index in range(len(tensors.layout)))
+        self.anchor: dict[int, torch.Tensor] = {}
+        self.reference: dict[int, torch.Tensor] = {}
+        self.reshaped: set[int] = set()  # These buffers take no more part in the rounds.
+        self.takes_newcomers = True
+        self._plans: dict[tuple[int, ...], list[Bucket]] = {}
+        self.track(index for index, segment in enumerate(tensors.layout) if segment.is_exchanged and not segment.frozen)
+
+    @property
+    def layout(self) -> list[Segment]:
+        return self.tensors.layout
+
+    def shared(self) -> list[int]:
+        return sorted(self.anchor.keys() - self.reshaped)
+
+    def trained(self) -> list[int]:
+        return [index for index in sorted(self.anchor) if self.layout[index].is_trained]
+
+    def buckets(self, indices: Sequence[int]) -> list[Bucket]:
+        if (key := tuple(indices)) not in self._plans:
+            self._plans[key] = plan(self.tensors, {index: self.anchor[index].device for index in indices})
+        return self._plans[key]
+
+    def drift(self, index: int) -> torch.Tensor:
+        values = self.tensors.widened(index, self.tensors[index], copy=True)
+        return values.sub_(self.reference[index].to(values.dtype))
+
+    def drift_of(self, bucket: Bucket) -> torch.Tensor:
+        """The drift of the bucket's parts, end to end."""
+        return bucket.gathered(self.tensors.__getitem__).sub_(bucket.gathered(self.reference.__getitem__))
+
+    def rebase(self, indices: Sequence[int]) -> None:
+        """The weights become the anchor plus their drift, and the reference becomes the anchor."""
+        # Statistics keep no drift, because the anchor plus a drift could be a negative variance.
+        statistics = [index for index in indices if self.layout[index].rule == Rule.STATISTIC]
+        self.reset(statistics)
+        for bucket in self.buckets(sorted(set(indices) - set(statistics))):
+            weights, anchor = bucket.views(self.drift_of(bucket)), bucket.of(self.anchor.__getitem__)
+            torch._foreach_add_(weights, anchor)
+            torch._foreach_copy_(bucket.of(self.tensors.__getitem__), weights)
+            torch._foreach_copy_(bucket.of(self.reference.__getitem__), anchor)
+
+    def reset(self, indices: Sequence[int]) -> None:
+        """The weights and the reference become the anchor."""
+        for target in (self.tensors, self.reference) if indices else ():
+            torch._foreach_copy_([target[index] for index in indices], [self.anchor[index] for index in indices])
+
+    def adopt(self, state: State, weights_too: bool) -> None:
+        for index, array in state.items():
+            values = to_device(array, self.anchor[index].device if index in self.anchor else self.tensors[index].device)
+            has_outgrown = index in self.reshaped and array.shape == self.layout[index].shape
+            if weights_too and not has_outgrown:
+                self.tensors.write(index, values)
+            if index in self.anchor:
+                self.anchor[index] = self.tensors.widened(index, values, copy=True)
+            if index in self.anchor and weights_too:
+                self.reference[index] = self.tensors[index].clone()
+        self._plans = {}
+
+    def anchor_arrays(self, segments: Iterable[int] | None = None) -> Iterator[np.ndarray]:
+        """A tensor that has no anchor is given as it stands."""
+        shared = set(self.shared())
+        for index in range(len(self.layout)) if segments is None else segments:
+            with self.workplace():
+                array = to_host(
+                    self.anchor[index] if index in shared else self.tensors.widened(index, self.tensors[index])
+                )
+            yield array
+
+    # Showing the shared model for a while.
+
+    def show_anchor(self) -> dict[int, torch.Tensor]:
+        """Returns the weights, for `put_back`."""
+        self.notice_changes()
+        with self.workplace():
+            own = {index: self.tensors[index].clone() for index in self.shared()}
+        self.put_back({index: self.anchor[index] for index in own})
+        return own
+
+    def set_weights_aside(self) -> State:
+        """Returns the weights, and goes back to the reference, as if nothing had been trained since."""
+        self.notice_changes()
+        with self.workplace():
+            state = {i: to_host(self.tensors.widened(i, self.tensors[i], copy=True)) for i in self.shared()}
+        self.put_back({index: self.reference[index] for index in state})
+        return state
+
+    def put_back(self, weights: dict[int, torch.Tensor]) -> None:
+        self.tensors.reshard()
+        with self.workplace():
+            for index, values in weights.items():
+                if self.tensors[index].shape == values.shape:
+                    self.tensors[index].copy_(values)
+
+    # Models that change during the run.
+
+    def track(self, indices: Iterable[int]) -> None:
+        for index in sorted(set(indices) - self.anchor.keys()):
+            with self.workplace():
+                self.reference[index] = self.tensors[index].clone()
+                self.anchor[index] = self.tensors.widened(index, self.tensors[index], copy=True)
+
+    def notice_changes(self) -> None:
+        """Parameters that have thawed join in, and buffers that have changed shape drop out."""
+        layout, tensors = self.layout, self.tensors
+        self.reshaped.update(index for index in tensors.buffers if tensors[index].shape != layout[index].shape)
+        if self.takes_newcomers and len(self.anchor) < len(layout):
+            untracked = (index for index in range(len(layout)) if index not in self.anchor)
+            self.track(index for index in untracked if layout[index].is_trained and tensors.held(index).requires_grad)
+
+    def extend(self, segment: Segment, values: np.ndarray) -> None:
+        """A site has added a parameter. A private tensor stands in for it until this site has added it too."""
+        with self.workplace():
+            self.tensors.stand_in(segment, to_device(values, self.device))
+        self.track([len(self.layout) - 1] if segment.is_exchanged else [])
+
+    def take_up_additions(self) -> list[tuple[Segment, torch.Tensor]]:
+        """Returns those of the optimisers' new parameters that no site has announced yet."""
+        unknown = []
+        for slot in self.tensors.additions():
+            if not self.takes_newcomers:
+                raise Refusal(f"The parameter {slot.name} was added during the run. Use fgm, or add it before join.")
+            with self.workplace():
+                if (index := self.tensors.take_over(slot)) is None:
+                    segment = self.tensors.segment_of(slot)
+                    values = torch.view_as_real(slot.tensor) if slot.tensor.is_complex() else slot.tensor
+                    unknown.append((segment, values.to(getattr(torch, segment.anchor_dtype))))
+                elif index in self.anchor:
+                    for copies in (self.anchor, self.reference):
+                        copies[index] = copies[index].to(slot.tensor.device)
+            self._plans = {}
+        return unknown
+
+    def reshape(self) -> None:
+        """Tensors have grown at their ends, and their new entries are shared as they stand."""
+        self.tensors.layout, self._plans = self.tensors.describe(), {}
+        for copies in (self.anchor, self.reference):
+            for index, old in copies.items():
+                copies[index] = self.tensors[index].to(old.dtype, copy=True)
+                copies[index][tuple(map(slice, old.shape))] = old
+
+    # Checkpoints.
+
+    def state_dict(self) -> dict[str, dict[int, torch.Tensor]]:
+        weights = {index: self.tensors[index] for index in range(len(self.layout))}
+        return {"weights": weights, "anchor": self.anchor, "reference": self.reference}
+
+    def load_state_dict(self, state: dict[str, dict[int, torch.Tensor]]) -> None:
+        for index, weights in state["weights"].items():
+            self.tensors.write(index, weights)
+        self.anchor, self.reference = self.on_their_devices(state["anchor"]), self.on_their_devices(state["reference"])
+        self._plans = {}
+
+    def on_their_devices(self, stored: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+        return {index: tensor.to(self.tensors[index].device) for index, tensor in stored.items()}

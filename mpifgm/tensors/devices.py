@@ -1,0 +1,90 @@
+"""Moving values between a device and the host, and keeping our tensor work apart from the caller's modes."""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+import torch
+
+from mpifgm.compression.base import Backend
+
+_GROUP = 16  # values of which one stands for the rest, while the largest are sought
+
+
+def is_accelerator(device: torch.device) -> bool:
+    return device.type != "cpu"
+
+
+def to_host(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.detach().cpu().numpy()
+
+
+def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Does not wait for the device."""
+    tensor = torch.from_numpy(np.require(array, requirements="W"))
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
+class OnTheirWay:
+    """Copies to the host, queued behind the device's work. Only `arrays` waits, and for nothing queued later."""
+
+    def __init__(self, tensors: Sequence[torch.Tensor]) -> None:
+        self._copies = [tensor.detach().to("cpu", non_blocking=True) for tensor in tensors]
+        self._events = []
+        for device in {tensor.device for tensor in tensors if tensor.device.type != "cpu"}:
+            self._events.append(event := torch.Event(device))
+            event.record(torch.cuda.current_stream(device)) if device.type == "cuda" else event.record()
+
+    def have_arrived(self) -> bool:
+        return all(event.query() for event in self._events)
+
+    def arrays(self) -> list[np.ndarray]:
+        for event in self._events:
+            event.synchronize()
+        return [copy.numpy() for copy in self._copies]
+
+
+class Workplace:
+    """The streams that the caller trains on. Work inside joins them from any thread, with autograd and autocast off."""
+
+    def __init__(self, devices: Iterable[torch.device]) -> None:
+        self._devices = set(devices)
+        self.follow_caller()
+
+    def follow_caller(self) -> None:
+        self._streams = [torch.cuda.current_stream(device) for device in self._devices if device.type == "cuda"]
+
+    def claim_thread(self) -> None:
+        """A new thread starts on GPU 0, where its first call would make a context of half a gigabyte."""
+        for device in self._devices:
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+
+    @contextlib.contextmanager
+    def __call__(self) -> Iterator[None]:
+        with contextlib.ExitStack() as modes:
+            modes.enter_context(torch.inference_mode(False))
+            modes.enter_context(torch.no_grad())
+            for kind in {device.type for device in self._devices} | {"cpu"}:
+                if torch.is_autocast_enabled(kind):
+                    modes.enter_context(torch.autocast(kind, enabled=False))
+            for stream in self._streams:
+                modes.enter_context(torch.cuda.stream(stream))
+            yield
+
+
+def largest(magnitudes: torch.Tensor, count: int) -> torch.Tensor:
+    """The places of the largest in each row. A CPU looks only in the groups with the largest maxima, where all lie."""
+    size = magnitudes.shape[-1]
+    groups = size // _GROUP
+    if 4 * count > groups or size % _GROUP or magnitudes.device.type != "cpu":
+        return magnitudes.topk(count, sorted=False).indices
+    best = magnitudes.unflatten(-1, (_GROUP, groups)).amax(-2).topk(count, sorted=False).indices
+    members = (torch.arange(0, size, groups)[:, None] + best[..., None, :]).flatten(-2)
+    return members.gather(-1, magnitudes.gather(-1, members).topk(count, sorted=False).indices)
+
+
+@functools.cache
+def backend(device: torch.device) -> Backend:
+    return Backend(torch, to_host, lambda array: to_device(array, device), largest)
