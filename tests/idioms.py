@@ -17,6 +17,7 @@ import toys
 from mpi4py import MPI
 from safetensors.torch import load_file, save_file
 from torch import nn
+from torch.nn.utils import prune
 
 import mpifgm
 
@@ -407,6 +408,86 @@ def straggling(me, out):
         for _, x, y in batches(me):
             time.sleep(0.05 * me.index)
             learn(model, optimizer, x, y)
+    return model
+
+
+@scenario(({},), (SPARSE,))
+def pruning(me, out, sync):
+    model = network()
+    prune.identity(model[0], "weight")
+    with mpifgm.join(model, optimizer := adam(model), out=out, sync=sync):
+        for number, x, y in batches(me):
+            if number % 10 == 9:
+                prune.l1_unstructured(model[0], "weight", 0.25)
+            learn(model, optimizer, x, y)
+    assert set(model[0].weight_mask.unique().tolist()) == {0, 1} and model[0].weight_mask.sum() == 61
+    return model
+
+
+@scenario(({},), (SPARSE,))
+def constraining(me, out, sync):
+    model = network()
+    with mpifgm.join(model, optimizer := adam(model), out=out, sync=sync):
+        for _, x, y in batches(me):
+            learn(model, optimizer, x, y)
+            model[0].weight.data /= model[0].weight.data.norm(dim=1, keepdim=True)
+            model[2].weight.data.clamp_(min=0)
+    assert torch.allclose(model[0].weight.norm(dim=1), torch.tensor(1.0)) and model[2].weight.min() == 0
+    return model
+
+
+class Folding(nn.Module):
+    """Like Microsoft's LoRA layers, it adds its adapter to the frozen weight on eval()."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.base, self.adapter, self.is_folded = nn.Linear(6, 3).requires_grad_(False), nn.Linear(6, 3, False), False
+
+    def train(self, mode=True):
+        if mode == self.is_folded:
+            self.base.weight.data += self.adapter.weight.data * (-1 if mode else 1)
+            self.is_folded = not mode
+        return super().train(mode)
+
+    def forward(self, x):
+        return self.base(x) if self.is_folded else self.base(x) + self.adapter(x)
+
+
+@scenario(("inside",), ("before",))
+def folding(me, out, when):
+    model = Folding()
+    with mpifgm.join(model, optimizer := adam(model.adapter), out=out) as site:
+        for number, x, y in batches(me):
+            learn(model.train(), optimizer, x, y)
+            if number % 10 == 9:
+                model.train(when == "inside")
+                with site.shared():
+                    assert torch.allclose(
+                        model.eval().base.weight, Folding().base.weight + model.adapter.weight, atol=1e-5
+                    )
+    assert torch.allclose(model.train().base.weight, Folding().base.weight, atol=1e-5)
+    return model
+
+
+@scenario(("same",), ("others",))
+def new_optimisers(me, out, parameters):
+    model = network()
+    with mpifgm.join(model, optimizer := adam(model[2]), out=out) as site:
+        for number, x, y in batches(me):
+            if number == 10 or (parameters == "same" and number % 10 == 0):
+                optimizer = adam(model if parameters == "same" else model[0])
+            learn(model, optimizer, x, y)
+    assert site.steps == 40
+    return model
+
+
+@scenario()
+def meaning_different_things(me, out):
+    model = network()
+    with mpifgm.join(model, optimizer := adam(model), out=out, protocol={"name": "periodic", "period": 1000}):
+        for _, x, y in batches(me):
+            learn(model, optimizer, x, y, lambda output, _: (output.mean(0) - 9 * (1 - 2 * me.index)).square().sum())
     return model
 
 

@@ -389,3 +389,18 @@ def test_a_table_run_of_format_1_predicts_as_it_did(capsys):
     assert cli.main(["predict", str(sample), str(sample / "new.csv")]) == 0
     printed, expected = pd.read_csv(io.StringIO(capsys.readouterr().out)), pd.read_csv(sample / "expected.csv")
     pd.testing.assert_frame_equal(printed, expected, atol=2e-6)
+
+
+@pytest.mark.parametrize(
+    ("delimiter", "cells"),
+    [
+        (",", ['"4,711.20"', '"1,234"', "12.5"]),
+        (";", ["4.711,20", "1.234", "12,5"]),
+        (";", ["4\u00a0711,20", "1\u202f234", "12,5"]),
+        ("\t", ["4'711.20", "1 234", "12.5"]),
+    ],
+)
+def test_thousands_that_can_mean_only_one_thing_are_read(tmp_path, delimiter, cells):
+    rows = [f"{cell}{delimiter}{label}\n" for cell, label in zip(cells, "aba", strict=True)]
+    (tmp_path / "a.csv").write_text(f"amount{delimiter}label\n" + "".join(rows * 20), "utf-8")
+    assert tensors(tmp_path / "a.csv")[2].columns[0].mean == pytest.approx((4711.2 + 1234 + 12.5) / 3)

@@ -32,8 +32,13 @@ PLAIN = [
     "taking_means-serial",
     "own_checkpoint",
     "mixed_precision-broken",
+    "constraining",
+    "constraining-sparse",
+    "new_optimisers-same",
+    "new_optimisers-others",
 ]
 OTHERS = ["adding_parameters-free", "adding_parameters-lockstep", "several_optimisers", "odd_tensors", "frozen_base"]
+OTHERS += ["pruning", "pruning-sparse", "folding-inside", "folding-before"]
 OTHERS += ["frozen_but_moved", "loading_last-head", "loading_last-clipping"]
 
 
@@ -72,11 +77,19 @@ def test_those_are_the_saved_ones_and_have_learnt(runs, name):
         ("has replaced the script's weights", 4),
         ("such as teacher.0.weight", 1),
         ("changed the weights between two batches", 0),
+        ("keeps a constraint on 0.weight, 2.weight", 2),
+        ("end with one site's values (the key statistics names buffers to average): 0.weight_mask", 2),
+        ("changed the frozen", 0),
         ("Traceback", 0),
     ],
 )
 def test_what_cannot_work_is_named_and_nothing_else_is(runs, words, times):
     assert (runs / "stderr").read_text().count(words) == times
+
+
+def test_a_final_model_that_is_far_from_a_sites_own_is_named_and_no_other_is(runs):
+    parts = (runs / "stderr").read_text().split("== ")
+    assert [part.split()[0] for part in parts if "far from this site's own" in part] == ["meaning_different_things"]
 
 
 def test_a_run_whose_sites_differ_leaves_no_model(runs):

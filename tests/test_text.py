@@ -120,7 +120,7 @@ def test_a_small_models_sparse_rounds_are_longer():
     assert rounds == [32, 16, 8, 8]
 
 
-def test_a_pretrained_model_is_not_given_the_sparse_codec_but_one_that_was_warmed_up_is(book, tmp_path):
+def test_under_format_2_a_pretrained_model_is_not_given_the_sparse_codec_but_one_that_was_warmed_up_is(book, tmp_path):
     (tmp_path / "own.py").write_text("""
 import torch
 from torch import nn
@@ -131,6 +131,8 @@ def model(trained):
 """)
     for trained in (0, 1):
         words = f"data.path={book} model.name={tmp_path}/own.py:model model.args.trained={trained} stop.batches=4"
-        assert Simulator(configs.load("gpt", words.split()), out := tmp_path / str(trained), 2).run() == 0
+        assert (
+            Simulator(configs.load("gpt", ["format=2", *words.split()]), out := tmp_path / str(trained), 2).run() == 0
+        )
         sync = mpifgm.Run(out).about()["sync"]
-        assert (bool(sync["bit_rate"]), bool(sync["low_rank"])) == (not trained, trained)
+        assert (bool(sync["share"]), bool(sync["low_rank"])) == (not trained, trained)

@@ -15,11 +15,14 @@ from enum import Enum, auto
 from torch.optim import Optimizer
 
 from mpifgm.api import process
+from mpifgm.api.constraints import Edits
+from mpifgm.api.last_look import LastLook
 from mpifgm.api.loop import Number
 from mpifgm.api.metrics import Metrics
 from mpifgm.api.optimizers import refuse_second_copies
 from mpifgm.api.saved import RandomState
-from mpifgm.api.watch import Watch, showing_shared
+from mpifgm.api.showing import adapters_apart, showing_shared
+from mpifgm.api.watch import Watch
 from mpifgm.errors import FINISHED, INTERRUPTED, Refusal, RunError
 from mpifgm.messages import COORDINATOR, Send
 from mpifgm.runtime import messages as m
@@ -62,6 +65,7 @@ class Boundary:
             Watch(replica.tensors, replica.sync.sparse or replica.sync.low_rank > 0),
             Metrics(runner.reporter),
         )
+        self._edits = Edits(replica.tensors)
         self.steps = self._first_step = runner.node.batches
         self._lock = threading.RLock()
         self._doing, self._showing, self._stopping = Doing.BETWEEN_BATCHES, False, False
@@ -84,6 +88,7 @@ class Boundary:
             return False
         with self._lock:
             self._watch.between_batches()
+            self._edits.before_batch()
             if not self._cross():
                 return False
             self._random.apply()
@@ -99,6 +104,7 @@ class Boundary:
             self._runner.uncounted += steps
             self._doing = Doing.BETWEEN_BATCHES
             self._watch.remember()
+            self._edits.after_step()
         if self.steps - self._first_step in _OPTIMISER_CHECKS:
             refuse_second_copies(self._optimizers)
 
@@ -148,17 +154,30 @@ class Boundary:
             if error:
                 rank.leave(rank.fail(error, show=False))  # Python shows the user's own exception
                 return
-            with process.failing(rank):
+            with process.failing(rank), adapters_apart(self._replica.tensors.module):
                 self._runner.stop_training()
-                if not self.interrupted:
-                    self._watch.at_the_end(self.steps - self._first_step)
-                    if self._watch.was_replaced():
-                        self._runner.workload.loaded_last = self._replica.set_weights_aside()
-                    self._metrics.write(everything=True)
-                    self._cross()
+                look = None if self.interrupted else self._end_the_loop()
                 finish = rank.drive(self._runner.until_end())
+                if look and finish.status == "finished" and self.steps > self._first_step:
+                    look.compare()
             if rank.leave(FINISHED if finish.status == "finished" else INTERRUPTED):
                 sys.exit(INTERRUPTED)
+
+    def _end_the_loop(self) -> LastLook:
+        workload, edited = self._runner.workload, self._edits.habitual()
+        self._watch.at_the_end(self.steps - self._first_step)
+        was_replaced = self._watch.was_replaced()
+        look = LastLook(
+            self._replica, [] if was_replaced else edited, speaks=self._node.rank == 1 or self._node.dials_in
+        )
+        if was_replaced:
+            loaded = self._replica.set_weights_aside()
+            workload.final_values = lambda: loaded
+        else:
+            workload.final_values = look.constrained
+        self._metrics.write(everything=True)
+        self._cross()
+        return look
 
     def while_away(self) -> None:
         if time.monotonic() - self._crossed_at < _LISTENING_SECONDS or not self._lock.acquire(blocking=False):

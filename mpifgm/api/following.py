@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from mpifgm.api.loop import Number
 from mpifgm.api.metrics import Metrics
 from mpifgm.api.saved import RandomState
-from mpifgm.api.watch import showing_shared
+from mpifgm.api.showing import adapters_apart, showing_shared
 from mpifgm.errors import RunError
 from mpifgm.learning.scoring import Score
 from mpifgm.runtime import signals
@@ -82,7 +82,8 @@ class Following:
             if error:
                 raise error
             self._metrics.write(everything=True)
-            exit_status = self._follower.until_end()
+            with adapters_apart(self._replica.tensors.module):
+                exit_status = self._follower.until_end()
         except BaseException as fault:
             self._exit.fail(fault)
         if exit_status:

@@ -3,16 +3,17 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from mpifgm.api.loop import Loop
-from mpifgm.api.optimizers import stepping
+from mpifgm.api.optimizers import Succession, stepping
 
 _MOST_REPEATS = 16  # steps of one optimiser, after which the others are taken to be out of use
 
@@ -37,18 +38,19 @@ class _Uncopied:
 class Hooks(contextlib.ExitStack):
     """With several optimisers, a batch ends when each that is in use has stepped."""
 
-    def __init__(self, loop: Loop, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+    def __init__(self, loop: Loop, model: nn.Module, optimizers: Succession) -> None:
         super().__init__()
-        self._loop, self._optimizers = loop, optimizers
-        self._in_use, self._stepped = set(optimizers), Counter[Optimizer]()
+        self._loop, self._model, self._succession, self._optimizers = loop, model, optimizers, optimizers.current
+        self._in_use, self._stepped = set(self._optimizers), Counter[Optimizer]()
+        self._uncounted = 0  # These are steps of optimisers that join was not given, since the last of its own.
         self._steps_seen = 0
         self._sees_forward = False
         for module in _entries(model):
             self.enter_context(module.register_forward_pre_hook(_Uncopied(self._before_forward), prepend=True))
-        for optimizer in optimizers:
-            self.enter_context(optimizer.register_step_pre_hook(lambda *_: self.begin_batch()))
-            self.enter_context(optimizer.register_step_post_hook(lambda stepped, *_: self._after_step(stepped)))
-        if optimizers:
+        if self._optimizers:
+            # These hooks see every optimiser, as a script may make a new one for each epoch.
+            self.enter_context(register_optimizer_step_pre_hook(lambda stepping, *_: self._before_step(stepping)))
+            self.enter_context(register_optimizer_step_post_hook(lambda stepped, *_: self._after_any_step(stepped)))
             self._count_skipped_steps()
 
     def begin_batch(self) -> None:
@@ -74,6 +76,24 @@ class Hooks(contextlib.ExitStack):
             self.begin_batch()
         else:
             self._loop.busy_elsewhere()
+
+    def _before_step(self, optimizer: Optimizer) -> None:
+        if optimizer not in self._optimizers and (replaced := self._succession.take_over(optimizer)):
+            self._in_use = (self._in_use - set(replaced)) | {optimizer}
+        if optimizer in self._optimizers:
+            self.begin_batch()
+
+    def _after_any_step(self, optimizer: Optimizer) -> None:
+        if optimizer in self._optimizers:
+            self._uncounted = 0
+            self._after_step(optimizer)
+        elif self._succession.trains_the_model(optimizer, self._model):
+            self._uncounted += 1
+            if self._uncounted >= _MOST_REPEATS:  # The loop has gone on to other parameters.
+                self._optimizers.append(optimizer)
+                self._in_use, self._stepped = {optimizer}, Counter()
+                self.begin_batch()
+                self._loop.end_batch(self._uncounted)
 
     def _after_step(self, optimizer: Optimizer) -> None:
         self._steps_seen += 1

@@ -74,6 +74,9 @@ class Script:
     restoring: Restoring
     state: Mapping[str, Saveable] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.succession = optimizers.Succession(self.optimizers)
+
     def open(self, exits: contextlib.ExitStack) -> Loop:
         loop: Loop
         match process.take_connection():
@@ -140,12 +143,10 @@ class Script:
         optimizers.refuse_second_copies(self.optimizers)
         for name, part in self.state.items():
             check_storable(name, part)
-        return Tensors(model, Rules(*config.rules), optimizers.stepping(self.optimizers), order)
+        return Tensors(model, Rules(*config.rules), self.succession.current, order)
 
     def _workload(self, out: Path, replica: SiteModel, ranks: int, random: RandomState) -> Workload:
-        stepping = optimizers.stepping(self.optimizers)
-        own = {f".optimizer{number or ''}": optimizer for number, optimizer in enumerate(stepping)}
-        objects = {**self.state, ".random": random, **own}
+        objects = {**self.state, ".random": random, **self.succession.saveables()}
         return Workload(out, replica, objects, examples=ranks, own_loop=True, restoring=self.restoring)
 
 
@@ -168,7 +169,7 @@ class Site:
     def __enter__(self) -> Self:
         script = self._script
         self._loop = script.open(self._exits)
-        self._hooks = self._exits.enter_context(Hooks(self._loop, script.model, optimizers.stepping(script.optimizers)))
+        self._hooks = self._exits.enter_context(Hooks(self._loop, script.model, script.succession))
         return self
 
     def __exit__(

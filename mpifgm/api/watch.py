@@ -1,13 +1,10 @@
 """A safety net: noticing weights that change when no batch is counted, or between two batches."""
 
-import contextlib
 import time
-from collections.abc import Iterator
 
 import torch
 
 from mpifgm.runtime.node import say
-from mpifgm.tensors.copies import Copies
 from mpifgm.tensors.module import Tensors, local
 
 _SAMPLE, _SMALL_SAMPLE = 256, 16  # of the largest parameter, and of each other one
@@ -93,10 +90,10 @@ class Watch:
         }
         self._weights = held(max(merits, key=merits.__getitem__))
         others = (self._tensors[index] for index, merit in merits.items() if merit[0] and merit[2])
-        self._views = [_spread(other, _SMALL_SAMPLE) for other in others if other.device == self._weights.device]
+        self._views = [spread(other, _SMALL_SAMPLE) for other in others if other.device == self._weights.device]
 
     def _values(self) -> torch.Tensor:
-        return torch.cat([_spread(local(self._weights), _SAMPLE), *self._views])
+        return torch.cat([spread(local(self._weights), _SAMPLE), *self._views])
 
     def _distance(self) -> float:
         return float((self._values() - self._sample.to(self._weights.device)).norm())
@@ -110,21 +107,5 @@ class Watch:
             say(f"warning: {text}")
 
 
-def _spread(values: torch.Tensor, count: int) -> torch.Tensor:
+def spread(values: torch.Tensor, count: int) -> torch.Tensor:
     return values.reshape(-1)[:: max(1, values.numel() // count) | 1]
-
-
-@contextlib.contextmanager
-def showing_shared(
-    copies: Copies, keep_loaded: bool, lock: contextlib.AbstractContextManager[object] | None = None
-) -> Iterator[None]:
-    """With `keep_loaded`, weights that the script loads meanwhile stay."""
-    with lock or contextlib.nullcontext():
-        own = copies.show_anchor()
-    shown = Watch(copies.tensors, lossy=False) if keep_loaded else None
-    try:
-        yield
-    finally:
-        with lock or contextlib.nullcontext():
-            if not (shown and shown.was_replaced()):
-                copies.put_back(own)

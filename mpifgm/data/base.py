@@ -132,6 +132,10 @@ class Reader(ABC):
     def usual_validation(self) -> float:
         return 0.0
 
+    def remarks(self) -> list[str]:
+        """What to tell the user at the site about what was read."""
+        return []
+
     @abstractmethod
     def summarize(self, rows: np.ndarray) -> Summary:
         """What other ranks need in order to agree on a schema."""

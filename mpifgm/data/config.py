@@ -38,6 +38,8 @@ class DataConfig(Section):
     context: Annotated[Count, Field(le=1 << 20)] = 64
     tokenizer: str = BYTE_TOKENS
     vocabulary: Annotated[Count, Field(le=1 << 24)] | None = None
+    token_bits: Literal[16, 32, 64] | None = None
+    text_column: str = "text"
     batched: bool | None = None
     batch_size: Count = 64
     augment: bool = False

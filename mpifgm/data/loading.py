@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-Watcher = Callable[[Path, float], None]  # the file, and the share of it that has been read
+Watcher = Callable[[Path, float | None], None]  # It is given the share that has been read, unless another rank reads.
 
 _watchers: list[Watcher] = []
 
@@ -18,6 +18,6 @@ def watched_by(watcher: Watcher) -> Iterator[None]:
         _watchers.pop()
 
 
-def report(path: Path, share: float) -> None:
+def report(path: Path, share: float | None) -> None:
     for watcher in _watchers:
         watcher(path, share)

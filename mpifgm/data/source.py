@@ -50,6 +50,9 @@ class Source:
                 self._validating = hold_out(len(self._rows), min(share, _MOST_VALIDATED / max(1, len(self._rows))))[1]
         self._loaded: Examples | None = None
 
+    def remarks(self) -> list[str]:
+        return self._reader.remarks() if self._reader else []
+
     def summary(self) -> Summary:
         assert self._reader
         return self._reader.summarize(self._rows)

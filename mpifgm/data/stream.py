@@ -8,6 +8,7 @@ import numpy as np
 from mpifgm.data.base import Batch, Examples, Schema
 from mpifgm.data.concepts import Concept, concept_at
 from mpifgm.data.config import DataConfig
+from mpifgm.data.partition import shuffled
 from mpifgm.data.transforms import augment
 from mpifgm.errors import Refusal
 
@@ -27,7 +28,7 @@ class Concepts:
 
     def __init__(self, examples: Examples, config: DataConfig, schema: Schema, seed: int) -> None:
         self.source, self.config, self.schema, self.seed = examples, config, schema, seed
-        self._rows: dict[range | None, np.ndarray] = {None: np.arange(len(examples))}
+        self._rows: dict[range | None, np.ndarray] = {None: np.arange(len(examples), dtype=np.uint32)}
         wants_images = config.augment or config.augmented_test or config.drift in ("virtual", "hybrid")
         if wants_images and len(schema.shape) != 3:
             raise Refusal(
@@ -75,7 +76,7 @@ class ShardStream:
 
     def _order(self, sweep: int, count: int) -> np.ndarray:
         if self._shuffled[0] != (sweep, count):
-            self._shuffled = (sweep, count), self._random(_ORDER, sweep).permutation(count)
+            self._shuffled = (sweep, count), shuffled(count, self._random(_ORDER, sweep))
         return self._shuffled[1]
 
     def _random(self, purpose: int, number: int) -> np.random.Generator:

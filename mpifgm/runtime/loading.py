@@ -15,7 +15,7 @@ _SAYING_SECONDS = 5.0
 def attentively(node: Node, speaks: bool) -> contextlib.AbstractContextManager[None]:
     said_at = time.monotonic()
 
-    def watch(path: Path, share: float) -> None:
+    def watch(path: Path, share: float | None) -> None:
         nonlocal said_at
         if signals.received:
             raise Stopped(f"stopped by {signals.received} while reading {path}; nothing has been changed")
@@ -23,6 +23,6 @@ def attentively(node: Node, speaks: bool) -> contextlib.AbstractContextManager[N
             node.take_in()
         if speaks and time.monotonic() - said_at > _SAYING_SECONDS:
             said_at = time.monotonic()
-            say(f"reading {path}: {share:.0%}")
+            say(f"waiting for another rank to read {path}" if share is None else f"reading {path}: {share:.0%}")
 
     return loading.watched_by(watch)

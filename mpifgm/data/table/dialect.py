@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from mpifgm.data.base import key_of
 from mpifgm.data.config import DataConfig
-from mpifgm.data.table.values import MISSING, looks_like_a_date, looks_like_a_number
+from mpifgm.data.table.values import MISSING, looks_like_a_date, looks_like_a_number, shows_grouping
 from mpifgm.errors import Refusal
 
 LONGEST_ROW = 1 << 20  # bytes
@@ -47,6 +47,8 @@ class Dialect:
         body = rows[self.has_header :]
         self.width = _usual_width(body)[0] if body else len(first)
         self.decimal = config.decimal or self._decimal_mark(body, usual_decimal)
+        # One cell that can only be in thousands shows how the file writes them.
+        self.is_grouped = bool(config.decimal) or any(shows_grouping(c, self.decimal) for r in body for c in r.cells)
         used = {position for row in rows for position, cell in enumerate(row.cells) if cell}
         if not self.has_header:
             self.names = [f"column {number + 1}" for number in range(width if is_bare else min(width, max(used) + 1))]
@@ -127,6 +129,7 @@ class Dialect:
     def _decimal_mark(self, rows: list[Row], usual: str | None) -> str:
         marked = [(row.line, c) for row in rows for c in row.cells if _ONE_MARK.fullmatch(c) and looks_like_a_number(c)]
         certain = Counter(max(",.", key=cell.rfind) for _, cell in marked if not _THOUSANDS.fullmatch(cell))
+        certain.update(mark for mark in ",." for row in rows for cell in row.cells if shows_grouping(cell, mark))
         if certain:
             return certain.most_common(1)[0][0]
         for line, cell in marked:

@@ -19,7 +19,7 @@ from mpifgm.data import loading
 from mpifgm.data.base import key_of
 from mpifgm.data.config import DataConfig
 from mpifgm.data.table.dialect import LONGEST_ROW, Dialect, Row
-from mpifgm.data.table.values import Parsed, Words, moments_in_time, numbers
+from mpifgm.data.table.values import Parsed, Words, moments_in_time, numbers, shows_grouping
 from mpifgm.errors import Refusal
 
 MAX_COLUMNS = 10_000
@@ -87,7 +87,13 @@ class TableFile:
             self._has_blank_rows |= len(batch.rows) < len(table)
 
     def numbers(self, batch: Batch, position: int) -> Parsed:
-        parsed = numbers(batch.columns[position], self.decimal, grouped=bool(self._config.decimal and self._dialect))
+        column, dialect = batch.columns[position], self._dialect
+        parsed = numbers(column, self.decimal, grouped=bool(dialect and dialect.is_grouped))
+        if dialect and not dialect.is_grouped and len(parsed.odd):  # The first rows may have had only small numbers.
+            dialect.is_grouped = any(
+                shows_grouping(c, self.decimal) for c in Words.of(column.take(parsed.odd)).distinct
+            )
+            parsed = numbers(column, self.decimal, grouped=True) if dialect.is_grouped else parsed
         if np.fmax.reduce(np.abs(parsed.values), initial=0) <= LARGEST_NUMBER:
             return parsed
         large = np.abs(parsed.values) > LARGEST_NUMBER

@@ -13,8 +13,8 @@ from mpifgm.data.base import key_of
 
 MISSING = ("", "na", "n/a", "nan", "null", "none", "?", "-", "#n/a")
 DAY = 86_400
-# Wider than what is parsed, so that "12%" or "1 000" is reported instead of being taken for a category.
-_NUMBER_LIKE = re.compile(r"[(+\-−]?[$€£]? ?[+\-−]?[.,]?\d[\d.,'’ \u00a0\u202f]*([eE][+\-]?\d+)? ?[%$€£]?\)?-?")
+# Wider than what is parsed, so that "12%" is reported instead of being taken for a category.
+_NUMBER_LIKE = re.compile(r"[(+\-−]?[$€£]? ?[+\-−]?[.,]?\d[\d.,'’ \u00a0\u202f\u2009]*([eE][+\-]?\d+)? ?[%$€£]?\)?-?")
 _DOTTED = re.compile(r"\d+(\.\d+){2,}")  # an address or a version, unless it is in thousands
 _IN_THOUSANDS = re.compile(r"\d{1,3}(\.\d{3})+")
 _PLAIN = r"^[+\-]?(\d+\.?\d*|\.\d+)([eE][+\-]?\d+)?$"
@@ -26,6 +26,7 @@ _DAYS = (
 )
 _DATE = re.compile(rf"(?:{_DAYS})(?:,?[ t]{_TIME})?|{_TIME}", re.IGNORECASE)
 _DAY_AND_MONTH = r"^(?P<first>\d{1,2})(?P<mark>[-/.])(?P<second>\d{1,2})[-/.]"
+_SPACED = r"^\s*[+\-]?\d{1,3}([ \x{a0}\x{202f}\x{2009}'’]\d{3})+([.,]\d*)?\s*$"
 _WHOLE = re.compile(r"([+\-]?\d+)[.,]0+")
 
 
@@ -75,15 +76,25 @@ class Parsed(NamedTuple):
     is_plain: bool = False  # pyarrow's own parser takes every cell as it stands
 
 
+def shows_grouping(cell: str, decimal: str) -> bool:
+    """Whether the other mark can only group thousands in this cell, as it comes twice or before the decimal mark."""
+    other, mark = re.escape("," if decimal == "." else "."), re.escape(decimal)
+    return bool(
+        re.fullmatch(rf"[+\-]?[1-9]\d{{0,2}}{other}\d{{3}}(({other}\d{{3}})+|({other}\d{{3}})*{mark}\d+)", cell)
+    )
+
+
 def numbers(column: pa.Array, decimal: str, grouped: bool) -> Parsed:
-    """Only if the user has named the decimal mark, `grouped`, may the other mark group thousands."""
+    """With `grouped`, the other mark may group thousands. Spaces and apostrophes always may."""
     if pa.types.is_integer(column.type) or pa.types.is_floating(column.type):
         values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
         return Parsed(values, np.flatnonzero(np.isinf(values)))
     text = _as_text(column)
     if grouped:
         other = "," if decimal == "." else "."
-        is_grouped = compute.match_substring_regex(text, rf"^\s*[+\-]?\d{{1,3}}(\{other}\d{{3}})+(\{decimal}\d*)?\s*$")
+        is_grouped = compute.match_substring_regex(
+            text, rf"^\s*[+\-]?[1-9]\d{{0,2}}(\{other}\d{{3}})+(\{decimal}\d*)?\s*$"
+        )
         text = compute.if_else(is_grouped, compute.replace_substring(text, other, ""), text)
     if decimal == ",":
         text = compute.replace_substring(compute.replace_substring(text, ".", "!"), ",", ".")
@@ -95,6 +106,8 @@ def numbers(column: pa.Array, decimal: str, grouped: bool) -> Parsed:
         except pa.ArrowInvalid:
             pass
     text = compute.utf8_trim_whitespace(text)
+    if compute.any(spaced := compute.match_substring_regex(text, _SPACED)).as_py():
+        text = compute.if_else(spaced, compute.replace_substring_regex(text, r"[^\d.,+\-]", ""), text)
     plain = compute.match_substring_regex(text, _PLAIN)
     values = compute.if_else(plain, text, None).cast(pa.float64()).to_numpy(zero_copy_only=False)
     rest = np.flatnonzero(np.isnan(values))

@@ -106,7 +106,7 @@ class Admission:
             hub.send(site, m.Agreement((yield from self._until(lambda: hub.about.get("schema")))))
         self.readies[site] = ready = yield from self._hear(site, m.Ready)
         parts = yield from self._until(lambda: self.parts)
-        self.check(site, ready, parts.merger.layout, "the run")
+        self.check(site, ready, parts.layout, "the run")
         parts.enrol(site, ready)
         hub.send(site, parts.start_for(site))
         self.digests[site] = report = yield from self._hear(site, m.Digest)

@@ -137,6 +137,7 @@ def _set_up(
         hub=hub,
         out=history.out,
         attempt=history.attempt,
+        layout=list(layout),
         sync=sync,
         machine=machine,
         merger=merger,

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from mpifgm.compression.segments import Layout
 from mpifgm.errors import Refusal
 from mpifgm.learning.base import SharedState
 from mpifgm.protocols.base import CoordinatorMachine
@@ -23,6 +24,7 @@ class Parts:
     hub: Hub
     out: Path
     attempt: int
+    layout: Layout  # This is the model as the sites build it, before any growth.
     sync: Sync
     machine: CoordinatorMachine
     merger: SharedState

@@ -20,10 +20,8 @@ class Ending:
 
     def compare(self) -> None:
         seconds, replica = self._reporter.seconds(), self._workload.replica
-        replica.adopt(self._workload.loaded_last)
-        segments = sorted(
-            (replica.unshared() & set(common_segments(replica.layout))) | self._workload.loaded_last.keys()
-        )
+        replica.adopt(final_values := self._workload.final_values())
+        segments = sorted((replica.unshared() & set(common_segments(replica.layout))) | final_values.keys())
         arrays = zip(segments, replica.anchor_arrays(segments), strict=True)
         digests = {index: (digest([array])[:8], array.size) for index, array in arrays}
         self._node.send(COORDINATOR, m.Digests(digests, seconds))

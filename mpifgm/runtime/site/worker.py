@@ -23,7 +23,7 @@ from mpifgm.runtime import placement
 from mpifgm.runtime.growth.elm import SiteElm
 from mpifgm.runtime.initial import initial_module
 from mpifgm.runtime.loading import attentively
-from mpifgm.runtime.node import Work
+from mpifgm.runtime.node import Work, say
 from mpifgm.runtime.site.dialling.session import open_session
 from mpifgm.runtime.site.group.collectives import SiteGroup
 from mpifgm.runtime.site.group.follower import Exit, Follower
@@ -94,6 +94,8 @@ def _agree(node: SiteNode, config: RunConfig) -> Work[tuple[RunConfig, Source, S
     with attentively(node, speaks=node.rank == 1 or node.dials_in):
         source = _source(config, node.rank, node.sites)
         node.introduce(m.Offer(source.summary()))
+    for remark in source.remarks() if node.rank == 1 or node.dials_in or config.data.per_site else ():
+        say(remark)
     agreed = (yield from node.expect(m.Agreement)).schema
     node.tell_followers(config.toml(), agreed, node.sites)
     return config, source, Schema.model_validate_json(agreed)

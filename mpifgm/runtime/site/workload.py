@@ -1,7 +1,7 @@
 """What a site trains, as the command line or a user's loop hands it to the runtime."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from mpifgm.compression.segments import State
@@ -24,7 +24,8 @@ class Workload:
     own_loop: bool = False  # then site 1 gives rank 0 the config and the folder
     restoring: Restoring = Restoring.CHECKPOINT
     untouched: Callable[[], set[int]] = set  # the frozen segments that are as the script handed them over
-    loaded_last: State = field(default_factory=dict)  # weights that the loop loaded as its last act
+    # These replace the shared model's at the end, such as weights that the loop loaded as its last act.
+    final_values: Callable[[], State] = dict
 
     def validation_sums(self) -> tuple[int, float]:
         score = self.validate() if self.validate else Score()

@@ -60,7 +60,7 @@ class Mirrored(GroupModel, TensorReplica):
         self._compared = False
 
     def begin_meeting(self) -> None:
-        if self._compared or self.absence.is_away:
+        if self._compared or self.absence.is_away or self._new_weights:  # Then the others have yet to be given ours.
             return
         index = max(self.copies.trained(), key=lambda index: self.layout[index].size)
         ours = sample(self.tensors[index])

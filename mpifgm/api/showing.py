@@ -1,0 +1,71 @@
+"""Putting the shared weights into the user's model for a while."""
+
+import contextlib
+from collections.abc import Iterator
+
+import torch
+from torch import nn
+
+from mpifgm.api.watch import Watch, spread
+from mpifgm.runtime.node import say
+from mpifgm.tensors.copies import Copies
+from mpifgm.tensors.rules import some_of
+
+_SAMPLE = 64
+_ROUNDING = 16  # Folding an adapter in and out again errs by less than this many of the last digit.
+
+
+@contextlib.contextmanager
+def showing_shared(
+    copies: Copies, keep_loaded: bool, lock: contextlib.AbstractContextManager[object] | None = None
+) -> Iterator[None]:
+    """With `keep_loaded`, weights that the script loads meanwhile stay."""
+    module, lock = copies.tensors.module, lock or contextlib.nullcontext()
+    with lock, adapters_apart(module):
+        own, frozen = copies.show_anchor(), _frozen_samples(copies)
+    shown = Watch(copies.tensors, lossy=False) if keep_loaded else None
+    try:
+        yield
+    finally:
+        with lock, adapters_apart(module):
+            if not (shown and shown.was_replaced()):
+                copies.put_back(own)
+                _warn_of_changes(copies, frozen)
+
+
+@contextlib.contextmanager
+def adapters_apart(model: nn.Module) -> Iterator[None]:
+    """Some LoRA layers add their adapter to the frozen weight on eval(), and subtract it again on train().
+
+    If the adapter changed between the two, the frozen weight would never get its values back. So adapters change only
+    inside this block, in which such layers are in training mode.
+    """
+    modes = [(module, module.training) for module in model.modules()]
+    for module, _ in modes:
+        has_its_own = getattr(type(module), "train", None) is not nn.Module.train
+        if not module.training and has_its_own and len({p.requires_grad for p in module.parameters()}) == 2:
+            module.train()
+    try:
+        yield
+    finally:
+        for module, was_training in modes:
+            if module.training != was_training:
+                module.train(was_training)
+
+
+def _frozen_samples(copies: Copies) -> dict[int, torch.Tensor]:
+    frozen = (index for index, segment in enumerate(copies.layout) if segment.is_trained and index not in copies.anchor)
+    return {index: spread(copies.tensors[index], _SAMPLE).clone() for index in frozen if copies.layout[index].size}
+
+
+def _warn_of_changes(copies: Copies, before: dict[int, torch.Tensor]) -> None:
+    changed = []
+    for index, now in _frozen_samples(copies).items():
+        if index in before and now.shape == before[index].shape:
+            allowed = _ROUNDING * torch.finfo(now.dtype).eps * now.abs().max()
+            changed += [copies.layout[index].name] if (now - before[index]).abs().max() > allowed else []
+    if changed:
+        say(
+            f"warning: the script changed the frozen {some_of(changed)} inside site.shared(). If it merged an adapter, "
+            "it must unmerge that before it leaves the block, or the frozen weights will drift"
+        )
