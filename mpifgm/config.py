@@ -31,14 +31,27 @@ PRESETS = resources.files("mpifgm") / "presets"
 PATH_KEYS = (
     "data.path",
     "data.test_path",
+    "data.public_path",
     "data.tokenizer",
+    "model.init",
     "data.name",
     "model.name",
     "model.loss",
     "protocol.graph",
     "protocol.safe_function",
 )
-MAY_CHANGE = ("stop.", "checkpoint.", "site_timeout", "device", "threads", "save", "tensorboard", "sync.grace")
+MAY_CHANGE = (
+    "stop.",
+    "checkpoint.",
+    "site_timeout",
+    "device",
+    "threads",
+    "save",
+    "tensorboard",
+    "sync.grace",
+    "sync.link",
+    "sync.saving",
+)
 
 Table = dict[str, Any]
 
@@ -60,6 +73,19 @@ class CheckpointConfig(Section):
 class EvaluationConfig(Section):
     every: Natural | None = None
     shared_prequential: bool = False
+    alone: bool | None = None
+
+
+class PrivacyConfig(Section):
+    epsilon: Positive | None = None
+    delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
+    clip: Positive = 1.0
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.epsilon is None and (self.delta, self.clip) != (1e-5, 1.0):
+            raise ValueError("privacy.delta and privacy.clip do nothing without privacy.epsilon; set that too")
+        return self
 
 
 class RunConfig(Section):
@@ -84,6 +110,7 @@ class RunConfig(Section):
     stop: StopConfig = StopConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     evaluation: EvaluationConfig = EvaluationConfig()
+    privacy: PrivacyConfig = PrivacyConfig()
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -104,7 +131,23 @@ class RunConfig(Section):
             "data.drift needs data.drift_at or stop.batches": self.data.drift != "none"
             and not (self.data.drift_at or self.stop.batches),
             "sync.budget needs a run of known length; set stop.batches": self.sync.budget is not None
-            and not self.stop.batches,
+            and not (self.stop.batches or self.is_for_a_script),
+            "local and evaluation.alone need held-out data at the sites; remove data.test_path, or put {site} in it": (
+                (self.local or self.evaluation.alone) and self.data.per_site and not self.data.holds_out_at_the_sites
+            ),
+            "local is for networks; remove it": self.local and not self.model.is_network,
+            "evaluation.alone is not for an ELM or a script; remove it": self.evaluation.alone
+            and (elm or self.is_for_a_script),
+            "privacy.epsilon is not for a loop of your own; use Opacus there, as examples/private_loop.py does": (
+                self.privacy.epsilon and self.is_for_a_script
+            ),
+            "privacy.epsilon needs a network, and stop.batches to share the budget over": self.privacy.epsilon
+            and not (self.model.is_network and self.stop.batches),
+            "privacy.epsilon cannot be kept under data.drift or data.warmup; remove them": self.privacy.epsilon
+            and (self.data.drift != "none" or self.data.warmup),
+            f"sync.saving and sync.link cannot steer {protocol.name}; use fgm, gm, fda or periodic": (
+                (self.sync.saving != "auto" or self.sync.link) and not self.definition.cheap_sync
+            ),
             f"sync.budget cannot steer {protocol.name}; use fgm, gm, fda or periodic": self.sync.budget is not None
             and not self.definition.cheap_sync,
             "sync.budget cannot foresee the messages of a model that grows; remove it": self.sync.budget is not None
@@ -158,6 +201,16 @@ class RunConfig(Section):
     @property
     def rules(self) -> tuple[list[str], list[str]]:
         return self.local, self.statistics
+
+    @property
+    def sites_score(self) -> bool:
+        """Whether the sites score the shared model, each on its own held-out data or on the common one."""
+        return self.data.holds_out_at_the_sites or bool(self.local or self.evaluation.alone)
+
+    @property
+    def trains_alone(self) -> bool:
+        is_usual = self.data.name == "table" and self.data.holds_out_at_the_sites and self.model.name != "elm"
+        return is_usual if self.evaluation.alone is None else self.evaluation.alone
 
     @property
     def can_validate(self) -> bool:
@@ -286,6 +339,12 @@ def validate(table: Table) -> RunConfig:
         raise Refusal(_explain(error, (), config_class)) from None
 
 
+def for_a_script(table: Table) -> RunConfig:
+    """A script has its own model and data, so of those tables only two keys count."""
+    kept = {key: value for key, value in flatten(table) if key in ("data.rates", "model.init")}
+    return validate(_assigned(table | {"model": {"name": EXTERNAL}, "data": {"name": EXTERNAL}}, kept))
+
+
 def forbidden_change(earlier: Table, now: Table) -> str | None:
     """The first difference that makes two configs different runs. A key added since has its default in both."""
     old, new = dict(flatten(validate(earlier).table())), dict(flatten(now))
@@ -341,8 +400,8 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
         return value.strip().lower()
     if key == "data.tokenizer":
         return BYTE_TOKENS if value.strip().lower() == BYTE_TOKENS else str((base / Path(value).expanduser()).resolve())
-    is_function = colon and function.isidentifier() and key == "data.test_path"
-    if key in ("data.path", "data.test_path", "protocol.graph") and not is_function:
+    is_function = colon and function.isidentifier() and key in ("data.test_path", "data.public_path")
+    if key in ("data.path", "data.test_path", "data.public_path", "model.init", "protocol.graph") and not is_function:
         return str((base / Path(value).expanduser()).resolve())
     return value
 

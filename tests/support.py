@@ -64,7 +64,7 @@ class SparseCodec(NamedTuple):
         return Encoded(payload, backend.from_host(payload.values()))
 
     def largest_size(self, shape):
-        return sparse.largest_size(shape, self.density)
+        return sparse.largest_size(int(np.prod(shape)), sparse.values_sent(shape, self.density))
 
 
 def configure(words=""):

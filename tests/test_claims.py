@@ -35,7 +35,7 @@ class Walker:
     def peek(self):
         return Update({0: raw(self.drift.copy())} if self.drift.any() else {})
 
-    def capture(self, batches=1, bit_rate=0):
+    def capture(self, batches=1, rate=None):
         taken = Capture(self.drift_norm2(), self.peek())
         self.collected, self.drift = self.collected + self.drift, self.drift * 0
         return taken

@@ -15,7 +15,7 @@ from mpifgm.compression.update import Capture, SharedStep, Update
 from mpifgm.errors import Refusal
 from mpifgm.messages import COORDINATOR, Send
 from mpifgm.protocols import fgm, gm, safe
-from mpifgm.protocols.base import Rate, Setting
+from mpifgm.protocols.base import AS_IT_WAS, Rate, Setting
 from mpifgm.protocols.pacing import Terms
 from mpifgm.protocols.rounds import RoundCoordinator
 from mpifgm.runtime.messages import Finish, Resting
@@ -45,7 +45,7 @@ class _Summary:
 
     balance_norm2 = drift_norm2
 
-    def capture(self, batches: int = 1, bit_rate: float = 0.0) -> Capture:
+    def capture(self, batches: int = 1, rate: Rate = AS_IT_WAS) -> Capture:
         return Capture(self.drift_norm2(), self._take())
 
     def _take(self) -> Update:
@@ -57,7 +57,7 @@ class _Summary:
         if not step.is_empty:
             self.anchor = self.anchor + step.payloads()[0].values() / self._sites
 
-    def add(self, update: Update, site: int = 0, late: bool = False) -> None:
+    def add(self, update: Update, site: int = 0, late: bool = False, batches: int = 1) -> None:
         self.offset += update.payloads()[0].values()
 
     def step(self, contributors: int, final: bool, sites: int = 1) -> SharedStep:

@@ -22,7 +22,8 @@ from mpifgm.api.loop import Alone, Loop, Number
 from mpifgm.api.saved import RandomState, check_storable
 from mpifgm.errors import Refusal
 from mpifgm.learning.base import Saveable, SiteModel
-from mpifgm.records.files import logged_config
+from mpifgm.learning.init import load_into
+from mpifgm.records.files import last_about
 from mpifgm.runtime import placement, signals
 from mpifgm.runtime.messages import Restoring
 from mpifgm.runtime.site.checkpointing import saved_names
@@ -32,7 +33,7 @@ from mpifgm.runtime.site.group.collectives import SiteGroup
 from mpifgm.runtime.site.group.follower import Follower
 from mpifgm.runtime.site.group.replicas import Mirrored, Sharded
 from mpifgm.runtime.site.workload import Workload
-from mpifgm.settings import EXTERNAL, flatten
+from mpifgm.settings import flatten
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.tensors.module import Tensors
 from mpifgm.tensors.rules import Rules
@@ -48,6 +49,7 @@ def join(
     config: PathLike | None = None,
     state: Mapping[str, Saveable] | None = None,
     restore: bool = True,
+    total_steps: int | None = None,
     **tables: Any,
 ) -> "Site":
     """Train `model` together with the other sites, for as long as the `with` block lasts.
@@ -55,11 +57,13 @@ def join(
     `tables` are config keys, such as `protocol={"name": "dms"}`; they override the file `config`.
     `state` holds further objects with a `state_dict`, which are checkpointed and restored.
     With `restore=False` the script has loaded a checkpoint of its own, which stands.
+    `total_steps` is how many batches this site means to train, so that the sites can finish together.
     """
     if not process.known_place():
         raise Refusal("Call mpifgm.init() before each mpifgm.join().")
     restoring = Restoring.CHECKPOINT if restore else Restoring.SCRIPT
-    return Site(Script(model, optimizers.as_list(optimizer), out, config, tables, restoring, dict(state or {})))
+    given = optimizers.as_list(optimizer)
+    return Site(Script(model, given, out, config, tables, restoring, dict(state or {}), total_steps))
 
 
 @dataclass
@@ -73,6 +77,7 @@ class Script:
     tables: Mapping[str, Any]
     restoring: Restoring
     state: Mapping[str, Saveable] = field(default_factory=dict)
+    total_steps: int | None = None
 
     def __post_init__(self) -> None:
         self.succession = optimizers.Succession(self.optimizers)
@@ -90,7 +95,8 @@ class Script:
                     link.exit.fail(error)
             case _:
                 with process.refusing():
-                    return Alone(self._read_config().stop)
+                    self._load_init(config := self._read_config())
+                    return Alone(config.stop)
         exits.callback(signals.restore, signals.listen())
         return loop
 
@@ -101,12 +107,13 @@ class Script:
             raise Refusal("ranks_per_site belongs to mpifgm.init(), which divides the ranks. Give it there.")
         if (served_config := process.served_config()) is not None:
             table = consent.for_a_script(served_config, table)
-        rates = {key: value for key, value in table.get("data", {}).items() if key == "rates"}
-        return configs.validate(table | {"model": {"name": EXTERNAL}, "data": {"name": EXTERNAL, **rates}})
+        if self.total_steps is not None and not (self.total_steps >= 1 and self.total_steps % 1 == 0):
+            raise Refusal(f"total_steps should be a whole number from 1, not {self.total_steps!r}.")
+        return configs.for_a_script(table)
 
     def _join_the_others(self, connection: process.Connection) -> Boundary:
         node, out = connection.node, Path(self.out or connection.default_out).resolve()
-        node.configure(self._read_config().settled(logged_config(out, node.number)))
+        node.configure(self._read_config().settled(last_about(out, node.number).get("config")))
         if node.config.threads:
             node.about["threads"] = placement.use_threads(node.config.threads, 1)
         order = saved_names(out, node.rank) if self.restoring is Restoring.CHECKPOINT else None
@@ -141,13 +148,27 @@ class Script:
     def _tensors(self, site_group: SiteGroup | None, order: Sequence[str] | None, config: configs.RunConfig) -> Tensors:
         model = parallel.unwrapped(self.model, site_group)
         optimizers.refuse_second_copies(self.optimizers)
+        self._load_init(config)
         for name, part in self.state.items():
             check_storable(name, part)
         return Tensors(model, Rules(*config.rules), self.succession.current, order)
 
+    def _load_init(self, config: configs.RunConfig) -> None:
+        if config.model.init and self.restoring is not Restoring.SCRIPT:
+            is_wrapped = isinstance(self.model, nn.parallel.DistributedDataParallel)
+            load_into(self.model.get_submodule("module" if is_wrapped else ""), config.model.init, Rules(*config.rules))
+
     def _workload(self, out: Path, replica: SiteModel, ranks: int, random: RandomState) -> Workload:
         objects = {**self.state, ".random": random, **self.succession.saveables()}
-        return Workload(out, replica, objects, examples=ranks, own_loop=True, restoring=self.restoring)
+        return Workload(
+            out,
+            replica,
+            objects,
+            examples=ranks,
+            own_loop=True,
+            restoring=self.restoring,
+            total_steps=int(self.total_steps or 0),
+        )
 
 
 class Site:

@@ -22,8 +22,8 @@ from mpifgm.data.table.reader import Unlabelled
 from mpifgm.data.transforms import with_hog
 from mpifgm.errors import Refusal
 from mpifgm.learning.scoring import fit_input
-from mpifgm.learning.storage import MODEL_FILE
-from mpifgm.runtime.coordinator.history import CONFIG_FILE
+from mpifgm.learning.storage import MODEL_FILE, site_model_file
+from mpifgm.records.schema import CONFIG_FILE
 from mpifgm.runtime.initial import initial_module
 from mpifgm.spreadsheet import inert
 from mpifgm.tensors.module import plain_name
@@ -110,9 +110,14 @@ class Trained:
         return Arrays(x.reshape(len(x), *shape), np.zeros(len(x)))
 
 
-def load(folder: str | os.PathLike[str]) -> Trained:
-    """The model of a finished run. If its config names a function of yours, that code is run."""
+def load(folder: str | os.PathLike[str], site: int | None = None) -> Trained:
+    """The model of a finished run. If its config names a function of yours, that code is run.
+
+    Where some tensors were `local`, `site` says whose model it is to be, counting from 1.
+    """
     file = Path(folder, MODEL_FILE)
+    if site is not None and Path(folder, site_model_file(site)).exists():
+        file = Path(folder, site_model_file(site))
     try:
         with safe_open(file, "pt") as opened:
             described = opened.metadata().get("schema")
@@ -134,6 +139,11 @@ def load(folder: str | os.PathLike[str]) -> Trained:
         names = {plain_name(name): name for name in built}
         model.load_state_dict(kept | {names.get(name, name): value for name, value in load_file(file).items()})
     except RuntimeError as error:
+        if config.local and file.name == MODEL_FILE:
+            raise Refusal(
+                f"Each site of {folder} has its own {', '.join(config.local)}. Name a site with --site or site=, or "
+                "use the folder of a site that dialled in."
+            ) from error
         raise Refusal(f"{config.model.name} no longer builds the model in {file}: {error}") from error
     return Trained(model.eval(), schema, config)
 

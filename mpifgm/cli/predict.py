@@ -12,12 +12,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "data", metavar="DATA", type=Path, help="a table, an image, a folder of images, or an HDF5 file"
     )
     parser.add_argument("--id", metavar="COLUMN", help="a column of the table to print beside each prediction")
+    parser.add_argument("--site", metavar="N", type=int, help="whose model to use, if the run kept some layers local")
 
 
 def main(options: argparse.Namespace) -> int:
     from mpifgm.api.trained import load, write_csv
 
-    trained = load(options.folder)
+    trained = load(options.folder, options.site)
     with warnings.catch_warnings(record=True) as doubts:
         predictions = trained.predict(options.data, options.id)
     for doubt in doubts:

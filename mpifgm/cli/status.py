@@ -28,12 +28,13 @@ def main(options: argparse.Namespace) -> int:
         print(f"not running: {summary['status']} at batch {summary['batches']:,}")
         return 0
     age = max(0.0, time.time() - status["written"])
-    table = Table("site", "name", "state", "batches", "last heard", box=None, pad_edge=False)
+    table = Table("site", "name", "state", "batches", "last heard", "held-out", box=None, pad_edge=False)
     for site in status["sites"]:
         heard = "never" if site["silent_seconds"] is None else f"{site['silent_seconds'] + age:.0f} s ago"
-        table.add_row(
-            *map(Text, (str(site["site"]), site["name"] or "-", site["state"], f"{site['batches']:,}", heard))
-        )
+        score = f"loss {site['loss']:.4g}" if "loss" in site else "-"
+        score += f", accuracy {site['accuracy']:.1%}" if "accuracy" in site else ""
+        cells = str(site["site"]), site["name"] or "-", site["state"], f"{site['batches']:,}", heard, score
+        table.add_row(*map(Text, cells))
     print(f"the coordinator has been silent for {age:.0f} s" if age > _STALE_SECONDS else status["doing"])
     Console().print(table)
     return 0

@@ -14,7 +14,7 @@ Array = Any  # of numpy or of torch, as its `Backend` says
 class Form(IntEnum):
     """A payload's first field. Checkpoints hold these numbers."""
 
-    RAW, QUANTISED, FACTORED, DEFLATED, SPARSE, RELAYED, TILED = range(7)
+    RAW, QUANTISED, FACTORED, DEFLATED, SPARSE, RELAYED, TILED, SUMMED = range(8)
 
 
 class BadPayload(ProtocolError):

@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 
 from mpifgm.compression.base import BadPayload, Payload, require
+from mpifgm.compression.dense import inflate
 from mpifgm.compression.segments import Rule, Segment, offsets
 from mpifgm.compression.sparse import Sparse
-from mpifgm.compression.update import Update, typed
+from mpifgm.compression.update import Gauges, Update, typed
 
 _LARGEST_VALUE = 1e18  # Beyond it, squares and sums would not be finite.
 _NUMBER_KINDS = {Rule.TRAINED: "f", Rule.STATISTIC: "f", Rule.COUNTER: "i", Rule.SUM: "if"}
@@ -23,9 +24,19 @@ def checked(update: Update, segments: Mapping[int, Segment]) -> Update:
         with np.errstate(all="ignore"):
             for index, payload in update.payloads().items():
                 _check_tensor(payload, segments[index])
+            _check_extras(update, segments)
             return update if update.sparse is None else update._replace(sparse=_checked_sparse(update.sparse, segments))
     except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
         raise BadPayload(f"a payload is damaged: {type(error).__name__}") from error
+
+
+def _check_extras(update: Update, segments: Mapping[int, Segment]) -> None:
+    if update.gauges is not None:
+        require(all(0 <= value < _LARGEST_VALUE**2 for value in Gauges(*update.gauges)), "a gauge is not finite")
+    if update.moments is not None:
+        _, size, data = update.moments
+        require(0 <= size <= sum(segment.size + 1 for segment in segments.values()), "its moments do not fit")
+        inflate(data, size, -15)
 
 
 def _check_tensor(payload: Payload, segment: Segment) -> None:

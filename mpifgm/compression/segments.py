@@ -55,6 +55,11 @@ def trained_size(layout: Layout) -> int:
     return sum(segment.size for segment in layout if segment.is_trained and not segment.frozen)
 
 
+def ddp_bytes(parameters: int, sites: int, batches: float) -> float:
+    """In each step, which is a batch at every site, a ring all-reduce sends 2(k − 1) models of 16 bits."""
+    return 2 * (sites - 1) * 2 * parameters * batches / sites
+
+
 def offsets(layout: Layout) -> np.ndarray:
     """Where each segment starts when all are laid end to end, and last where they end."""
     return np.cumsum([0, *(segment.size for segment in layout)])
@@ -70,6 +75,10 @@ def digest(arrays: Iterable[np.ndarray]) -> bytes:
 def common_segments(layout: Layout) -> list[int]:
     """Those that all sites hold alike."""
     return [index for index, segment in enumerate(layout) if segment.rule != Rule.LOCAL]
+
+
+def local_segments(layout: Layout) -> set[int]:
+    return {index for index, segment in enumerate(layout) if segment.rule == Rule.LOCAL}
 
 
 def model_digests(arrays: Callable[[list[int]], Iterable[np.ndarray]], layout: Layout) -> tuple[bytes, bytes]:

@@ -148,9 +148,13 @@ class Sparse(NamedTuple):
             parts.append(kept(Entries(positions, values)))
         return Entries.joined(parts)
 
+    def norm2(self) -> float:
+        """It is read off the runs, with nothing unpacked."""
+        return sum(float(np.square(block.magnitude_values(), dtype=float) @ block.runs) for block in self.blocks)
+
     def decoded(self) -> "Sparse":
         """The same payload, which will keep its entries once it has unpacked them."""
-        return _Decoded(*self)
+        return self if isinstance(self, _Decoded) else _Decoded(*self)
 
     def values(self) -> np.ndarray:
         self.add_to(values := np.zeros(self.shape, np.float32))
@@ -171,7 +175,10 @@ class _Decoded(Sparse):
 
 
 class Relayed(NamedTuple):
-    """The sites' own payloads, passed on. A site is not sent its own, which it has."""
+    """The sites' own payloads, passed on. A site is not sent its own, which it has.
+
+    In the form `SUMMED` they stand for their weighted sum. In the form `RELAYED` each value is its senders' mean.
+    """
 
     form: int
     parts: tuple[Sparse | None, ...]
@@ -189,14 +196,16 @@ class Relayed(NamedTuple):
         return self._replace(parts=tuple(part and Sparse(*part) for part in self.parts))
 
     def entries(self, own: Entries = NO_ENTRIES, kept: Selection = everything) -> Entries:
-        return Entries.averaged(self.decoded_parts(own, kept), self.weights)
+        parts = self.decoded_parts(own, kept)
+        if self.form == Form.SUMMED:
+            return Entries.combined(map(Entries.scaled, parts, self.weights))
+        return Entries.averaged(parts, self.weights)
 
     def decoded_parts(self, own: Entries = NO_ENTRIES, kept: Selection = everything) -> list[Entries]:
         return [part.entries(kept) if part else own for part in self.parts]
 
 
-def largest_size(shape: tuple[int, ...], density: float) -> int:
-    size, count = math.prod(shape), values_sent(shape, density)
+def largest_size(size: int, count: int) -> int:
     # No gaps cost more than geometric ones, but for the rounding of their lengths.
     return 128 + count // 500 + math.ceil(count * (math.log2(size / count) + 3) / 8) if size else 32
 
@@ -212,6 +221,10 @@ def signed(chosen: Array, backend: Backend = HOST) -> Array:
     xp = backend.xp
     unit = xp.asarray(xp.abs(chosen).mean(-1, keepdims=True), dtype=xp.float32)
     return xp.sign(chosen) * (unit.view(xp.int32) & -0x10000).view(xp.float32)
+
+
+def bits_for(density: float) -> float:
+    return density * (math.log2(1 / density) + _BITS_BESIDE_POSITION)
 
 
 def density_for(bits: float) -> float:

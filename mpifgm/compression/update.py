@@ -1,5 +1,6 @@
 """What travels in a round: a site's drift on the way up, or the shared step on the way down."""
 
+import math
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any, NamedTuple
@@ -9,9 +10,18 @@ import numpy as np
 from mpifgm.compression.base import BadPayload, Form, Payload, add_whole, require
 from mpifgm.compression.dense import Deflated, Quantised, Raw
 from mpifgm.compression.low_rank import Factored
+from mpifgm.compression.segments import Layout
 from mpifgm.compression.sparse import NO_ENTRIES, Block, Entries, Relayed, Selection, Sparse, everything
 
 _FLAT_FORMS: dict[int, Any] = {Form.RAW: Raw, Form.QUANTISED: Quantised, Form.DEFLATED: Deflated}
+
+
+class Gauges(NamedTuple):
+    """What a site tells beside a sparse payload."""
+
+    drift2: float  # This is the squared length of what was added to its residual,
+    held2: float  # and this of what the residual still holds.
+    adaptive: float  # Its optimisers keep a second moment for this many values.
 
 
 class Update(NamedTuple):
@@ -19,6 +29,8 @@ class Update(NamedTuple):
 
     tensors: Mapping[int, Any] = {}  # A tensor's key is its position in the layout.
     sparse: Sequence[Any] | None = None  # Its positions count through the whole layout.
+    gauges: Sequence[float] | None = None  # These are the fields of a `Gauges`.
+    moments: Sequence[Any] | None = None  # These are the fields of a `Moments`.
 
     @property
     def is_empty(self) -> bool:
@@ -28,7 +40,14 @@ class Update(NamedTuple):
     def nbytes(self) -> int:
         """The bytes on the wire, or slightly more."""
         sparse = 0 if self.sparse is None else typed_sparse(self.sparse).nbytes
-        return sparse + sum(payload.nbytes for payload in self.payloads().values())
+        extras = (28 if self.gauges else 0) + (12 + len(self.moments[-1]) if self.moments else 0)
+        return sparse + extras + sum(payload.nbytes for payload in self.payloads().values())
+
+    def length(self, layout: Layout) -> float:
+        """A site's update's length over the trained tensors."""
+        trained = (payload.values() for index, payload in self.payloads().items() if layout[index].is_trained)
+        norm2 = sum(float(np.square(values, dtype=float).sum()) for values in trained)
+        return math.sqrt(norm2 + (_sparse(self.sparse).norm2() if self.sparse else 0.0))
 
     def payloads(self) -> dict[int, Payload]:
         return {index: typed(fields) for index, fields in self.tensors.items()}
@@ -130,8 +149,8 @@ def _flat(fields: Sequence[Any]) -> Payload:
 
 
 def typed_sparse(fields: Sequence[Any]) -> Sparse | Relayed:
-    if fields[0] == Form.RELAYED:
-        return Relayed(Form.RELAYED, tuple(part and _sparse(part) for part in fields[1]), fields[2])
+    if fields[0] in (Form.RELAYED, Form.SUMMED):
+        return Relayed(fields[0], tuple(part and _sparse(part) for part in fields[1]), fields[2])
     return _sparse(fields)
 
 

@@ -38,6 +38,10 @@ class Column(BaseModel):
             return [len(self.categories) + bool(self.pooled)]
         return [None, *[None, None] * len(self.time), *[7] * ("days" in self.time)]
 
+    @property
+    def width(self) -> int:
+        return sum(1 if width is None else width for width in self.widths)
+
 
 class Schema(BaseModel):
     """How raw data becomes tensors. Saved with the model, so that predictions are prepared alike."""
@@ -58,6 +62,9 @@ class Schema(BaseModel):
     integer_inputs: bool = False
     input_mean: list[float] = [0.0]  # what an embedded data set's raw values were standardised by
     input_scale: list[float] = [1.0]
+    # The run held out the rows whose lots lie below this, or 0 if it did not go by lots. See `keys.py`.
+    held_out_share: float = 0.0
+    unseen_share: float = 1.0  # That was the share of the run that this one starts from, if there is one.
 
     def continued_by(self, now: "Schema") -> "Schema":
         """This schema, if the data that a resumed run has found still fits it."""
@@ -67,7 +74,7 @@ class Schema(BaseModel):
             raise Refusal(
                 "The data's columns, classes or shape have changed since this run began "
                 f"({min(new, default=now.shape)}). "
-                "Restore the data, or choose another --out."
+                "Restore the data, or start a new --out from this run's model, with model.init."
             )
         return self
 
@@ -78,15 +85,16 @@ class Schema(BaseModel):
             "rare values are pooled in": [column.name for column in self.columns if column.pooled],
             "read as dates or times": [column.name for column in self.columns if column.time],
         }
-        return [
-            f"{what}: {', '.join(map(repr, names[:10]))}" + f" and {len(names) - 10} more" * (len(names) > 10)
-            for what, names in found.items()
-            if names
-        ]
+        return [f"{what}: {_first_ten(names)}" for what, names in found.items() if names]
 
     @property
     def outputs(self) -> int:
         return len(self.classes) or self.vocabulary or self.targets
+
+
+def _first_ten(names: list[str]) -> str:
+    shown = ", ".join(map(repr, names[:10]))
+    return f"{shown} and {len(names) - 10} more" if len(names) > 10 else shown
 
 
 class Examples(Protocol):
@@ -131,6 +139,14 @@ class Reader(ABC):
 
     def usual_validation(self) -> float:
         return 0.0
+
+    def lots(self) -> np.ndarray | None:
+        """Each row's lot, if the rows have keys that outlast changes to the others."""
+        return None
+
+    def digest(self) -> str | None:
+        """It changes when the examples do."""
+        return None
 
     def remarks(self) -> list[str]:
         """What to tell the user at the site about what was read."""

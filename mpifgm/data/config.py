@@ -21,7 +21,9 @@ class DataConfig(Section):
     args: dict[str, Any] = {}
     path: str | None = None
     test_path: str | None = None
+    public_path: str | None = None
     split: bool = True
+    split_by: Literal["content", "position"] = "content"
     holdout: Annotated[float, Field(ge=0, lt=1)] | None = None
     label: str | Count | None = None
     task: Annotated[Literal["auto", "classification", "regression"], AnyCase] = "auto"
@@ -47,7 +49,7 @@ class DataConfig(Section):
     warmup: Natural = 0
     partition: Annotated[Literal["iid", "by-label", "dirichlet"], AnyCase] = "iid"
     alpha: Positive = 0.5
-    rates: Annotated[Literal["uniform", "skewed"], AnyCase] | list[Positive] = "uniform"
+    rates: Annotated[Literal["auto", "uniform", "skewed"], AnyCase] | list[Positive] = "auto"
     drift: Annotated[Literal["none", "virtual", "recurring", "sudden", "hybrid", "relabel"], AnyCase] = "none"
     drift_at: Count | None = None
     literal: bool = False
@@ -87,13 +89,28 @@ class DataConfig(Section):
         """Whether each site has a source of its own, which no other rank reads."""
         return ":" in self.name or (self.name in FILES and (SITE_MARK in (self.path or "") or not self.split))
 
-    def shares(self, sites: int) -> list[float]:
-        """Each site's share of the batches."""
+    @property
+    def is_at_the_sites(self) -> bool:
+        """Whether each site has files of its own, which are nobody else's business."""
+        return self.per_site and self.name in FILES
+
+    @property
+    def may_differ_by_site(self) -> bool:
+        return self.per_site or self.partition != "iid"
+
+    @property
+    def holds_out_at_the_sites(self) -> bool:
+        return SITE_MARK in self.test_path if self.test_path else self.per_site
+
+    def shares(self, sites: int, sizes: Sequence[float] = ()) -> list[float]:
+        """Each site's share of the batches. `auto` goes by the `sizes`, where there are any."""
+        if self.rates == "auto" and sizes:
+            return [size / sum(sizes) for size in sizes]
         if isinstance(self.rates, list):
             if len(self.rates) != sites:
                 raise Refusal(f"data.rates has {len(self.rates)} shares for {sites} sites. Give one a site.")
             return [rate / sum(self.rates) for rate in self.rates]
-        if self.rates == "uniform" or sites == 1:
+        if self.rates in ("auto", "uniform") or sites == 1:
             return [1 / sites] * sites
         fast = max(1, sites // 4)
         return [0.9 / fast] * fast + [0.1 / (sites - fast)] * (sites - fast)

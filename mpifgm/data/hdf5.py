@@ -7,6 +7,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from mpifgm.data import keys
 from mpifgm.data.base import Arrays, Reader, Schema, Summary, check_class_count, class_indices
 from mpifgm.data.config import DataConfig
 from mpifgm.errors import Refusal
@@ -43,8 +44,16 @@ class Hdf5File(Reader):
         x = _read(path, None, schema)
         return Arrays(x, np.zeros(len(x)))
 
+    def lots(self) -> np.ndarray:
+        """An HDF5 data set grows at its end, so a row's number serves as its key."""
+        return keys.lots(keys.mixed(np.arange(len(self.labels))))
+
+    def digest(self) -> str:
+        return keys.digest(self.labels, np.array(self.shape))
+
     def summarize(self, rows: np.ndarray) -> Summary:
-        return {"shape": self.shape, "classes": self.classes, "targets": self.y.shape[1]}
+        counts = dict(zip(self.classes, np.bincount(self.labels).tolist(), strict=False))
+        return {"shape": self.shape, "classes": counts, "targets": self.y.shape[1]}
 
     def load(self, rows: np.ndarray, schema: Schema) -> Arrays:
         if self.regression:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from mpifgm.data import loading
+from mpifgm.data import keys, loading
 from mpifgm.data.base import Arrays, Reader, Schema, Summary, class_counts, class_indices, key_of
 from mpifgm.data.config import DataConfig
 from mpifgm.errors import Refusal
@@ -37,6 +37,13 @@ class ImageFolder(Reader):
     def inputs(cls, path: Path, config: DataConfig, schema: Schema) -> Arrays:
         files = find_images(path)
         return Arrays(_pixels(files, schema.shape[1], schema.ranges), np.zeros(len(files)))
+
+    def lots(self) -> np.ndarray:
+        """An image keeps its key if it is moved to another class."""
+        return keys.lots(keys.of_texts(file.name for file in self.files))
+
+    def digest(self) -> str:
+        return keys.digest(keys.of_texts(f"{file.relative_to(self.path)} {file.stat().st_size}" for file in self.files))
 
     def summarize(self, rows: np.ndarray) -> Summary:
         ranges: Ranges = {}

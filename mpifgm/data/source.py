@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from mpifgm.data import embedded
-from mpifgm.data.base import Examples, Part, Reader, Schema, Summary
+from mpifgm.data import classes, embedded
+from mpifgm.data.base import Examples, Part, Reader, Schema, Summary, key_of
 from mpifgm.data.config import EMBEDDED, SITE_MARK, DataConfig
 from mpifgm.data.partition import hold_out, partition
 from mpifgm.data.stream import Concepts, ShardStream, Stream
@@ -14,7 +14,7 @@ from mpifgm.data.user import IterableStream, UserData
 from mpifgm.errors import Refusal
 from mpifgm.settings import call_function
 
-_MOST_VALIDATED = 2_000  # examples at a site
+_MOST_VALIDATED = 2_000  # A site validates on no more examples than this.
 _FILE_READERS = {
     "table": "table.reader:Table",
     "images": "images:ImageFolder",
@@ -26,46 +26,70 @@ _FILE_READERS = {
 def reader_class(config: DataConfig) -> type[Reader]:
     if config.name not in _FILE_READERS:
         return embedded.Embedded if config.name in EMBEDDED else UserData
-    # Imported on demand, so that a rank loads only the parser that it uses.
+    # It is imported on demand, so that a rank loads only the parser that it uses.
     return pkgutil.resolve_name(f"mpifgm.data.{_FILE_READERS[config.name]}")
 
 
 class Source:
-    """`rank` 0 gets the held-out rows, unless sites keep their own; the others get a shard."""
+    """`rank` 0 gets the held-out rows, unless sites keep their own. The others get a shard."""
 
     def __init__(self, config: DataConfig, seed: int, rank: int, sites: int, validates: bool = False) -> None:
-        self.config, self.seed, self.rank, self.sites = config, seed, rank, sites
+        self.config, self.seed, self.rank, self.sites, self._validates = config, seed, rank, sites, validates
         self._has_test_set = bool(config.test_path) or (config.name == "mnist" and config.holdout is None)
-        self._reader: Reader | None = None
+        self._reader = self._open(config.path, "train") if rank or not config.per_site else None
         self._rows = self._held_rows = self._validating = np.arange(0)
-        if rank or not config.per_site:
-            self._reader = self._open(config.path, "train")
-            share = self._reader.usual_holdout() if config.holdout is None else config.holdout
-            self._rows, self._held_rows = hold_out(len(self._reader.labels), 0 if self._has_test_set else share)
-            if rank and not config.per_site:
-                shards = partition(self._reader.labels[self._rows], sites, config, seed)
-                self._rows = np.sort(self._rows[shards[rank - 1]])
-            if rank and validates:
-                share = self._reader.usual_validation() if config.validation is None else config.validation
-                self._validating = hold_out(len(self._rows), min(share, _MOST_VALIDATED / max(1, len(self._rows))))[1]
         self._loaded: Examples | None = None
+        self._rare_classes: list[str] = []
+        self.rows_left_out = 0
+        self.holdout = 0.0
+        if self._reader and not self._has_test_set:
+            self.holdout = self._reader.usual_holdout() if config.holdout is None else config.holdout
+        self._split()
+
+    @property
+    def digest(self) -> str | None:
+        return self._reader.digest() if self._reader else None
 
     def remarks(self) -> list[str]:
         return self._reader.remarks() if self._reader else []
 
     def summary(self) -> Summary:
+        """Data that is the site's own names no class that fewer than `data.common` of its rows have."""
         assert self._reader
-        return self._reader.summarize(self._rows)
+        summary = self._reader.summarize(self._rows)
+        if isinstance(counts := summary.get("classes"), dict) and not self.config.literal:
+            classes.check_spellings(counts)
+            if self.config.is_at_the_sites:
+                where = summary.get("path", self.config.path)
+                summary["classes"] = classes.common_ones(counts, self.config.common, where)
+                self._rare_classes = [name for name in counts if name not in summary["classes"]]
+        return summary
+
+    def keep_classes_private(self) -> None:
+        """The schema was agreed without this site, so any of its classes may be missing there."""
+        assert self._reader
+        self._rare_classes = list(self._reader.summarize(self._rows).get("classes") or ())
+
+    def public_summary(self) -> Summary | None:
+        """At rank 0, the summary of data that is no site's secret."""
+        config = self.config
+        if config.public_path or (config.test_path and not config.holds_out_at_the_sites):
+            reader = self._open(config.public_path or config.test_path, "t10k")
+            return reader.summarize(np.arange(len(reader.labels)))
+        return self.summary() if self._reader else None
 
     def stream(self, schema: Schema, member: int = 0, ranks: int = 1) -> Stream:
-        """A site's batches, or those of one of its `ranks`; on rank 0, batches of all the data, for the warm-up."""
+        """A site's batches, or those of one of its `ranks`. Rank 0 has batches of all the data, for the warm-up."""
         assert self._reader
         if isinstance(self._reader, UserData) and self._reader.iterable:
             return IterableStream(self._reader, member, ranks)
+        self._follow(schema)
         share = self.config.shares(self.sites)[self.rank - 1] if self.rank else float("inf")
-        self._loaded = examples = self._reader.load(self._rows, schema)
-        if len(self._validating):
-            examples = Part(examples, np.delete(np.arange(len(examples)), self._validating))
+        self._loaded, usable = self._load(self._reader, self._rows, schema)
+        self.rows_left_out = int((~usable).sum())
+        self._validating = self._validating[usable[self._validating]]
+        usable[self._validating] = False
+        examples = self._loaded if usable.all() else Part(self._loaded, np.flatnonzero(usable))
         return ShardStream(Concepts(examples, self.config, schema, self.seed), self.rank, share, member, ranks)
 
     def validation(self, schema: Schema) -> Concepts | None:
@@ -75,21 +99,56 @@ class Source:
         return Concepts(Part(self._loaded, self._validating), self.config, schema, self.seed)
 
     def held_out(self, schema: Schema) -> Concepts | None:
-        """The held-out examples that this rank scores, if any."""
-        test_path = self.config.test_path
-        at_sites = SITE_MARK in test_path if test_path else self.config.per_site
-        if at_sites != bool(self.rank):
-            return None
+        """The held-out examples. They are the site's own, or else common to every rank that can read them."""
+        self._follow(schema)
         reader, rows = self._reader, self._held_rows
         if self._has_test_set:
-            reader = self._open(test_path, "t10k")
+            reader = self._open(self.config.test_path, "t10k")
             if isinstance(reader, UserData):
                 reader.materialize()
             rows = np.arange(len(reader.labels))
-        return self._concepts(reader, rows, schema) if reader and len(rows) else None
+        if not reader or not len(rows):
+            return None
+        examples, usable = self._load(reader, rows, schema)
+        examples = examples if usable.all() else Part(examples, np.flatnonzero(usable))
+        return Concepts(examples, self.config, schema, self.seed) if len(examples) else None
 
-    def _concepts(self, reader: Reader, rows: np.ndarray, schema: Schema) -> Concepts:
-        return Concepts(reader.load(rows, schema), self.config, schema, self.seed)
+    def _follow(self, schema: Schema) -> None:
+        """The model that this run starts from has trained on all but the rows that its own run held out."""
+        if self.holdout > schema.unseen_share:
+            self.holdout = schema.unseen_share
+            self._split()
+
+    def _split(self) -> None:
+        if not (reader := self._reader):
+            return
+        lots = reader.lots() if self.config.split_by == "content" else None
+        if lots is None:
+            self._rows, self._held_rows = hold_out(len(reader.labels), self.holdout)
+        else:
+            self._rows, self._held_rows = np.flatnonzero(lots >= self.holdout), np.flatnonzero(lots < self.holdout)
+        everyones = len(self._rows)
+        if self.rank and not self.config.per_site:
+            shards = partition(reader.labels[self._rows], self.sites, self.config, self.seed)
+            self._rows = np.sort(self._rows[shards[self.rank - 1]])
+        if self.rank and self._validates and everyones:
+            share = reader.usual_validation() if self.config.validation is None else self.config.validation
+            share = min(share, _MOST_VALIDATED / max(1, len(self._rows)))
+            if lots is None:
+                self._validating = hold_out(len(self._rows), share)[1] if share else np.arange(0)
+            else:  # These are the highest lots, so they too stay the same rows.
+                self._validating = np.flatnonzero(lots[self._rows] >= 1 - share * (1 - self.holdout))
+
+    def _load(self, reader: Reader, rows: np.ndarray, schema: Schema) -> tuple[Examples, np.ndarray]:
+        """Also says which rows are usable. One is not if its class was too rare for any site to name."""
+        known = set(map(key_of, schema.classes))
+        unnamed = [name for name in self._rare_classes if key_of(name) not in known] if known else []
+        examples = reader.load(rows, schema.model_copy(update={"classes": [*schema.classes, *unnamed]}))
+        if not unnamed:
+            return examples, np.ones(len(examples), bool)
+        labels = getattr(examples, "y", None)
+        labels = examples.take(np.arange(len(examples)))[1].numpy() if labels is None else labels
+        return examples, labels < len(schema.classes)
 
     def _open(self, path: str | None, part: str) -> Reader:
         config = self.config

@@ -1,6 +1,7 @@
 """What the callbacks share: a site whose batches a framework announces, and whose checkpoints are the framework's."""
 
 import contextlib
+import math
 from collections.abc import Iterator, MutableMapping, Sequence
 from typing import Any
 
@@ -30,9 +31,12 @@ class FrameworkSite:
     def writes(self) -> bool:
         return self.me.index == 0
 
-    def open(self, model: nn.Module, optimizers: Sequence[Optimizer], resumed: bool) -> None:
+    def open(self, model: nn.Module, optimizers: Sequence[Optimizer], resumed: bool, total_steps: float) -> None:
         restoring = Restoring.SCRIPT if resumed else Restoring.AFRESH
-        self._loop = Script(model, optimizers, self._out, self._config, self._tables, restoring).open(self._exits)
+        tables: dict[str, Any] = dict(self._tables)
+        steps = tables.pop("total_steps", int(total_steps) if 1 <= total_steps < math.inf else None)
+        script = Script(model, optimizers, self._out, self._config, tables, restoring, total_steps=steps)
+        self._loop = script.open(self._exits)
         device = next(model.parameters()).device
         if self.me.count > 1 and device.type == self.me.device.type == "cuda" and device != self.me.device:
             self.refuse(f"The model is on {device}, and this site's GPU is {self.me.device}.")

@@ -41,7 +41,8 @@ class SiteCallback(lightning.Callback):
 
     def on_train_start(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
         self._steps = trainer.global_step
-        self._site.open(pl_module, trainer.optimizers, resumed=trainer.ckpt_path is not None)
+        total_steps = trainer.estimated_stepping_batches if trainer.max_epochs != -1 else trainer.max_steps
+        self._site.open(pl_module, trainer.optimizers, trainer.ckpt_path is not None, total_steps)
         if trainer.world_size != self.me.ranks and self.me.shards > 1:
             self._site.refuse(f"Lightning trains on {trainer.world_size} devices, at a site of {self.me.ranks} ranks.")
 

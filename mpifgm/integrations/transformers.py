@@ -30,7 +30,7 @@ class SiteCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
         self.on_init_end(args, state, control)  # in case it came by add_callback
-        self._site.open(given["model"], [given["optimizer"]], resumed=state.global_step > 0)
+        self._site.open(given["model"], [given["optimizer"]], state.global_step > 0, state.max_steps)
         if (devices := max(args.n_gpu, args.world_size)) != self.me.ranks and self.me.shards > 1:
             self._site.refuse(f"The Trainer would use {devices} devices, at a site of {self.me.ranks} ranks.")
 

@@ -19,6 +19,7 @@ Span = tuple[float, float] | None  # A schedule starts and ends at these batches
 class ModelConfig(Section):
     name: Name = "mlp"
     args: dict[str, Any] = {}
+    init: str | None = None
     hidden: Annotated[Count, Field(le=1 << 20)] | None = None
     depth: Annotated[Count, Field(le=1024)] = 2
     heads: Count = 4
@@ -38,6 +39,8 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.name == "elm" and self.init:
+            raise ValueError("model.init cannot continue an ELM, whose sums are not in its file; remove it")
         if self.name != "elm" and self.grow_at:
             raise ValueError('model.grow_at is for model.name = "elm"; remove it')
         if self.name == "elm" and self.width + sum(nodes for _, nodes in self.grow_at) > MAX_HIDDEN_NODES:

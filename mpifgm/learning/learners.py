@@ -72,12 +72,15 @@ class NetworkLearner(Learner):
         self._autocast = autocast(config, next(module.parameters()).device)
         self._scoring: Scoring | None = None
 
-    def _learn(self, x: torch.Tensor, y: torch.Tensor, number: int, span: Span, seed: Sequence[int]) -> Score:
+    def prepare(self, number: int, span: Span, seed: Sequence[int], x: torch.Tensor) -> None:
         # Dropout depends on the site and the batch alone: not on other simulated sites, nor on a resume.
         generator = torch.cuda.default_generators[x.device.index] if x.is_cuda else torch.default_generator
         generator.manual_seed(int(np.random.SeedSequence([*seed, number]).generate_state(1)[0]))
         for group in self.optimizer.param_groups:
             group["lr"] = self.schedule.rate(number, span)
+
+    def _learn(self, x: torch.Tensor, y: torch.Tensor, number: int, span: Span, seed: Sequence[int]) -> Score:
+        self.prepare(number, span, seed, x)
         scores = []
 
         def closure() -> Any:

@@ -114,7 +114,7 @@ def fit_input(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def evaluate(module: nn.Module, loss: Loss, batches: Iterable[Batch], tally: Tally | None = None) -> Score:
+def evaluate(module: nn.Module, loss: Loss, batches: Iterable[Batch], *tallies: Tally | None) -> Score:
     training = module.training
     module.eval()
     total = Score()
@@ -122,7 +122,7 @@ def evaluate(module: nn.Module, loss: Loss, batches: Iterable[Batch], tally: Tal
         x = fit_input(module, x)
         output, y = module(x), y.to(x.device)
         total = total.plus(score(output, y, loss(output, y)))
-        if tally:
+        for tally in filter(None, tallies):
             tally.add(output, y)
     module.train(training)
     return total

@@ -10,6 +10,11 @@ MODEL_FILE = "model.safetensors"
 _METADATA = {"format": "pt"}
 
 
+def site_model_file(site: int) -> str:
+    """In a folder that all sites share, this has a site's model with its local tensors."""
+    return f"model-site-{site}.safetensors"
+
+
 def write_model(state: dict[str, torch.Tensor], path: Path, **metadata: str) -> None:
     path.touch()
     mode = path.stat().st_mode

@@ -72,16 +72,17 @@ def _upgrade_replica(replica: Stored) -> None:
     own = Entries(*(field.numpy() for field in replica["own"])) if "own" in replica else NO_ENTRIES
     payload = sparse.pack((int(own.positions[-1]) + 1,), own) if len(own.values) else None
     replica |= {"sent": serial.dumps(Update(sparse=payload)), "rounding": {}}
+    replica |= {"own_weight": 1.0, "moments": serial.dumps(None)}
 
 
 def _message(name: str, fields: tuple[Any, ...]) -> tuple[Any, ...]:
-    """A bit rate of 0 leaves a site's as it is."""
+    """An empty rate leaves a site's as it is."""
     if name in _ENDS_WITH_AN_UPDATE:
         fields = (*fields[:-1], _update(fields[-1]))
     if name == "Step":
-        return fields[0], (*fields[1:3], 0.0), fields[3]
+        return fields[0], (*fields[1:3], ()), fields[3]
     if name == "Begin":
-        return ((*fields, 0.0),)
+        return ((*fields, ()),)
     if name == "Added":
         return tuple(_segment(*old) for old in fields[0]), fields[1]
     return fields

@@ -7,6 +7,10 @@ FORMAT = 3
 _FORMAT_2: dict[str, Any] = {
     "statistics": ["*"],
     "sync.recipe": "fixed-2",
+    "sync.guard": False,
+    "data.rates": "uniform",
+    "data.split_by": "position",
+    "evaluation.alone": False,
 }
 _OLD_DEFAULTS = {1: _FORMAT_2 | {"sync.recipe": "fixed-1", "data.literal": True}, 2: _FORMAT_2}
 

@@ -1,14 +1,32 @@
 """What `auto` meant in the `[sync]` table of formats 1 and 2, which went by a model's size and kind."""
 
+import math
 from typing import Any
+
+from mpifgm.compression.sparse import density_for
 
 _WORTH_QUANTISING, _WORTH_FACTORING, _SHORT_OF_MEMORY, _LARGE = 4_096, 100_000, 10_000_000, 50_000_000
 SHARE_OF_DDP = 1 / 1200
+WHITENED_GAIN = 1.5
+_HEADER_BITS, _HEADER_SHARE = 2700, 0.25  # Rounds are lengthened until headers take no more than this share.
+_SHORTEST_ROUND, _LONGEST_ROUND = 8, 32
 
 
 def is_sparse(recipe: str, parameters: int, embeds: bool, pretrained: bool) -> bool:
     least = _WORTH_FACTORING if embeds else _SHORT_OF_MEMORY
     return recipe == "fixed-2" and parameters >= least and not pretrained
+
+
+def rate(share: float, sites: int, relays: bool, parameters: int) -> tuple[float, int]:
+    """The bit rate that sends that share of DDP's bytes, and the batches of a round."""
+    bit_rate = share * 32 * max(1, sites - 1) / (sites**2 if relays else 2 * sites)
+    length = math.ceil(_HEADER_BITS / (_HEADER_SHARE * bit_rate * max(1, parameters)))
+    return bit_rate, min(_LONGEST_ROUND, max(_SHORTEST_ROUND, length))
+
+
+def density_after(bit_rate: float, batches: int, parameters: int) -> float:
+    bits = bit_rate * batches
+    return density_for(max(bits / 2, bits - _HEADER_BITS / max(1, parameters)))
 
 
 def dense_network(parameters: int) -> dict[str, Any]:

@@ -20,6 +20,14 @@ class Rate(NamedTuple):
 
     bit_rate: float = 0.0
     length: int = 0
+    flush: float = 0.0  # The run's last message has this many more bits for each parameter.
+    own_weight: float = 1.0  # A site counts this much of its own message at once, before the step has come.
+    whitens: bool = True
+    waits: bool = False  # A site does not train on while its drift is under way.
+    shares_moments: bool = False
+
+
+AS_IT_WAS = Rate()
 
 
 class Probes(Protocol):
@@ -43,7 +51,7 @@ class Replica(Protocol):
     def drift_norm2(self) -> float:
         """The squared length of the drift; raises if it is not finite."""
 
-    def capture(self, batches: int = 1, bit_rate: float = 0.0) -> Capture:
+    def capture(self, batches: int = 1, rate: Rate = AS_IT_WAS) -> Capture:
         """Encode the drift of that many batches, and move the reference to the weights. Empty if nothing has moved."""
 
     def apply(self, step: Update) -> None:
@@ -72,7 +80,7 @@ class ModelReplica(Replica, Protocol):
 class Merger(Protocol):
     """The coordinator's side of a model: the anchor, and the balance of the drifts collected so far."""
 
-    def add(self, update: Update, site: int = 0, late: bool = False) -> None: ...
+    def add(self, update: Update, site: int = 0, late: bool = False, batches: int = 1) -> None: ...
     def balance_norm2(self) -> float: ...
     def vectors(self) -> tuple[np.ndarray, np.ndarray]: ...
 
@@ -112,7 +120,7 @@ class Setting:
     sums: bool = False  # drifts are summed, not averaged
     examples: int = 1  # in this site's shard
     budget: Budget | None = None
-    bit_rate: float = 0.0  # A site uses this until a round names another.
+    rate: Rate = AS_IT_WAS  # A site uses this until a round names another.
     quorum: float = 1.0  # the share of the sites whose answers suffice
 
     @property
@@ -253,3 +261,4 @@ class Definition(NamedTuple):
     messages: tuple[type[Message], ...]
     cheap_sync: bool = True  # takes the [sync] table
     keeps_anchor: bool = True  # rank 0 knows the shared model; otherwise site 1's stands for it
+    can_be_paced: bool = False  # A site may pause between batches, and the rounds go on without it.

@@ -36,7 +36,7 @@ class DmsSite(RoundSite):
         self.monitored = self.threshold - self.replica.drift_norm2()
         return self._offer(Violation) if self.monitored < 0 and self.held_at is None else []
 
-    def send_drift(self) -> list[Send]:
+    def send_drift(self, is_final: bool = False) -> list[Send]:
         return self._offer(Drift)
 
     def handle(self, sender: int, message: Message) -> list[Send]:
@@ -123,4 +123,6 @@ class DmsCoordinator(RoundCoordinator):
         return sends
 
 
-DEFINITION = Definition(Config, DmsSite, DmsCoordinator, (*rounds.MESSAGES, Violation, Balanced), cheap_sync=False)
+DEFINITION = Definition(
+    Config, DmsSite, DmsCoordinator, (*rounds.MESSAGES, Violation, Balanced), cheap_sync=False, can_be_paced=True
+)

@@ -210,4 +210,6 @@ class FgmCoordinator(RoundCoordinator):
         return len(self.live) * self._zeta(0)
 
 
-DEFINITION = Definition(Config, FgmSite, FgmCoordinator, (*rounds.MESSAGES, Quantum, Increment, Poll, Zeta))
+DEFINITION = Definition(
+    Config, FgmSite, FgmCoordinator, (*rounds.MESSAGES, Quantum, Increment, Poll, Zeta), can_be_paced=True
+)

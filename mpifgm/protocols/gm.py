@@ -34,4 +34,4 @@ class GmSite(RoundSite):
         return [Send(COORDINATOR, Overdue(self.round))]
 
 
-DEFINITION = Definition(Config, GmSite, RoundCoordinator, rounds.MESSAGES)
+DEFINITION = Definition(Config, GmSite, RoundCoordinator, rounds.MESSAGES, can_be_paced=True)

@@ -1,7 +1,7 @@
 """Choosing each round's threshold: fixed, calibrated from the drift, or steered by a byte budget."""
 
 import math
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from mpifgm.protocols.base import Rate, Setting, Stateful
 
@@ -23,7 +23,10 @@ _CONTROL_MESSAGES = 40  # a site, in one round; kept in hand under a budget
 class Terms(NamedTuple):
     threshold: float  # infinite: do not monitor
     patience: int  # batches after which a site asks for the round's end; 0 for never
-    bit_rate: float = 0.0
+    rate: tuple[Any, ...] = ()  # These are the fields of a `Rate`, if it has any that are set.
+
+    def at(self, rate: Rate) -> "Terms":
+        return self._replace(rate=() if rate._replace(length=0) == Rate() else tuple(rate))
 
 
 UNMONITORED = Terms(math.inf, 0)

@@ -74,12 +74,12 @@ class PeriodicCoordinator(RoundCoordinator):
         return Terms(math.inf, math.ceil(self.pacer.length() / max(self.setting.shares) / len(self.setting.shares)))
 
     def next_terms(self) -> Terms:
-        bit_rate = super().next_terms().bit_rate
-        return self.first_terms()._replace(bit_rate=bit_rate)
+        rate = super().next_terms().rate
+        return self.first_terms()._replace(rate=rate)
 
     def _ask(self, sites: set[int]) -> list[Send]:
         self.pacer.charge(0, len(sites))
-        return [Send(site, Collect(self.round)) for site in sorted(sites)]
+        return [Send(site, Collect(self.round, self._final)) for site in sorted(sites)]
 
 
 DEFINITION = Definition(Config, PeriodicSite, PeriodicCoordinator, rounds.MESSAGES)

@@ -4,11 +4,12 @@ A subclass decides when. A site may train on meanwhile, until it is `sync.max_la
 """
 
 import math
+from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from mpifgm.compression.update import Update
 from mpifgm.messages import COORDINATOR, Message, Send
-from mpifgm.protocols.base import CoordinatorMachine, Merger, Note, ProtocolConfig, Replica, Setting, SiteMachine
+from mpifgm.protocols.base import CoordinatorMachine, Merger, Note, ProtocolConfig, Rate, Replica, Setting, SiteMachine
 from mpifgm.protocols.pacing import Pacer, Terms
 from mpifgm.settings import AnyCase, Count, Positive
 
@@ -30,6 +31,7 @@ class Overdue(Message, kind="control", code=49):
 
 class Collect(Message, kind="control", code=50):
     round: int
+    is_final: bool = False
 
 
 class Drift(Message, kind="model", code=51):
@@ -49,25 +51,29 @@ MESSAGES = (Begin, Overdue, Collect, Drift, Step)
 
 
 class RoundSite(SiteMachine):
-    saved: ClassVar[tuple[str, ...]] = ("threshold", "patience", "bit_rate", "began", "captured_at", "held_at", "sent")
+    saved: ClassVar[tuple[str, ...]] = ("threshold", "patience", "rate", "began", "captured_at", "held_at", "sent")
     replica: Replica
 
     def __init__(self, rank: int, config: Any, setting: Setting, replica: Replica) -> None:
         super().__init__(rank, config, setting, replica)
         self.threshold = math.nan  # until the first terms arrive
-        self.bit_rate = setting.bit_rate
+        self.rate: Sequence[Any] = setting.rate
         self.patience = self.began = self.captured_at = 0
         self.held_at: int | None = None  # the batch at which an exchange, still under way, began
         self.sent = False  # a drift has gone, and the coordinator has not answered
 
     @property
     def waiting(self) -> bool:
-        lagging = self.held_at is not None and self.batches - self.held_at >= self.setting.max_lag
+        lagging = self.held_at is not None and self.batches - self.held_at >= self._max_lag
         return lagging or math.isnan(self.threshold)
 
     @property
     def may_exchange(self) -> bool:
-        return self.held_at is not None or not self.setting.max_lag or math.isnan(self.threshold)
+        return self.held_at is not None or not self._max_lag or math.isnan(self.threshold)
+
+    @property
+    def _max_lag(self) -> int:
+        return 0 if Rate(*self.rate).waits else self.setting.max_lag
 
     def after_batch(self) -> list[Send]:
         self.batches += 1
@@ -89,8 +95,8 @@ class RoundSite(SiteMachine):
         match message:
             case Begin(terms):
                 return self._enter(terms)
-            case Collect(self.round):
-                return [] if self.sent else self.send_drift()  # it may have crossed the drift
+            case Collect(self.round, is_final):
+                return [] if self.sent else self.send_drift(is_final)  # It may have crossed the drift.
             case Step(self.round, terms, update):
                 self.replica.apply(update)
                 self.round += 1
@@ -104,16 +110,17 @@ class RoundSite(SiteMachine):
         if self.held_at is None:
             self.held_at = self.batches
 
-    def send_drift(self) -> list[Send]:
+    def send_drift(self, is_final: bool = False) -> list[Send]:
         batches = self.batches - self.captured_at
         self.sent, self.captured_at = True, self.batches
         self.hold()
-        capture = self.replica.capture(batches, self.bit_rate)
+        rate = Rate(*self.rate)
+        capture = self.replica.capture(batches, rate if is_final else rate._replace(flush=0.0))
         return [Send(COORDINATOR, Drift(self.round, batches, *capture))]  # type: ignore[arg-type]
 
     def _enter(self, terms: Terms) -> list[Send]:
         self.threshold, self.patience, self.began = terms.threshold, terms.patience, self.captured_at
-        self.bit_rate = terms.bit_rate or self.bit_rate
+        self.rate = terms.rate or self.rate
         self.held_at, self.sent = None, False
         return self.begin_round()
 
@@ -150,7 +157,7 @@ class RoundCoordinator(CoordinatorMachine):
     # What the runtime calls.
 
     def start(self) -> list[Send]:
-        terms = self.first_terms()._replace(bit_rate=self.merger.rate(len(self.live)).bit_rate)
+        terms = self.first_terms().at(self.merger.rate(len(self.live)))
         self.threshold = terms.threshold
         return self.broadcast(Begin(terms)) + self.begin_round()
 
@@ -225,7 +232,7 @@ class RoundCoordinator(CoordinatorMachine):
     def next_terms(self) -> Terms:
         rate = self.merger.rate(len(self.live))
         terms = self.pacer.next(self.measure(), list(self.lengths.values()), self.merger.threshold_unit(), rate)
-        return terms._replace(bit_rate=rate.bit_rate)
+        return terms.at(rate)
 
     def measure(self) -> float:
         """The monitored value at the round's end, in the threshold's units."""
@@ -243,7 +250,7 @@ class RoundCoordinator(CoordinatorMachine):
             return []
         self.expect(sorted(self.live))
         self._final = self.concluding
-        return self.broadcast(Collect(self.round))
+        return self.broadcast(Collect(self.round, self._final))
 
     def expect(self, sites: list[int]) -> None:
         self.collecting, self.expected, self._folded = True, tuple(sites), 0
@@ -251,7 +258,7 @@ class RoundCoordinator(CoordinatorMachine):
     def end_round(self) -> list[Send]:
         final, self._final = self._final, False
         for site, drift in self.late:
-            self.merger.add(drift, site, late=True)
+            self.merger.add(drift, site, late=True, batches=max(self.lengths.values(), default=1))
             self.contributors.add(site)
         step = self.merger.step(max(1, len(self.contributors)), final, len(self.live | self.joining))
         self.journal.add(self.round, step.update)
@@ -276,7 +283,7 @@ class RoundCoordinator(CoordinatorMachine):
         """Fold in a fixed order, so that the order of arrival cannot change a bit."""
         while self._folded < len(self.expected) and (site := self.expected[self._folded]) in self.arrived:
             if not (update := self.arrived.pop(site)).is_empty:
-                self.merger.add(update, site)
+                self.merger.add(update, site, batches=self.lengths[site])
                 self.contributors.add(site)
             self._folded += 1
         if self._folded < len(self.expected) or not (self.live or self.joining):

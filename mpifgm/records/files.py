@@ -29,12 +29,12 @@ def about(file: h5py.File) -> dict[str, Any]:
     return json.loads(file.attrs["about"])
 
 
-def logged_config(folder: Path, rank: int) -> dict[str, Any] | None:
-    """The config of the rank's last start in this folder."""
+def last_about(folder: Path, rank: int) -> dict[str, Any]:
+    """What the rank's last start in this folder has noted, if there was one."""
     if not (logs := find_logs(folder).get(rank)):
-        return None
+        return {}
     with open_log(logs[max(logs)]) as file:
-        return about(file)["config"]
+        return about(file)
 
 
 def last_row(file: h5py.File, table: str) -> dict[str, Any]:

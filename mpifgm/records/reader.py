@@ -3,19 +3,20 @@
 import json
 import math
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
 
+from mpifgm.compression.segments import ddp_bytes
 from mpifgm.errors import Refusal
 from mpifgm.records.files import about, last_row, open_log
 from mpifgm.records.schema import BYTE_COLUMNS, TABLES, find_logs
 
 _LARGEST_EXPONENT = 700
-_AT_RANK_0 = ("progress", "events", "evaluations")
+_AT_RANK_0 = ("progress", "events", "evaluations", "by_site")
 
 
 class Run:
@@ -97,9 +98,51 @@ class Run:
             **{name: progress.get(name) for name in ("prequential_accuracy", "shared_prequential_accuracy")},
             **{name: progress.get(name, 0.0) for name in ("seconds", "train_seconds")},
             "waiting_share": waiting[-1] if waiting else None,
+            "sync": self._sync(progress.get("batches", 0), sum(byte_counts.values()), sites),
+            "by_site": self._by_site(),
             "config": self.config,
         }
         return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in summary.items()}
+
+    def _sync(self, batches: int, size: int, sites: int) -> dict[str, Any]:
+        about, events = self._abouts[self._attempt], self.table("events")
+        sync = about.get("sync", {})
+        codec = (
+            "sparse" if sync.get("density") or sync.get("share") else "low_rank" if sync.get("low_rank") else "dense"
+        )
+        # Whichever limit held for the most batches is named.
+        limits = events[events["kind"].str.startswith("by ")] if len(events) else events
+        held_for = pd.Series(np.diff(limits["batches"], append=batches), limits["kind"]).groupby(level=0).sum()
+        fixed = "setting" if self.config.get("sync", {}).get("budget") is None else "budget"
+        of_ddp = ddp_bytes(about.get("trained_parameters", about["parameters"]), max(1, sites), batches)
+        is_free = sync.get("steered") and fixed == "setting"
+        return {
+            "codec": sync.get("codec", codec),
+            "saving": of_ddp / size if of_ddp and size else None,
+            "limited_by": str(held_for.idxmax()).removeprefix("by ") if len(limits) else "need" if is_free else fixed,
+            "starved": bool((events["kind"] == "starved").any()),
+        }
+
+    def _by_site(self) -> list[dict[str, Any]]:
+        about = self._abouts[self._attempt]
+        rows, sizes = self.table("by_site", 0), self.table("messages", 0).groupby("peer")["bytes"].sum()
+        classes, found = json.loads(about.get("schema", "{}")).get("classes", ()), []
+        for site, own in rows.drop_duplicates(["site", "name"], keep="last").groupby("site"):
+            values = {name: v for name, v in zip(own["name"], own["value"], strict=True) if math.isfinite(v)}
+            counts = {name: int(values.pop(name)) if name in values else None for name in ("examples", "batches")}
+            alone = {name[6:]: values.pop(name) for name in list(values) if name.startswith("alone.")}
+            found.append(
+                {
+                    "site": (number := int(cast(int, site))),
+                    "name": about.get("names", {}).get(str(number), f"site {number}"),
+                    **counts,
+                    "bytes": int(sizes.get(number, 0)),
+                    "epsilon": values.pop("epsilon", None),
+                    **_scores(values, classes),
+                    "alone": _scores(alone, classes) if alone else None,
+                }
+            )
+        return found
 
     def _metrics(self, evaluation: dict[str, Any]) -> dict[str, Any]:
         predicts_tokens = self.config["data"]["name"] == "text" and not self.config["model"].get("loss")
@@ -111,8 +154,7 @@ class Run:
         }
         found: dict[str, Any] = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         classes = json.loads(self._abouts[self._attempt].get("schema", "{}")).get("classes", ())
-        recall = {name: found.pop(key) for i, name in enumerate(classes) if (key := f"recall.{i}") in found}
-        return found | ({"recall": recall} if recall else {})
+        return _with_class_names(found, classes)
 
     def _read(self, name: str, rank: int, most: int | None) -> list[tuple[int, np.ndarray]]:
         """Follows the chain of resumes back, taking from each attempt the rows that its checkpoint covers."""
@@ -135,6 +177,16 @@ class Run:
                 step = max(1, len(rows) * len(chain) // most) if most else 1
                 parts.append((attempt, rows[(len(rows) - 1) % step :: step]))
         return parts
+
+
+def _scores(values: dict[str, float], classes: Sequence[str]) -> dict[str, Any]:
+    leading = {name: values.pop(name, None) for name in ("accuracy", "loss")}
+    return leading | {"metrics": _with_class_names(values, classes)}
+
+
+def _with_class_names(metrics: dict[str, Any], classes: Sequence[str]) -> dict[str, Any]:
+    recall = {name: metrics.pop(key) for i, name in enumerate(classes) if (key := f"recall.{i}") in metrics}
+    return metrics | ({"recall": recall} if recall else {})
 
 
 def read_runs(paths: Iterable[str | os.PathLike[str]]) -> list[Run]:

@@ -1,11 +1,12 @@
-"""Version 2 of the log format. docs/logs.md explains each column."""
+"""Version 3 of the log format. docs/logs.md explains each column."""
 
 import re
 from pathlib import Path
 
 import numpy as np
 
-FORMAT = 2  # 1 had no metrics table
+FORMAT = 3  # Version 1 had no metrics table, and version 2 no by_site.
+CONFIG_FILE = "config.toml"
 STATUS_FILE = "status.json"
 LONGEST_METRIC_NAME = 64  # bytes
 BYTE_COLUMNS = ("bytes_up", "bytes_down", "bytes_peer", "bytes_control", "bytes_runtime")
@@ -31,6 +32,7 @@ TABLES = {
     "events": _table(seconds="f8", batches="i8", round="i8", kind="S12", value="f8", threshold="f8", site="i4"),
     "evaluations": _table(seconds="f8", batches="i8", round="i8", bytes_total="i8", accuracy="f8", loss="f8"),
     "metrics": _table(seconds="f8", batches="i8", site="i4", name=f"S{LONGEST_METRIC_NAME}", value="f8"),
+    "by_site": _table(seconds="f8", batches="i8", site="i4", name=f"S{LONGEST_METRIC_NAME}", value="f8"),
     "messages": _table(peer="i4", sent="?", message="S16", kind="S8", count="i8", bytes="i8"),
     "outcome": _table(seconds="f8", status="S12", reason="S1000"),
 }  # fmt: skip

@@ -59,6 +59,10 @@ class Log:
                 rows.clear()
         return {name: len(table) for name, table in self._tables.items()}
 
+    def rows(self, table: str) -> np.ndarray:
+        self.flush()
+        return self._tables[table][:]
+
     def close(self, seconds: float, status: str, reason: str) -> None:
         try:
             self.flush()  # the outcome is last, so that a run never looks ended before its rows are there

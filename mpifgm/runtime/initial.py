@@ -6,6 +6,8 @@ from mpifgm.config import RunConfig
 from mpifgm.data.base import Schema
 from mpifgm.data.concepts import concept_at
 from mpifgm.learning.build import build_module
+from mpifgm.learning.init import load_into
+from mpifgm.tensors.rules import Rules
 
 
 def initial_module(config: RunConfig, schema: Schema) -> nn.Module:
@@ -13,3 +15,11 @@ def initial_module(config: RunConfig, schema: Schema) -> nn.Module:
     first = concept_at(0, config.data, len(schema.classes), config.seed).classes
     outputs = len(first) if first and config.model.grows else schema.outputs
     return build_module(config.model, schema.shape, outputs, bool(schema.classes), config.seed)
+
+
+def starting_module(config: RunConfig, schema: Schema) -> nn.Module:
+    """The same, with the weights of `model.init` if there are any."""
+    module = initial_module(config, schema)
+    if config.model.init:
+        load_into(module, config.model.init, Rules(*config.rules), schema)
+    return module

@@ -1,5 +1,6 @@
 """The runtime's own messages, in the order that a run uses them."""
 
+from dataclasses import field
 from enum import IntEnum
 from typing import Any
 
@@ -72,7 +73,8 @@ class Start(Message, kind="runtime", code=6):
     token: str
     keys: dict[str, Any]
     sync: Sync
-    bit_rate: float
+    rate: Values  # These are the fields of a `Rate`.
+    share: float  # This is the site's share of all batches.
     checkpoint: int | None
     whole: bool  # everything is restored from it; otherwise only the shared model
     batches: int
@@ -174,6 +176,24 @@ class Validate(Message, kind="runtime", code=104):
     """It follows a step, and asks for the shared model's loss on the site's validation rows."""
 
     batches: int
+    best: int = 0  # The best model so far is of this batch.
+
+
+class Assess(Message, kind="runtime", code=106):
+    """It asks for the shared model's score on the site's held-out rows."""
+
+    batches: int
+
+
+class Assessed(Message, kind="runtime", code=107):
+    batches: int
+    score: Values
+
+
+class Limit(Message, kind="control", code=108):
+    """The site is ahead of the others, and is to pause once it has trained this many batches. Zero lifts that."""
+
+    batches: int
 
 
 class Validated(Message, kind="runtime", code=105):
@@ -261,6 +281,24 @@ class LastValidated(Message, kind="runtime", code=101):
     loss: float
 
 
+class KeepBest(Message, kind="runtime", code=109):
+    """The run ends with the model of an earlier batch. `state` is empty for a site that has no use for it."""
+
+    batches: int
+    state: State
+
+
+class ScoreModel(Message, kind="runtime", code=110):
+    batches: int
+
+
+class Scored(Message, kind="runtime", code=111):
+    score: Values
+    tally: Values
+    results: dict[str, float]
+    epsilon: float | None
+
+
 class SaveModel(Message, kind="runtime", code=30):
     pass
 
@@ -272,11 +310,20 @@ class ModelSaved(Message, kind="runtime", code=31):
 class Finish(Message, kind="runtime", code=32):
     status: str
     reason: str
+    # A site that has dialled in is given a part of rank 0's log, for its own folder.
+    excerpt: dict[str, bytes] = field(default_factory=dict)
+    about: dict[str, Any] = field(default_factory=dict)
+
+
+class FinalModel(Message, kind="runtime", code=112):
+    """It takes the place of `Start` for a site that comes when the run has finished."""
+
+    file: np.ndarray
+    finish: Values
 
 
 class Farewell(Message, kind="runtime", code=33):
-    held_out: Values
-    tally: Values
+    pass
 
 
 class Trouble(Message, kind="runtime", code=34):
@@ -302,6 +349,23 @@ class Gone(Message, kind="runtime", code=36):
 
 # Mail is delivered when the timing says so. All other messages are acted on as they arrive.
 _OF_PROTOCOLS = [cls for protocol in PROTOCOLS.values() for cls in protocol.messages]
-MAIL = tuple(dict.fromkeys([Resting, Stop, Quota, Validate, Validated, Share, Mean, *growth.MESSAGES, *_OF_PROTOCOLS]))
+MAIL = tuple(
+    dict.fromkeys(
+        [
+            Resting,
+            Stop,
+            Quota,
+            Validate,
+            Validated,
+            Assess,
+            Assessed,
+            Limit,
+            Share,
+            Mean,
+            *growth.MESSAGES,
+            *_OF_PROTOCOLS,
+        ]
+    )
+)
 IMMEDIATE = tuple(cls for cls in Message.__subclasses__() if cls.__module__ == __name__ and cls not in MAIL)
 ALL = IMMEDIATE + MAIL

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import torch
 
-from mpifgm.compression.segments import State
+from mpifgm.compression.segments import State, local_segments
 from mpifgm.config import RunConfig
+from mpifgm.data import classes
 from mpifgm.data.base import Schema
 from mpifgm.data.source import Source
 from mpifgm.data.stream import held_out_batches
@@ -16,7 +17,7 @@ from mpifgm.learning.elm.exact import SumReplica
 from mpifgm.learning.scoring import Score, evaluate, loss_for
 from mpifgm.learning.storage import write_model
 from mpifgm.learning.tally import Tally
-from mpifgm.runtime.initial import initial_module
+from mpifgm.runtime.initial import starting_module
 from mpifgm.tensors.module import Tensors
 from mpifgm.tensors.rules import Rules
 
@@ -24,10 +25,10 @@ from mpifgm.tensors.rules import Rules
 class SharedModel:
     def __init__(self, config: RunConfig, schema: Schema, source: Source) -> None:
         self.config, self.schema = config, schema
-        self.module = initial_module(config, schema)
+        self.module = starting_module(config, schema)
         self.tensors = Tensors(self.module, Rules(*config.rules))
         self._as_built = self.tensors.frozen_digests() if config.save == "trained" and not config.model.grows else {}
-        self.held_out = source.held_out(schema)
+        self.held_out = None if config.sites_score else source.held_out(schema)
         self._warm_up_stream = source.stream(schema) if config.data.warmup else None
         self._loss = loss_for(config.model)
         self._thread = ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(torch.get_num_threads(),))
@@ -36,6 +37,7 @@ class SharedModel:
     def remarks(self) -> list[str]:
         """What was made of the data, where a user might not expect it."""
         schema, remarks = self.schema, self.schema.remarks()
+        remarks += classes.doubts(dict(zip(schema.classes, schema.class_counts, strict=False)))
         if schema.label and not self.config.data.label:
             task = f"{len(schema.classes)} classes" if schema.classes else "regression"
             return [f"learning the last column, {schema.label!r} ({task}); data.label names another", *remarks]
@@ -83,5 +85,5 @@ class SharedModel:
 
     def save(self, state: State, path: Path) -> None:
         self.show(state)
-        untrained = self.tensors.still_as(self._as_built)
+        untrained = self.tensors.still_as(self._as_built) | local_segments(self.tensors.layout)
         write_model(self.tensors.for_the_file(untrained), path, schema=self.schema.model_dump_json())

@@ -1,6 +1,8 @@
 """The shared model at the coordinator. It weighs each site's drift, and hands it to the merges."""
 
-from typing import ClassVar
+import math
+from collections.abc import Sequence
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -8,45 +10,66 @@ from mpifgm.compression.dense import raw
 from mpifgm.compression.segments import Layout, Segment, State, trained_size
 from mpifgm.compression.sparse import largest_size
 from mpifgm.compression.update import SharedStep, Update, joined
-from mpifgm.protocols.base import Rate, Stateful
+from mpifgm.migrations import recipes
+from mpifgm.protocols.base import Note, Rate, Stateful
+from mpifgm.sync import moments
 from mpifgm.sync.base import Contribution, Merge, Round
-from mpifgm.sync.config import Sync
+from mpifgm.sync.config import SPARSE_ROUND, Sync
 from mpifgm.sync.dense import DenseMerge, codec_for
-from mpifgm.sync.rate import rate_for
+from mpifgm.sync.guard import Guard, Length
+from mpifgm.sync.rate import Allotment, messages_a_site
 from mpifgm.sync.sparse import SparseMerge
+from mpifgm.sync.steering import Steering
+
+_SMALL_FIELDS = 64  # A sparse update's gauges and weights take no more bytes than this.
 
 
 class Averager(Stateful):
     """`anchor` is None where the coordinator was never given the weights, as most protocols need only drifts."""
 
-    saved: ClassVar[tuple[str, ...]] = ("anchor", "dense", "sparse", "weights")
+    saved: ClassVar[tuple[str, ...]] = ("anchor", "dense", "sparse", "weights", "guard", "steering", "waiting")
 
     def __init__(self, layout: Layout, sync: Sync, anchor: State | None) -> None:
         self.layout, self.sync, self.anchor = layout, sync, anchor
-        self.dense, self.sparse = DenseMerge(sync), SparseMerge(sync)
+        self.guard, self.steering = Guard(), Steering(sync, trained_size(layout))
+        self.dense, self.sparse = DenseMerge(sync), SparseMerge(sync, self.steering)
+        self.notes = self.steering.notes
         self._merges: tuple[Merge, ...] = self.dense, self.sparse
         self.ranks: dict[int, int] = {}  # A site of several ranks trains on that many times the examples.
         self.weights: dict[int, float] = {}  # These are the weights of the sites that this round has heard.
+        self.waiting: Sequence[Sequence[Any]] = ()  # The guard compares a round's contributions once all have come.
 
     @property
     def sent_segments(self) -> dict[int, Segment]:
         return dict(enumerate(self.layout))
 
-    def add(self, update: Update, site: int = 0, late: bool = False) -> None:
-        self.weights[site] = self.ranks[site] / max(self.ranks.values()) if site in self.ranks else 1.0
-        for merge in self._merges:
-            merge.add(Contribution(update, site, self.weights[site], late), self.layout)
+    def add(self, update: Update, site: int = 0, late: bool = False, batches: int = 1) -> None:
+        weight = self.ranks[site] / max(self.ranks.values()) if site in self.ranks else 1.0
+        contribution = Contribution(update, site, weight, late, batches)
+        if self.sync.guard:
+            self.waiting = (*self.waiting, contribution)
+        else:
+            self._merge(contribution)
 
     def step(self, contributors: int, final: bool, sites: int = 1) -> SharedStep:
+        contributors -= self._let_through()
         # Some protocols count sites that have not moved, and those weigh as the others do on average.
-        total_weight = contributors * float(np.mean([*self.weights.values()] or 1))
-        steps = [merge.finish(Round(self.layout, self.anchor, total_weight, sites, final)) for merge in self._merges]
+        total_weight = max(1, contributors) * float(np.mean([*self.weights.values()] or 1))
+        round = Round(self.layout, self.anchor, total_weight, sites, final)
+        dense = self.dense.finish(round)
+        steps = [dense, self.sparse.finish(round._replace(other_bytes=2 * sites * dense.update.nbytes))]
         self.weights = {}
         own_parts = {site: part for step in steps for site, part in step.own_parts.items()}
         return SharedStep(joined([step.update for step in steps]), own_parts)
 
     def rate(self, sites: int) -> Rate:
-        return rate_for(self.sync, sites, trained_size(self.layout))
+        if self.sync.steered:
+            return self.steering.rate(sites) if self.sync.sparse else Rate(length=SPARSE_ROUND)
+        if not self.sync.sparse:
+            return Rate()
+        if self.sync.density:
+            return Rate(0.0, SPARSE_ROUND)
+        return Rate(*recipes.rate(self.sync.share, sites, self.sync.relays(sites), trained_size(self.layout)))
 
     def threshold_unit(self) -> float:
         return 1.0
@@ -71,17 +94,41 @@ class Averager(Stateful):
         self.dense.reshape(layout)
 
     def forget_round(self) -> None:
-        self.weights = {}
+        self.weights, self.waiting = {}, ()
         for merge in self._merges:
             merge.forget_round()
+
+    def _merge(self, contribution: Contribution) -> None:
+        self.weights[contribution.site] = contribution.weight
+        for merge in self._merges:
+            merge.add(contribution, self.layout)
+
+    def _let_through(self) -> int:
+        """Returns how many sites the guard has left out."""
+        waiting, self.waiting = [Contribution(Update(*update), *rest) for update, *rest in self.waiting], ()
+        lengths: dict[int, Length] = {}
+        for each in waiting:  # A site that was late has two.
+            length = each.update.length(self.layout)
+            lengths[each.site] = max(Length(length, each.batches), lengths.get(each.site, Length(0.0, 0)))
+        trust = self.guard.trust(lengths)
+        self.notes += [Note("held back", share, site=site) for site, share in trust.items() if share < 1]
+        for each in waiting:
+            if trust[each.site]:
+                self._merge(each._replace(weight=each.weight * trust[each.site]))
+        return sum(not share for share in trust.values())
 
 
 def largest_message(layout: Layout, sync: Sync, sites: int) -> int:
     """A bound on the mean of the bytes of an encoded drift and of a step."""
-    moving = [segment for segment in layout if segment.is_exchanged and not segment.frozen]
-    dense = [segment for segment in moving if not (sync.sparse and segment.is_trained)]
+    moving = [index for index, segment in enumerate(layout) if segment.is_exchanged and not segment.frozen]
+    dense = [layout[index] for index in moving if not (sync.sparse and layout[index].is_trained)]
     size = sum(codec_for(segment, sync).largest_size(segment.shape) for segment in dense)
-    if sync.density:
-        one = sum(largest_size(segment.shape, sync.density) for segment in moving if segment.is_trained)
-        size += one * max(2, sites) // 2 if sync.relays(sites) else one
-    return size
+    if not sync.density:
+        return size
+    trained = [index for index in moving if layout[index].is_trained]
+    allotment = Allotment(layout, trained, sync.density, is_even=not sync.steered)
+    one = sum(largest_size(layout[i].size, allotment.count(layout[i], layout[i].shape)) for i in trained)
+    if not sync.steered:
+        return size + (one * max(2, sites) // 2 if sync.relays(sites) else one)
+    summary = math.ceil(1.01 * moments.starts_in([layout[index] for index in trained])[-1]) + _SMALL_FIELDS
+    return size + one * max(2, messages_a_site(sync, sites)) // 2 + summary

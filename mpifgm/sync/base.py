@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from mpifgm.compression.segments import Layout, State
 from mpifgm.compression.update import SharedStep, Update
+from mpifgm.protocols.base import Rate
 
 Delta = TypeVar("Delta")
 
@@ -12,7 +13,7 @@ Delta = TypeVar("Delta")
 class SiteSync(Protocol[Delta]):
     """It looks after some of a rank's tensors. A `Delta` is its part of a step, decoded."""
 
-    def encode(self, batches: int, bit_rate: float) -> Callable[[], Update]:
+    def encode(self, batches: int, rate: Rate) -> Callable[[], Update]:
         """Takes the drift, which is then zero. It never waits for the device; its result does, on any thread."""
 
     def decode(self, step: Update, sent: Update) -> tuple[Delta, Collection[int]]:
@@ -36,6 +37,7 @@ class Contribution(NamedTuple):
     site: int
     weight: float
     late: bool = False  # Its own round has ended without it.
+    batches: int = 1
 
 
 class Round(NamedTuple):
@@ -46,6 +48,7 @@ class Round(NamedTuple):
     total_weight: float
     sites: int  # This many will be sent the step.
     final: bool
+    other_bytes: int = 0  # The merges that have finished already sent this many, both ways.
 
 
 class Merge(Protocol):

@@ -1,5 +1,6 @@
 """The `[sync]` table: how a synchronisation is made cheap."""
 
+import re
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import ByteSize, Field, TypeAdapter, ValidationError, field_validator, model_validator
@@ -9,6 +10,16 @@ from mpifgm.settings import AnyCase, Natural, Section
 
 SPARSE_ROUND = 8  # A round of the sparse codec lasts this many batches.
 _MOST_RELAYED = 8  # With more sites than this, the coordinator sends the largest values of their mean.
+
+
+_WORTH_COMPRESSING = 2048  # A network with fewer parameters than this is sent whole.
+_PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
+
+
+def _bits_a_second(text: str) -> float:
+    """It is 0 for anything else, such as "100MB", which might mean bytes."""
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *((?i:[kmgt]?))(?:(?i:bits?(?:/s)?)|bps|b/s)", text.strip())
+    return float(match[1]) * _PREFIXES[match[2].lower()] if match else 0.0
 
 
 class Task(NamedTuple):
@@ -22,6 +33,7 @@ class Task(NamedTuple):
     rebalances: bool = False
     may_relay: bool = True
     pretrained: bool = False
+    may_guard: bool = False
 
 
 class Sync(NamedTuple):
@@ -35,12 +47,23 @@ class Sync(NamedTuple):
     cautious: bool = False  # the momentum backs off where it does harm
     residual_bits: int = 32
     density: float = 0.0  # A sparse message has this share of the values,
-    share: float = 0.0  # or else the run sends this share of DDP's bytes.
+    share: float = 0.0  # or, under a fixed recipe, the run sends this share of DDP's bytes.
     may_relay: bool = True
+    steered: bool = False  # The rate follows `steering.py`, and the step `outer_step.py`.
+    is_sparse: bool = False
+    saving: float = 0.0
+    spends_link: bool = False
+    has_budget: bool = False
+    may_wait: bool = False  # Nobody has set `max_lag`, so sites whose data is unlike may wait for each step.
+    guard: bool = False
 
     @property
     def sparse(self) -> bool:
-        return bool(self.density or self.share)
+        return bool(self.is_sparse or self.density or self.share)
+
+    @property
+    def codec(self) -> str:
+        return "sparse" if self.sparse else "low_rank" if self.low_rank else "dense"
 
     def relays(self, sites: int) -> bool:
         return self.may_relay and sites <= _MOST_RELAYED
@@ -58,7 +81,22 @@ class SyncConfig(Section):
     budget: str | int | None = None
     quorum: Annotated[float, Field(gt=0, le=1)] = 1.0
     grace: Annotated[float, Field(ge=0)] = 0.0
-    recipe: Literal["fixed-1", "fixed-2"] = "fixed-2"
+    saving: Annotated[Literal["auto"], AnyCase] | Annotated[float, Field(ge=1, le=1e6)] = "auto"
+    link: str | None = None
+    guard: bool = True
+    recipe: Literal["steered", "fixed-1", "fixed-2"] = "steered"
+
+    @field_validator("link")
+    @classmethod
+    def _is_a_speed(cls, link: str | None) -> str | None:
+        if link is not None and not _bits_a_second(link):
+            raise ValueError('should be a speed in bits, such as "100Mbit"')
+        return link
+
+    @property
+    def link_bits(self) -> float | None:
+        """A site's link carries this many in a second."""
+        return None if self.link is None else _bits_a_second(self.link)
 
     @field_validator("budget")
     @classmethod
@@ -77,6 +115,12 @@ class SyncConfig(Section):
     def _consistent(self) -> Self:
         if self.density != "auto" and self.codec not in ("auto", "sparse"):
             raise ValueError('sync.density is for sync.codec = "sparse"; remove one of the two')
+        if self.saving != "auto" and (self.density != "auto" or self.budget is not None):
+            raise ValueError("sync.saving, sync.density and sync.budget each say how much to send; keep one")
+        if self._asks_for_steering and (self.codec not in ("auto", "sparse") or self._rules_out_sparse):
+            raise ValueError("sync.saving and sync.link steer the sparse codec; remove sync.codec, bits and low_rank")
+        if self._asks_for_steering and self.recipe != "steered":
+            raise ValueError(f'sync.saving and sync.link cannot steer sync.recipe = "{self.recipe}"; remove them')
         if self.asks_for_sparse and self._rules_out_sparse:
             raise ValueError("the sparse codec takes no sync.bits, low_rank, momentum or outer_lr; remove them")
         if self.low_rank != "auto" and self.codec == ("dense" if self.low_rank else "low_rank"):
@@ -85,7 +129,11 @@ class SyncConfig(Section):
 
     @property
     def asks_for_sparse(self) -> bool:
-        return self.codec == "sparse" or self.density != "auto"
+        return self.codec == "sparse" or self.density != "auto" or self.saving != "auto"
+
+    @property
+    def _asks_for_steering(self) -> bool:
+        return self.saving != "auto" or self.link is not None
 
     @property
     def asks_for_lossy(self) -> bool:
@@ -98,13 +146,30 @@ class SyncConfig(Section):
 
     def resolve(self, task: Task) -> Sync:
         is_free = self.codec == "auto" and task.network and not (self._rules_out_sparse or task.rebalances)
-        suits = recipes.is_sparse(self.recipe, task.parameters, task.embeds, task.pretrained)
-        if self.asks_for_sparse or (is_free and suits):
+        if self.recipe == "steered":
+            automatic = self._steered(task, is_free)
+        elif self.asks_for_sparse or (
+            is_free and recipes.is_sparse(self.recipe, task.parameters, task.embeds, task.pretrained)
+        ):
             automatic = Sync(max_lag=SPARSE_ROUND, share=recipes.SHARE_OF_DDP, may_relay=task.may_relay)
         else:
             automatic = self._dense(task)
         chosen = self.model_dump(include=set(Sync._fields))
+        chosen["guard"] = self.guard and task.may_guard
         return automatic._replace(**{key: value for key, value in chosen.items() if value != "auto"})
+
+    def _steered(self, task: Task, is_free: bool) -> Sync:
+        if not (self.asks_for_sparse or (is_free and task.parameters >= _WORTH_COMPRESSING)):
+            return self._dense(task)._replace(steered=is_free)
+        return Sync(
+            max_lag=SPARSE_ROUND,
+            may_relay=task.may_relay,
+            steered=True,
+            is_sparse=True,
+            spends_link=self.link is not None,
+            has_budget=self.budget is not None,
+            may_wait=self.max_lag == "auto",
+        )
 
     def _dense(self, task: Task) -> Sync:
         if not task.network:

@@ -19,7 +19,7 @@ from mpifgm.compression.low_rank import LowRankCodec
 from mpifgm.compression.segments import Layout, Rule, Segment, State, padded
 from mpifgm.compression.update import SharedStep, Update
 from mpifgm.errors import RunError
-from mpifgm.protocols.base import Stateful
+from mpifgm.protocols.base import Rate, Stateful
 from mpifgm.sync.base import Contribution, Round
 from mpifgm.sync.config import Sync
 from mpifgm.tensors.buckets import Bucket
@@ -66,7 +66,7 @@ class DenseSite:
         self._copies, self._sync, self._carries, self._in_background = copies, sync, carries, in_background
         self._residuals: dict[int, torch.Tensor] = {}
 
-    def encode(self, batches: int, bit_rate: float) -> Callable[[], Update]:
+    def encode(self, batches: int, rate: Rate) -> Callable[[], Update]:
         copies, indices = self._copies, self._indices()
         exact = [index for index in indices if _is_exact(copies.layout[index], self._sync)]
         buckets = copies.buckets(exact)

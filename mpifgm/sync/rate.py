@@ -1,27 +1,42 @@
-"""How many bits the next round gets. A *bit rate* is the bits of one site's message, for each parameter and batch."""
+"""What a bit rate buys. A *bit rate* is the bits of one site's message, for each parameter and batch."""
 
 import math
+from collections.abc import Sequence
 
-from mpifgm.compression.sparse import density_for
-from mpifgm.protocols.base import Rate
+from mpifgm.compression.segments import Layout, Segment
+from mpifgm.compression.sparse import density_for, values_sent
 from mpifgm.sync.config import SPARSE_ROUND, Sync
 
-_HEADER_BITS = 2700  # A message costs this much on a TCP link, beside its payload.
-_HEADER_SHARE, _LONGEST_SPARSE_ROUND = 0.25, 32  # A small model's rounds are lengthened until headers take no more.
+DOWN_MESSAGES = 3  # A step that is not relayed has this many times the values of one site's message.
+_DENSEST_TENSOR, _LEAST_DENSITY = 0.5, 0.002
+_PAYLOAD_SHARE = 0.9
 
 
-def density_after(bit_rate: float, batches: int, parameters: int) -> float:
-    """The density follows the batches since the last message, so that a run's bytes do not depend on its timing."""
-    bits = bit_rate * batches
-    return density_for(max(bits / 2, bits - _HEADER_BITS / max(1, parameters)))
+def messages_a_site(sync: Sync, sites: int) -> int:
+    """What a site's link carries in a round, both ways, in units of its own message."""
+    return sites if sync.relays(sites) else 1 + DOWN_MESSAGES
 
 
-def rate_for(sync: Sync, sites: int, parameters: int) -> Rate:
-    if not sync.sparse:
-        return Rate()
-    messages = sites**2 if sync.relays(sites) else 2 * sites
-    bit_rate = sync.share * 32 * max(1, sites - 1) / messages  # A ring all-reduce sends 2(k − 1) models of 16 bits.
-    if sync.density:
-        return Rate(0.0, SPARSE_ROUND)
-    length = math.ceil(_HEADER_BITS / (_HEADER_SHARE * bit_rate * max(1, parameters)))
-    return Rate(bit_rate, min(_LONGEST_SPARSE_ROUND, max(SPARSE_ROUND, length)))
+def density_within(budget: int, batches: int, sync: Sync, sites: int, parameters: int) -> float:
+    """The density at which rounds of the usual length would spend about that many bytes."""
+    messages = max(1.0, batches / sites / SPARSE_ROUND) * sites * messages_a_site(sync, sites)
+    return max(_LEAST_DENSITY, density_for(8 * _PAYLOAD_SHARE * budget / messages / max(1, parameters)))
+
+
+class Allotment:
+    """It shares a message's values out over the tensors.
+
+    A small tensor's values each count for more, so its density is higher, by the root of how much smaller it is.
+    """
+
+    def __init__(self, layout: Layout, indices: Sequence[int], density: float, is_even: bool = False) -> None:
+        self._density, self._is_even = density, is_even
+        sizes = [layout[index].size for index in indices]
+        self._scale = density * sum(sizes) / max(1.0, sum(map(math.sqrt, sizes)))
+
+    def count(self, segment: Segment, shape: tuple[int, ...]) -> int:
+        """For a part of that shape."""
+        if self._is_even:
+            return values_sent(shape, self._density)
+        density = min(max(_DENSEST_TENSOR, self._density), self._scale / math.sqrt(max(1, segment.size)))
+        return math.ceil(math.prod(shape) * (1.0 if self._density == 1 else density))

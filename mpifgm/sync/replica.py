@@ -17,6 +17,7 @@ from mpifgm import serial
 from mpifgm.compression.segments import Segment, State
 from mpifgm.compression.update import Capture, Update, joined
 from mpifgm.errors import NOT_FINITE, RunError
+from mpifgm.protocols.base import AS_IT_WAS, Rate
 from mpifgm.sync import drift
 from mpifgm.sync.absence import Absence
 from mpifgm.sync.base import SiteSync
@@ -71,7 +72,7 @@ class TensorReplica:
         with self.copies.workplace():
             return _finite(self._meter.read(self._measure) if self._helper else self._measure()())
 
-    def capture(self, batches: int = 1, bit_rate: float = 0.0) -> Capture:
+    def capture(self, batches: int = 1, rate: Rate = AS_IT_WAS) -> Capture:
         if not self.absence.can_give():
             return Capture(0.0, Update())
         with self.copies.workplace():
@@ -79,7 +80,7 @@ class TensorReplica:
             self._meter.reset()
             if not self._helper:
                 _finite(measured())
-            packers = [half.encode(batches, bit_rate) for half in self._halves]
+            packers = [half.encode(batches, rate) for half in self._halves]
         if not self._helper:
             update = self._pack(packers)
             self._sent = lambda: update
@@ -160,7 +161,7 @@ class TensorReplica:
     def state_dict(self) -> dict[str, Any]:
         assert not self.absence.is_away
         # This comes first, because it waits for the helper thread.
-        state: dict[str, Any] = {"sent": serial.dumps(Update(sparse=self._sent().sparse))}
+        state: dict[str, Any] = {"sent": serial.dumps(self._sent()._replace(tensors={}))}
         for half in self._halves:
             state |= half.state_dict()
         return state | self.copies.state_dict()

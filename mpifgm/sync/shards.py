@@ -10,6 +10,8 @@ from mpifgm.compression import sparse
 from mpifgm.compression.segments import State, offsets
 from mpifgm.compression.sparse import Entries
 from mpifgm.compression.update import Tiled, Update
+from mpifgm.protocols.base import Rate
+from mpifgm.sync import moments
 from mpifgm.sync.config import Sync
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.tensors.module import Tensors, plain_name
@@ -32,8 +34,8 @@ class ShardReplica(TensorReplica):
     def monitored_drift(self) -> float:
         return self.drift_norm2() if self._monitors else 0.0
 
-    def capture_tiles(self, batches: int, bit_rate: float) -> list[Any]:
-        return [field.result() if isinstance(field, Future) else field for field in self.capture(batches, bit_rate)]
+    def capture_tiles(self, batches: int, rate: Rate) -> list[Any]:
+        return [field.result() if isinstance(field, Future) else field for field in self.capture(batches, Rate(*rate))]
 
     def joined(self, parts: Sequence[Update]) -> Update:
         """One drift from those of the site's ranks."""
@@ -48,7 +50,15 @@ class ShardReplica(TensorReplica):
             # Such shards alternate within each row, and so would their magnitudes, at three bytes a change.
             if len(values := entries.within(starts[index], starts[index + 1]).values):
                 values[:] = sparse.signed(values)
-        return Update(payloads, sparse.pack((int(starts[-1]),), entries) if len(entries.values) else None)
+        packed = sparse.pack((int(starts[-1]),), entries) if len(entries.values) else None
+        gauges = [part.gauges for part in parts if part.gauges]
+        summaries = [part.moments for part in parts if part.moments]
+        return Update(
+            payloads,
+            packed,
+            tuple(np.sum(gauges, 0).tolist()) if gauges else None,
+            moments.summed(summaries, [1.0] * len(summaries), 1) if summaries else None,
+        )
 
     def anchor_shard(self, index: int) -> np.ndarray:
         return next(self.anchor_arrays([index]))

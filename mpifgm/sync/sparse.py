@@ -5,8 +5,9 @@ largest values. The residual takes no memory of its own. The site trains from th
 residual, so that it does not learn again what it has yet to send, and the reference minus the anchor gives the
 residual back.
 
-The coordinator moves each value by the mean of the sites that sent it. With few sites it *relays* their messages,
-and each site works that mean out for itself. With more it sends the largest values of the mean, and keeps the rest.
+The step is the sum of the sites' messages, scaled as `outer_step.py` says. With few sites the coordinator *relays*
+the messages, and each site works the step out for itself. With more it sends the largest values of the step, and keeps
+the rest. Under a fixed recipe, each value moves by the mean of the sites that sent it instead.
 """
 
 import math
@@ -16,25 +17,29 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 
+from mpifgm import serial
 from mpifgm.compression import sparse
 from mpifgm.compression.base import HOST, Form
-from mpifgm.compression.segments import Layout, offsets
-from mpifgm.compression.sparse import NO_ENTRIES, Entries, Relayed, Sparse, values_sent
-from mpifgm.compression.update import SharedStep, Update, typed_sparse
+from mpifgm.compression.segments import Layout, offsets, trained_size
+from mpifgm.compression.sparse import NO_ENTRIES, Entries, Relayed, Sparse
+from mpifgm.compression.update import Gauges, SharedStep, Update, typed_sparse
 from mpifgm.errors import NOT_FINITE, RunError
-from mpifgm.protocols.base import Stateful
+from mpifgm.migrations import recipes
+from mpifgm.protocols.base import Rate, Stateful
+from mpifgm.sync import outer_step
 from mpifgm.sync.base import Contribution, Round, weights_of
 from mpifgm.sync.config import SPARSE_ROUND, Sync
-from mpifgm.sync.rate import density_after
+from mpifgm.sync.moments import Moments, SiteMoments, summed
+from mpifgm.sync.rate import DOWN_MESSAGES, Allotment
+from mpifgm.sync.steering import Observation, Steering
 from mpifgm.sync.whitening import whiten
-from mpifgm.tensors.buckets import Bucket
+from mpifgm.tensors.buckets import Bucket, Part
 from mpifgm.tensors.copies import Copies
 from mpifgm.tensors.devices import OnTheirWay, backend, largest, to_device
 from mpifgm.tensors.module import Inputs
 
 FADING = 0.95  # The residual keeps this share over SPARSE_ROUND batches.
 LOOKAHEAD = 0.7
-WHITENED_GAIN = 1.5
 _MOST_MISSED = 16  # After this many steps, an absent site's residual is stale and is dropped.
 _UNSENT_MESSAGES = 32  # The coordinator keeps this many messages' worth of what it has not sent.
 _FULL_WEIGHT_SITES = 4  # Payloads seldom overlap, so more of them than this would add up to too long a step.
@@ -45,6 +50,7 @@ class SparseDelta(NamedTuple):
 
     entries: Entries
     others: Entries
+    moments: tuple[Any, Any] | None
 
 
 class SparseSite:
@@ -53,33 +59,58 @@ class SparseSite:
         self._missed: list[Entries] = []
         # A 16-bit reference would round the residual away, so what it loses is kept here.
         self._rounding: dict[int, torch.Tensor] = {}
+        self._moments = SiteMoments(copies)
+        self._own_weight = 1.0  # The weights have this much of the last message already.
 
-    def encode(self, batches: int, bit_rate: float) -> Callable[[], Update]:
-        if not batches:
+    def encode(self, batches: int, rate: Rate) -> Callable[[], Update]:
+        if not (batches or rate.flush):
             return Update
-        buckets, whole = self._buckets(), self._copies.shard.whole_layout
-        size = sum(whole[index].size for index in self._copies.trained())
-        density = self._sync.density or density_after(bit_rate, batches, size)
+        buckets, counts = self._buckets(), self._counts(batches, rate)
+        found = self._moments.found() if self._sync.steered else {}
+        self._own_weight = rate.own_weight
         # These are made first. Among the buckets' scratch space, they would keep a host's heap from using that again.
-        outputs = [_room_for(bucket, density) for bucket in buckets]
+        outputs = [_room_for(bucket, counts) for bucket in buckets]
+        means, lengths = [], []
         for bucket, output in zip(buckets, outputs, strict=True):
-            self._choose(bucket, density, FADING ** (batches / SPARSE_ROUND), output)
+            drift = self._copies.drift_of(bucket)
+            if found and (rate.shares_moments or self._moments.agreed):
+                means.append(self._moments.rescale(bucket, drift, found))
+            if rate.whitens:
+                _whiten(bucket, drift, 1.0 if self._sync.steered else recipes.WHITENED_GAIN)
+            lengths.append(self._choose(bucket, drift, counts, FADING ** (batches / SPARSE_ROUND), output))
+            del drift
+        adaptive = sum(moment.numel() for moment in found.values())
         arriving = OnTheirWay([tensor for output in outputs for tensor in output])
-        return lambda: self._pack(buckets, density, arriving.arrays())
+        gauged, summarised = OnTheirWay(lengths), OnTheirWay(means if rate.shares_moments else [])
+
+        def pack() -> Update:
+            payload = self._pack(buckets, counts, arriving.arrays())
+            if not (payload.blocks and self._sync.steered):
+                return Update(sparse=payload) if payload.blocks else Update()
+            drift2, before2 = np.square(gauged.arrays(), dtype=np.float64).sum(0).tolist()
+            if not math.isfinite(drift2 + before2):
+                raise RunError(NOT_FINITE)
+            summary = self._moments.packed(buckets, own) if (own := summarised.arrays()) else None
+            return Update({}, payload, Gauges(drift2, max(0.0, before2 - payload.norm2()), adaptive), summary)
+
+        return pack
 
     def decode(self, step: Update, sent: Update) -> tuple[SparseDelta, Collection[int]]:
         inward = self._copies.shard.inward
         own = sent.entries(kept=inward)
         entries = step.entries(own, inward)
-        positions, values = Entries.combined([entries, own.scaled(-1)])
+        positions, values = Entries.combined([entries, own.scaled(-self._own_weight)])
         others = Entries(positions[values != 0], values[values != 0])
-        return SparseDelta(entries, others), entries.segments(offsets(self._copies.layout))
+        moments = (sent.moments, step.moments) if sent.moments and step.moments else None
+        return SparseDelta(entries, others, moments), entries.segments(offsets(self._copies.layout))
 
     def move_anchor(self, delta: SparseDelta) -> None:
         for bucket in self._buckets():
             if (change := _spread(bucket, delta.entries)) is not None:
                 torch._foreach_add_(bucket.of(self._copies.anchor.__getitem__), bucket.views(change))
         self._missed = [*self._missed[:_MOST_MISSED], delta.others]
+        if delta.moments:
+            self._moments.agree(*delta.moments)
 
     def move_weights(self) -> None:
         copies, missed, self._missed = self._copies, self._missed, []
@@ -104,37 +135,48 @@ class SparseSite:
         self._rounding = {}
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rounding": self._rounding}
+        agreed = serial.dumps(self._moments.agreed)
+        return {"rounding": self._rounding, "own_weight": self._own_weight, "moments": agreed}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._rounding = self._copies.on_their_devices(state["rounding"])
+        self._own_weight = state["own_weight"]
+        if agreed := serial.loads(state["moments"]):
+            self._moments.agree(*agreed)
 
     def _buckets(self) -> list[Bucket]:
         return self._copies.buckets(self._copies.trained())
 
-    def _choose(self, bucket: Bucket, density: float, fading: float, output: list[torch.Tensor]) -> None:
-        """Adds the drift to the residual, and takes the largest values out of that."""
+    def _counts(self, batches: int, rate: Rate) -> "_Counts":
+        """The density follows the batches since the last message, so that a run's bytes do not depend on its timing."""
+        sync, whole, trained = self._sync, self._copies.shard.whole_layout, self._copies.trained()
+        if sync.steered:
+            density = sync.density or sparse.density_for(rate.bit_rate * batches + rate.flush)
+        else:
+            density = sync.density or recipes.density_after(rate.bit_rate, batches, sum(whole[i].size for i in trained))
+        allotment = Allotment(whole, trained, density, is_even=not sync.steered)
+        return _Counts(allotment, whole)
+
+    def _choose(
+        self, bucket: Bucket, residual: torch.Tensor, counts: "_Counts", fading: float, output: list[torch.Tensor]
+    ) -> torch.Tensor:
+        """Adds the old residual to the drift, and takes the largest values out. Returns the lengths of the two."""
         copies = self._copies
         weights, reference, anchor = (
             bucket.of(c.__getitem__) for c in (copies.tensors, copies.reference, copies.anchor)
         )
-        residual = bucket.gathered(copies.tensors.__getitem__)
-        parts, stacks = bucket.views(residual), list(zip(bucket.stacks, bucket.stacked(residual), strict=True))
-        torch._foreach_sub_(parts, reference)
-        for (part, *_), rows in stacks:
-            if part.inputs is not Inputs.NONE:
-                matrices = rows.unflatten(1, (part.shape[0], -1))
-                whiten(matrices if part.inputs is Inputs.COLUMNS else matrices.mT, WHITENED_GAIN)
+        parts, drift_length = bucket.views(residual), torch.linalg.vector_norm(residual)
         if bucket.is_narrow:
             reference = bucket.views(exact := self._exact_reference(bucket))
         torch._foreach_sub_(reference, anchor)
         torch._foreach_add_(parts, reference, alpha=fading / LOOKAHEAD)
-        chosen = []
-        for (part, *_), rows in stacks:  # Each tensor has its own share, or those that move least would never be sent.
-            places = largest(rows.abs(), values_sent(part.shape, density))
+        lengths, chosen = torch.stack([drift_length, torch.linalg.vector_norm(residual)]), []
+        # Each tensor has its own share, or those that move least would never be sent.
+        for stack, rows in zip(bucket.stacks, bucket.stacked(residual), strict=True):
+            places = largest(rows.abs(), counts.of(stack))
             sent = sparse.signed(rows.gather(1, places), backend(bucket.device))
-            # What is sent counts in full from now, so a step that comes late brings only the other sites' part.
-            rows.scatter_add_(1, places, sent * (1 / LOOKAHEAD - 1))
+            # What is sent counts from now, so a step that comes late brings little more than the other sites' part.
+            rows.scatter_add_(1, places, sent * (self._own_weight / LOOKAHEAD - 1))
             chosen.append((places.flatten(), sent.flatten()))
         torch._foreach_copy_(reference, anchor)
         torch._foreach_add_(reference, parts, alpha=LOOKAHEAD)
@@ -143,18 +185,18 @@ class SparseSite:
             self._set_reference(bucket, exact)
         for field, room in zip(zip(*chosen, strict=True), output, strict=True):
             torch.cat(field, out=room)
+        return lengths
 
-    def _pack(self, buckets: list[Bucket], density: float, arrays: list[np.ndarray]) -> Update:
-        parts, shard = [part for bucket in buckets for part in bucket.parts], self._copies.shard
+    def _pack(self, buckets: list[Bucket], counts: "_Counts", arrays: list[np.ndarray]) -> Sparse:
+        stacks, shard = [stack for bucket in buckets for stack in bucket.stacks], self._copies.shard
         places, values = Entries.joined(map(Entries, arrays[::2], arrays[1::2]))
         if not np.isfinite(values).all():
             raise RunError(NOT_FINITE)
-        places += np.repeat([part.position for part in parts], [values_sent(part.shape, density) for part in parts])
+        starts = [part.position for stack in stacks for part in stack]
+        places += np.repeat(starts, np.repeat([counts.of(stack) for stack in stacks], [len(stack) for stack in stacks]))
         order = np.argsort(places)
-        payload = sparse.pack(
-            (int(offsets(shard.whole_layout)[-1]),), shard.outward(Entries(places[order], values[order]))
-        )
-        return Update(sparse=payload) if payload.blocks else Update()
+        size = int(offsets(shard.whole_layout)[-1])
+        return sparse.pack((size,), shard.outward(Entries(places[order], values[order])))
 
     def _exact_reference(self, bucket: Bucket) -> torch.Tensor:
         for index in {part.segment for part in bucket.parts} - self._rounding.keys():
@@ -169,8 +211,26 @@ class SparseSite:
         torch._foreach_copy_(bucket.of(self._rounding.__getitem__), parts)
 
 
-def _room_for(bucket: Bucket, density: float) -> list[torch.Tensor]:
-    count = sum(values_sent(part.shape, density) for part in bucket.parts)
+class _Counts(NamedTuple):
+    allotment: Allotment
+    layout: Layout
+
+    def of(self, stack: list[Part]) -> int:
+        """This many values are sent of each of its parts."""
+        return self.allotment.count(
+            max((self.layout[part.segment] for part in stack), key=lambda s: s.size), stack[0].shape
+        )
+
+
+def _whiten(bucket: Bucket, drift: torch.Tensor, gain: float) -> None:
+    for (part, *_), rows in zip(bucket.stacks, bucket.stacked(drift), strict=True):
+        if part.inputs is not Inputs.NONE:
+            matrices = rows.unflatten(1, (part.shape[0], -1))
+            whiten(matrices if part.inputs is Inputs.COLUMNS else matrices.mT, gain)
+
+
+def _room_for(bucket: Bucket, counts: _Counts) -> list[torch.Tensor]:
+    count = sum(len(stack) * counts.of(stack) for stack in bucket.stacks)
     return [torch.empty(count, dtype=dtype, device=bucket.device) for dtype in (torch.int64, bucket.dtype)]
 
 
@@ -185,19 +245,27 @@ def _spread(bucket: Bucket, entries: Entries) -> torch.Tensor | None:
     return change
 
 
+def _mean_moments(heard: list[Contribution]) -> Moments | None:
+    telling = [each for each in heard if each.update.moments and each.batches]
+    if not telling:
+        return None
+    weights = np.array([each.weight * each.batches for each in telling])
+    return summed([each.update.moments or () for each in telling], (weights / weights.sum()).tolist(), len(telling))
+
+
 class SparseMerge(Stateful):
     """Its cost follows the payloads, and not the model."""
 
     saved: ClassVar[tuple[str, ...]] = ("heard", "unsent")
 
-    def __init__(self, sync: Sync) -> None:
-        self._sync = sync
+    def __init__(self, sync: Sync, steering: Steering) -> None:
+        self._sync, self._steering = sync, steering
         self.heard: Sequence[Sequence[Any]] = ()  # These are contributions, which a checkpoint gives back as tuples.
         self.unsent: Sequence[np.ndarray] = NO_ENTRIES
 
     def add(self, contribution: Contribution, layout: Layout) -> None:
         if contribution.update.sparse is not None:
-            self.heard = (*self.heard, contribution._replace(update=Update(sparse=contribution.update.sparse)))
+            self.heard = (*self.heard, contribution._replace(update=contribution.update._replace(tensors={})))
 
     def finish(self, round: Round) -> SharedStep:
         heard, self.heard = [Contribution(Update(*update), *rest) for update, *rest in self.heard], ()
@@ -205,31 +273,62 @@ class SparseMerge(Stateful):
             return SharedStep(Update())
         relayed = typed_sparse((Form.RELAYED, [each.update.sparse for each in heard], weights_of(heard)))
         assert isinstance(relayed, Relayed)
+        seen = None
+        if self._sync.steered:
+            relayed, seen = self._summed(relayed, heard, round)
         starts = offsets(round.layout)
         payload = relayed if self._sync.relays(round.sites) else self._largest_of(relayed, starts)
         if round.anchor is not None:
             entries = payload.entries()
             for index in entries.segments(starts):
                 entries.within(starts[index], starts[index + 1]).add_to(round.anchor[index])
-        if isinstance(payload, Sparse):
-            return SharedStep(Update(sparse=payload))
-        # A late site has forgotten what it sent, so it is sent that too.
-        own_parts = {each.site: number for number, each in enumerate(heard) if not each.late}
-        return SharedStep(Update(sparse=relayed.coded()), own_parts)
+        step = SharedStep(Update(sparse=payload, moments=_mean_moments(heard)))
+        if isinstance(payload, Relayed):  # A late site has forgotten what it sent, so it is sent that too.
+            own_parts = {each.site: number for number, each in enumerate(heard) if not each.late}
+            step = SharedStep(step.update._replace(sparse=payload.coded()), own_parts)
+        if seen and not round.final:
+            own = sum(typed_sparse(heard[number].update.sparse or ()).nbytes for number in step.own_parts.values())
+            size = sum(each.update.nbytes for each in heard) + round.sites * step.update.nbytes - own
+            self._steering.observe(seen._replace(payload_bytes=size + round.other_bytes))
+        return step
+
+    def _summed(self, relayed: Relayed, heard: list[Contribution], round: Round) -> tuple[Relayed, Observation]:
+        relayed = relayed._replace(form=Form.SUMMED, parts=tuple(part and part.decoded() for part in relayed.parts))
+        weights = np.array(relayed.weights or [1.0] * len(heard))
+        parts = list(map(Entries.scaled, relayed.decoded_parts(), weights))
+        batches = np.array([each.batches for each in heard])
+        gauges = Gauges(*(weights @ [each.update.gauges or (0.0, 0.0, 0.0) for each in heard]))
+        overlap = outer_step.overlap(parts)
+        if round.final and self._steering.flushes:  # The messages have most of the residuals, whose mean is wanted.
+            factor = 1 / weights.sum()
+        else:
+            # A site that has trained less in this round counts as that much of a site.
+            sites = max(1.0, weights @ batches / max(1, batches.max()))
+            adaptive = min(1.0, gauges.adaptive / weights.sum() / max(1, trained_size(round.layout)))
+            factor = outer_step.factor(parts, overlap.products, sites, adaptive, self._steering.gain())
+        seen = Observation(
+            round.sites, int(batches.max()), int(batches.sum()), gauges.drift2, gauges.held2, overlap, float(factor), 0
+        )
+        return relayed._replace(weights=tuple((factor * weights).tolist())), seen
 
     def forget_round(self) -> None:
         self.heard = ()
 
     def _largest_of(self, relayed: Relayed, starts: np.ndarray) -> Sparse:
-        """As many of each tensor's values as one site sent. The next largest wait for later rounds."""
+        """A few times as many of each tensor's values as one site sent. The next largest wait for later rounds."""
         parts = relayed.decoded_parts()
         counts = np.max([np.diff(np.searchsorted(part.positions, starts)) for part in parts], 0)
         scale = min(1.0, math.sqrt(_FULL_WEIGHT_SITES / len(parts)))
         sent, unsent = [], []
         for start, stop, count in zip(starts[:-1][counts > 0], starts[1:][counts > 0], counts[counts > 0], strict=True):
-            mean = Entries.averaged([part.within(start, stop) for part in parts], relayed.weights)
-            earlier = Entries(*self.unsent).within(start, stop)
-            places, values = Entries.combined([mean.scaled(scale), earlier.scaled(FADING)])
+            own = [part.within(start, stop) for part in parts]
+            if relayed.form == Form.SUMMED:
+                new = Entries.combined(map(Entries.scaled, own, relayed.weights))
+            else:
+                new = Entries.averaged(own, relayed.weights).scaled(scale)
+            places, values = Entries.combined([new, Entries(*self.unsent).within(start, stop).scaled(FADING)])
+            if relayed.form == Form.SUMMED:
+                count = min(len(values), max(count, min(DOWN_MESSAGES * count, (stop - start) // 2)))
             chosen = HOST.largest(np.abs(values), count)
             sent.append(Entries(start + places[chosen], sparse.signed(values[chosen])))
             values[chosen] -= sent[-1].values

@@ -31,6 +31,9 @@ class Part(NamedTuple):
     def size(self) -> int:
         return math.prod(self.shape)
 
+    def of(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole[self.rows] if self.rows else whole
+
 
 class Bucket:
     def __init__(self, parts: list[Part], device: torch.device, like: Segment) -> None:
@@ -43,7 +46,7 @@ class Bucket:
 
     def of(self, tensor: Callable[[int], torch.Tensor]) -> list[torch.Tensor]:
         """Its parts of the tensors that `tensor` gives by segment."""
-        return [tensor(part.segment)[part.rows] if part.rows else tensor(part.segment) for part in self.parts]
+        return [part.of(tensor(part.segment)) for part in self.parts]
 
     def scratch(self) -> torch.Tensor:
         return torch.empty(self.size, dtype=self.dtype, device=self.device)

@@ -64,7 +64,7 @@ class Tensors:
         return any(is_sharded(slot.tensor) for slot in self._slots)
 
     def look_pretrained(self) -> bool:
-        """A normalisation layer's weights all start alike, and long training parts them."""
+        """Only a fixed recipe asks. A normalisation layer's weights all start alike, and long training parts them."""
         norms = (local(p.tensor) for p in self._slots if not p.buffer and "Norm" in type(p.owner).__name__)
         return any(weights.numel() and bool(weights.max() - weights.min() > _TRAINED_SPREAD) for weights in norms)
 
@@ -169,8 +169,9 @@ class Tensors:
         return {index for index, _ in earlier.items() & self.frozen_digests().items()} if earlier else set()
 
     def for_the_file(self, untrained: Collection[int] = ()) -> dict[str, torch.Tensor]:
-        """The module's state, less the parameters among the `untrained` segments."""
-        left_out = {id(self.held(index)) for index in untrained if not self._slots[index].buffer}
+        """The module's state, less the `untrained` segments. Of the buffers, only local ones are ever left out."""
+        kept = {index for index in self.buffers if self.layout[index].rule != Rule.LOCAL}
+        left_out = {id(self.held(index)) for index in untrained if index not in kept}
         return {
             plain_name(name): local(value)
             for name, value in self.module.state_dict(keep_vars=True).items()

@@ -2,6 +2,7 @@
 
 import functools
 import threading
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
@@ -24,6 +25,10 @@ class Hello(Message, kind="runtime", code=24):
     text: str
 
 
+class Mark(Message, kind="control", code=120):
+    """It goes just before a frame whose time on the link is to be measured."""
+
+
 class Anew(Message, kind="runtime", code=-1):
     """Never sent: a party has dialled in or restarted, and knows nothing of what was said before."""
 
@@ -40,8 +45,8 @@ def byte_column(kind: str, sender: int, receiver: int) -> str:
 class Wire:
     def __init__(self, transport: Transport, types: Sequence[type[Message]]) -> None:
         self.transport, self.rank, self.size = transport, transport.rank, transport.size
-        self._types: dict[int, type[Message]] = {cls.code: cls for cls in types} | {Hello.code: Hello}
-        assert len(self._types) == len(types) + 1, "two messages have one code"
+        self._types: dict[int, type[Message]] = {cls.code: cls for cls in types} | {Hello.code: Hello, Mark.code: Mark}
+        assert len(self._types) == len(types) + 2, "two messages have one code"
         others = set(range(1, self.size)) if self.rank == COORDINATOR else {COORDINATOR}
         self._to_greet, self._to_hear, self.foreign = set(others), set(others), set[int]()
         self._counts: dict[tuple[int, bool, type[Message]], list[int]] = {}
@@ -49,6 +54,10 @@ class Wire:
         self.to_sites: Counter[str] = Counter()  # the part sent to sites
         self._outbox: deque[Send] = deque()
         self.on_bad_frame: Callable[[int, Exception], None] | None = None  # set where the senders are not trusted
+        self.gate: Callable[[Message], Message] = lambda message: message  # All that is sent passes through it.
+        self.timed: tuple[type[Message], ...] = ()
+        self.on_timed_frame: Callable[[int, int, float], None] = lambda sender, size, seconds: None
+        self._marked_at: dict[int, float] = {}
         self.lock = threading.RLock()  # heartbeats are sent from another thread
 
     def send(self, sends: Iterable[Send]) -> None:
@@ -60,7 +69,7 @@ class Wire:
                 if to in self._to_greet:
                     self._to_greet.remove(to)
                     self._outbox.append(Send(to, _HELLO))
-                self._outbox.append(Send(to, message))
+                self._outbox.append(Send(to, self.gate(message)))
             while self._outbox:
                 to, message = self._outbox[0]
                 if any(isinstance(field, Future) and not field.done() for field in message.fields()):
@@ -69,6 +78,9 @@ class Wire:
                 if message is not framed:  # a broadcast is framed once, and held once
                     fields = (field.result() if isinstance(field, Future) else field for field in message.fields())
                     framed, frame = message, serial.dumps((message.code, *fields))
+                if isinstance(message, self.timed):
+                    self._count(to, True, Mark(), len(mark := serial.dumps((Mark.code,))))
+                    self.transport.send(to, mark)
                 self._count(to, True, message, len(frame))
                 self.transport.send(to, frame)
 
@@ -111,8 +123,13 @@ class Wire:
         if sender in self._to_hear:
             self._check_greeting(sender, frame)
             return None
+        if sender in self._marked_at:
+            self.on_timed_frame(sender, len(frame), time.monotonic() - self._marked_at.pop(sender))
         message = self.decode(frame)
         self._count(sender, False, message, len(frame))
+        if isinstance(message, Mark):
+            self._marked_at[sender] = time.monotonic()
+            return None
         return message
 
     def _begin_anew(self, party: int) -> None:

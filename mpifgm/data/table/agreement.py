@@ -55,7 +55,7 @@ def agreed_schema(parts: list[Summary], config: DataConfig) -> Schema:
     names = sorted(first["columns"], key=key_of) if first["header"] else first["columns"]
     agreed = {name: _agree_column(name, [part[key_of(name)] for part in keyed], parts, config) for name in names}
     columns = [column for column in agreed.values() if column]
-    width = sum(1 if width is None else width for column in columns for width in column.widths)
+    width = sum(column.width for column in columns)
     if not width:
         raise Refusal(
             f"{first['path']} has only columns that identify their rows, such as {names[0]!r}. "

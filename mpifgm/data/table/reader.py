@@ -7,7 +7,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from mpifgm.data.base import Reader, Schema, Summary, class_indices
+from mpifgm.data import classes, keys
+from mpifgm.data.base import Reader, Schema, Summary, class_indices, key_of
 from mpifgm.data.config import DataConfig
 from mpifgm.data.table.agreement import agreed_schema
 from mpifgm.data.table.encoding import Encoder, TableRows
@@ -38,6 +39,15 @@ class Table(Reader):
         for survey in self._surveys.values():
             survey.check()
         self.labels = self._labels.values()
+
+    def lots(self) -> np.ndarray:
+        return keys.lots(np.concatenate(self._keys))
+
+    def digest(self) -> str:
+        return keys.digest(*self._keys, self.labels)
+
+    def remarks(self) -> list[str]:
+        return classes.doubts(self._labels.summary()["classes"] or {})
 
     def usual_validation(self) -> float:
         return 0.0 if self.config.literal else _VALIDATION
@@ -83,10 +93,15 @@ class Table(Reader):
         file, config = self.file, self.config
         self._surveys = {p: Survey(file, p, kinds.get(p), config.literal) for p in self._inputs}
         self._labels, empty = Labels(file, self._label, kinds.get(self._label), config), True
+        self._keys: list[np.ndarray] = []
+        # Each column has a factor from its name, so that the order of the columns does not matter.
+        factors = keys.of_texts(key_of(name) if file.has_header else name for name in file.names) | np.uint64(1)
         for batch in file.batches():
             self._labels.add(batch)
-            for survey in self._surveys.values():
-                survey.add(batch)
+            self._keys.append(np.zeros(len(batch.rows), np.uint64))
+            for position, survey in self._surveys.items():
+                if (cells := survey.keys(batch, survey.add(batch))) is not None:
+                    self._keys[-1] += cells * factors[position]
             empty = False
         if empty:
             raise Refusal(f"{file.path} has a header but no rows. Check data.path.")

@@ -20,6 +20,7 @@ from mpifgm.data.table.values import (
     looks_like_a_date,
     looks_like_a_number,
     moments_in_time,
+    word_keys,
 )
 from mpifgm.errors import Refusal
 
@@ -67,6 +68,13 @@ class Survey:
             self._count(Words.of(column))  # all empty so far, which is a category if the column turns out to be words
         return None
 
+    def keys(self, batch: Batch, parsed: Parsed | None) -> np.ndarray | None:
+        """A hash of each cell that does not depend on how it is written. An empty cell's is 0, and dates have none."""
+        if parsed is not None:
+            bits = (parsed.values.astype(np.float32) + np.float32(0)).view(np.uint32)
+            return np.where(np.isnan(parsed.values), np.uint64(0), bits.astype(np.uint64) + np.uint64(1))
+        return word_keys(batch.columns[self._position]) if self.kind == "word" else None
+
     def verdict(self) -> Kind:
         if self._is_settled or not self._found:
             return self.kind or "number"
@@ -92,7 +100,8 @@ class Survey:
             present = self._rows - sum(self._words[word] for word in MISSING)
             common = common if least_rows == 1 or sum(filled.values()) >= _LEAST_COVER * present else {}
             return {"kind": "word", "counts": common, "rest": self._rows - sum(common.values())}
-        moments = [tuple(vars(self.moments[order]).values()) for order in (False, True)]
+        # The mean of a few values would give them away.
+        moments = [tuple(vars(m if m.count >= least_rows else Moments()).values()) for m in self.moments.values()]
         if self.kind == "time":
             shown = {"days": self._has_days, "clock": self._has_clock, "orders": tuple(self.orders)}
             return {"kind": "time", "moments": moments} | shown

@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 from pyarrow import compute
 
+from mpifgm.data import keys
 from mpifgm.data.base import key_of
 
 MISSING = ("", "na", "n/a", "nan", "null", "none", "?", "-", "#n/a")
@@ -68,6 +69,15 @@ class Words(NamedTuple):
     def mapped(self, values: list[int] | list[bool] | np.ndarray) -> np.ndarray:
         """`values` has one for each distinct cell."""
         return np.asarray(values)[self.codes]
+
+
+def word_keys(column: pa.Array) -> np.ndarray:
+    """A hash of what `category_key` would give, for columns with too many words to call it on each."""
+    coded = compute.dictionary_encode(_as_text(column))
+    words = compute.utf8_lower(compute.utf8_normalize(coded.dictionary, "NFKC"))
+    words = compute.replace_substring_regex(words, r"\s+|[.,]0+\s*$", "")
+    hashes = np.where(_is_missing(words), np.uint64(0), keys.of_texts(words.to_numpy(zero_copy_only=False)))
+    return hashes[coded.indices.to_numpy()]
 
 
 class Parsed(NamedTuple):

@@ -1,5 +1,6 @@
 """A corpus as examples."""
 
+import zlib
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,6 +15,7 @@ from mpifgm.data.text import cache, files, ids, tokenizers
 from mpifgm.errors import Refusal
 
 HELD_OUT_SHARE, HELD_OUT_TOKENS = 0.05, 1 << 16  # The smaller is held out, so that an evaluation stays quick.
+_DIGESTED = 256  # This many tokens, spread evenly, stand for a corpus that may be too large to read at each start.
 _DESCRIPTIONS = (".json", ".md", ".pkl", ".idx", ".yaml", ".yml", "")  # Such files come with shards of ids.
 
 
@@ -58,6 +60,10 @@ class Text(Reader):
 
     def usual_holdout(self) -> float:
         return min(HELD_OUT_SHARE, HELD_OUT_TOKENS / max(1, len(self.tokens)))
+
+    def digest(self) -> str:
+        sample = np.linspace(0, len(self.tokens) - 1, min(len(self.tokens), _DIGESTED), dtype=np.int64)
+        return f"{len(self.tokens)} {zlib.crc32(self.tokens[sample].astype(np.int64).tobytes())}"
 
     def remarks(self) -> list[str]:
         read = [_counted(self._counts[what], what) for what in ("files", "documents") if self._counts[what]]

@@ -14,7 +14,7 @@ from mpifgm.compression.update import Capture, SharedStep, Update
 from mpifgm.errors import RunError
 from mpifgm.learning.config import ModelConfig
 from mpifgm.learning.elm.model import ELM
-from mpifgm.protocols.base import Rate
+from mpifgm.protocols.base import AS_IT_WAS, Rate
 from mpifgm.sync.absence import Absence
 from mpifgm.sync.config import Sync
 from mpifgm.tensors.devices import to_host
@@ -78,7 +78,7 @@ class SumReplica:
     def for_the_file(self, untrained: Collection[int] = ()) -> dict[str, torch.Tensor]:
         return self.tensors.for_the_file(untrained)
 
-    def capture(self, batches: int = 1, bit_rate: float = 0.0) -> Capture:
+    def capture(self, batches: int = 1, rate: Rate = AS_IT_WAS) -> Capture:
         return Capture(self.drift_norm2(), self.take_sums() if self.examples else Update())
 
     def take_sums(self) -> Update:
@@ -167,7 +167,7 @@ class Solver:
     def forget_round(self) -> None:
         self.balance = {index: np.zeros_like(values) for index, values in self.balance.items()}
 
-    def add(self, update: Update, site: int = 0, late: bool = False) -> None:
+    def add(self, update: Update, site: int = 0, late: bool = False, batches: int = 1) -> None:
         for index, payload in update.payloads().items():
             self.balance[index] += padded(payload.values(), self.balance[index].shape)
 

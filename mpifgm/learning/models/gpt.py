@@ -23,6 +23,8 @@ class Block(nn.Module):
 class GPT(nn.Module):
     """Takes ids as (examples, tokens), and scores each next token as (examples, tokens, vocabulary)."""
 
+    looks_places_up = False  # That is slower, but Opacus finds each example's gradient only through a forward call.
+
     def __init__(self, vocabulary: int, context: int, width: int, depth: int, heads: int) -> None:
         super().__init__()
         self.tokens, self.places = nn.Embedding(vocabulary, width), nn.Embedding(context, width)
@@ -32,4 +34,8 @@ class GPT(nn.Module):
             nn.init.normal_(embedding.weight, std=0.1)
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
-        return self.head(self.norm(self.blocks(self.tokens(ids) + self.places.weight[: ids.shape[1]])))
+        if self.looks_places_up:
+            places = self.places(torch.arange(ids.shape[1], device=ids.device).expand_as(ids))
+        else:
+            places = self.places.weight[: ids.shape[1]]
+        return self.head(self.norm(self.blocks(self.tokens(ids) + places)))

@@ -49,6 +49,7 @@ class Admission:
         self.parts: Parts | None = None
         self.may_catch_up = False
         self.join_in: Callable[[int], None] | None = None
+        self.hand_out: Callable[[int], None] | None = None  # It is set where the run has finished already.
         self._handshakes: dict[int, tuple[Work[None], deque[Message]]] = {}
         self._has_moved = False
         self._source: tuple[int, m.Digest] | None = None
@@ -105,6 +106,9 @@ class Admission:
             self.offers[site] = yield from self._hear(site, m.Offer)
             hub.send(site, m.Agreement((yield from self._until(lambda: hub.about.get("schema")))))
         self.readies[site] = ready = yield from self._hear(site, m.Ready)
+        if self.hand_out:
+            self.hand_out(site)
+            return
         parts = yield from self._until(lambda: self.parts)
         self.check(site, ready, parts.layout, "the run")
         parts.enrol(site, ready)
@@ -121,8 +125,8 @@ class Admission:
             yield from self._until(lambda: site in hub.live)
         elif not self.join_in or hub.mail.scheduled:
             raise Refusal(f'Under timing = "{hub.config.timing}" no site can join a run that has begun.')
-        elif hub.phase.now not in (RunPhase.TRAINING, RunPhase.STOPPING) or parts.quotas.is_over():
-            raise m.TurnedAway(FINISHED, "the run has finished training")
+        elif hub.phase.now not in (RunPhase.TRAINING, RunPhase.STOPPING):
+            raise m.TurnedAway(FINISHED, "the run has finished training; start both sides again for the final model")
         else:
             self.join_in(site)
 

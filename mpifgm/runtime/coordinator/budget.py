@@ -17,9 +17,13 @@ _MARGIN = 0.005  # for heartbeats and checkpoints, which go by the clock
 class Allowance:
     """A fixed estimate, so that deterministic runs stay so; the true count takes over if it is larger."""
 
-    def __init__(self, hub: Hub, layout: Layout, largest_message: int, sends_model_file: bool) -> None:
+    def __init__(
+        self, hub: Hub, layout: Layout, largest_message: int, sends_model_file: bool, batches: int | None
+    ) -> None:
         self._hub, self._layout, self.sends_model_file = hub, layout, sends_model_file
-        total = hub.config.sync.budget_bytes
+        total, self._batches = hub.config.sync.budget_bytes, batches or 0
+        if total is not None and not batches:
+            raise Refusal("sync.budget needs a run of known length. Give join total_steps, or set stop.batches.")
         self.budget = None if total is None else Budget(total, largest_message, _PER_MESSAGE, self._runtime_bytes)
         self.pacer: Pacer | None = None  # the coordinator's, which is built from `budget`
 
@@ -45,5 +49,5 @@ class Allowance:
         return (
             reserve
             + max(start + tick * hub.members.batches, unaccounted)
-            + tick * ((config.stop.batches or 0) - hub.members.batches)
+            + tick * (self._batches - hub.members.batches)
         )

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -11,7 +11,9 @@ from mpifgm.messages import Message, Send
 from mpifgm.protocols import growth
 from mpifgm.protocols.base import Note
 from mpifgm.runtime import messages as m
+from mpifgm.runtime.coordinator.alerts import Alerts
 from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.coordinator.link import LinkWatch
 from mpifgm.runtime.coordinator.membership import Status
 from mpifgm.runtime.coordinator.parts import Parts
 from mpifgm.runtime.coordinator.recording import Recorder
@@ -19,13 +21,18 @@ from mpifgm.runtime.coordinator.scheduler import Scheduler
 from mpifgm.runtime.coordinator.stalls import sites_named
 from mpifgm.runtime.node import Work, say
 from mpifgm.runtime.phases import RunPhase
+from mpifgm.sync.averager import Averager
 
 
 class Delivery:
-    def __init__(self, hub: Hub, parts: Parts, recorder: Recorder) -> None:
+    def __init__(
+        self, hub: Hub, parts: Parts, recorder: Recorder, on_assessed: Callable[[int, m.Assessed], None]
+    ) -> None:
         self._hub, self._machine, self._growth, self._recorder = hub, parts.machine, parts.growth, recorder
         self.scheduler = Scheduler(hub, parts.quotas, self._deliver) if hub.mail.scheduled else None
-        self._validator = parts.validator
+        self._validator, self._merger, self._alerts = parts.validator, parts.merger, Alerts(parts)
+        self._link = LinkWatch(hub, parts.merger.steering) if isinstance(parts.merger, Averager) else None
+        self._on_assessed = on_assessed
         self._shares: dict[int, m.Share] = {}
         self._quorum: tuple[object, float] = None, 0.0  # for which answers it was reached, and when
         self._quotas = parts.quotas
@@ -108,7 +115,10 @@ class Delivery:
                     hub.members.mark(sender, Status.DONE if done else Status.AWAY if resting else Status.TRAINING)
                     hub.mail.post(machine.rest(sender, resting))
                 case m.Validated():
-                    self._validator.take(sender, message)
+                    if note := self._validator.take(sender, message):
+                        self._recorder.note(note, message.batches)
+                case m.Assessed():
+                    self._on_assessed(sender, message)
                 case m.Share():
                     self._shares[sender] = message
                 case _ if isinstance(message, growth.MESSAGES):
@@ -125,7 +135,12 @@ class Delivery:
         self._answer_shares()
         while machine.notes:
             self._recorder.note(machine.notes.pop(0))
+        while isinstance(self._merger, Averager) and self._merger.notes:
+            self._recorder.note(note := self._merger.notes.pop(0))
+            self._alerts.take(note)
         if machine.round != before:
+            if self._link:
+                self._link.after_round()
             self._recorder.row()
             if not machine.concluding:
                 if request := self._validator.after_round():

@@ -1,13 +1,17 @@
 """The end of a run: the last synchronisation, making sure that all sites hold one model, and saving it."""
 
+import functools
 import math
 from dataclasses import dataclass
 
 from mpifgm.compression.segments import State, digest_of
 from mpifgm.errors import FINISHED, INTERRUPTED, ProtocolError, RunError
 from mpifgm.learning.storage import MODEL_FILE
+from mpifgm.protocols.base import Note
+from mpifgm.records import excerpts
 from mpifgm.records.files import replacing
 from mpifgm.runtime import messages as m
+from mpifgm.runtime.coordinator import handout
 from mpifgm.runtime.coordinator.checkpointing import Checkpointer
 from mpifgm.runtime.coordinator.delivery import Delivery
 from mpifgm.runtime.coordinator.evaluation import Evaluator
@@ -15,6 +19,7 @@ from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.parts import Parts
 from mpifgm.runtime.coordinator.reconciling import reconcile
 from mpifgm.runtime.coordinator.recording import Recorder
+from mpifgm.runtime.coordinator.stalls import sites_named
 from mpifgm.runtime.node import Work, say
 
 _COPIES_DIFFER = "the ranks' copies of the shared model differ. Please report this, with the config."
@@ -60,27 +65,35 @@ class Ending:
         if not model:
             yield from self._have_a_site_save()
         elif best := (yield from self.parts.validator.better_than_the_last()):
-            layout = self.parts.merger.layout
-            trained = {index: best[index] for index, segment in enumerate(layout) if segment.is_exchanged}
-            state = (state or {}) | trained
-            if not model.held_out:  # The sites score it.
-                hub.broadcast(m.Weights(trained))
-        reason = reason or self._why_it_ended()
-        farewells = yield from self._dismiss("finished", reason)
-
+            state = (state or {}) | self._go_back_to(*best)
+        remarks = []
         if model and state is not None:
             with replacing(self.parts.out / MODEL_FILE) as draft:
                 model.save(state, draft)
-        doubt = None if state is None else self.evaluator.conclude(state, farewells)
+            remarks = yield from self.evaluator.conclude(state)
+        reason = reason or self._why_it_ended()
+        self.recorder.count_by_site(self.parts.quotas.examples)
         advice = (
             None
             if hub.simulated or not marks
             else self.recorder.waiting({site: mark.seconds for site, mark in marks.items()})
         )
+        if hub.about["served"]:
+            handout.note_owed(self.parts.out, absent := hub.members.site_batches.keys() - hub.live)
+            if absent:
+                remarks.append(f"run the same command again to let {sites_named(absent)} fetch the final model")
+        yield from self._dismiss("finished", reason)
         self._close("finished", reason)
-        for line in filter(None, (advice, doubt and f"warning: {doubt}")):
+        for line in filter(None, (advice, *remarks)):
             say(line)
         return FINISHED
+
+    def _go_back_to(self, batches: int, best: State) -> State:
+        hub, layout = self.hub, self.parts.merger.layout
+        trained = {index: best[index] for index, segment in enumerate(layout) if segment.is_exchanged}
+        self.recorder.note(Note("kept"), batches)
+        hub.broadcast(m.KeepBest(batches, trained if hub.config.sites_score or hub.about["served"] else {}))
+        return trained
 
     def _why_it_ended(self) -> str:
         hub = self.hub
@@ -120,11 +133,19 @@ class Ending:
         if len({*own, *(reply.digest for reply in replies)}) > 1:
             raise RunError(_COPIES_DIFFER)
 
-    def _dismiss(self, status: str, reason: str) -> Work[dict[int, m.Farewell]]:
-        self.hub.phase.move("close")
-        self.hub.fall_quiet()
-        self.hub.broadcast(m.Finish(status, reason))
-        return (yield from self.hub.gather(m.Farewell, "score the model and end"))
+    def _dismiss(self, status: str, reason: str) -> Work[None]:
+        hub = self.hub
+        hub.phase.move("close")
+        hub.fall_quiet()
+        if status == "finished" and hub.about["served"] and hub.log:
+            self.recorder.row()
+            tables = functools.cache(hub.log.rows)
+            for site in sorted(hub.live):
+                about = handout.about_for(site, hub.about, hub.sites)
+                hub.send(site, m.Finish(status, reason, excerpts.excerpt_for(site, tables), about))
+        else:
+            hub.broadcast(m.Finish(status, reason))
+        yield from hub.gather(m.Farewell, "save the model and end")
 
     def _close(self, status: str, reason: str) -> None:
         self.recorder.close()

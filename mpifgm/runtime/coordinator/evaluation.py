@@ -1,11 +1,13 @@
-"""Scoring the shared model on rank 0's held-out data, as the run goes and at its end."""
+"""Scoring the shared model, as the run goes and at its end: on rank 0's held-out data, or at the sites on theirs."""
 
 from concurrent.futures import Future
 
 from mpifgm.compression.segments import State, common_segments
 from mpifgm.learning.scoring import Score
 from mpifgm.learning.tally import Tally, doubts
+from mpifgm.messages import Send
 from mpifgm.runtime import messages as m
+from mpifgm.runtime.coordinator import by_site
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.parts import Parts
 from mpifgm.runtime.coordinator.recording import Moment, Recorder
@@ -21,43 +23,68 @@ class Evaluator:
         total, every = hub.config.stop.batches, hub.config.evaluation.every
         usual = max(1, total // _EVALUATIONS) if total else _OPEN_ENDED_EVALUATION
         self._every = usual if every is None else every
-        self.last = (0, -1)  # which interval of batches, and which round
+        self.last = (0, -1)  # The last evaluation was in this interval of batches, and in this round.
         self._running: tuple[Moment, Future[Score]] | None = None
+        self._at_sites: dict[int, tuple[Moment, set[int], Score]] = {}  # The set has those that have yet to answer.
 
     def look(self) -> Work[None]:
         hub, recorder = self._hub, self._recorder
-        if self._model and self._model.held_out and self._is_due():
-            state = yield from self.shared_state()
-            scoring = self._model.evaluate(state, self._position(), not (hub.simulated or hub.mail.scheduled))
-            self.last = hub.members.batches // self._every, recorder.counters()[0]
-            self._running = recorder.moment(), scoring
+        if self._model and self._is_due():
+            self.last, moment = (hub.members.batches // self._every, recorder.counters()[0]), recorder.moment()
+            if self._model.held_out:
+                state = yield from self.shared_state()
+                in_background = not (hub.simulated or hub.mail.scheduled)
+                self._running = moment, self._model.evaluate(state, self._position(), in_background)
+            elif hub.config.sites_score:
+                self._at_sites[moment.batches] = moment, set(hub.live), Score()
+                hub.mail.post([Send(site, m.Assess(moment.batches)) for site in sorted(hub.live)])
         if self._running and self._running[1].done():
             self.finish()
+
+    def take(self, site: int, answer: m.Assessed) -> None:
+        if answer.batches not in self._at_sites:  # It was asked for before a resume.
+            return
+        (moment, awaited, so_far), score = self._at_sites.pop(answer.batches), Score(*answer.score)
+        if score.examples:
+            self._recorder.of_site(site, {"accuracy": score.accuracy, "loss": score.mean_loss}, moment.batches)
+        if awaited := (awaited - {site}) & self._hub.live:
+            self._at_sites[answer.batches] = moment, awaited, so_far.plus(score)
+        elif so_far.plus(score).examples:
+            self._recorder.evaluated(so_far.plus(score), moment)
 
     def finish(self) -> None:
         if self._running:
             (moment, scoring), self._running = self._running, None
             self._recorder.evaluated(scoring.result(), moment)
 
-    def conclude(self, state: State, farewells: dict[int, m.Farewell]) -> str | None:
-        """Logs the final model's scores, which are rank 0's own or the sites'. Returns any doubt that they raise."""
-        assert self._model
-        tally, score = Tally(self._model.schema, stays_here=bool(self._model.held_out)), Score()
-        if self._model.held_out:
-            with self._hub.timed("compute"):
-                score = self._model.evaluate(state, self._position(), False, tally).result()
-        for site, farewell in () if self._model.held_out else farewells.items():
-            with self._hub.policy.blame(site, Exception):
-                tally.absorb([farewell.tally])
-                score = score.plus(Score(*farewell.held_out))
+    def conclude(self, state: State) -> Work[list[str]]:
+        """Logs the final model's scores. Returns what there is to say about them."""
+        hub, model, remarks = self._hub, self._model, []
+        assert model
+        tally, score = Tally(model.schema, stays_here=bool(model.held_out)), Score()
+        hub.broadcast(m.ScoreModel(hub.members.batches))
+        if model.held_out:
+            with hub.timed("compute"):
+                score = model.evaluate(state, self._position(), False, tally).result()
+        replies = yield from hub.gather(m.Scored, "score the final model")
+        for site, reply in replies.items():
+            with hub.policy.blame(site, Exception):
+                if not model.held_out:
+                    tally.absorb([reply.tally])
+                    score = score.plus(Score(*reply.score))
+                spent = {} if reply.epsilon is None else {"epsilon": reply.epsilon}
+                self._recorder.of_site(site, reply.results | spent, hub.members.batches)
+        remarks += by_site.verdict({hub.name_of(site): reply.results for site, reply in replies.items()})
         if score.examples:
             self._recorder.evaluated(score, self._recorder.moment())
             self._recorder.measured(metrics := tally.metrics())
-        return doubts(metrics, score.accuracy, self._model.schema) if score.examples else None
+            if doubt := doubts(metrics, score.accuracy, model.schema):
+                remarks.append(f"warning: {doubt}")
+        return remarks
 
     def shared_state(self) -> Work[State]:
+        assert self._merger.anchor is not None
         if self._hub.config.definition.keeps_anchor:
-            assert self._merger.anchor is not None
             return self._merger.anchor
         self._hub.send(1, m.Fetch(tuple(common_segments(self._merger.layout))))
         return (yield from self._hub.gather(m.Snapshot, "send its model", [1]))[1].state

@@ -10,11 +10,13 @@ from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.records.checkpoints import Checkpoints
 from mpifgm.records.claim import next_attempt
 from mpifgm.records.files import about, last_row, open_log
-from mpifgm.records.schema import find_logs
+from mpifgm.records.schema import CONFIG_FILE, find_logs
 from mpifgm.runtime.messages import Restoring
 from mpifgm.runtime.node import Ended, say
 
-CONFIG_FILE = "config.toml"
+
+class HasFinished(Ended):
+    pass
 
 
 @dataclass
@@ -58,7 +60,7 @@ class History:
     def _check_extension(self, earlier: dict[str, Any]) -> None:
         stop = self.config.table()["stop"]
         if stop == earlier or stop.get("batches", float("inf")) <= self.progress["batches"]:
-            raise Ended(FINISHED, f"{self.out} has finished already; a larger stop.batches extends it")
+            raise HasFinished(FINISHED, f"{self.out} has finished already; a larger stop.batches extends it")
         if not Checkpoints(self.out, 0).numbers():
             raise Refusal(f"{self.out} has finished and has no checkpoint to extend. Choose another --out.")
 

@@ -26,7 +26,7 @@ from mpifgm.runtime.coordinator.history import History, Resume
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.node import Ended, Work, fingerprint, portable, say
-from mpifgm.settings import EXTERNAL, flatten
+from mpifgm.settings import flatten
 from mpifgm.transport.base import Listener
 
 _RECONNECTING_SECONDS = 3.0  # A round waits this long for a site whose connection broke.
@@ -79,8 +79,7 @@ class InvitedRoster(Roster):
         """A site may name no code that the coordinator's own command line does not."""
         overrides = self._overrides or {}
         table = configs.overridden(tomllib.loads(str(ready.config)), overrides)
-        rates = {key: value for key, value in table.get("data", {}).items() if key == "rates"}
-        config = configs.validate(table | {"model": {"name": EXTERNAL}, "data": {"name": EXTERNAL, **rates}})
+        config = configs.for_a_script(table)
         function = getattr(config.protocol, "safe_function", "")
         if ":" in function and "protocol.safe_function" not in overrides:
             raise Refusal(
@@ -118,6 +117,8 @@ class InvitedRoster(Roster):
             raise ProtocolError("only the coordinator halts or interrupts the run")
         if isinstance(message, m.Progress):
             Score(*map(float, message.own)), Score(*map(float, message.shared))  # type: ignore[arg-type]
+        if isinstance(message, m.Assessed | m.Scored):
+            Score(*map(float, message.score))  # type: ignore[arg-type]
         if isinstance(message, m.Digest):  # It answers the last step of the handshake, and is not read.
             return message
         counts = [value for value in message.fields() if isinstance(value, int)]
@@ -179,13 +180,15 @@ class InvitedRoster(Roster):
         self.lose(site, f"is turned away: {text.rstrip('.')}")
 
     def _count_invitations(self) -> None:
-        self.hub.status.names = self._listener.names()
+        self.hub.status.names = self.hub.about["names"] = self._listener.names()
         self.hub.sites = max(self.hub.sites, len(self.hub.status.names))
 
 
 def _for_the_sites(settings: Mapping[str, Any]) -> str:
     """Sites are not told where the coordinator keeps its files."""
     told = {key: portable(key, value) if key in PATH_KEYS else value for key, value in settings.items()}
+    told.pop("data.public_path", None)
+    told.pop("model.init", None)  # The sites are sent the weights.
     for key in told.keys() & {"data.path", "data.test_path"}:
         told[key] = SITE_MARK if SITE_MARK in settings[key] else "the coordinator's"
     return tomli_w.dumps(configs.overridden({}, told))

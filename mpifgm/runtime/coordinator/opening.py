@@ -6,22 +6,27 @@ from typing import Any
 
 from mpifgm.compression.segments import Layout, Segment, first_difference, trained_size
 from mpifgm.config import RunConfig
-from mpifgm.data.base import Schema
+from mpifgm.data import classes
+from mpifgm.data.base import Schema, Summary
+from mpifgm.data.continuation import extended
 from mpifgm.data.embedded import fetch_mnist, forget_files
 from mpifgm.data.source import Source, reader_class
 from mpifgm.errors import Refusal
 from mpifgm.learning.base import SharedState
 from mpifgm.learning.elm.exact import Solver
+from mpifgm.learning.init import saved_schema
+from mpifgm.migrations import recipes
 from mpifgm.protocols.base import Setting
 from mpifgm.protocols.rounds import RoundCoordinator
 from mpifgm.records.claim import Claim
 from mpifgm.records.files import replacing
-from mpifgm.records.schema import BYTE_COLUMNS
+from mpifgm.records.schema import BYTE_COLUMNS, CONFIG_FILE
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
 from mpifgm.runtime.coordinator.admission import Admission
+from mpifgm.runtime.coordinator.alerts import opening_line
 from mpifgm.runtime.coordinator.budget import Allowance
-from mpifgm.runtime.coordinator.history import CONFIG_FILE, History, Resume
+from mpifgm.runtime.coordinator.history import History, Resume
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.parts import Parts
 from mpifgm.runtime.coordinator.quotas import Quotas
@@ -34,7 +39,7 @@ from mpifgm.runtime.node import Work, say
 from mpifgm.runtime.shared_model import SharedModel
 from mpifgm.sync.averager import Averager, largest_message
 from mpifgm.sync.config import SPARSE_ROUND, Sync, Task
-from mpifgm.sync.rate import density_after, rate_for
+from mpifgm.sync.rate import density_within
 from mpifgm.tensors import rules
 
 
@@ -93,14 +98,46 @@ def _agree_on_data(roster: Roster, admission: Admission, history: History) -> Wo
     # A site that waited through a restart was checked when it first came.
     if not (schema and roster.sites_return):
         yield from roster.gather(admission.offers, "read its data")
-        summaries = {site: offer.summary for site, offer in sorted(admission.offers.items())}
-        found = reader_class(config.data).agree(summaries, config.data)
-        schema = schema.continued_by(found) if schema else found  # The weights were trained on inputs coded that way.
+        found = _schema_from({site: offer.summary for site, offer in sorted(admission.offers.items())}, source)
+        # The weights were trained on inputs that are coded as the earlier schema says.
+        schema = schema.continued_by(found) if schema else _with_init(found, config)
     assert schema
     hub.about["schema"] = schema.model_dump_json(exclude_defaults=True)
     hub.serve()
     with attentively(hub, speaks=False):
         return SharedModel(config, schema, source)
+
+
+def _schema_from(summaries: dict[int, Summary], source: Source) -> Schema:
+    """A private site's summary is empty. If any is, a public sample at rank 0 stands in for it."""
+    config = source.config
+    if not all(summaries.values()):
+        if not (public := source.public_summary()):
+            raise Refusal(
+                "A site keeps its data private, so its columns and classes must come from a public sample. Give the "
+                "coordinator data.public_path."
+            )
+        summaries = {0: public} | {site: summary for site, summary in summaries.items() if summary}
+    schema = reader_class(config).agree(summaries, config)
+    if not config.literal:
+        classes.check_spellings(schema.classes)
+    return schema
+
+
+def _with_init(found: Schema, config: RunConfig) -> Schema:
+    """No row that an earlier run has trained on may become a held-out one."""
+    data = config.data
+    goes_by_lots = data.split_by == "content" and data.name in ("table", "images", "hdf5")
+    share = 0.0 if data.test_path or not goes_by_lots else 0.2 if data.holdout is None else data.holdout
+    if not (old := saved_schema(config.model.init) if config.model.init else None):
+        return found.model_copy(update={"held_out_share": share})
+    unseen = old.held_out_share if goes_by_lots else 1.0
+    if share > unseen:
+        say(
+            f"warning: the model in model.init may have trained on all but {unseen:.0%} of the rows, so only those are "
+            "held out. For other scores, give data.test_path"
+        )
+    return extended(old, found).model_copy(update={"held_out_share": min(share, unseen), "unseen_share": unseen})
 
 
 def _set_up(
@@ -109,23 +146,25 @@ def _set_up(
     """Builds rank 0's side of the protocol, and claims the folder."""
     hub, config = roster.hub, roster.hub.config
     resume, quotas = roster.resume(history, readies), Quotas(hub, roster.sites_return)
-    if config.stop.accuracy and not (model and model.held_out and model.schema.classes):
-        raise Refusal("stop.accuracy needs classes, and held-out data on rank 0. Set data.test_path, or remove it.")
+    for site, ready in readies.items():
+        quotas.enrol(site, ready)
+    if config.stop.accuracy and not (model and (model.held_out or config.sites_score) and model.schema.classes):
+        raise Refusal("stop.accuracy needs classes and held-out data. Set data.test_path, or remove it.")
     hub.about["pretrained"] = readies[min(readies)].pretrained if history.pretrained is None else history.pretrained
-    sync, anchor = _choose_sync(hub, layout), model.state() if model else None
+    sync, anchor = _choose_sync(hub, layout, quotas.total()), model.state() if model else None
     merger: Averager | Solver = Averager(layout, sync, anchor)
     if config.model.sums_exactly and anchor:
         merger = Solver(config.model, hub.sites, layout, anchor)
     largest = largest_message(list(merger.sent_segments.values()), sync, hub.sites)
-    allowance = Allowance(hub, layout, largest, sends_model_file=model is None)
+    allowance = Allowance(hub, layout, largest, sends_model_file=model is None, batches=quotas.total())
     setting = Setting(
-        shares=config.data.shares(hub.sites),
+        shares=quotas.shares(),
         seed=config.seed,
         max_lag=sync.max_lag,
-        batches=config.stop.batches,
+        batches=quotas.total() if config.sync.recipe == "steered" else config.stop.batches,
         sums=config.model.sums_exactly,
         budget=allowance.budget,
-        bit_rate=merger.rate(len(readies)).bit_rate,
+        rate=merger.rate(len(readies)),
         quorum=config.sync.quorum,
     )
     machine = config.definition.coordinator(config.protocol, setting, merger)
@@ -163,17 +202,20 @@ def _set_up(
         machine.journal.keep_up_to(merger.layout)
     hub.about |= {
         "parameters": sum(segment.size for segment in layout if segment.is_trained),
-        "sync": sync._asdict(),
+        "trained_parameters": trained_size(layout),
+        "sync": sync._asdict() | {"codec": sync.codec},
         "speakers": None if roster.sites_return else [ready.number for ready in readies.values()],
         "served": roster.sites_return,
     }
     _claim(hub, history, resume)
+    if config.definition.cheap_sync and config.model.is_network:
+        say(opening_line(sync, config.sync))
     for remark in () if resume else (*(model.remarks() if model else ()), *rules.remarks(layout)):
         say(remark)
     return parts, allowance
 
 
-def _choose_sync(hub: Hub, layout: Layout) -> Sync:
+def _choose_sync(hub: Hub, layout: Layout, batches: int | None) -> Sync:
     config = hub.config
     if not config.definition.cheap_sync:
         if config.sync.asks_for_lossy or config.sync.max_lag not in ("auto", 0):
@@ -187,12 +229,15 @@ def _choose_sync(hub: Hub, layout: Layout) -> Sync:
         rebalances=config.rebalances,
         may_relay=config.protocol.name != "fda",  # Its sites need one direction.
         pretrained=hub.about["pretrained"],
+        may_guard=not config.rebalances,  # Rebalancing looks at the drifts' sum while the round goes on.
     )
     sync = config.sync.resolve(task)
-    if sync.sparse and config.sync.budget and not sync.density:
-        # A budget steers the length of the rounds, which would do nothing if their bytes followed it.
-        bit_rate = rate_for(sync, hub.sites, task.parameters).bit_rate
-        return sync._replace(density=density_after(bit_rate, SPARSE_ROUND, task.parameters))
+    # A budget steers the length of the rounds, which would do nothing if their bytes followed it.
+    if sync.sparse and (budget := config.sync.budget_bytes) and not sync.density:
+        if sync.steered:
+            return sync._replace(density=density_within(budget, batches or 1, sync, hub.sites, task.parameters))
+        bit_rate = recipes.rate(sync.share, hub.sites, sync.relays(hub.sites), task.parameters)[0]
+        return sync._replace(density=recipes.density_after(bit_rate, SPARSE_ROUND, task.parameters))
     return sync
 
 

@@ -37,6 +37,7 @@ class Parts:
     knows_model: bool  # The merger's anchor is the model that the sites are to start from.
 
     def enrol(self, site: int, ready: m.Ready) -> None:
+        self.quotas.enrol(site, ready)
         if isinstance(self.merger, Averager):
             protocol = self.hub.config.protocol.name
             if protocol in ("dms", "async") and set(self.merger.ranks.values()) - {ready.ranks}:
@@ -51,7 +52,8 @@ class Parts:
             token=hub.claim.token,
             keys=hub.config.settled_keys() | {"site_timeout": hub.config.site_timeout},
             sync=self.sync,
-            bit_rate=self.machine.setting.bit_rate,
+            rate=self.machine.setting.rate,
+            share=self.quotas.shares()[site - 1],
             checkpoint=resume.number if resume else None,
             whole=bool(resume and resume.whole),
             batches=hub.members.site_batches.get(site, 0),

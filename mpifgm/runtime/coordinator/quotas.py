@@ -18,10 +18,41 @@ class Quotas:
         self._hub, self._redeals = hub, redeals
         self.current: dict[int, int] = {}
         self._waiting_since: float | None = None
+        self.examples: dict[int, int] = {}
+        self._sizes: dict[int, float] = {}
+        self._total_steps: dict[int, int] = {}
+        self._shares: list[float] = []
+
+    def enrol(self, site: int, ready: m.Ready) -> None:
+        config, self._shares = self._hub.config, []
+        self.examples[site] = ready.examples
+        if ready.total_steps:
+            self._total_steps[site] = ready.total_steps
+        # Under a drift, or consensus, each site must know the others' shares from the config alone.
+        may_differ = config.data.may_differ_by_site or config.is_for_a_script
+        if may_differ and config.data.drift == "none" and config.protocol.name != "consensus":
+            self._sizes[site] = ready.total_steps or ready.examples / ready.ranks
 
     def shares(self) -> list[float]:
+        """A site whose size is not known counts as an average one."""
         data = self._hub.config.data
-        return data.shares(len(data.rates) if isinstance(data.rates, list) else self._hub.sites)
+        sites = len(data.rates) if isinstance(data.rates, list) else self._hub.sites
+        if len(self._shares) != sites:
+            known = [size for size in self._sizes.values() if size]
+            usual = sum(known) / max(1, len(known))
+            sizes = [self._sizes.get(site) or usual for site in range(1, sites + 1)] if len(set(known)) > 1 else []
+            self._shares = data.shares(sites, sizes)
+        return self._shares
+
+    def plans(self) -> Mapping[int, int]:
+        """The batches that each site means to train, where that is known."""
+        if not self.current:
+            return self._total_steps
+        return {site: min(quota, self._total_steps.get(site, quota)) for site, quota in self.current.items()}
+
+    def total(self) -> int | None:
+        is_known = len(self._total_steps) >= self._hub.sites
+        return self._hub.config.stop.batches or (sum(self._total_steps.values()) if is_known else None)
 
     def dealt(self) -> Mapping[int, m.Quota | None]:
         """A quota for each site that can still train, or None for each where the run has no set length."""

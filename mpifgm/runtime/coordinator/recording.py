@@ -2,15 +2,17 @@
 
 import math
 import time
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from mpifgm.learning.scoring import Score
 from mpifgm.protocols.base import CoordinatorMachine, Note
+from mpifgm.records.schema import LONGEST_METRIC_NAME
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.coordinator.display import Board, ProgressBar
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.slowness import Seconds, advice, waiting_share
+from mpifgm.runtime.display import Board, ProgressBar
 
 _ROW_SECONDS = 1.0
 
@@ -57,8 +59,17 @@ class Recorder:
             return "accuracy"
         return "seconds" if stop.seconds and self.train_seconds >= stop.seconds else None
 
-    def note(self, note: Note) -> None:
-        self._add("events", self._hub.seconds, self._hub.members.batches, self.counters()[0], *note)
+    def note(self, note: Note, batches: int | None = None) -> None:
+        self._add("events", self._hub.seconds, batches or self._hub.members.batches, self.counters()[0], *note)
+
+    def of_site(self, site: int, results: Mapping[str, float], batches: int) -> None:
+        hub = self._hub
+        for name, value in results.items():
+            self._add("by_site", hub.seconds, batches, site, name.encode()[:LONGEST_METRIC_NAME], value)
+        scores = {name: results[name] for name in ("accuracy", "loss") if not math.isnan(results.get(name, math.nan))}
+        hub.status.scores.setdefault(site, {}).update(scores)
+        label = hub.status.names.get(site, f"site {site}")
+        self._board.plot(batches, {f"held_out_{name}/{label}": value for name, value in scores.items()})
 
     def evaluated(self, score: Score, moment: Moment) -> None:
         self._accuracy = score.accuracy
@@ -68,6 +79,12 @@ class Recorder:
     def measured(self, metrics: dict[str, float]) -> None:
         for name, value in metrics.items():
             self._add("metrics", self._hub.seconds, self._hub.members.batches, 0, name.encode(), value)
+
+    def count_by_site(self, examples: Mapping[int, int]) -> None:
+        members = self._hub.members
+        for site, batches in sorted(members.site_batches.items()):
+            size = {"examples": examples[site]} if examples.get(site) else {}
+            self.of_site(site, size | {"batches": batches}, members.batches)
 
     def waiting(self, sites: dict[int, Seconds]) -> str | None:
         """Logs the share of the sites' time that was not training, and returns what to do if it is large."""

@@ -7,25 +7,36 @@ from mpifgm.config import RunConfig
 from mpifgm.messages import Send
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
+from mpifgm.runtime.coordinator import handout
 from mpifgm.runtime.coordinator.admission import Admission
+from mpifgm.runtime.coordinator.by_site import EarlyFinishers
 from mpifgm.runtime.coordinator.checkpointing import Checkpointer, PausingCheckpointer, SoloCheckpointer
 from mpifgm.runtime.coordinator.delivery import Delivery
 from mpifgm.runtime.coordinator.ending import Ending
 from mpifgm.runtime.coordinator.evaluation import Evaluator
+from mpifgm.runtime.coordinator.history import HasFinished
 from mpifgm.runtime.coordinator.hub import SiteLost
 from mpifgm.runtime.coordinator.opening import open_run
+from mpifgm.runtime.coordinator.pace import Pace
 from mpifgm.runtime.coordinator.parts import Parts
 from mpifgm.runtime.coordinator.recording import Recorder
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.stalls import sites_named
-from mpifgm.runtime.node import Work
+from mpifgm.runtime.node import Work, say
 
 
 def coordinate(roster: Roster, config: RunConfig | None, out: Path | None) -> Work[int]:
     hub, admission = roster.hub, Admission(roster, for_scripts=config is None)
-    parts = yield from open_run(roster, admission, config, out)
+    try:
+        parts = yield from open_run(roster, admission, config, out)
+    except HasFinished:
+        if out and roster.sites_return and handout.owed(out):
+            return (yield from handout.hand_out(hub, admission, out))
+        raise
     recorder = Recorder(hub, parts.machine, parts.out)
-    evaluator, delivery = Evaluator(hub, parts, recorder), Delivery(hub, parts, recorder)
+    evaluator = Evaluator(hub, parts, recorder)
+    delivery = Delivery(hub, parts, recorder, evaluator.take)
+    pace, early_finishers = Pace(hub, parts.quotas, parts.sync.max_lag), EarlyFinishers(hub)
     # A site that comes back cannot be taken back to a checkpoint, so there each rank saves alone.
     kind = SoloCheckpointer if roster.sites_return else PausingCheckpointer
     checkpointer = kind(hub, parts, delivery, recorder, evaluator)
@@ -40,6 +51,9 @@ def coordinate(roster: Roster, config: RunConfig | None, out: Path | None) -> Wo
             yield from delivery.advance()
             yield from evaluator.look()
             recorder.update()
+            pace.look()
+            if warning := early_finishers.look():
+                say(f"warning: {warning}")
             asked = m.Request(signals.received, True) if signals.received else hub.request
             if parts.quotas.has_waited_in_vain():
                 asked = m.Request(f"the absence of {sites_named(parts.quotas.awaited())}", True)

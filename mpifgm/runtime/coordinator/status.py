@@ -16,6 +16,7 @@ class StatusFile:
     def __init__(self) -> None:
         self.folder: Path | None = None
         self.names: dict[int, str] = {}
+        self.scores: dict[int, dict[str, float]] = {}  # These are of the shared model, on each site's held-out data.
         self._written_at = 0.0
 
     def update(self, members: Membership, silence: Callable[[int], float], doing: Callable[[], str]) -> None:
@@ -29,6 +30,7 @@ class StatusFile:
                 "state": status.name.lower() if (status := members.status(site)) else "not yet come",
                 "batches": members.site_batches.get(site, 0),
                 "silent_seconds": round(silence(site), 1) if status else None,
+                **self.scores.get(site, {}),
             }
             for site in sorted(self.names.keys() | members.site_batches.keys())
         ]

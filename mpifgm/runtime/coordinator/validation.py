@@ -6,6 +6,7 @@ from typing import Any
 from mpifgm.compression.segments import State
 from mpifgm.learning.base import SharedState
 from mpifgm.learning.scoring import Score
+from mpifgm.protocols.base import Note
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.node import Work, say
@@ -31,18 +32,22 @@ class Validator:
         self._asked_at = batches
         self._pending = dict(list(self._pending.items())[1 - _MOST_PENDING :])
         self._pending[batches] = {index: values.copy() for index, values in anchor.items()}, set(self._hub.live), ()
-        return m.Validate(batches)
+        return m.Validate(batches, self._best[1])
 
-    def take(self, site: int, answer: m.Validated) -> None:
-        if answer.batches in self._pending:
-            state, awaited, so_far = self._pending.pop(answer.batches)
-            score = Score(*so_far).plus(Score(answer.examples, answer.loss))
-            if awaited := (awaited - {site}) & self._hub.live:
-                self._pending[answer.batches] = state, awaited, tuple(score)
-            elif score.mean_loss < self._best[0]:
-                self._best = score.mean_loss, answer.batches, state
+    def take(self, site: int, answer: m.Validated) -> Note | None:
+        """Returns the loss, once every site has answered."""
+        if answer.batches not in self._pending:
+            return None
+        state, awaited, so_far = self._pending.pop(answer.batches)
+        score = Score(*so_far).plus(Score(answer.examples, answer.loss))
+        if awaited := (awaited - {site}) & self._hub.live:
+            self._pending[answer.batches] = state, awaited, tuple(score)
+            return None
+        if score.mean_loss < self._best[0]:
+            self._best = score.mean_loss, answer.batches, state
+        return Note("validation", score.mean_loss) if score.examples else None
 
-    def better_than_the_last(self) -> Work[State | None]:
+    def better_than_the_last(self) -> Work[tuple[int, State] | None]:
         loss, batches, state = self._best
         if state is None:
             return None
@@ -52,7 +57,7 @@ class Validator:
         if not loss < _CLEARLY_BETTER * last:
             return None
         say(f"keeping the model of batch {batches:,}, with a validation loss of {loss:.4g}; the last has {last:.4g}")
-        return state
+        return batches, state
 
     def state_dict(self) -> dict[str, Any]:
         return {"asked_at": self._asked_at, "pending": self._pending, "best": self._best}

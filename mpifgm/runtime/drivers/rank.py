@@ -115,7 +115,8 @@ class Rank:
             return ended.exit_status
         if not isinstance(error, Ended):
             lost = isinstance(error, RankDied)
-            node.send(COORDINATOR, m.Leaving(str(error)) if lost else m.Trouble(ended.exit_status, ended.text))
+            text = cast(SiteNode, node).words_for_rank_0(ended)
+            node.send(COORDINATOR, m.Leaving(str(error)) if lost else m.Trouble(ended.exit_status, text))
             halt = self._await(m.Halt, {COORDINATOR}, grace)
             if halt is None:
                 say(ended.text)

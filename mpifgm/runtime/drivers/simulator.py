@@ -50,9 +50,8 @@ class Simulator:
         self._last_arrival: dict[tuple[int, int], float] = {}
         self._scheduled: set[int] = set()
         self._rank = 0
-        shares = config.data.shares(sites)
-        fastest = max(shares)
-        self._batch_time = self.conditions.batch_time or (lambda site: fastest / shares[site - 1])
+        self._batch_time = self.conditions.batch_time or self._time_by_share
+        self._fastest = 0.0
         self._ends = [MemoryTransport(rank, sites + 1, self._post) for rank in range(sites + 1)]
         self.hub = Hub(self._ends[0], simulated=True)
         self.sites = [SiteNode(end, simulated=True) for end in self._ends[1:]]
@@ -71,6 +70,10 @@ class Simulator:
             return self._loop()
         except (Exception, Ended) as error:
             return self._fail(error)
+
+    def _time_by_share(self, site: int) -> float:
+        self._fastest = self._fastest or max(node.share for node in self.sites)
+        return self._fastest / self.sites[site - 1].share
 
     def _loop(self) -> int:
         attended = time.monotonic()
@@ -109,12 +112,14 @@ class Simulator:
         if needs_traceback(error):
             traceback.print_exception(error)
         ended = self.nodes[self._rank].explain(error)
-        say(ended.text)
+        text = self.sites[self._rank - 1].words_for_rank_0(ended) if self._rank else ended.text
+        if text == ended.text:
+            say(text)
         for steps in self.running.values():
             steps.close()
         for node in self.nodes:
             with contextlib.suppress(OSError):
-                node.close("failed", ended.text)
+                node.close("failed", ended.text if node.rank == self._rank else text)
         return ended.exit_status
 
 

@@ -1,12 +1,15 @@
 """A site's last orders: show what may differ between the sites, save the model, and say farewell."""
 
 import numpy as np
+from safetensors.torch import load as load_model_bytes
 
-from mpifgm.compression.segments import common_segments, digest
+from mpifgm.compression.segments import common_segments, digest, local_segments
 from mpifgm.learning.base import anchor_digest
-from mpifgm.learning.storage import MODEL_FILE, model_bytes, write_model
+from mpifgm.learning.storage import MODEL_FILE, model_bytes, site_model_file, write_model
 from mpifgm.messages import COORDINATOR
+from mpifgm.records import excerpts
 from mpifgm.records.files import replacing
+from mpifgm.records.schema import CONFIG_FILE
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.reporting import Reporter
@@ -31,33 +34,75 @@ class Ending:
         replica.settle()
         self._node.send(COORDINATOR, m.Adopted(anchor_digest(replica), replica.tensors.unregistered()))
 
+    def score(self, batches: int) -> None:
+        assessor = self._workload.assessor
+        self._node.send(COORDINATOR, assessor.score_the_end(batches) if assessor else m.Scored((), (), {}, None))
+
     def save_model(self, shares_folder: bool) -> None:
-        replica = self._workload.replica
-        untrained = replica.unshared() & self._workload.untouched()
-        tensors = replica.for_the_file(untrained)
+        """This is the run's own file, so it lacks the tensors that stay at the sites."""
+        tensors = self._workload.replica.for_the_file(self._untrained() | self._local())
         if shares_folder:
             with replacing(self._workload.out / MODEL_FILE) as draft:
                 write_model(tensors, draft)
-        file = None if shares_folder else np.frombuffer(model_bytes(tensors), np.uint8)  # msgpack ends at 4 GiB
+        file = None if shares_folder else np.frombuffer(model_bytes(tensors), np.uint8)  # msgpack's bytes end at 4 GiB.
         self._node.send(COORDINATOR, m.ModelSaved(file))
 
-    def say_farewell(self, finish: m.Finish) -> None:
-        node, workload = self._node, self._workload
+    def say_farewell(self, finish: m.Finish, shares_folder: bool) -> None:
+        node = self._node
         node.phase.move("close")
-        scored = workload.score_held_out() if workload.score_held_out and finish.status == "finished" else None
+        if finish.status == "finished" and (self._local() or (node.dials_in and not shares_folder)):
+            self._save_own_model(site_model_file(node.rank) if shares_folder else MODEL_FILE)
+            if not shares_folder:
+                describe_the_run(node, self._workload, finish)
         self._reporter.progress()
         node.fall_quiet()
-        node.send(COORDINATOR, m.Farewell(tuple(scored[0]), scored[1].packed()) if scored else m.Farewell((), ()))
-        self.finish = finish
-        node.phase.move("end")
-        node.close(finish.status, finish.reason)
+        node.send(COORDINATOR, m.Farewell())
+        self._end("end", finish)
 
     def depart(self, reason: str) -> None:
         """A site that dialled in leaves a run that goes on."""
-        node = self._node
         self._reporter.progress()
-        node.fall_quiet()
-        node.send(COORDINATOR, m.Leaving(f"has left on {reason}", means_to_return=True))
-        self.finish = m.Finish("interrupted", reason)
-        node.phase.move("depart")
-        node.close("interrupted", reason)
+        self._node.fall_quiet()
+        self._node.send(COORDINATOR, m.Leaving(f"has left on {reason}", means_to_return=True))
+        self._end("depart", m.Finish("interrupted", reason))
+
+    def _end(self, move: str, finish: m.Finish) -> None:
+        self.finish = finish
+        self._reporter.close()
+        self._node.phase.move(move)
+        self._node.close(finish.status, finish.reason)
+
+    def _save_own_model(self, name: str) -> None:
+        schema = self._workload.schema
+        with replacing(self._workload.out / name) as draft:
+            tensors = self._workload.replica.for_the_file(self._untrained())
+            write_model(tensors, draft, **({"schema": schema} if schema else {}))
+
+    def _untrained(self) -> set[int]:
+        replica = self._workload.replica
+        return (replica.unshared() & self._workload.untouched()) - set(replica.tensors.buffers)
+
+    def _local(self) -> set[int]:
+        return local_segments(self._workload.replica.layout)
+
+
+def take_the_final_model(node: SiteNode, workload: Workload, final: m.FinalModel) -> None:
+    """The run finished while this site was away. Its local tensors are as its own checkpoint has them."""
+    shared, own = load_model_bytes(final.file.tobytes()), workload.replica.for_the_file()
+    workload.out.mkdir(parents=True, exist_ok=True)
+    with replacing(workload.out / MODEL_FILE) as draft:
+        write_model(own | shared, draft, **({"schema": workload.schema} if workload.schema else {}))
+    describe_the_run(node, workload, m.Finish(*final.finish))
+
+
+def describe_the_run(node: SiteNode, workload: Workload, finish: m.Finish) -> None:
+    """Adds what `predict`, `summary` and `report` need, beside the model, to a site's own folder."""
+    with replacing(workload.out / CONFIG_FILE) as draft:
+        draft.write_text(node.config.toml(), "utf-8")
+    if finish.excerpt:
+        about = finish.about | {"config": node.config.table(), "served": True, "seen_from": node.rank}
+        own = {
+            "by_site": node.log.rows("by_site").tolist() if node.log and node.gate.is_private else [],
+            "messages": [(node.rank, not sent, *rest) for _, sent, *rest in node.wire.rows()],
+        }
+        excerpts.write(workload.out, finish.excerpt, about, own, finish.reason)

@@ -8,8 +8,9 @@ from mpifgm.errors import ProtocolError
 from mpifgm.messages import COORDINATOR, Message
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement, signals
-from mpifgm.runtime.node import Ended, Node, Work
+from mpifgm.runtime.node import Ended, Node, Work, say
 from mpifgm.runtime.phases import SITE_MOVES, Phases, SitePhase
+from mpifgm.runtime.site.disclosure import Gate
 from mpifgm.runtime.site.group.collectives import SiteGroup
 from mpifgm.transport.base import Transport
 
@@ -32,7 +33,9 @@ class SiteNode(Node):
         )
         self.about["site"] = self.rank
         self.phase = Phases(SITE_MOVES)
-        self.batches = 0
+        self.batches = self.batches_alone = 0
+        self.share = 0.0
+        self.gate = self.wire.gate = Gate(self.rank, hides_paths=self.dials_in)
         self.orders: deque[Message] = deque()
         self._request: m.Request | None = None
         self._place: m.Placement | None = None
@@ -98,7 +101,14 @@ class SiteNode(Node):
         return [COORDINATOR] if self.phase.now in _UNHURRIED or self.active_at > last_beat else []
 
     def heartbeat(self) -> m.Heartbeat:
-        return m.Heartbeat(self.batches, self.wire.transport.pieces_from[COORDINATOR])
+        return m.Heartbeat(self.batches + self.batches_alone, self.wire.transport.pieces_from[COORDINATOR])
+
+    def words_for_rank_0(self, ended: Ended) -> str:
+        """A message may quote the site's data, so a site that has its own files tells only that it has ended."""
+        if not (self.gate.is_private or self.config.data.is_at_the_sites):
+            return ended.text
+        say(ended.text)
+        return f"site {self.rank} has ended with status {ended.exit_status}; its own output says why"
 
     def whereabouts(self) -> str:
         return " in set-up" if self.phase.now is SitePhase.OPENING else f" at its batch {self.batches + 1}"

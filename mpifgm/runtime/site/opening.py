@@ -1,16 +1,19 @@
 """A site's side of the handshake, once it has a model. `coordinator/admission.py` shows the messages."""
 
+from typing import NoReturn, cast
+
 from mpifgm.compression.segments import common_segments, model_digests
 from mpifgm.compression.update import Update
-from mpifgm.errors import Refusal
+from mpifgm.errors import FINISHED, Refusal
 from mpifgm.messages import COORDINATOR, Message
-from mpifgm.protocols.base import Setting, SiteMachine
-from mpifgm.protocols.rounds import RoundSite
+from mpifgm.protocols.base import Rate, Setting, SiteMachine
+from mpifgm.protocols.rounds import Drift, RoundSite
 from mpifgm.records.claim import is_shared
 from mpifgm.records.schema import log_path
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.node import Work, fingerprint, say
+from mpifgm.runtime.node import Ended, Work, fingerprint, say
 from mpifgm.runtime.site.checkpointing import Checkpointer
+from mpifgm.runtime.site.ending import take_the_final_model
 from mpifgm.runtime.site.group.leader import Leader
 from mpifgm.runtime.site.group.replicas import GroupModel
 from mpifgm.runtime.site.node import SiteNode
@@ -61,12 +64,12 @@ class Session:
             config=config,
             out=out,
             restoring=int(workload.restoring),
-            validates=bool(workload.validate),
+            validates=bool(workload.assessor and workload.assessor.validates),
             ranks=node.ranks,
             number=node.number,
-            pretrained=workload.replica.tensors.look_pretrained(),
-            examples=0,
-            total_steps=0,
+            pretrained=node.config.sync.recipe != "steered" and workload.replica.tensors.look_pretrained(),
+            examples=0 if workload.own_loop or workload.examples == 1 else workload.examples,
+            total_steps=workload.total_steps,
         )
 
     def _for_rank_0(self) -> tuple[str | None, str | None]:
@@ -75,8 +78,10 @@ class Session:
 
     def _enter(self) -> Work[tuple[SiteMachine, m.Start, m.Go]]:
         node, replica = self.node, self.workload.replica
-        start = yield from node.expect(m.Start)
-        order: Message = start
+        order: Message = yield from node.expect(m.Start, m.FinalModel)
+        if isinstance(order, m.FinalModel):
+            self._take_the_final_model(order)
+        start = cast(m.Start, order)
         while not isinstance(order, m.Go):
             match order:
                 case m.Start():  # It comes again if the coordinator restarts meanwhile.
@@ -95,6 +100,12 @@ class Session:
             machine.round = order.round
         return machine, start, order
 
+    def _take_the_final_model(self, final: m.FinalModel) -> NoReturn:
+        if self._found and not self._has_restored:
+            self.checkpointer.restore(self._found[0], None)
+        take_the_final_model(self.node, self.workload, final)
+        raise Ended(FINISHED, f"the run has finished; its final model is now in {self.workload.out}")
+
     def _restore(self, start: m.Start, machine: SiteMachine) -> None:
         node, workload = self.node, self.workload
         node.batches = start.batches
@@ -112,13 +123,18 @@ class Session:
         node.config = config = node.config.with_keys(start.keys)
         takes_newcomers = issubclass(config.definition.site, RoundSite)
         workload.replica.configure(start.sync, node.may_lag, takes_newcomers)
+        node.share, shares = start.share, config.data.shares(node.sites)
+        if config.data.rates == "auto" and start.share != shares[0]:  # A site is told only its own share.
+            shares = [(1 - start.share) / max(1, node.sites - 1)] * node.sites
+            shares[node.rank - 1] = start.share
+        node.wire.timed = (Drift,) if start.sync.is_sparse and node.may_lag and not start.sync.density else ()
         setting = Setting(
-            shares=config.data.shares(node.sites),
+            shares=shares,
             seed=config.seed,
             max_lag=start.sync.max_lag,
             sums=config.model.sums_exactly,
             examples=workload.examples,
-            bit_rate=start.bit_rate,
+            rate=Rate(*start.rate),
         )
         return config.definition.site(node.rank, config.protocol, setting, workload.replica)
 
@@ -135,4 +151,8 @@ class Session:
         node, out = self.node, self.workload.out
         out.mkdir(parents=True, exist_ok=True)
         node.open_log(out, attempt)
+        if node.dials_in:
+            node.gate.keep_record_in(out / "disclosed.json")
+        elif node.config.data.is_at_the_sites or node.gate.is_private:
+            node.gate.keep_record_in(out / f"disclosed-{node.rank}.json")
         node.tell_followers("log", attempt, node.log and node.log.about, node.seconds)

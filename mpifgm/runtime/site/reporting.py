@@ -8,6 +8,7 @@ from mpifgm.learning.scoring import Score
 from mpifgm.messages import COORDINATOR
 from mpifgm.protocols.base import SiteMachine
 from mpifgm.runtime import messages as m
+from mpifgm.runtime.display import ProgressBar
 from mpifgm.runtime.site.node import SiteNode
 
 _REPORTS = 50  # over a quota
@@ -21,6 +22,16 @@ class Reporter:
         self._metrics: dict[str, float] = {}
         self._reported: Counter[str] = Counter()
         self._began = self._reported_at = time.monotonic()
+        # Under a launcher, rank 0's bar shows the whole run.
+        self._bar = ProgressBar(quota or None, node.batches, launched=False) if node.dials_in else None
+
+    def close(self) -> None:
+        if self._bar:
+            self._show(self._bar)
+            self._bar.close()
+
+    def _show(self, bar: ProgressBar) -> None:
+        bar.show(self._node.batches, self.machine.round, self._node.wire.totals.total(), math.nan)
 
     def seconds(self) -> tuple[float, float, float]:
         """Spent computing, synchronising and waiting."""
@@ -32,6 +43,8 @@ class Reporter:
         scores = own.examples, own.mean_loss, own.accuracy, shared.accuracy if shared else math.nan
         assert node.log
         node.log.add("batches", node.batches, node.seconds, machine.round, *scores, machine.monitored, *self.seconds())
+        if self._bar and self._bar.is_due():
+            self._show(self._bar)
         stride = max(1, self._quota // _REPORTS if self._quota else min(100, node.batches // 20))
         by_the_clock = node.may_lag and not node.config.sync.budget
         if node.batches % stride == 0 or (by_the_clock and time.monotonic() - self._reported_at > _REPORT_SECONDS):

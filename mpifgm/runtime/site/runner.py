@@ -55,8 +55,8 @@ class SiteRunner:
         self._mail, self._phase, self._replica = self.node.mail, self.node.phase, self.workload.replica
         self._checkpointer = session.checkpointer
         self._dealt = m.Quota(*quota) if quota else None
-        self.reporter = Reporter(self.node, machine, self.quota)
-        self.uncounted = 0
+        self.reporter = Reporter(self.node, machine, self.quota or self.workload.total_steps)
+        self.uncounted = self._limit = 0
         self.mean: tuple[float, ...] | None = ()  # It is None while the site waits for one.
         self.ending = Ending(self.node, self.workload, self.reporter)
 
@@ -83,6 +83,7 @@ class SiteRunner:
 
     def begin_again(self, machine: SiteMachine, quota: m.Values | None) -> None:
         self.machine = self.reporter.machine = machine
+        self._limit = 0
         self._dealt = m.Quota(*quota) if quota else None
         SiteRunner.begin(self, anew=True, was_done=False)
 
@@ -113,6 +114,8 @@ class SiteRunner:
             self._replica.after_batch()
             self._mail.post(self.machine.after_batch())
         self.reporter.batch(own, shared)
+        if self.node.batches == self._limit:  # Rank 0 must know where the site has paused.
+            self.reporter.progress()
         self._check_quota()
         self._end_turn(trained=True)
 
@@ -198,7 +201,10 @@ class SiteRunner:
     def _has_turn(self) -> bool:
         if self._mail.scheduled:
             return self._phase.now is SitePhase.GRANTED
-        return self._phase.now is SitePhase.TRAINING and self._able()
+        return self._phase.now is SitePhase.TRAINING and self._able() and not self._is_ahead()
+
+    def _is_ahead(self) -> bool:
+        return not self.uncounted and 0 < self._limit <= self.node.batches
 
     def _end_turn(self, trained: bool) -> None:
         if self._phase.now is SitePhase.GRANTED:
@@ -231,8 +237,13 @@ class SiteRunner:
                 case m.Quota():
                     self._dealt = message
                     self._check_quota()
+                case m.Limit(batches):
+                    self._limit = batches
                 case m.Validate(batches):
-                    self._mail.post([Send(COORDINATOR, m.Validated(batches, *self.workload.validation_sums()))])
+                    self._mail.post([Send(COORDINATOR, m.Validated(batches, *self.workload.validation_sums(message)))])
+                case m.Assess(batches):
+                    score = self.workload.assessor.assess(batches) if self.workload.assessor else ()
+                    self._mail.post([Send(COORDINATOR, m.Assessed(batches, score))])
                 case m.Mean(values):
                     self.mean = values
                 case _ if self.workload.growth and isinstance(message, growth.MESSAGES):
@@ -274,11 +285,17 @@ class SiteRunner:
                 self.ending.adopt()
             case m.ValidateLast():
                 node.send(COORDINATOR, m.LastValidated(*self.workload.validation_sums()))
+            case m.KeepBest(batches, state):
+                self._replica.adopt(state)
+                if self.workload.assessor:
+                    self.workload.assessor.go_back_to(batches)
+            case m.ScoreModel(batches):
+                self.ending.score(batches)
             case m.SaveModel():
                 self.ending.save_model(self.session.shares_folder)
             case m.Finish():
                 self.session.before_farewell(self.machine)
-                self.ending.say_farewell(order)
+                self.ending.say_farewell(order, self.session.shares_folder)
             case _:
                 raise ProtocolError(f"it cannot take {type(order).__name__} while the run is going")
         return True

@@ -1,6 +1,7 @@
 """A site that the command line runs: it loads its own data, builds its own model, and trains."""
 
 import tomllib
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -11,55 +12,69 @@ from mpifgm.config import RunConfig
 from mpifgm.data.base import Schema
 from mpifgm.data.embedded import fetch_mnist
 from mpifgm.data.source import Source
-from mpifgm.data.stream import Concepts, held_out_batches
-from mpifgm.errors import FINISHED, INTERRUPTED
+from mpifgm.data.stream import ShardStream, Stream
+from mpifgm.errors import FINISHED, INTERRUPTED, Refusal
 from mpifgm.learning.build import build_learner
 from mpifgm.learning.elm.learner import ElmLearner
-from mpifgm.learning.learners import Learner
-from mpifgm.learning.scoring import Score, evaluate, weighted_loss
-from mpifgm.learning.tally import Tally
+from mpifgm.learning.learners import Learner, NetworkLearner
+from mpifgm.learning.scoring import Score, weighted_loss
+from mpifgm.privacy.ledger import Ledger
+from mpifgm.records.files import last_about
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
 from mpifgm.runtime.growth.elm import SiteElm
-from mpifgm.runtime.initial import initial_module
+from mpifgm.runtime.initial import starting_module
 from mpifgm.runtime.loading import attentively
 from mpifgm.runtime.node import Work, say
+from mpifgm.runtime.site.assessing import Assessor
 from mpifgm.runtime.site.dialling.session import open_session
 from mpifgm.runtime.site.group.collectives import SiteGroup
 from mpifgm.runtime.site.group.follower import Exit, Follower
 from mpifgm.runtime.site.group.replicas import Mirrored
 from mpifgm.runtime.site.node import SiteNode
+from mpifgm.runtime.site.runner import SiteRunner
 from mpifgm.runtime.site.workload import Workload
 from mpifgm.tensors.rules import Rules
 
+# It trains one batch, and gives the site's and the shared model's scores. None means that the site has no more.
+Step = Callable[[SiteRunner], tuple[Score, Score | None] | None]
+
 
 def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
-    config, source, schema = yield from _agree(node, config)
+    ledger = ledger_of(node.rank, node.dials_in, config, out)
+    if ledger.limits.epsilon:  # An earlier start may have been stricter.
+        config, node.gate.is_private = config.with_keys({"privacy": ledger.limits.model_dump()}), True
+    config, source, schema = yield from _agree(node, config, out)
     with attentively(node, speaks=node.rank == 1 or node.dials_in):
-        stream, held_out = source.stream(schema, 0, node.ranks), source.held_out(schema)
-    learner = _learner(config, schema, torch.device(node.about["device"]), node.site_group)
+        stream = source.stream(schema, 0, node.ranks)
+        held_out = source.held_out(schema) if config.sites_score else None
+    if source.rows_left_out:
+        say(f"warning: site {node.rank} leaves out {source.rows_left_out:,} rows, whose classes are not in the model")
+    device = torch.device(node.about["device"])
+    learner = _learner(config, schema, device, node.site_group)
     if node.site_group and node.ranks > 1:
         learner.replica = Mirrored(learner.replica.tensors, node.site_group)
     learner.may_lag = node.may_lag
-    elm = SiteElm(learner) if isinstance(learner, ElmLearner) else None
-    workload = Workload(out, learner.replica, learner.stateful, stream.examples, elm)
-    if held_out:
-        workload.score_held_out = lambda: _scored(learner, held_out, (config.stop.batches or 1) - 1)
-    if validation := source.validation(schema):
-        workload.validate = lambda: learner.score_shared(held_out_batches(validation, 0), learner.trained_loss)
+    assessor = Assessor(node, learner, held_out, source.validation(schema))
     del source
+    if config.trains_alone and not node.gate.is_private and isinstance(stream, ShardStream):
+        assessor.alone = lambda: _learner(config, schema, device, None, as_if_alone=True), stream.concepts
+    elm = SiteElm(learner) if isinstance(learner, ElmLearner) else None
+    objects = learner.stateful | ({"assessor": assessor} if config.local else {})
+    workload = Workload(out, learner.replica, objects, stream.examples, elm, assessor, schema.model_dump_json())
+    if ledger.limits.epsilon:
+        step, assessor.epsilon = _private_step(node, learner, stream, ledger), ledger.epsilon
+    else:
+        step = _plain_step(node, learner, stream)
     runner = yield from open_session(node, workload)
     while (yield from runner.until_turn()):
         with node.timed("compute"):
-            batch = stream.batch(node.batches)
-            if batch is None:
-                break
-            if request := elm and elm.request(batch):
+            if elm and (batch := stream.batch(node.batches)) and (request := elm.request(batch)):
                 runner.ask(request)
                 continue
-            shared = learner.score_shared([batch], learner.loss) if config.evaluation.shared_prequential else None
-            own = learner.train(*batch, node.batches, runner.schedule, (config.seed, node.rank))
-        runner.after_batch(own, shared)
+            if not (scores := step(runner)):
+                break
+        runner.after_batch(*scores)
         yield True
     finish = yield from runner.until_end()
     return FINISHED if finish.status == "finished" else INTERRUPTED
@@ -70,30 +85,49 @@ def assist(site_group: SiteGroup, out: Path, exit: Exit) -> int:
     table, agreed, sites = site_group.hear()
     config, schema, info = configs.validate(tomllib.loads(table)), Schema.model_validate_json(agreed), site_group.info
     placement.use_threads(config.threads, info.threads)
-    stream = _source(config, info.site, sites).stream(schema, site_group.rank, site_group.size)
+    source = open_source(config, info.site, sites)
+    source.summary()  # It finds the classes that are too rare to have been named.
+    stream = source.stream(schema, site_group.rank, site_group.size)
     learner = _learner(config, schema, placement.choose_device(config.device, info.local_rank), site_group)
     learner.may_lag = config.timing == "free"
     follower = Follower(site_group, Workload(out, learner.replica, learner.stateful), exit)
+    seed = config.seed, info.site, site_group.rank
     while follower.cross() and (batch := stream.batch(follower.batches)):
-        follower.after_batch(
-            learner.train(*batch, follower.batches, follower.schedule, (config.seed, info.site, site_group.rank))
-        )
+        follower.after_batch(learner.train(*batch, follower.batches, follower.schedule, seed))
     return follower.until_end()
 
 
-def _agree(node: SiteNode, config: RunConfig) -> Work[tuple[RunConfig, Source, Schema]]:
+def ledger_of(site: int, dials_in: bool, config: RunConfig, out: Path) -> Ledger:
+    return Ledger(out / ("privacy.json" if dials_in else f"privacy-{site}.json"), config.privacy)
+
+
+def open_source(config: RunConfig, site: int, sites: int) -> Source:
+    if config.data.name == "mnist":
+        fetch_mnist(config.data)
+    validates = config.can_validate and config.data.drift == "none" and not config.privacy.epsilon
+    return Source(config.data, config.seed, site, sites, validates)
+
+
+def offer_of(source: Source, is_private: bool) -> m.Offer:
+    if is_private and source.config.name != "text":
+        source.keep_classes_private()
+        return m.Offer({})
+    return m.Offer(source.summary())
+
+
+def _agree(node: SiteNode, config: RunConfig, out: Path) -> Work[tuple[RunConfig, Source, Schema]]:
     node.configure(config)
     place = yield from node.arrive()
     node.configure(config := config.with_keys(place.keys))
     device = placement.choose_device(config.device, place.local_rank)
     threads = placement.use_threads(config.threads, place.threads)
     node.about |= {"host": placement.arrival().host, "device": str(device), "threads": threads}
-
-    if config.data.name == "mnist":
-        fetch_mnist(config.data)
     with attentively(node, speaks=node.rank == 1 or node.dials_in):
-        source = _source(config, node.rank, node.sites)
-        node.introduce(m.Offer(source.summary()))
+        source = open_source(config, node.rank, node.sites)
+        _refuse_changed_data(node, source, out)
+        if node.dials_in:
+            node.gate.keep_record_in(out / "disclosed.json")
+        node.introduce(offer_of(source, node.gate.is_private))
     for remark in source.remarks() if node.rank == 1 or node.dials_in or config.data.per_site else ():
         say(remark)
     agreed = (yield from node.expect(m.Agreement)).schema
@@ -101,22 +135,56 @@ def _agree(node: SiteNode, config: RunConfig) -> Work[tuple[RunConfig, Source, S
     return config, source, Schema.model_validate_json(agreed)
 
 
-def _source(config: RunConfig, site: int, sites: int) -> Source:
-    validates = config.can_validate and config.data.drift == "none"
-    return Source(config.data, config.seed, site, sites, validates)
+def _refuse_changed_data(node: SiteNode, source: Source, out: Path) -> None:
+    """The digest is kept in the site's own log, and is never sent."""
+    node.about["data"] = source.digest
+    if last_about(out, node.number).get("data", source.digest) != source.digest:
+        raise Refusal(
+            f"Site {node.rank}'s data has changed since the run in {out} began, so its held-out scores could be false. "
+            "Restore the data, or start a new --out from this run's model, with model.init."
+        )
 
 
-def _scored(learner: Learner, held_out: Concepts, position: int) -> tuple[Score, Tally]:
-    tally = Tally(held_out.schema, stays_here=False)
-    return evaluate(learner.module, learner.loss, held_out_batches(held_out, position), tally), tally
+def _plain_step(node: SiteNode, learner: Learner, stream: Stream) -> Step:
+    def step(runner: SiteRunner) -> tuple[Score, Score | None] | None:
+        if (batch := stream.batch(node.batches)) is None:
+            return None
+        shared = learner.score_shared([batch], learner.loss) if node.config.evaluation.shared_prequential else None
+        return learner.train(*batch, node.batches, runner.schedule, (node.config.seed, node.rank)), shared
+
+    return step
 
 
-def _learner(config: RunConfig, schema: Schema, device: torch.device, site_group: SiteGroup | None) -> Learner:
+def _private_step(node: SiteNode, learner: Learner, stream: Stream, ledger: Ledger) -> Step:
+    from mpifgm.privacy.training import PrivateTraining, check_model
+
+    if node.ranks > 1 or not isinstance(stream, ShardStream):
+        raise Refusal("privacy.epsilon needs a site of one rank, with files or a Dataset to draw its batches from.")
+    assert isinstance(learner, NetworkLearner)
+    check_model(learner)
+    training, is_planned = PrivateTraining(learner, stream.concepts), False
+
+    def step(runner: SiteRunner) -> tuple[Score, Score | None] | None:
+        nonlocal is_planned
+        if not is_planned:
+            ledger.plan(training.sample_rate, (runner.quota or 0) - node.batches)
+            training.set_noise(ledger.noise_multiplier, ledger.limits.clip)
+            is_planned = True
+        if not ledger.spend():
+            say(f"site {node.rank} has spent its privacy budget; it trains no more, and stays for the final model")
+            return None
+        return training.train(node.batches, runner.schedule, (node.config.seed, node.rank)), None
+
+    return step
+
+
+def _learner(
+    config: RunConfig, schema: Schema, device: torch.device, site_group: SiteGroup | None, as_if_alone: bool = False
+) -> Learner:
     if device.type == "cuda" and config.timing != "free":
         torch.backends.cudnn.deterministic = True
-    learner = build_learner(
-        initial_module(config, schema).to(device), config.model, config.optimizer, Rules(*config.rules)
-    )
+    rules = Rules() if as_if_alone else Rules(*config.rules)
+    learner = build_learner(starting_module(config, schema).to(device), config.model, config.optimizer, rules)
     learner.trained_loss = weighted_loss(config.data, schema, device) or learner.loss
     if site_group and site_group.size > 1:
         learner.trained = DistributedDataParallel(learner.module, find_unused_parameters=":" in config.model.name)

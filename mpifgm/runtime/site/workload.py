@@ -7,9 +7,9 @@ from pathlib import Path
 from mpifgm.compression.segments import State
 from mpifgm.learning.base import Saveable, SiteModel
 from mpifgm.learning.scoring import Score
-from mpifgm.learning.tally import Tally
 from mpifgm.runtime.growth.base import SiteGrowth
-from mpifgm.runtime.messages import Restoring
+from mpifgm.runtime.messages import Restoring, Validate
+from mpifgm.runtime.site.assessing import Assessor
 
 
 @dataclass
@@ -19,14 +19,15 @@ class Workload:
     objects: Mapping[str, Saveable]  # whatever else a checkpoint must hold
     examples: int = 1
     growth: SiteGrowth | None = None
-    score_held_out: Callable[[], tuple[Score, Tally]] | None = None
-    validate: Callable[[], Score] | None = None
+    assessor: Assessor | None = None
+    schema: str | None = None
+    total_steps: int = 0
     own_loop: bool = False  # then site 1 gives rank 0 the config and the folder
     restoring: Restoring = Restoring.CHECKPOINT
     untouched: Callable[[], set[int]] = set  # the frozen segments that are as the script handed them over
     # These replace the shared model's at the end, such as weights that the loop loaded as its last act.
     final_values: Callable[[], State] = dict
 
-    def validation_sums(self) -> tuple[int, float]:
-        score = self.validate() if self.validate else Score()
+    def validation_sums(self, request: Validate | None = None) -> tuple[int, float]:
+        score = self.assessor.validate(request) if self.assessor else Score()
         return score.examples, score.loss

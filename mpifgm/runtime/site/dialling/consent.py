@@ -5,14 +5,17 @@ from collections.abc import Mapping
 from typing import Any
 
 from mpifgm import config as configs
-from mpifgm.config import RunConfig, Table
-from mpifgm.data.config import BYTE_TOKENS, FILES, SITE_MARK
+from mpifgm.config import PrivacyConfig, RunConfig, Table
+from mpifgm.data.config import BYTE_TOKENS, FILES, SITE_MARK, DataConfig
 from mpifgm.errors import Refusal
+from mpifgm.privacy.ledger import tightest
 from mpifgm.runtime.node import say
 from mpifgm.settings import EXTERNAL, flatten
 
 _CODE = ("data.name", "model.name", "model.loss", "protocol.safe_function")
-_ITS_OWN = ("data.", "device", "threads", "checkpoint.every", *_CODE)
+_ITS_OWN = ("data.", "device", "threads", "checkpoint.every", "privacy.", "model.init", *_CODE)
+# The coordinator has no say in these, as they decide what leaves the site or which of its files are read.
+_NOT_TAKEN = ("data.literal", "data.public_path", "model.init")
 
 
 def read_settings(served_config: str, for_a_script: bool) -> dict[str, Any]:
@@ -26,7 +29,7 @@ def read_settings(served_config: str, for_a_script: bool) -> dict[str, Any]:
         raise Refusal("This coordinator is for scripts that call mpifgm.join. Run yours with MPIFGM_INVITE set.")
     if "consensus" in str(offered.get("protocol.name")).lower():
         raise Refusal("Sites that dial in cannot reach each other, as consensus needs. Ask for another protocol.")
-    return offered
+    return {key: value for key, value in offered.items() if key not in _NOT_TAKEN}
 
 
 def for_a_script(served_config: str, own: Table) -> Table:
@@ -42,7 +45,9 @@ def for_a_script(served_config: str, own: Table) -> Table:
 def check_own_keys(own: Mapping[str, Any]) -> None:
     for key in own:
         if not key.startswith(_ITS_OWN) or key == "data.rates":
-            raise Refusal(f"{key} is the coordinator's to set. A site sets its data keys, device and threads.")
+            raise Refusal(
+                f"{key} is the coordinator's to set. A site sets its data and privacy keys, device and threads."
+            )
 
 
 def for_a_worker(served_config: str, own: Mapping[str, Any], site: int, sites: int) -> RunConfig:
@@ -58,10 +63,19 @@ def for_a_worker(served_config: str, own: Mapping[str, Any], site: int, sites: i
         raise Refusal(f"A site's own data.test_path needs {SITE_MARK} in it. Without it, the coordinator's is meant.")
     whole = SITE_MARK in str(offered.pop("data.path", "")) or offered.get("data.split") is False
     offered |= {"device": "auto", "threads": None, "data.split": not whole}
-    config = configs.validate(configs.overridden({}, offered | dict(own)))
+    if isinstance(offered.get("data.common"), int):
+        offered["data.common"] = max(offered["data.common"], DataConfig().common)
+    asked, wanted = (_privacy(keys) for keys in (offered, own))
+    table = configs.overridden({}, offered | dict(own))
+    config = configs.validate(table | {"privacy": tightest(wanted, asked).model_dump(exclude_none=True)})
     if reads_files and not config.data.per_site and sites > 1:
         say(f"training on share {site} of {sites} of {config.data.path}; data.split=false takes all of it")
     return config
+
+
+def _privacy(keys: Mapping[str, Any]) -> PrivacyConfig:
+    table = configs.overridden({"stop": {"batches": 1}}, {k: v for k, v in keys.items() if k.startswith("privacy.")})
+    return configs.validate(table).privacy
 
 
 def _names_a_file(key: str, value: Any, reads_files: bool) -> bool:

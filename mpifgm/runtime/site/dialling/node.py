@@ -1,6 +1,5 @@
 """The end of the wire at a site that dials in."""
 
-import dataclasses
 from typing import TypeVar
 
 from mpifgm.errors import INTERRUPTED, Refusal, RunError
@@ -31,8 +30,6 @@ class DiallingNode(SiteNode):
         self._answers: dict[type, Message] = {}
 
     def introduce(self, message: m.Arrival | m.Offer | m.Ready) -> None:
-        if isinstance(message, m.Offer) and "path" in message.summary:
-            message = dataclasses.replace(message, summary=message.summary | {"path": f"site {self.rank}'s data"})
         self._introduction.append(message)
         super().introduce(message)
 

@@ -71,7 +71,8 @@ class Leader(SiteRunner):
         self.node.listen()
 
     def _exchange_is_near(self) -> bool:
-        return self.machine.may_exchange or (self.quota is not None and self.node.batches + 1 >= self.quota)
+        ends = (end for end in (self.quota, self._limit or None) if end is not None)
+        return self.machine.may_exchange or any(self.node.batches + 1 >= end for end in ends)
 
     def _needs_a_meeting(self) -> bool:
         node = self.node

@@ -15,6 +15,7 @@ from mpifgm import serial
 from mpifgm.compression.segments import Segment, State
 from mpifgm.compression.update import Capture, Update
 from mpifgm.errors import Refusal, RunError
+from mpifgm.protocols.base import AS_IT_WAS, Rate
 from mpifgm.runtime.site.group.collectives import SiteGroup
 from mpifgm.sync.absence import Absence
 from mpifgm.sync.config import Sync
@@ -85,9 +86,9 @@ class Mirrored(GroupModel, TensorReplica):
     def own_part_of_the_drift(self) -> float:
         return 0.0
 
-    def capture(self, batches: int = 1, bit_rate: float = 0.0) -> Capture:
+    def capture(self, batches: int = 1, rate: Rate = AS_IT_WAS) -> Capture:
         self._new_weights.update(self.copies.anchor if self.sync.sparse else ())
-        return super().capture(batches, bit_rate)
+        return super().capture(batches, rate)
 
     def apply(self, step: Update) -> None:
         super().apply(step)
@@ -156,10 +157,10 @@ class Sharded(GroupModel):
         agenda = self._site_group.agenda
         return math.fsum(self._everywhere("drift_norm2")) if agenda.meet else agenda.drift_norm2
 
-    def capture(self, batches: int = 1, bit_rate: float = 0.0) -> Capture:
+    def capture(self, batches: int = 1, rate: Rate = AS_IT_WAS) -> Capture:
         if not self.absence.can_give():
             return Capture(0.0, Update())
-        norms, parts = zip(*self._everywhere("capture_tiles", batches, bit_rate), strict=True)
+        norms, parts = zip(*self._everywhere("capture_tiles", batches, rate), strict=True)
         self._sent = self._own.joined([Update(*part) for part in parts])
         return Capture(math.fsum(norms), self._sent)
 
@@ -221,7 +222,7 @@ class Sharded(GroupModel):
         return tensors
 
     def state_dict(self) -> dict[str, Any]:
-        return self._own.state_dict() | {"site_sent": serial.dumps(Update(sparse=self._sent.sparse))}
+        return self._own.state_dict() | {"site_sent": serial.dumps(self._sent._replace(tensors={}))}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._own.load_state_dict(state)

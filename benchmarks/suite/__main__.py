@@ -1,0 +1,70 @@
+"""Runs tasks of the suite against DDP, and appends a line for each run to results/suite.jsonl.
+
+    python -m suite reported                       from this folder's parent; nothing is set
+    python -m suite reported sync.saving=1000      any keys of the config
+    python -m suite llama,vit --seeds 0
+
+DDP is run at each of the task's learning rates on seed 0, and we run at the best of them.
+"""
+
+import argparse
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from mpifgm.config import parse_override
+from suite.tasks import REPORTED, TASKS, TUNED, Task
+from suite.together import together
+from suite.training import as_ddp, gap, score
+
+RESULTS = Path(__file__).parents[1] / "results"
+
+
+def rows(name: str) -> list[dict[str, Any]]:
+    file = RESULTS / f"{name}.jsonl"
+    return [json.loads(line) for line in file.read_text().splitlines()] if file.exists() else []
+
+
+def record(name: str, row: dict[str, Any]) -> None:
+    print(line := json.dumps(row), flush=True)
+    with (RESULTS / f"{name}.jsonl").open("a") as file:
+        file.write(line + "\n")
+
+
+def ddp(task: Task, rate: float, seed: int) -> float:
+    """It does not depend on our code, so a recorded result is used again."""
+    run = {"task": task.name, "rate": rate, "seed": seed}
+    if not (found := [row for row in rows("suite-ddp") if run.items() <= row.items()]):
+        found = [run | {"score": score(task, as_ddp(task, rate, seed))}]
+        record("suite-ddp", found[0])
+    return found[0]["score"]
+
+
+def best_rate(task: Task) -> float:
+    sign = -1 if task.measure == "accuracy" else 1
+    return min(task.rates, key=lambda rate: sign * ddp(task, rate, 0))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("tasks", help="tuned, reported, or names with commas between")
+    parser.add_argument("keys", nargs="*", metavar="KEY=VALUE")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--only-ddp", action="store_true")
+    options = parser.parse_args()
+    torch.set_num_threads(1)
+    halves = {"tuned": TUNED, "reported": REPORTED}
+    keys = dict(map(parse_override, options.keys))
+    for task in halves.get(options.tasks) or [TASKS[name] for name in options.tasks.split(",")]:
+        for seed in options.seeds:
+            theirs = ddp(task, rate := best_rate(task), seed)
+            run = {"task": task.name, "seed": seed, "keys": keys}
+            if not (options.only_ddp or any(run.items() <= row.items() for row in rows("suite"))):
+                ours = together(task, rate, seed, keys)
+                record("suite", run | ours | {"ddp": theirs, "gap": gap(task, ours["score"], theirs)})
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,102 @@
+"""What a site has spent of its privacy, over all starts of a run.
+
+A batch is written down before it is trained. So a batch that a kill makes the site train again is counted twice, as
+it must be: both of its updates may have been sent.
+"""
+
+import bisect
+import importlib.util
+import warnings
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from mpifgm.config import PrivacyConfig
+from mpifgm.errors import Refusal
+from mpifgm.records.files import replacing
+
+_ACCOUNTANT = "prv"
+
+
+class Record(BaseModel):
+    """`history` is in the form that Opacus's accountants take: noise multiplier, sample rate and steps."""
+
+    format: int = 1
+    accountant: str = _ACCOUNTANT
+    epsilon: float
+    delta: float
+    clip: float
+    history: list[tuple[float, float, int]] = []
+
+
+def tightest(own: PrivacyConfig, other: PrivacyConfig) -> PrivacyConfig:
+    """The clipping bound does not change the guarantee, so a site's own stands."""
+    if not (own.epsilon and other.epsilon):
+        return own if own.epsilon else other
+    return PrivacyConfig(epsilon=min(own.epsilon, other.epsilon), delta=min(own.delta, other.delta), clip=own.clip)
+
+
+class Ledger:
+    """`limits` are those asked for, or tighter ones that an earlier start had."""
+
+    def __init__(self, path: Path, asked: PrivacyConfig) -> None:
+        self._path, self._history, self.limits = path, list[tuple[float, float, int]](), asked
+        self._steps_left = 0
+        if path.exists():
+            try:
+                record = Record.model_validate_json(path.read_bytes())
+            except ValidationError as error:
+                raise Refusal(f"{path} is damaged, so what this site has spent is not known. Restore it.") from error
+            earlier = PrivacyConfig(epsilon=record.epsilon, delta=record.delta, clip=record.clip)
+            self._history, self.limits = record.history, tightest(asked, earlier)
+        if self.limits.epsilon and not importlib.util.find_spec("opacus"):
+            raise Refusal('privacy.epsilon needs Opacus. In a clone of mpifgm, run: pip install ".[privacy]"')
+
+    @property
+    def noise_multiplier(self) -> float:
+        return self._history[-1][0]
+
+    def plan(self, sample_rate: float, steps: int) -> None:
+        """The first start sets the noise, so that its `steps` use the whole budget. A later one keeps that noise."""
+        from opacus.accountants.utils import get_noise_multiplier
+
+        limit, steps = self.limits.epsilon or 0.0, max(1, steps)
+        if not self._history:
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    noise = get_noise_multiplier(
+                        target_epsilon=limit,
+                        target_delta=self.limits.delta,
+                        sample_rate=sample_rate,
+                        steps=steps,
+                        accountant=_ACCOUNTANT,
+                    )
+            except ValueError as error:
+                raise Refusal(
+                    f"No noise keeps {steps:,} batches within privacy.epsilon = {limit:g}. Raise it."
+                ) from error
+            self._history, self._steps_left = [(noise, sample_rate, 0)], steps
+            return
+        if self._history[-1][1] != sample_rate:
+            self._history.append((self.noise_multiplier, sample_rate, 0))
+        fits = self.epsilon(steps) <= limit
+        self._steps_left = steps if fits else bisect.bisect_right(range(1, steps), limit, key=self.epsilon)
+
+    def spend(self) -> bool:
+        """Writes one more batch down. False if the budget has no room for it."""
+        if not self._steps_left:
+            return False
+        noise, sample_rate, steps = self._history[-1]
+        self._history[-1], self._steps_left = (noise, sample_rate, steps + 1), self._steps_left - 1
+        with replacing(self._path) as draft:
+            draft.write_text(Record(**self.limits.model_dump(), history=self._history).model_dump_json(indent=2))
+        return True
+
+    def epsilon(self, more_steps: int = 0) -> float:
+        from opacus.accountants import create_accountant
+
+        *earlier, (noise, sample_rate, steps) = self._history
+        accountant = create_accountant(_ACCOUNTANT)
+        accountant.history = [entry for entry in (*earlier, (noise, sample_rate, steps + more_steps)) if entry[2]]
+        with warnings.catch_warnings(action="ignore"):
+            return float(accountant.get_epsilon(self.limits.delta)) if accountant.history else 0.0

@@ -1,0 +1,100 @@
+"""DP-SGD at a site: Poisson sampling, clipping of each example's gradient, and noise. Opacus does all three."""
+
+import os
+import secrets
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from opacus import GradSampleModule
+from opacus.optimizers import DPOptimizer
+from opacus.utils.uniform_sampler import UniformWithReplacementSampler
+from opacus.validators import ModuleValidator
+
+from mpifgm.data.base import Batch
+from mpifgm.data.stream import Concepts
+from mpifgm.data.transforms import augment
+from mpifgm.errors import Refusal, RunError
+from mpifgm.learning.config import Span
+from mpifgm.learning.learners import NetworkLearner
+from mpifgm.learning.models.gpt import GPT
+from mpifgm.learning.scoring import Score, fit_input, score
+
+_TWISTER_WORDS = slice(24, 24 + 624 * 8)  # A CPU generator's state has its Mersenne twister in these bytes.
+
+
+def secret_generator(device: torch.device) -> torch.Generator:
+    """The run's seed is known to the coordinator, so nothing here comes from it."""
+    generator = torch.Generator(device).manual_seed(secrets.randbits(63))
+    if device.type == "cpu":  # There a seed has only 32 bits, few enough to try them all.
+        state = generator.get_state()
+        state[_TWISTER_WORDS] = torch.frombuffer(bytearray(os.urandom(624 * 8)), dtype=torch.uint8)
+        generator.set_state(state)
+    return generator
+
+
+def check_model(learner: NetworkLearner) -> None:
+    if faults := ModuleValidator.validate(learner.module, strict=False):
+        cause = str(faults[0]).partition(".")[0]
+        raise Refusal(
+            f"Opacus cannot train this model privately: {cause}. Use GroupNorm or LayerNorm in place of BatchNorm, or "
+            "return opacus.validators.ModuleValidator.fix(model) from your function."
+        )
+    tensors = learner.replica.tensors
+    if tensors.buffers:
+        raise Refusal(
+            f"The buffer {tensors.layout[tensors.buffers[0]].name} could carry examples out without noise. If it is a "
+            "constant, register it with persistent=False."
+        )
+
+
+class PrivateTraining:
+    """It draws the learner's batches too, because the guarantee depends on how they are drawn."""
+
+    def __init__(self, learner: NetworkLearner, examples: Concepts) -> None:
+        self._learner, self._examples = learner, examples
+        self._count, cpu = len(examples.source), torch.device("cpu")
+        self.sample_rate = min(1.0, examples.config.batch_size / self._count)
+        self._sampler = UniformWithReplacementSampler(
+            num_samples=self._count, sample_rate=self.sample_rate, generator=secret_generator(cpu), steps=1
+        )
+        self._augmenting = np.random.default_rng()
+        self._module = GradSampleModule(learner.module)
+        if isinstance(learner.module, GPT):
+            learner.module.looks_places_up = True
+        self._optimizer: Any = None
+
+    def set_noise(self, noise_multiplier: float, clip: float) -> None:
+        self._optimizer = DPOptimizer(
+            self._learner.optimizer,
+            noise_multiplier=noise_multiplier,
+            max_grad_norm=clip,
+            expected_batch_size=round(self.sample_rate * self._count),
+            generator=secret_generator(next(self._module.parameters()).device),
+            secure_mode=True,
+        )
+
+    def train(self, number: int, span: Span, seed: Sequence[int]) -> Score:
+        learner, rows = self._learner, next(iter(self._sampler))
+        x, y = self._batch(rows or [0])
+        x = fit_input(learner.module, x)
+        y = y.to(x.device)
+        learner.prepare(number, span, seed, x)
+        self._optimizer.zero_grad()
+        loss = learner.trained_loss(output := self._module(x), y)
+        try:
+            with warnings.catch_warnings(action="ignore"):  # torch remarks on the hooks that Opacus uses.
+                (loss if rows else 0 * loss).backward()  # An empty batch gives a step of noise alone.
+            self._optimizer.step()
+        except ValueError as error:
+            raise RunError(
+                "Opacus found no gradient for each example of some parameter. Use every parameter through its module's "
+                "forward, or freeze it."
+            ) from error
+        return score(output, y, loss) if rows else Score()
+
+    def _batch(self, rows: list[int]) -> Batch:
+        x, y = self._examples.source.take(np.array(rows))
+        return augment(x, self._augmenting) if self._examples.config.augment else x, y

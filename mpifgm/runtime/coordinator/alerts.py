@@ -1,0 +1,79 @@
+"""What rank 0 says about the synchronisation: how it begins, and when it is starved or has held a site back."""
+
+import torch
+
+from mpifgm.compression.segments import Rule
+from mpifgm.learning.storage import write_model
+from mpifgm.protocols.base import Note
+from mpifgm.records.files import replacing
+from mpifgm.runtime.coordinator.parts import Parts
+from mpifgm.runtime.node import say
+from mpifgm.sync.averager import Averager
+from mpifgm.sync.config import Sync, SyncConfig
+
+GOOD_MODEL_FILE = "last-good-model.safetensors"
+_REMEDIES = {
+    "saving": "lower sync.saving, or remove it",
+    "link": "use a faster link or fewer sites, or put more examples into each batch",
+    "budget": "raise sync.budget",
+    "setting": "raise sync.density, or remove it",
+}
+
+
+def opening_line(sync: Sync, config: SyncConfig) -> str:
+    if not sync.sparse:
+        rank = f" at rank {sync.low_rank}" if sync.low_rank else ""
+        how = f"sending whole updates{rank}, in {sync.bits} bits a value"
+    elif sync.saving or sync.share:
+        how = f"sending sparse updates, {sync.saving or 1 / sync.share:,.0f} times fewer bytes than DDP"
+    elif sync.density:
+        how = f"sending sparse updates of {sync.density:.2%} of the values"
+    elif config.link:
+        how = f"sending sparse updates, as large as a link of {config.link} allows"
+    else:
+        how = "sending sparse updates, as large as the training needs"
+    return f"{how}, within {config.budget}" if config.budget is not None else how
+
+
+class Alerts:
+    def __init__(self, parts: Parts) -> None:
+        self._parts, self._hub = parts, parts.hub
+        self._held_back: set[int] = set()
+
+    def take(self, note: Note) -> None:
+        merger = self._parts.merger
+        assert isinstance(merger, Averager)
+        if note.kind == "starved":
+            limit = merger.steering.limited_by
+            say(
+                f"warning: training is starved by the {limit}. It needs at least {note.value:.0f} times the bytes that "
+                f"it is sent, so the model will probably end well behind DDP's. To mend that, {_REMEDIES[limit]}"
+            )
+        elif note.kind == "unlike":
+            self._say_unlike(merger)
+        elif note.kind == "held back" and note.site not in self._held_back and note.value < 0.5:
+            kept = "" if self._held_back else self._keep_the_model(merger)
+            self._held_back.add(note.site)
+            say(
+                f"warning: the updates of {self._hub.name_of(note.site)} are far larger than the other sites' and than "
+                f"its own have been, so they count for little or nothing. Check its learning rate and its data{kept}"
+            )
+
+    def _say_unlike(self, merger: Averager) -> None:
+        waits = ", so they wait for each step (sync.max_lag overrides that)" if merger.sync.may_wait else ""
+        say(f"the sites pull in different directions, as if each had its own classes{waits}")
+        if any(segment.rule == Rule.STATISTIC and "running_" in segment.name for segment in merger.layout):
+            say(
+                "warning: BatchNorm normalises by each site's own batches, so on unlike data the shared model may be "
+                "poor. Use GroupNorm or LayerNorm, or list those layers in local"
+            )
+
+    def _keep_the_model(self, merger: Averager) -> str:
+        if not merger.anchor:
+            return ""
+        with replacing(path := self._parts.out / GOOD_MODEL_FILE) as draft:
+            if model := self._parts.model:
+                model.save(merger.anchor, draft)
+            else:
+                write_model({merger.layout[i].name: torch.tensor(a) for i, a in merger.anchor.items()}, draft)
+        return f". The model as it is now has been kept as {path}, for model.init"

@@ -1,0 +1,60 @@
+"""Giving the final model of a finished run to the sites that were away when it ended."""
+
+import json
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from mpifgm.errors import FINISHED
+from mpifgm.learning.storage import MODEL_FILE
+from mpifgm.records import excerpts
+from mpifgm.records.files import about, open_log, replacing
+from mpifgm.records.schema import find_logs
+from mpifgm.runtime import messages as m
+from mpifgm.runtime import signals
+from mpifgm.runtime.coordinator.admission import Admission
+from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.node import Work, say
+
+_OWED_FILE = "awaiting-the-model.json"
+_TOLD = ("parameters", "trained_parameters", "schema", "sync")
+
+
+def about_for(site: int, hub_about: dict[str, Any], sites: int) -> dict[str, Any]:
+    own_name = {str(site): name for number, name in hub_about.get("names", {}).items() if int(number) == site}
+    return {key: hub_about[key] for key in _TOLD if key in hub_about} | {"sites": sites, "names": own_name}
+
+
+def owed(out: Path) -> set[int]:
+    return set(json.loads((out / _OWED_FILE).read_text())) if (out / _OWED_FILE).exists() else set()
+
+
+def note_owed(out: Path, sites: set[int]) -> None:
+    if not sites:
+        return (out / _OWED_FILE).unlink(missing_ok=True)
+    with replacing(out / _OWED_FILE) as draft:
+        draft.write_text(json.dumps(sorted(sites)))
+    return None
+
+
+def hand_out(hub: Hub, admission: Admission, out: Path) -> Work[int]:
+    """It ends when every such site has come, or after `site_timeout`."""
+    logs, waiting = find_logs(out)[0], owed(out)
+    with open_log(logs[max(logs)]) as log:
+        logged, reason = about(log), log["outcome"][-1]["reason"].decode(errors="replace")
+        parts = {site: excerpts.excerpt_for(site, lambda name: log[name][:]) for site in range(1, hub.sites + 1)}
+    hub.about["schema"] = logged.get("schema")
+
+    def give(site: int) -> None:
+        finish = m.Finish("finished", reason, parts.get(site, {}), about_for(site, logged, logged["sites"]))
+        hub.send(site, m.FinalModel(np.fromfile(out / MODEL_FILE, np.uint8), finish.fields()))
+        say(f"{hub.name_of(site)} has fetched the final model")
+        waiting.discard(site)
+        note_owed(out, waiting)
+
+    admission.hand_out, deadline = give, time.monotonic() + hub.config.site_timeout
+    say(f"{out} has finished; waiting for {', '.join(map(hub.name_of, sorted(waiting)))} to fetch the final model")
+    yield from hub.wait(lambda: not waiting or signals.received or time.monotonic() > deadline)
+    return FINISHED

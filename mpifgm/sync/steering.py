@@ -1,0 +1,174 @@
+"""Steering how much is sent, by what the sites observe.
+
+A site holds back most of each drift in its residual. Its *backlog* is the length of that residual, counted in the
+batches that it takes to drift so far. Training needs the backlog to be short beside the run so far, so the bit rate
+starts high and falls, and it is raised whenever the backlog passes its bound. That rate is the *need*. The user's
+saving or the link may allow less, and a run whose backlog then grows far past the bound is *starved*.
+
+Only numbers from the sites' messages are used, and the link if the runtime gives one. So a deterministic run stays so.
+"""
+
+import math
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from mpifgm.compression.segments import ddp_bytes
+from mpifgm.compression.sparse import bits_for
+from mpifgm.protocols.base import Note, Rate, Stateful
+from mpifgm.sync.config import SPARSE_ROUND, Sync
+from mpifgm.sync.rate import messages_a_site
+
+_FIRST_BIT_RATE, _EARLY_BATCHES, _LOWEST_BIT_RATE = 0.058, 30, 0.005  # It falls with the root of the batches.
+_LEAST_BITS = 6000  # A message that is shorter than this is mostly headers.
+_DENSEST_BIT_RATE = 0.125
+_BOUND, _BOUND_EXPONENT = 19.0, 0.1  # The backlog may be this many batches, times the run's batches to this power.
+_MOST_BOOST = 4.0
+_STARVED_BACKLOG, _STARVED_SHARE, _STARVED_ROUNDS = 1.7, 0.125, 3
+_LEAST_SAVING, _LARGE_MODEL = 36, 100_000
+# The last message has this many bits a parameter, or this share of all that were sent before.
+_FLUSH_BITS, _FLUSH_SHARES = 1.0, {"need": 0.1, "link": 0.03}
+_LINK_TO_STAY_UNDER, _LINK_TO_SPEND = 0.55, 0.3  # An exchange may take this share of a round's time.
+_LONGEST_ROUND, _HEADER_SHARE = 128, 0.25
+_ROUND_OVERHEAD, _START_OVERHEAD = 110, 5000  # These are bytes for each site, beside the payloads.
+_OPPOSED, _AGREED, _FIRST_ROUNDS = 0.1, 0.4, 6
+_GAIN = 1.4
+_MOMENTS_EVERY = (2, 8)  # Moments are shared in one of this many rounds: at first, and once the sites agree.
+
+
+class Observation(NamedTuple):
+    """What a round showed. Squared lengths are summed over the sites."""
+
+    sites: int
+    batches: int  # This many were trained at the fastest site,
+    all_batches: int  # and this many at all of them.
+    drift2: float
+    held2: float
+    agreement: tuple[float, float]  # The sum of products of values that two sites both sent, and of their magnitudes.
+    growth: float  # The step was this many times one site's message.
+    payload_bytes: int
+
+
+class Steering(Stateful):
+    saved: ClassVar[tuple[str, ...]] = (
+        "batches", "rounds", "boost", "usual_drift2", "backlog", "credit", "bits_sent", "agreement", "are_opposed",
+        "own_weight", "hungry_rounds", "is_starved", "limited_by", "bit_rate",
+    )  # fmt: skip
+
+    def __init__(self, sync: Sync, parameters: int) -> None:
+        self._sync, self._parameters = sync, max(1, parameters)
+        self.link_bits: float | None = None  # A site's link carries this many while a batch is trained.
+        self.notes: list[Note] = []
+        self.batches = self.rounds = self.hungry_rounds = 0
+        self.boost, self.usual_drift2, self.backlog = 1.0, 0.0, 0.0
+        self.credit = 0.0  # These are bytes that the saving allowed, and that were not sent.
+        self.bit_rate = self.bits_sent = self.own_weight = 0.0
+        self.agreement, self.are_opposed = (0.0, 0.0), False
+        self.limited_by, self.is_starved = "", False
+
+    @property
+    def flushes(self) -> bool:
+        """Whether the run's last messages are long ones, so that little of the residuals is lost."""
+        return self.limited_by in _FLUSH_SHARES and self.rounds > 0
+
+    def rate(self, sites: int) -> Rate:
+        self.bit_rate, limited_by = self._choose(sites)
+        if limited_by != self.limited_by:
+            self.limited_by = limited_by
+            self.notes.append(Note(f"by {limited_by}"))
+        agree = self.agreement[0] > _AGREED * self.agreement[1] and self.rounds > _FIRST_ROUNDS
+        return Rate(
+            bit_rate=self.bit_rate,
+            length=self._length(),
+            flush=min(_FLUSH_BITS, _FLUSH_SHARES[self.limited_by] * self.bits_sent) if self.flushes else 0.0,
+            own_weight=0.0 if self.are_opposed else self.own_weight or 1 / math.sqrt(sites),
+            whitens=not self.are_opposed,
+            waits=self.are_opposed and self._sync.may_wait,
+            shares_moments=sites > 1 and self.rounds % _MOMENTS_EVERY[agree] == 0,
+        )
+
+    def gain(self) -> float:
+        """Fading loses more of a sparser residual, and this makes up for that."""
+        return float(np.interp(self.bit_rate, (0.03, _DENSEST_BIT_RATE), (_GAIN, 1.0)))
+
+    def observe(self, seen: Observation) -> None:
+        if not seen.batches:
+            return
+        sent = seen.payload_bytes + _ROUND_OVERHEAD * seen.sites
+        allowed = ddp_bytes(self._parameters, seen.sites, seen.all_batches)
+        if seen.sites > 1:
+            self.notes.append(Note("saving", allowed / sent))
+        if not self.rounds:
+            self.credit -= _START_OVERHEAD * seen.sites
+        self.credit += allowed / (self._sync.saving or _LEAST_SAVING) - sent
+        self.batches, self.rounds = self.batches + seen.batches, self.rounds + 1
+        self.bits_sent += self.bit_rate * seen.batches
+        self.own_weight = seen.growth
+        self._watch_the_backlog(seen)
+        self._watch_the_agreement(seen)
+
+    def _choose(self, sites: int) -> tuple[float, str]:
+        sync, for_each_bit = self._sync, self._parameters * messages_a_site(self._sync, sites)
+        if sync.density:
+            return bits_for(sync.density) / SPARSE_ROUND, "budget" if sync.has_budget else "setting"
+        chosen = self._need(), "need"
+        if sync.saving:
+            chosen = min(_DENSEST_BIT_RATE, self._at_saving(sync.saving, sites)), "saving"
+        elif self._parameters >= _LARGE_MODEL and sites > 1:
+            chosen = min(chosen[0], self._at_saving(_LEAST_SAVING, sites)), "need"
+        if self.link_bits is None:
+            return chosen
+        if (
+            sync.spends_link
+            and not sync.saving
+            and (more := _LINK_TO_SPEND * self.link_bits / for_each_bit) > chosen[0]
+        ):
+            return (more, "link") if more < _DENSEST_BIT_RATE else (_DENSEST_BIT_RATE, "need")
+        most = _LINK_TO_STAY_UNDER * self.link_bits / for_each_bit
+        return (most, "link") if most < chosen[0] else chosen
+
+    def _need(self) -> float:
+        least = _LEAST_BITS / SPARSE_ROUND / self._parameters
+        return min(_DENSEST_BIT_RATE, max(least, self.boost * self._falling()))
+
+    def _falling(self) -> float:
+        return max(_LOWEST_BIT_RATE, _FIRST_BIT_RATE / math.sqrt(1 + self.batches / _EARLY_BATCHES))
+
+    def _at_saving(self, saving: float, sites: int) -> float:
+        """Whatever was sent beyond the saving, or short of it, is made up for over the next few rounds."""
+        a_batch = ddp_bytes(self._parameters, max(2, sites), sites) / saving
+        correction = np.clip(1 + self.credit / (3 * self._length() * a_batch), 0.2, 3 if self._sync.saving else 1)
+        return float(8 * a_batch * correction / (sites * messages_a_site(self._sync, sites) * self._parameters))
+
+    def _length(self) -> int:
+        """Where very little may be sent, rounds are made longer, so that headers do not take all of it."""
+        if self.limited_by not in ("saving", "link"):
+            return SPARSE_ROUND
+        length = math.ceil(8 * _ROUND_OVERHEAD / (_HEADER_SHARE * self.bit_rate * self._parameters))
+        return min(_LONGEST_ROUND, max(SPARSE_ROUND, length))
+
+    def _watch_the_backlog(self, seen: Observation) -> None:
+        # A falling learning rate shrinks the drift faster than the residual fades, which is no sign of hunger.
+        self.usual_drift2 = max(seen.drift2 / seen.batches**2, 0.98 * self.usual_drift2)
+        if not self.usual_drift2:
+            return
+        self.backlog = math.sqrt(seen.held2 / self.usual_drift2)
+        excess = self.backlog / (_BOUND * self.batches**_BOUND_EXPONENT)
+        self.boost = float(np.clip(self.boost * math.sqrt(excess), 1.0, _MOST_BOOST))
+        is_hungry = excess > _STARVED_BACKLOG or self.bit_rate < _STARVED_SHARE * self._falling() * self.boost
+        self.hungry_rounds = self.hungry_rounds + 1 if is_hungry and self.limited_by != "need" else 0
+        if self.hungry_rounds >= _STARVED_ROUNDS and not self.is_starved:
+            self.is_starved = True
+            self.notes.append(Note("starved", max(2.0, self._need() / self.bit_rate)))
+
+    def _watch_the_agreement(self, seen: Observation) -> None:
+        """Sites with like data agree at first, whatever they do later. Those with their own classes never do."""
+        same, all_pairs = seen.agreement
+        if not all_pairs:
+            return
+        kept = 1.0 if self.rounds <= _FIRST_ROUNDS else 0.8
+        self.agreement = kept * self.agreement[0] + same / all_pairs, kept * self.agreement[1] + 1
+        mean = self.agreement[0] / self.agreement[1]
+        self.are_opposed = mean < _OPPOSED if self.rounds <= _FIRST_ROUNDS else self.are_opposed and mean < _AGREED
+        if self.are_opposed and self.rounds == _FIRST_ROUNDS:
+            self.notes.append(Note("unlike", mean))
