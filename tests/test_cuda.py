@@ -7,7 +7,7 @@ import pytest
 import torch
 import toys
 from support import PROTOCOLS, mpirun, simulate, weights
-from test_crews import launch
+from test_groups import launch
 
 from mpifgm.runtime import placement
 from mpifgm.sync.config import Sync

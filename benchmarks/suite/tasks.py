@@ -98,6 +98,16 @@ TUNED = [
     Classifier("cnn-sgd-skewed", models.cnn, skewed(fashion), SGD, optimizer="sgd"),
     Task("recommender-by-user", models.Recommender, by_user, EMBEDDING, steps=600, batch=256),
     Classifier("table-spambase", P(models.mlp, 57, 64, 2), like(sources.spambase), ADAM, 300, decays=False),
+    Classifier(
+        "resnet-digits",
+        models.pretrained_resnet,
+        like(P(sources.images, "mnist", 32)),
+        (1e-4, 3e-4, 1e-3),
+        48,
+        batch=16,
+        sites=2,
+        decays=False,
+    ),
 ]
 
 REPORTED = [

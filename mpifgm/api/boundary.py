@@ -185,6 +185,7 @@ class Boundary:
         try:
             if self._node.done:
                 return self._node.listen() if self._node.phase.now is SitePhase.DONE else None
+            self._replica.copies.workplace.claim_thread()
             self._watch.from_afar()
             if self._doing is not Doing.IN_A_BATCH or self._node.phase.now is SitePhase.AWAY:
                 self._answer(may_leave=self._replica.absence.passed_over < _MOST_PASSED_OVER)

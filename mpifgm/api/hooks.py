@@ -14,8 +14,16 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from mpifgm.api.loop import Loop
 from mpifgm.api.optimizers import Succession, stepping
+from mpifgm.errors import Refusal
 
 _MOST_REPEATS = 16  # steps of one optimiser, after which the others are taken to be out of use
+
+
+_MOST_REPLAYS = 16
+_GRAPHS = (
+    "A CUDA graph that holds the optimiser's step fires no hook when it is replayed, so no batch would be counted. "
+    "Capture it before join, give join no optimiser, and call site.step() after each replay."
+)
 
 
 class Leave(BaseException):
@@ -43,7 +51,7 @@ class Hooks(contextlib.ExitStack):
         self._loop, self._model, self._succession, self._optimizers = loop, model, optimizers, optimizers.current
         self._in_use, self._stepped = set(self._optimizers), Counter[Optimizer]()
         self._uncounted = 0  # These are steps of optimisers that join was not given, since the last of its own.
-        self._steps_seen = 0
+        self._steps_seen = self._replays = 0
         self._sees_forward = False
         for module in _entries(model):
             self.enter_context(module.register_forward_pre_hook(_Uncopied(self._before_forward), prepend=True))
@@ -52,6 +60,8 @@ class Hooks(contextlib.ExitStack):
             self.enter_context(register_optimizer_step_pre_hook(lambda stepping, *_: self._before_step(stepping)))
             self.enter_context(register_optimizer_step_post_hook(lambda stepped, *_: self._after_any_step(stepped)))
             self._count_skipped_steps()
+            if any(group.get("capturable") for each in self._optimizers for group in each.param_groups):
+                self._watch_replays()
 
     def begin_batch(self) -> None:
         if not self._loop.begin_batch():
@@ -78,6 +88,9 @@ class Hooks(contextlib.ExitStack):
             self._loop.busy_elsewhere()
 
     def _before_step(self, optimizer: Optimizer) -> None:
+        self._replays = 0
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise Refusal(_GRAPHS)
         if optimizer not in self._optimizers and (replaced := self._succession.take_over(optimizer)):
             self._in_use = (self._in_use - set(replaced)) | {optimizer}
         if optimizer in self._optimizers:
@@ -116,6 +129,20 @@ class Hooks(contextlib.ExitStack):
 
         GradScaler.step = counting  # type: ignore[assignment, method-assign]
         self.callback(setattr, GradScaler, "step", step)
+
+    def _watch_replays(self) -> None:
+        """A step that was captured before the block shows only as replays, with no hook between them."""
+        replay = torch.cuda.CUDAGraph.replay
+
+        @functools.wraps(replay)
+        def counting(graph: torch.cuda.CUDAGraph) -> None:
+            self._replays += 1
+            if self._replays > _MOST_REPLAYS and not self._steps_seen:
+                raise Refusal(_GRAPHS)
+            replay(graph)
+
+        torch.cuda.CUDAGraph.replay = counting  # type: ignore[assignment, method-assign]
+        self.callback(setattr, torch.cuda.CUDAGraph, "replay", replay)
 
 
 def _entries(model: nn.Module) -> list[nn.Module]:

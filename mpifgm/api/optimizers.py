@@ -12,7 +12,9 @@ from mpifgm.errors import Refusal
 from mpifgm.learning.base import Saveable
 from mpifgm.tensors.module import local
 
-_KNOWN_TO_KEEP_A_COPY = re.compile(r"lookahead|schedule_?free", re.IGNORECASE)
+_KNOWN_TO_KEEP_A_COPY = re.compile(
+    r"lookahead|schedule_?free|deepspeed(zero|optimizer)|[bf][fp]16_\w*optimizer", re.IGNORECASE
+)
 _HARMLESS_COPIES = ("p0",)  # Prodigy's start, which is never written back
 _SAMPLE = 1024
 

@@ -8,12 +8,15 @@ from mpifgm.runtime.site.group.collectives import SiteGroup
 from mpifgm.sync.shards import ShardReplica
 from mpifgm.tensors.module import Tensors
 
+DEEPSPEED = "DeepSpeed keeps master weights, which would undo each round. Use FSDP2 (fully_shard) in its place."
 _WRAPPERS = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule")
 
 
 def unwrapped(model: nn.Module, site_group: SiteGroup | None) -> nn.Module:
     """Refuses a wrapper that reaches beyond the site."""
     for module in model.modules():
+        if any(cls.__name__ == "DeepSpeedEngine" for cls in type(module).__mro__):
+            raise Refusal(DEEPSPEED)
         name = next((cls.__name__ for cls in type(module).__mro__ if cls.__name__ in _WRAPPERS), None)
         ranks = distributed.get_world_size(getattr(module, "process_group", None)) if name else 1
         if ranks > (site_group.size if site_group else 1):

@@ -15,7 +15,7 @@ import torch
 from mpifgm import config as configs
 from mpifgm.errors import FINISHED, REFUSED, Refusal, RunError
 from mpifgm.messages import COORDINATOR
-from mpifgm.runtime import placement, signals
+from mpifgm.runtime import gpus, placement, signals
 from mpifgm.runtime.coordinator import run
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.roster import FixedRoster
@@ -120,11 +120,13 @@ def find_place(comm: "Intracomm | None", device: str, ranks_per_site: int | str 
             return _settled(_process)
         launched = launch.launched_size()
         is_ours = comm is None and launched is not None and launched[1] > 1
+        if is_ours and ranks_per_site != "host" and (only_own_gpu or ranks_per_site):
+            gpus.hide_others(launch.launched_rank(), int(ranks_per_site or 1))
         comm = launch.start_mpi() if is_ours else comm
         if comm is None or comm.Get_size() == 1:
             _process = _alone(device, ranks_per_site)
             return _process.me
-    _process = _under_mpi(comm, device, ranks_per_site, only_own_gpu, several_runs=is_ours)
+    _process = _under_mpi(comm, device, ranks_per_site, several_runs=is_ours)
     return _settled(_process)
 
 
@@ -191,10 +193,10 @@ def _settled(process: _Process) -> Me:
 
 def _invited(path: Path, device: str, wants_a_group: bool) -> _Process:
     from mpifgm.runtime.drivers import dial
-    from mpifgm.transport.invitations import Invitation, need_grpc
+    from mpifgm.transport.invitations import VIA_VARIABLE, Invitation, need_grpc
 
     need_grpc()
-    invitation = Invitation.read(path)
+    invitation = Invitation.read(path).via(os.environ.get(VIA_VARIABLE))
     signals.listen((signal.SIGUSR1,))
     team = dial.form_site_group(invitation.site, device, even_alone=wants_a_group)
     site_group, connection = team.site_group if team else None, None
@@ -216,7 +218,7 @@ def _invited(path: Path, device: str, wants_a_group: bool) -> _Process:
     placement.use_threads(None, threads)
     index, (member, ranks, gpu) = (
         invitation.site - 1,
-        (site_group.rank, site_group.size, site_group.info.local_rank) if site_group else (0, 1, 0),
+        (site_group.rank, site_group.size, site_group.info.gpu) if site_group else (0, 1, 0),
     )
     # Dealt by site first, so that shards never overlap, whatever the other sites' sizes.
     me = Me(index, count, placement.choose_device(device, gpu), member, ranks, index + count * member, count * ranks)
@@ -235,9 +237,7 @@ def _alone(device: str, ranks_per_site: int | str | None) -> _Process:
     return _Process(Me(0, 1, chosen))
 
 
-def _under_mpi(
-    comm: "Intracomm", device: str, ranks_per_site: int | str | None, only_own_gpu: bool, several_runs: bool
-) -> _Process:
+def _under_mpi(comm: "Intracomm", device: str, ranks_per_site: int | str | None, several_runs: bool) -> _Process:
     from mpifgm.runtime.drivers.series import Series
     from mpifgm.transport import mpi
 
@@ -259,8 +259,6 @@ def _under_mpi(
 
     connection = _connect(comm, site_group)
     with failing(connection.rank):
-        if only_own_gpu and not site_group:
-            placement.hide_other_gpus(connection.local_rank)
         chosen = placement.choose_device(device, connection.local_rank)
     index, count = connection.node.rank - 1, connection.node.sites
     me = _me(site_group.info, chosen) if site_group else Me(index, count, chosen, shard=index, shards=count)

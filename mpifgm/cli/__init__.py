@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from mpifgm.cli import connect, invite, predict, report, revoke, run, serve, status, summary, sweep
+from mpifgm.cli import check, connect, invite, plan, predict, report, revoke, run, serve, status, summary, sweep
 from mpifgm.errors import REFUSED, Refusal
 from mpifgm.version import VERSION
 
@@ -31,13 +31,20 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         "mpifgm",
         description="Train one model on many machines while sending almost nothing.",
-        epilog="Start with: mpifgm run demo --sites 4 --out runs/demo",
+        epilog="Example: mpifgm run demo --sites 4 --out runs/demo",
     )
     parser.add_argument("--version", action="version", version=f"mpifgm {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (run, sweep, status, summary, report, predict, invite, serve, connect, revoke):
+    for module in (run, sweep, status, summary, report, predict, invite, serve, connect, revoke, check, plan):
         name, about = module.__name__.rpartition(".")[2], module.__doc__
-        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
+        command = commands.add_parser(
+            name,
+            help=about,
+            description=about,
+            allow_abbrev=False,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+        )
         command.set_defaults(command=module.main)
         module.configure(command)
+        command.epilog = "\n\n".join(filter(None, (f"Example:\n  {module.EXAMPLE}", command.epilog)))
     return parser

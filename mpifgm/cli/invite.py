@@ -7,6 +7,8 @@ from pathlib import Path
 
 _OUTPUT = 1
 
+EXAMPLE = "mpifgm invite runs/hub north --address hub.example.org:7700 > north.invite"
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path, help="the --out folder of mpifgm serve")

@@ -5,6 +5,8 @@ import sys
 import warnings
 from pathlib import Path
 
+EXAMPLE = "mpifgm predict runs/hub new-patients.csv > predictions.csv"
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path, help="a finished run")

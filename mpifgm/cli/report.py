@@ -5,6 +5,8 @@ from pathlib import Path
 
 from mpifgm.cli.arguments import add_folders
 
+EXAMPLE = "mpifgm report runs/demo --out report.html"
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_folders(parser)

@@ -11,6 +11,8 @@ from mpifgm.errors import Refusal
 if TYPE_CHECKING:
     from mpifgm.config import RunConfig
 
+EXAMPLE = "mpifgm run demo --sites 4 --out runs/demo"
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_config(parser, "VALUE", "dms")

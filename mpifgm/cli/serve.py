@@ -8,6 +8,8 @@ from mpifgm.cli import summary
 from mpifgm.cli.arguments import STATUSES, positive
 from mpifgm.errors import Refusal
 
+EXAMPLE = "mpifgm serve config.toml --out runs/hub --listen 0.0.0.0:7700"
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.epilog = STATUSES

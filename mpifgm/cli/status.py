@@ -7,6 +7,8 @@ from pathlib import Path
 
 _STALE_SECONDS = 30
 
+EXAMPLE = "mpifgm status runs/hub"
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path, help="the coordinator's --out folder")

@@ -4,6 +4,8 @@ import argparse
 
 from mpifgm.cli.arguments import add_folders
 
+EXAMPLE = "mpifgm summary runs/demo"
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_folders(parser)

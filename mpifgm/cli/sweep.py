@@ -4,6 +4,8 @@ import argparse
 
 from mpifgm.cli.arguments import add_config, out_folder, positive
 
+EXAMPLE = "mpifgm sweep demo protocol.name=fgm,dms --sites 2,4 --simulate --out runs/grid"
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add_config(parser, "V1,V2", "fgm,dms")

@@ -1,22 +1,20 @@
 """Lightning's Trainer as a site. Needs the `lightning` extra."""
 
+import os
 from typing import Any
 
 import lightning
 import torch
-from lightning.pytorch.plugins.io import TorchCheckpointIO
 from lightning.pytorch.utilities import rank_zero_only
 
+from mpifgm.api.parallel import DEEPSPEED
 from mpifgm.api.site import PathLike
+from mpifgm.errors import Refusal
 from mpifgm.integrations.base import FrameworkSite
 
 
-class _ReadOnly(TorchCheckpointIO):
-    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        """The first site writes."""
-
-    def remove_checkpoint(self, *args: Any, **kwargs: Any) -> None:
-        """The first site removes."""
+def _leave_to_the_first_site(*args: Any, **kwargs: Any) -> None:
+    """Only that site writes and removes checkpoints."""
 
 
 class SiteCallback(lightning.Callback):
@@ -26,14 +24,20 @@ class SiteCallback(lightning.Callback):
         self._site = FrameworkSite(out, config, tables)
         self.me = self._site.me
         self._steps = 0
+        # Lightning would take the job's tasks for its own ranks, and refuse their number.
+        for name in ("SLURM_NTASKS", "SLURM_NTASKS_PER_NODE"):
+            os.environ.pop(name, None)
         self._silence_other_loggers()
 
     def setup(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule, stage: str) -> None:
         self._silence_other_loggers()
+        if "DeepSpeed" in type(trainer.strategy).__name__:
+            raise Refusal(DEEPSPEED)
         # First, so that early stopping and checkpoints see the means. The list is being walked, so it stays.
         trainer.callbacks = [self, *(other for other in trainer.callbacks if other is not self)]  # type: ignore[attr-defined]
         if not self._site.writes:
-            trainer.strategy.checkpoint_io = _ReadOnly()
+            for method in ("save_checkpoint", "remove_checkpoint"):
+                setattr(trainer.strategy, method, _leave_to_the_first_site)
             for callback in trainer.checkpoint_callbacks:
                 callback._enable_version_counter = False  # type: ignore[attr-defined]  # the file is the first site's
             if bar := trainer.progress_bar_callback:
@@ -64,8 +68,17 @@ class SiteCallback(lightning.Callback):
         self._agree(trainer)
 
     def on_train_epoch_end(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
+        """The module's own hook comes after this one and before early stopping, and it may log too."""
         self._site.show_shared()
-        self._agree(trainer)
+        hook, was_set = pl_module.on_train_epoch_end, vars(pl_module).get("on_train_epoch_end")
+
+        def then_agree() -> None:
+            del pl_module.on_train_epoch_end
+            vars(pl_module).update({"on_train_epoch_end": was_set} if was_set else {})
+            hook()
+            self._agree(trainer)
+
+        pl_module.on_train_epoch_end = then_agree  # type: ignore[method-assign]
 
     def on_train_end(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
         self._site.close()

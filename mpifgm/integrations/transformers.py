@@ -4,7 +4,9 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from mpifgm.api.parallel import DEEPSPEED
 from mpifgm.api.site import PathLike
+from mpifgm.errors import Refusal
 from mpifgm.integrations.base import FrameworkSite
 
 
@@ -20,10 +22,12 @@ class SiteCallback(TrainerCallback):
 
     def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """The other sites become what the Trainer calls other processes, which neither write nor report."""
+        if args.deepspeed:
+            raise Refusal(DEEPSPEED)
         if not self._site.writes and args.process_index != self.me.shard:
             indices = dict.fromkeys(("process_index", "local_process_index"), self.me.shard)
             args.__class__ = type(type(args).__name__, (type(args),), indices)
-            args.save_strategy, args.load_best_model_at_end = type(args.save_strategy)("no"), False
+            args.save_strategy = type(args.save_strategy)("no")
             state.is_world_process_zero = state.is_local_process_zero = False
 
     def on_train_begin(
@@ -35,6 +39,8 @@ class SiteCallback(TrainerCallback):
             self._site.refuse(f"The Trainer would use {devices} devices, at a site of {self.me.ranks} ranks.")
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
+        # Not before now, because the EarlyStoppingCallback of transformers 4.46 insists on it when training begins.
+        args.load_best_model_at_end &= self._site.writes
         if not self._site.begin_batch():
             control.should_training_stop = True
 

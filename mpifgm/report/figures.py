@@ -13,7 +13,8 @@ from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from mpifgm.records.reader import Run
 from mpifgm.records.schema import BYTE_COLUMNS, TIME_COLUMNS
-from mpifgm.report.summary import differing_keys
+from mpifgm.report import sites as by_site
+from mpifgm.report.summary import differing_keys, has_repeated_rows
 from mpifgm.settings import EXTERNAL
 
 Named = tuple[str, Figure]
@@ -59,28 +60,67 @@ def of_one_run(run: Run) -> Iterator[Named]:
     progress, evaluations = run.table("progress", most=_POINTS), run.table("evaluations", most=_POINTS)
     sites = np.unique(np.linspace(1, run.sites, min(run.sites, _MOST_RANKS)).round().astype(int))
     batches = {site: table for site in sites if len(table := run.table("batches", run.rank_of(site), 4 * _POINTS))}
+    summary, events = run.summary(), run.table("events")
+    kept = events.loc[events["kind"] == "kept", "batches"].tolist()
+    if measure := by_site.measure_of(summary["by_site"]):
+        yield _by_site(summary["by_site"], measure)
+    if len(validated := events[events["kind"] == "validation"]):
+        axes = new_axes("batches, all sites", "loss on the validation rows")
+        axes.plot(validated["batches"], validated["value"], ".-", label="shared model")
+        for batch in kept:
+            axes.axvline(batch, color="tab:green", linestyle=":", label=f"the model that was kept, of batch {batch:,}")
+        yield _done("Validation", axes)
     yield from _logged(run.table("metrics", 0).query("site > 0"))
-    if recall := run.summary()["metrics"].get("recall") if run.config["model"]["name"] != EXTERNAL else None:
-        yield _recall(recall)
     for column in () if run.config["model"]["name"] == EXTERNAL else ("accuracy", "loss"):
         axes = new_axes("batches, all sites", column)
-        if batches and not progress.empty:
+        if batches and not progress.empty and not has_repeated_rows(summary):
             rank, site = next(iter(batches.items()))
             smooth = site[column].rolling(max(1, len(site) // 50), min_periods=1).mean()
             position = np.interp(site["seconds"], progress["seconds"], progress["batches"])
             axes.plot(position, smooth, color="0.6", linewidth=1, label=f"site {rank}, before learning each batch")
-        axes.plot(evaluations["batches"], evaluations[column], "o-", markersize=3, label="shared model, held out")
+        course = evaluations.iloc[:-1] if kept else evaluations
+        axes.plot(course["batches"], course[column], "o-", markersize=3, label="shared model, held out")
+        if kept and len(evaluations):
+            axes.plot(kept[-1], evaluations[column].iloc[-1], "*", color="tab:green", markersize=12, label="kept")
         yield _done(column.capitalize(), axes)
+    if recall := summary["metrics"].get("recall") if run.config["model"]["name"] != EXTERNAL else None:
+        yield _recall(recall)
+    if len(savings := _thinned(events[events["kind"] == "saving"], _POINTS)):
+        yield _saving(savings, events)
 
     axes = new_axes("batches, all sites", "bytes so far")
     if kinds := [column for column in BYTE_COLUMNS if progress[column].any()]:
         labels = [kind.removeprefix("bytes_") for kind in kinds]
         axes.stackplot(progress["batches"], progress[kinds].T, labels=labels, step="post")
     yield _done("Bytes by kind", axes)
-    if run.config["protocol"]["name"] == "fgm":
-        yield _psi(run.table("events"))
+    if run.config["protocol"]["name"] == "fgm" and (events["kind"] == "subround").any():
+        yield _psi(events)
     if batches:
         yield _timeline(batches)
+
+
+def _by_site(sites: list[Any], measure: str) -> Named:
+    axes, sites = new_axes(f"{by_site.name_of(measure)} on the site's own held-out rows", ""), sites[: 2 * _MOST_LINES]
+    places = np.arange(len(sites))[::-1]
+    together = np.array([by_site.results_of(site).get(measure) for site in sites], float)
+    alone = np.array([by_site.results_of(site["alone"]).get(measure) for site in sites], float)
+    axes.hlines(places, alone, together, "0.7")
+    if np.isfinite(alone).any():
+        axes.plot(alone, places, "o", color="0.4", fillstyle="none", markersize=9, label="trained alone")
+    axes.plot(together, places, "o", label="trained together")
+    sizes = (f"\n{site['examples']:,} examples" if site["examples"] else "" for site in sites)
+    axes.set_yticks(places, [site["name"][:30] + size for site, size in zip(sites, sizes, strict=True)])
+    axes.set_ylim(-0.5, len(sites) - 0.5)
+    return _done("Each site's result", axes, beside=True)
+
+
+def _saving(savings: pd.DataFrame, events: pd.DataFrame) -> Named:
+    axes = new_axes("batches, all sites", "times less than DDP, in each round")
+    axes.plot(savings["batches"], savings["value"], linewidth=1)
+    axes.set_ylim(bottom=0)
+    for batch in events.loc[events["kind"] == "starved", "batches"]:
+        axes.axvline(batch, color="tab:red", linestyle=":", label="starved from here")
+    return _done("How much was sent", axes)
 
 
 def _logged(metrics: pd.DataFrame) -> Iterator[Named]:

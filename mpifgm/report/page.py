@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 
 from mpifgm.errors import Refusal
 from mpifgm.records.reader import Run
-from mpifgm.report import figures
-from mpifgm.report.summary import differing_keys, results, shown
+from mpifgm.report import figures, sites
+from mpifgm.report.summary import differing_keys, headline, results, shown
 
 _DPI = 130
 _RESULTS = ("status", "batches", "rounds", "bytes_total", "accuracy", "train_seconds")
@@ -64,7 +64,18 @@ def _page(summaries: Sequence[dict[str, Any]], drawn: Sequence[figures.Named]) -
     template = jinja2.Template((resources.files("mpifgm.report") / "page.html").read_text("utf-8"), autoescape=True)
     images = [(name, _base64(figure)) for name, figure in drawn]
     unfinished = sum(summary["status"] != "finished" for summary in summaries)
-    return template.render(title=title, columns=columns, rows=rows, images=images, unfinished=unfinished)
+    one = summaries[0] if len(summaries) == 1 else None
+    site_heads, site_rows = sites.table(one["by_site"] if one else [])
+    return template.render(
+        headline=one and headline(one),
+        site_heads=site_heads,
+        site_rows=site_rows,
+        title=title,
+        columns=columns,
+        rows=rows,
+        images=images,
+        unfinished=unfinished,
+    )
 
 
 def _base64(figure: Figure) -> str:

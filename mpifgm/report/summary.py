@@ -3,7 +3,7 @@
 import csv
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -11,11 +11,14 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from mpifgm.report import sites
 from mpifgm.settings import flatten
 from mpifgm.spreadsheet import inert
 
 Summary = Mapping[str, Any]
 
+_IF_ANY = ("bytes_peer", "subrounds", "rebalances", "sync.starved")
+_MOST_SITES = 40
 _MOST_CLASSES = 10  # of the worst, whose recall is shown
 
 
@@ -24,6 +27,8 @@ def shown(field: str, value: Any) -> str:
         return "-"
     if field.startswith("metrics."):
         return f"{value:.4g}"
+    if field == "sync.saving":
+        return f"{value:,.0f}" if value >= 10 else f"{value:.1f}"
     if field.startswith("bytes"):
         return decimal(round(value))
     if field.endswith(("accuracy", "_share")):
@@ -33,9 +38,30 @@ def shown(field: str, value: Any) -> str:
     return f"{value:,}" if type(value) is int else f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
+def headline(summary: Summary) -> str:
+    scores = [f"{name} {shown(name, summary[name])}" for name in ("accuracy", "loss") if summary[name] is not None]
+    result = f"Held-out {' and '.join(scores)}" if scores else f"{summary['batches']:,} batches"
+    saving = summary["sync"]["saving"] or 0
+    against = f", which is {saving:,.0f} times less than DDP would send" if saving >= 2 else ""
+    starved = " The run was starved of bytes, so the model may be poor." if summary["sync"]["starved"] else ""
+    return f"{result}, for {shown('bytes', summary['bytes_total'])}{against}.{starved}"
+
+
+def has_repeated_rows(summary: Summary) -> bool:
+    """A score from before each batch is learnt says little once the model has seen those rows before."""
+    data = summary["config"]["data"]
+    passes = [
+        site["batches"] * data["batch_size"] / site["examples"] for site in summary["by_site"] if site["examples"]
+    ]
+    return max(passes, default=0) > 1 and not data.get("augment") and data.get("drift", "none") == "none"
+
+
 def results(summary: Summary) -> list[tuple[str, Any]]:
-    """The fields that are not settings, with each metric as one."""
-    fields = list(flatten({field: value for field, value in summary.items() if field != "config"}))
+    """The fields that apply to this run and are not settings, with each metric as one."""
+    fields = list(flatten({field: value for field, value in summary.items() if field not in ("config", "by_site")}))
+    fields = [(field, value) for field, value in fields if value not in (None, []) and (value or field not in _IF_ANY)]
+    if has_repeated_rows(summary):
+        fields = [(field, value) for field, value in fields if "prequential" not in field]
     by_class = sorted((pair for pair in fields if pair[0].startswith("metrics.recall.")), key=lambda pair: pair[1] or 0)
     hidden = {field for field, _ in by_class[_MOST_CLASSES:]}
     return [(field, value) for field, value in fields if field not in hidden]
@@ -52,26 +78,31 @@ def print_summaries(summaries: Sequence[Summary], form: str | None) -> None:
     if form == "json":
         print(json.dumps(summaries, indent=2))
     elif form == "csv":
-        rows = [dict(flatten(summary)) for summary in summaries]
+        by_site = [{str(site["site"]): site for site in summary["by_site"]} for summary in summaries]
+        rows = [dict(flatten({**summary, "by_site": own})) for summary, own in zip(summaries, by_site, strict=True)]
         columns = list({key: None for row in rows for key in row})
         csv.writer(sys.stdout, lineterminator="\n").writerows(
             [list(map(inert, columns)), *([inert(row.get(c)) for c in columns] for row in rows)]
         )
     else:
-        table = _one(summaries[0]) if len(summaries) == 1 else _many(summaries)
-        Console(width=None if sys.stdout.isatty() else 1000).print(table)
+        console = Console(width=None if sys.stdout.isatty() else 1000)
+        for part in _one(summaries[0]) if len(summaries) == 1 else [_many(summaries)]:
+            console.print(part)
 
 
-def _one(summary: Summary) -> Table:
+def _one(summary: Summary) -> Iterator[Text | Table]:
+    yield Text(f"{headline(summary)}\n", style="bold")
+    if any(site["loss"] is not None or site["epsilon"] for site in summary["by_site"]):
+        heads, rows = sites.table(summary["by_site"])
+        table = Table(*heads, box=None, pad_edge=False)
+        for row in rows[:_MOST_SITES]:
+            table.add_row(*map(Text, row))
+        yield table
+        yield Text("--json lists every site.\n" if len(rows) > _MOST_SITES else "")
     table = Table(box=None, show_header=False, pad_edge=False)
     for field, value in results(summary):
-        if value not in (None, []):
-            table.add_row(
-                Text(field),
-                Text(shown(field, value), overflow="fold"),
-                style="bold" * (field in ("accuracy", "bytes_total")),
-            )
-    return table
+        table.add_row(Text(field), Text(shown(field, value), overflow="fold"))
+    yield table
 
 
 def _many(summaries: Sequence[Summary]) -> Table:

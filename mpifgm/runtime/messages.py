@@ -66,6 +66,7 @@ class Ready(Message, kind="runtime", code=5):
     pretrained: bool
     examples: int  # This and the next are 0 if they are not known.
     total_steps: int
+    gpu: str = ""  # This is its UUID. A site that dials in does not tell.
 
 
 class Start(Message, kind="runtime", code=6):

@@ -46,13 +46,6 @@ def choose_device(wanted: str, local_rank: int) -> torch.device:
     return torch.device("cpu")
 
 
-def hide_other_gpus(first: int, wanted: int = 1) -> None:
-    """For libraries that take the first GPU they see, or all of them. It must come before CUDA starts."""
-    if (count := torch.cuda.device_count()) > 1 and not torch.cuda.is_initialized():
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
-        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(visible[(first + i) % count] for i in range(min(wanted, count)))
-
-
 def use_threads(configured: int | None, share: int) -> int:
     """An explicit setting wins over OMP_NUM_THREADS, which wins over the rank's share."""
     from_environment = os.environ.get("OMP_NUM_THREADS", "")

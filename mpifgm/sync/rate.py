@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from mpifgm.compression.segments import Layout, Segment
 from mpifgm.compression.sparse import density_for, values_sent
+from mpifgm.migrations import recipes
 from mpifgm.sync.config import SPARSE_ROUND, Sync
 
 DOWN_MESSAGES = 3  # A step that is not relayed has this many times the values of one site's message.
@@ -17,10 +18,16 @@ def messages_a_site(sync: Sync, sites: int) -> int:
     return sites if sync.relays(sites) else 1 + DOWN_MESSAGES
 
 
-def density_within(budget: int, batches: int, sync: Sync, sites: int, parameters: int) -> float:
-    """The density at which rounds of the usual length would spend about that many bytes."""
+def within_budget(sync: Sync, budget: int | None, batches: int, sites: int, parameters: int) -> Sync:
+    """A budget steers the length of the rounds, so it needs a fixed density: one at which they are of usual length."""
+    if not (sync.sparse and budget) or sync.density:
+        return sync
+    if not sync.steered:
+        bit_rate = recipes.rate(sync.share, sites, sync.relays(sites), parameters)[0]
+        return sync._replace(density=recipes.density_after(bit_rate, SPARSE_ROUND, parameters))
     messages = max(1.0, batches / sites / SPARSE_ROUND) * sites * messages_a_site(sync, sites)
-    return max(_LEAST_DENSITY, density_for(8 * _PAYLOAD_SHARE * budget / messages / max(1, parameters)))
+    bits = 8 * _PAYLOAD_SHARE * budget / messages / max(1, parameters)
+    return sync._replace(density=max(_LEAST_DENSITY, density_for(bits)))
 
 
 class Allotment:

@@ -231,7 +231,7 @@ def _whiten(bucket: Bucket, drift: torch.Tensor, gain: float) -> None:
 
 def _room_for(bucket: Bucket, counts: _Counts) -> list[torch.Tensor]:
     count = sum(len(stack) * counts.of(stack) for stack in bucket.stacks)
-    return [torch.empty(count, dtype=dtype, device=bucket.device) for dtype in (torch.int64, bucket.dtype)]
+    return [torch.empty(count, dtype=dtype, device=bucket.device) for dtype in (torch.int32, bucket.dtype)]
 
 
 def _spread(bucket: Bucket, entries: Entries) -> torch.Tensor | None:

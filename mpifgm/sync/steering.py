@@ -20,6 +20,7 @@ from mpifgm.sync.config import SPARSE_ROUND, Sync
 from mpifgm.sync.rate import messages_a_site
 
 _FIRST_BIT_RATE, _EARLY_BATCHES, _LOWEST_BIT_RATE = 0.058, 30, 0.005  # It falls with the root of the batches.
+_WIDE_MODEL = 2e6  # A model with more parameters than this needs fewer bits for each.
 _LEAST_BITS = 6000  # A message that is shorter than this is mostly headers.
 _DENSEST_BIT_RATE = 0.125
 _BOUND, _BOUND_EXPONENT = 19.0, 0.1  # The backlog may be this many batches, times the run's batches to this power.
@@ -28,10 +29,10 @@ _STARVED_BACKLOG, _STARVED_SHARE, _STARVED_ROUNDS = 1.7, 0.125, 3
 _LEAST_SAVING, _LARGE_MODEL = 36, 100_000
 # The last message has this many bits a parameter, or this share of all that were sent before.
 _FLUSH_BITS, _FLUSH_SHARES = 1.0, {"need": 0.1, "link": 0.03}
-_LINK_TO_STAY_UNDER, _LINK_TO_SPEND = 0.55, 0.3  # An exchange may take this share of a round's time.
+LINK_TO_STAY_UNDER, _LINK_TO_SPEND = 0.55, 0.3  # An exchange may take this share of a round's time.
 _LONGEST_ROUND, _HEADER_SHARE = 128, 0.25
 _ROUND_OVERHEAD, _START_OVERHEAD = 110, 5000  # These are bytes for each site, beside the payloads.
-_OPPOSED, _AGREED, _FIRST_ROUNDS = 0.1, 0.4, 6
+_OPPOSED, _AGREED, _FIRST_ROUNDS = 0.2, 0.4, 6
 _GAIN = 1.4
 _MOMENTS_EVERY = (2, 8)  # Moments are shared in one of this many rounds: at first, and once the sites agree.
 
@@ -80,12 +81,20 @@ class Steering(Stateful):
         return Rate(
             bit_rate=self.bit_rate,
             length=self._length(),
-            flush=min(_FLUSH_BITS, _FLUSH_SHARES[self.limited_by] * self.bits_sent) if self.flushes else 0.0,
+            flush=self.flush_after(self.bits_sent),
             own_weight=0.0 if self.are_opposed else self.own_weight or 1 / math.sqrt(sites),
             whitens=not self.are_opposed,
             waits=self.are_opposed and self._sync.may_wait,
             shares_moments=sites > 1 and self.rounds % _MOMENTS_EVERY[agree] == 0,
         )
+
+    def rate_after(self, batches: int, sites: int) -> float:
+        """For a forecast: the bit rate at that point of a run whose backlog keeps its bound."""
+        self.batches = batches
+        return self.rate(sites).bit_rate
+
+    def flush_after(self, bits_sent: float) -> float:
+        return min(_FLUSH_BITS, _FLUSH_SHARES.get(self.limited_by, 0.0) * bits_sent)
 
     def gain(self) -> float:
         """Fading loses more of a sparser residual, and this makes up for that."""
@@ -124,7 +133,7 @@ class Steering(Stateful):
             and (more := _LINK_TO_SPEND * self.link_bits / for_each_bit) > chosen[0]
         ):
             return (more, "link") if more < _DENSEST_BIT_RATE else (_DENSEST_BIT_RATE, "need")
-        most = _LINK_TO_STAY_UNDER * self.link_bits / for_each_bit
+        most = LINK_TO_STAY_UNDER * self.link_bits / for_each_bit
         return (most, "link") if most < chosen[0] else chosen
 
     def _need(self) -> float:
@@ -132,7 +141,8 @@ class Steering(Stateful):
         return min(_DENSEST_BIT_RATE, max(least, self.boost * self._falling()))
 
     def _falling(self) -> float:
-        return max(_LOWEST_BIT_RATE, _FIRST_BIT_RATE / math.sqrt(1 + self.batches / _EARLY_BATCHES))
+        first = _FIRST_BIT_RATE * min(1.0, _WIDE_MODEL / self._parameters) ** (1 / 3)
+        return max(_LOWEST_BIT_RATE, first / math.sqrt(1 + self.batches / _EARLY_BATCHES))
 
     def _at_saving(self, saving: float, sites: int) -> float:
         """Whatever was sent beyond the saving, or short of it, is made up for over the next few rounds."""

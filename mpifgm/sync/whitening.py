@@ -35,10 +35,13 @@ def whiten(matrices: torch.Tensor, gain: float) -> None:
 
 
 def _inverses(positive: torch.Tensor) -> torch.Tensor:
-    """Cholesky's way takes half the time, but an accelerator would be waited for."""
-    if is_accelerator(positive.device):
-        return torch.linalg.inv_ex(positive).inverse
-    return torch.cholesky_inverse(torch.linalg.cholesky_ex(positive).L)
+    """On a GPU, torch's batched inverses go through MAGMA, which waits for the device. These two calls do not."""
+    lower = torch.linalg.cholesky_ex(positive).L
+    if not is_accelerator(positive.device):
+        return torch.cholesky_inverse(lower)
+    identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
+    inverse = torch.linalg.solve_triangular(lower, identity, upper=False)
+    return inverse.mT @ inverse
 
 
 @functools.cache

@@ -18,6 +18,8 @@ from mpifgm.errors import Refusal
 
 CERTIFIED_NAME = "mpifgm"  # a site trusts one certificate, so the address may be any that reaches the coordinator
 MOST_SITES = 999
+VIA_VARIABLE = "MPIFGM_VIA"
+_SCHEMES = ("unix", "unix-abstract", "vsock", "xds", "dns", "ipv4", "ipv6")  # gRPC would not take these for hosts.
 _FOLDER, _IDENTITY = "invitations", "identity.pem"
 _LARGEST_FILE = 1 << 16
 _CERTIFICATE = r"-----BEGIN CERTIFICATE-----[\w\s+/=]+-----END CERTIFICATE-----\s*"
@@ -30,7 +32,7 @@ def need_grpc() -> None:
 
 def checked_address(address: str) -> str:
     match = re.fullmatch(r"(\[[\da-fA-F:.]+\]|[\w.-]+):(\d{1,5})", address.strip(), re.ASCII)
-    if not match or not 0 < int(match[2]) < 1 << 16 or match[1].lower().startswith(("unix", "vsock", "xds")):
+    if not match or not 0 < int(match[2]) < 1 << 16 or match[1].lower() in _SCHEMES:
         raise Refusal(f"{address!r} is not HOST:PORT. Write it like node7.example.org:7700.")
     return match[0]
 
@@ -56,6 +58,29 @@ class Invitation(BaseModel):
             raise Refusal(f"{path} is from a newer mpifgm. Upgrade to use it.")
         return invitation.model_copy(update={"address": checked_address(invitation.address)})
 
+    _via: str | None = None
+
+    def via(self, address: str | None) -> Self:
+        """The same invitation, to be dialled at another address, such as that of a tunnel."""
+        self._via = checked_address(address) if address else None
+        return self
+
+    @property
+    def dialled(self) -> str:
+        return self._via or self.address
+
+    @property
+    def server_name(self) -> str:
+        """For TLS. It is the coordinator's own name if the certificate has that, so that an ingress can route by it."""
+        from cryptography import x509
+
+        try:
+            extensions = x509.load_pem_x509_certificate(self.certificate.encode()).extensions
+        except ValueError:
+            raise Refusal("The invitation's certificate is damaged. Copy what `mpifgm invite` printed again.") from None
+        names = extensions.get_extension_for_class(x509.SubjectAlternativeName).value.get_values_for_type(x509.DNSName)
+        return host if (host := _host_name(self.address)) and host in names else CERTIFIED_NAME
+
     @property
     def run(self) -> str:
         """Tells runs apart, and is no secret."""
@@ -75,11 +100,15 @@ class Invitations:
     """A file for each site, so that they can be given and revoked while the run goes."""
 
     def __init__(self, out: Path) -> None:
-        self._folder = out / _FOLDER
+        self.out, self._folder = out, out / _FOLDER
 
     def all(self) -> dict[int, Invitee]:
         sites = sorted(int(path.stem) for path in self._folder.glob("[1-9]*.json"))
         return {site: invitee for site in sites if (invitee := self._invitee(site))}
+
+    @property
+    def are_in_place(self) -> bool:
+        return (self._folder / _IDENTITY).exists()
 
     def admits(self, site: int, token: str) -> bool:
         invitee = self._invitee(site)
@@ -89,7 +118,8 @@ class Invitations:
         """A name that was revoked gets its old number back."""
         if not re.fullmatch(r"\w[\w.@-]{0,63}", name):
             raise Refusal(f"{name!r} is no name for a site. Use up to 64 letters, digits, dots and dashes.")
-        address, token, certificate = checked_address(address), secrets.token_urlsafe(32), self.identity()[1].decode()
+        address, token = checked_address(address), secrets.token_urlsafe(32)
+        certificate = self.identity(_host_name(address))[1].decode()
         record, site = Invitee(name=name, token_digest=_digest(token)).model_dump_json(), 0
         while not site:  # two may be given at once
             invitees = self.all()
@@ -110,10 +140,10 @@ class Invitations:
             f"{site}.json", Invitee(name=invitees[site].name, token_digest=None).model_dump_json(), replacing=True
         )
 
-    def identity(self) -> tuple[bytes, bytes]:
+    def identity(self, host: str | None = None) -> tuple[bytes, bytes]:
         """The run's private key and certificate, which are made at the first call."""
         if not (self._folder / _IDENTITY).exists():
-            self._store(_IDENTITY, _new_identity(), replacing=False)
+            self._store(_IDENTITY, _new_identity(host), replacing=False)
         key, mark, rest = (self._folder / _IDENTITY).read_bytes().partition(b"-----BEGIN CERTIFICATE-----")
         return key, mark + rest
 
@@ -143,11 +173,17 @@ class Invitations:
         return True
 
 
+def _host_name(address: str) -> str | None:
+    """It is None where the address is a number."""
+    host = address.rpartition(":")[0].lower()
+    return host if re.fullmatch(r"([a-z\d-]+\.)*[a-z][a-z\d-]*", host) else None
+
+
 def _digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
 
 
-def _new_identity() -> str:
+def _new_identity(host: str | None) -> str:
     from cryptography import x509
     from cryptography.hazmat.primitives import hashes, serialization
     from cryptography.hazmat.primitives.asymmetric import ec
@@ -157,7 +193,10 @@ def _new_identity() -> str:
     valid = now - datetime.timedelta(days=2), now + datetime.timedelta(days=3650)  # clocks differ
     certificate = (
         x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), *valid)
-        .add_extension(x509.SubjectAlternativeName([x509.DNSName(CERTIFIED_NAME)]), critical=False)
+        .add_extension(
+            x509.SubjectAlternativeName([x509.DNSName(each) for each in {CERTIFIED_NAME, host or CERTIFIED_NAME}]),
+            critical=False,
+        )
         .sign(key, hashes.SHA256())
     )
     pem = serialization.Encoding.PEM

@@ -15,14 +15,13 @@ from mpifgm.errors import Refusal
 from mpifgm.learning.base import SharedState
 from mpifgm.learning.elm.exact import Solver
 from mpifgm.learning.init import saved_schema
-from mpifgm.migrations import recipes
 from mpifgm.protocols.base import Setting
 from mpifgm.protocols.rounds import RoundCoordinator
 from mpifgm.records.claim import Claim
 from mpifgm.records.files import replacing
 from mpifgm.records.schema import BYTE_COLUMNS, CONFIG_FILE
+from mpifgm.runtime import gpus, placement
 from mpifgm.runtime import messages as m
-from mpifgm.runtime import placement
 from mpifgm.runtime.coordinator.admission import Admission
 from mpifgm.runtime.coordinator.alerts import opening_line
 from mpifgm.runtime.coordinator.budget import Allowance
@@ -31,6 +30,7 @@ from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.parts import Parts
 from mpifgm.runtime.coordinator.quotas import Quotas
 from mpifgm.runtime.coordinator.roster import Roster
+from mpifgm.runtime.coordinator.stalls import sites_named
 from mpifgm.runtime.coordinator.validation import Validator
 from mpifgm.runtime.growth.additions import SharedAdditions
 from mpifgm.runtime.growth.elm import SharedElm
@@ -38,8 +38,8 @@ from mpifgm.runtime.loading import attentively
 from mpifgm.runtime.node import Work, say
 from mpifgm.runtime.shared_model import SharedModel
 from mpifgm.sync.averager import Averager, largest_message
-from mpifgm.sync.config import SPARSE_ROUND, Sync, Task
-from mpifgm.sync.rate import density_within
+from mpifgm.sync.config import Sync, Task
+from mpifgm.sync.rate import within_budget
 from mpifgm.tensors import rules
 
 
@@ -210,6 +210,8 @@ def _set_up(
     _claim(hub, history, resume)
     if config.definition.cheap_sync and config.model.is_network:
         say(opening_line(sync, config.sync))
+    for sharing in gpus.sharers({site: ready.gpu for site, ready in readies.items()}):
+        say(f"warning: {sites_named(sharing)} share one GPU. If that is not meant, run mpifgm check in the same way")
     for remark in () if resume else (*(model.remarks() if model else ()), *rules.remarks(layout)):
         say(remark)
     return parts, allowance
@@ -231,14 +233,7 @@ def _choose_sync(hub: Hub, layout: Layout, batches: int | None) -> Sync:
         pretrained=hub.about["pretrained"],
         may_guard=not config.rebalances,  # Rebalancing looks at the drifts' sum while the round goes on.
     )
-    sync = config.sync.resolve(task)
-    # A budget steers the length of the rounds, which would do nothing if their bytes followed it.
-    if sync.sparse and (budget := config.sync.budget_bytes) and not sync.density:
-        if sync.steered:
-            return sync._replace(density=density_within(budget, batches or 1, sync, hub.sites, task.parameters))
-        bit_rate = recipes.rate(sync.share, hub.sites, sync.relays(hub.sites), task.parameters)[0]
-        return sync._replace(density=recipes.density_after(bit_rate, SPARSE_ROUND, task.parameters))
-    return sync
+    return within_budget(config.sync.resolve(task), config.sync.budget_bytes, batches or 1, hub.sites, task.parameters)
 
 
 def _restore_model(resume: Resume, merger: SharedState, model: SharedModel | None, out: Path) -> None:

@@ -1,15 +1,18 @@
 """Driving the two ends of a run whose sites dial in."""
 
 import os
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from torch import distributed
 
 from mpifgm.config import RunConfig
-from mpifgm.errors import Refusal
+from mpifgm.errors import FINISHED, Refusal
+from mpifgm.messages import COORDINATOR
+from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.invited import InvitedRoster
@@ -19,10 +22,13 @@ from mpifgm.runtime.drivers.rank import Rank, run_follower
 from mpifgm.runtime.node import Work, say
 from mpifgm.runtime.site.dialling import consent
 from mpifgm.runtime.site.dialling.node import DiallingNode
+from mpifgm.runtime.site.disclosure import in_words
 from mpifgm.runtime.site.group.collectives import RankInfo, SiteGroup, backend_for, start_alone
 from mpifgm.runtime.site.group.follower import Exit
-from mpifgm.runtime.site.worker import work
+from mpifgm.runtime.site.worker import ledger_of, offer_of, open_source, work
 from mpifgm.transport.invitations import MOST_SITES, Invitation, Invitations
+
+_DRY_RUN_SECONDS = 3.0
 
 
 def serve(config: RunConfig | None, overrides: Mapping[str, Any], out: Path, address: str, sites: int | None) -> int:
@@ -52,6 +58,30 @@ def connect(invitation: Invitation, own: Mapping[str, Any], out: Path) -> int:
         return (yield from work(node, consent.for_a_worker(place.served_config, own, node.rank, node.sites), out))
 
     return rank.run(steps())
+
+
+def dry_run(invitation: Invitation, own: Mapping[str, Any], out: Path | None) -> int:
+    """Prints what the site would tell. It dials only to read the coordinator's config, which decides that."""
+    from mpifgm.transport.grpc.client import Client
+
+    client = Client(invitation, say)
+    node, deadline = DiallingNode(client, invitation.run), time.monotonic() + _DRY_RUN_SECONDS
+    node.send(COORDINATOR, m.Arrival("", (0,)))
+    while not node.orders and time.monotonic() < deadline:
+        client.wait(0.1)
+        node.take_in()
+    node.send(COORDINATOR, m.Leaving("was only a dry run"))
+    client.close()
+    if node.orders and isinstance(place := node.orders[0], m.Placement):
+        config, sites = consent.for_a_worker(place.served_config, own, node.rank, place.sites), place.sites
+    else:
+        say("the coordinator does not answer, so this goes by your own keys, and by defaults for the rest")
+        config, sites = consent.without_a_coordinator(own), node.rank
+    epsilon = (ledger_of(node.rank, True, config, out).limits if out else config.privacy).epsilon
+    node.gate.is_private = bool(epsilon)
+    offer = node.gate(offer_of(open_source(config, node.rank, sites), bool(epsilon)))
+    print("\n".join(in_words(cast(m.Offer, offer).summary, epsilon, config.trains_alone)))
+    return FINISHED
 
 
 def dial(invitation: Invitation, site_group: SiteGroup | None) -> tuple[Rank, DiallingNode]:
@@ -92,5 +122,7 @@ def _under_torchrun(site: int, device: str) -> SiteGroup:
     info = RankInfo(site, site, rank, ranks, rank, ranks, site, local_rank, local_ranks, local_rank, threads)
     chosen = placement.choose_device(device, local_rank)
     if not distributed.is_initialized():
-        distributed.init_process_group(backend_for(info, chosen))
+        store = next(distributed.rendezvous("env://"))[0]
+        store = distributed.PrefixStore("default_pg", store)
+        distributed.init_process_group(backend_for(info, chosen, store), store=store, rank=rank, world_size=ranks)
     return SiteGroup(info.dialling(site))

@@ -102,8 +102,10 @@ def _form_site_group(
             transport.send(rank, serial.dumps((host, port)))
     transport.close()
     placement.use_threads(None, info.threads)
-    placement.hide_other_gpus(info.gpu - info.local_rank, info.local_ranks)
-    chosen = placement.choose_device("auto" if device == "cuda" else device, info.local_rank)
+    # Where the others could not be hidden, the GPU goes by the rank's number among all on its host.
+    number = info.gpu if torch.cuda.device_count() > info.local_ranks else info.local_rank
+    chosen = placement.choose_device("auto" if device == "cuda" else device, number)
+    info = info._replace(gpu=number)
     start_default_group(info, chosen, host, port, store)
     return SiteGroup(info), chosen
 

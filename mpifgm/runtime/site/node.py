@@ -56,7 +56,7 @@ class SiteNode(Node):
             self.sites = self._place.sites
         if self.site_group:  # rank 0 has seen only the leaders
             info = self.site_group.info
-            return dataclasses.replace(self._place, local_rank=info.local_rank, threads=info.threads)
+            return dataclasses.replace(self._place, local_rank=info.gpu, threads=info.threads)
         return self._place
 
     def introduce(self, message: m.Arrival | m.Offer | m.Ready) -> None:

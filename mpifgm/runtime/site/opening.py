@@ -2,6 +2,8 @@
 
 from typing import NoReturn, cast
 
+import torch
+
 from mpifgm.compression.segments import common_segments, model_digests
 from mpifgm.compression.update import Update
 from mpifgm.errors import FINISHED, Refusal
@@ -10,6 +12,7 @@ from mpifgm.protocols.base import Rate, Setting, SiteMachine
 from mpifgm.protocols.rounds import Drift, RoundSite
 from mpifgm.records.claim import is_shared
 from mpifgm.records.schema import log_path
+from mpifgm.runtime import gpus
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.node import Ended, Work, fingerprint, say
 from mpifgm.runtime.site.checkpointing import Checkpointer
@@ -70,6 +73,7 @@ class Session:
             pretrained=node.config.sync.recipe != "steered" and workload.replica.tensors.look_pretrained(),
             examples=0 if workload.own_loop or workload.examples == 1 else workload.examples,
             total_steps=workload.total_steps,
+            gpu="" if node.dials_in or node.simulated else gpus.uuid_of(torch.device(node.about.get("device", "cpu"))),
         )
 
     def _for_rank_0(self) -> tuple[str | None, str | None]:

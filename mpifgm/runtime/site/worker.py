@@ -88,7 +88,7 @@ def assist(site_group: SiteGroup, out: Path, exit: Exit) -> int:
     source = open_source(config, info.site, sites)
     source.summary()  # It finds the classes that are too rare to have been named.
     stream = source.stream(schema, site_group.rank, site_group.size)
-    learner = _learner(config, schema, placement.choose_device(config.device, info.local_rank), site_group)
+    learner = _learner(config, schema, placement.choose_device(config.device, info.gpu), site_group)
     learner.may_lag = config.timing == "free"
     follower = Follower(site_group, Workload(out, learner.replica, learner.stateful), exit)
     seed = config.seed, info.site, site_group.rank

@@ -1,6 +1,8 @@
 """A site's end. It dials until it gets through, and again whenever the stream breaks."""
 
+import os
 import queue
+import re
 import secrets
 import threading
 import time
@@ -13,7 +15,7 @@ from mpifgm.errors import ProtocolError, Refusal, RunError
 from mpifgm.messages import COORDINATOR
 from mpifgm.transport.grpc.conduit import METHOD, OPTIONS, Conduit, header_of
 from mpifgm.transport.grpc.ends import End
-from mpifgm.transport.invitations import CERTIFIED_NAME, Invitation
+from mpifgm.transport.invitations import Invitation
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
 _WORTH_SAYING = 5.0  # seconds without the coordinator
@@ -23,11 +25,24 @@ _REMEDIES = {
 }
 
 
+_PROXY_VARIABLES = ("grpc_proxy", "https_proxy", "http_proxy")
+
+
+def _cause_of(error: Any) -> str:
+    """A proxy's address may hold a password, so only its variable is named."""
+    cause = re.sub(r"^failed to connect to all addresses; last error: (\w+: )?", "", error.details() or "")
+    cause = "".join(filter(str.isprintable, cause))[:200] or error.code().name.lower()
+    if proxy := next((name for name in _PROXY_VARIABLES if os.environ.get(name)), None):
+        return f"{cause}; gRPC goes through the proxy in {proxy}, unless no_proxy lists the coordinator's host"
+    return cause
+
+
 class Client(End):
     def __init__(self, invitation: Invitation, say: Callable[[str], None]) -> None:
         super().__init__(invitation.site, invitation.site + 1)
         self.patience: Callable[[], float] = lambda: float("inf")  # seconds without the coordinator
         self._invitation, self._say = invitation, say
+        self._server_name, self._cause = invitation.server_name, "it does not answer"
         self._fault: Exception | None = None
         self._closed = threading.Event()
         self._call: Any = None
@@ -55,7 +70,7 @@ class Client(End):
         self._session, self._conduit, self._resumes = secrets.token_hex(8), Conduit(), False
 
     def _keep_dialling(self) -> None:
-        pause, said, address = 0.0, False, self._invitation.address
+        pause, said, address = 0.0, False, self._invitation.dialled
         while not (self._fault or self._closed.wait(pause)):
             pieces = self.pieces_from[COORDINATOR]
             try:
@@ -68,13 +83,15 @@ class Client(End):
             pause, said = (_SHORTEST_PAUSE, False) if got_through else (min(_LONGEST_PAUSE, 2 * pause + 0.01), said)
             gone = time.monotonic() - (self._conduit.broken_at or time.monotonic())
             if gone > self.patience():
-                self._fault = RunError(f"nothing has answered at {address} for {gone:.0f} s. Start it again later.")
+                self._fault = RunError(
+                    f"nothing has answered at {address} for {gone:.0f} s ({self._cause}). Start it again later."
+                )
             elif gone > _WORTH_SAYING and not said:
                 said = True
-                self._say(f"waiting for the coordinator at {address}")
+                self._say(f"waiting for the coordinator at {address} ({self._cause})")
 
     def _learn_from(self, error: Any) -> None:
-        address = self._invitation.address
+        address, self._cause = self._invitation.dialled, _cause_of(error)
         if error.code() is grpc.StatusCode.ABORTED:
             self._begin_session()
             self._arrived(COORDINATOR, self._conduit, bytearray())
@@ -91,14 +108,14 @@ class Client(End):
         claims = {"site": invitation.site, "token": invitation.token, "session": self._session}
         claims |= {"received": conduit.received, "resumes": "yes" * self._resumes}
         trust = grpc.ssl_channel_credentials(invitation.certificate.encode())
-        options = OPTIONS | {"grpc.ssl_target_name_override": CERTIFIED_NAME, "grpc.use_local_subchannel_pool": 1}
+        options = OPTIONS | {"grpc.ssl_target_name_override": self._server_name, "grpc.use_local_subchannel_pool": 1}
         attached: queue.SimpleQueue[int] = queue.SimpleQueue()
         stream = -1
 
         def packets() -> Iterator[bytes]:
             yield from conduit.packets(attached.get())  # the coordinator's first packet says where to go on from
 
-        with grpc.secure_channel(invitation.address, trust, list(options.items())) as channel:
+        with grpc.secure_channel(invitation.dialled, trust, list(options.items())) as channel:
             self._call = channel.stream_stream(METHOD)(packets(), metadata=[(k, str(v)) for k, v in claims.items()])
             try:
                 for packet in self._call:

@@ -21,6 +21,7 @@ OPTIONS = {
     "grpc.max_receive_message_length": PIECE + HEADER.size,
     "grpc.keepalive_time_ms": 20_000,
     "grpc.keepalive_timeout_ms": 20_000,
+    "grpc.http2.ping_timeout_ms": 20_000,  # This, and not the one above, ends a link whose pings go unanswered.
     "grpc.http2.max_pings_without_data": 0,
     "grpc.http2.min_ping_interval_without_data_ms": 5_000,
 }

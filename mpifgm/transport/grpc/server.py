@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from mpifgm.errors import ProtocolError, Refusal
+from mpifgm.errors import ProtocolError, Refusal, RunError
 from mpifgm.transport.base import Trouble
 from mpifgm.transport.grpc.conduit import METHOD, OPTIONS, Conduit
 from mpifgm.transport.grpc.ends import End
@@ -55,6 +55,7 @@ class Server(End):
         self._server.start()
 
     def names(self) -> dict[int, str]:
+        self._check_the_folder()
         return {site: invitee.name for site, invitee in self._invitations.all().items()}
 
     def limit_frames(self, size: int) -> None:
@@ -68,6 +69,7 @@ class Server(End):
             return None
         broken_at = session.conduit.broken_at
         if not self._invitations.admits(site, session.token):
+            self._check_the_folder()
             return Trouble("has had its invitation revoked")
         if session.conduit.backlog > _BACKLOG_FRAMES * self._largest_frame:
             return Trouble("does not keep up with what it is sent", may_return=True)
@@ -88,6 +90,13 @@ class Server(End):
             self.hang_up(site)
         self._server.stop(_CLOSING_SECONDS).wait()
 
+    def _check_the_folder(self) -> None:
+        if not self._invitations.are_in_place:
+            raise RunError(
+                f"{self._invitations.out} has been moved or deleted while the run goes. Start serve again, with its "
+                "new place as --out."
+            )
+
     def _talk(self, packets: Iterator[bytes], context: Any) -> Iterator[bytes]:
         site, session, stream = self._enter(dict(context.invocation_metadata()), context)
         if not context.add_callback(lambda: session.conduit.detach(stream)):
@@ -98,6 +107,8 @@ class Server(End):
     def _enter(self, claims: dict[str, str], context: Any) -> tuple[int, _Session, int]:
         site, received = (_number(claims.get(key, "")) for key in ("site", "received"))
         token, name = claims.get("token", ""), claims.get("session", "")
+        if not self._invitations.are_in_place:
+            context.abort(grpc.StatusCode.UNAVAILABLE, "the coordinator's folder has been moved")
         if not self._invitations.admits(site, token):
             context.abort(grpc.StatusCode.UNAUTHENTICATED, "its invitation is not known, or has been revoked")
         if self._is_taken(site, name):

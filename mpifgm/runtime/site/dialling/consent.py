@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 from mpifgm import config as configs
@@ -71,6 +72,20 @@ def for_a_worker(served_config: str, own: Mapping[str, Any], site: int, sites: i
     if reads_files and not config.data.per_site and sites > 1:
         say(f"training on share {site} of {sites} of {config.data.path}; data.split=false takes all of it")
     return config
+
+
+def without_a_coordinator(own: Mapping[str, Any]) -> RunConfig:
+    """For a dry run. Unless the site says otherwise, a file is taken for a table and a folder for images."""
+    if "data.path" not in own and "data.name" not in own:
+        raise Refusal("The coordinator does not answer, so the data is not known. Add data.path=YOUR_FILE.")
+    name = own.get("data.name", "images" if Path(own.get("data.path", "")).is_dir() else "table")
+    assumed = {
+        "data.name": name,
+        "data.split": False,
+        "model.name": "gpt" if name == "text" else "mlp",
+        "stop.batches": 1,
+    }
+    return configs.validate(configs.overridden({}, assumed | dict(own)))
 
 
 def _privacy(keys: Mapping[str, Any]) -> PrivacyConfig:

@@ -12,6 +12,8 @@ from torch import distributed
 
 from mpifgm import serial
 from mpifgm.errors import RunError
+from mpifgm.runtime import gpus
+from mpifgm.runtime.node import say
 from mpifgm.runtime.site.group.watchdog import Watchdog
 
 LEADER = 0
@@ -32,7 +34,7 @@ class RankInfo(NamedTuple):
     number: int  # in the name of its log
     local_rank: int  # among the site's ranks on this host
     local_ranks: int
-    gpu: int  # among all ranks on this host
+    gpu: int  # This is its number among the GPUs that it sees.
     threads: int
 
     def dialling(self, site: int) -> "RankInfo":
@@ -73,7 +75,7 @@ def start_default_group(info: RankInfo, device: torch.device, host: str, port: i
     if info.local_ranks == info.ranks and "lo" in psutil.net_if_addrs():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     store = store or distributed.TCPStore(host, port, info.ranks)
-    distributed.init_process_group(backend_for(info, device), store=store, rank=info.rank, world_size=info.ranks)
+    distributed.init_process_group(backend_for(info, device, store), store=store, rank=info.rank, world_size=info.ranks)
 
 
 def start_alone(site: int, device: torch.device) -> RankInfo:
@@ -85,9 +87,15 @@ def start_alone(site: int, device: torch.device) -> RankInfo:
     return info
 
 
-def backend_for(info: RankInfo, device: torch.device) -> str:
-    """NCCL refuses ranks that share a GPU."""
-    return "cpu:gloo,cuda:nccl" if device.type == "cuda" and torch.cuda.device_count() >= info.local_ranks else "gloo"
+def backend_for(info: RankInfo, device: torch.device, store: Any) -> str:
+    """NCCL refuses ranks that share a GPU. Under Slurm each may see only its own, so they compare UUIDs."""
+    store.set(f"mpifgm-gpu-{info.rank}", gpus.uuid_of(device) or "none")
+    uuids = [store.get(f"mpifgm-gpu-{rank}").decode() for rank in range(info.ranks)]
+    if "none" not in uuids and len(set(uuids)) == info.ranks:
+        return "cpu:gloo,cuda:nccl"
+    if set(uuids) != {"none"} and not info.rank:
+        say(f"warning: site {info.site} lacks a GPU for each rank, so its gradients go over Gloo, which is slow")
+    return "gloo"
 
 
 class SiteGroup:

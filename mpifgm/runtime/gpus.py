@@ -1,0 +1,47 @@
+"""Showing a process only its own GPUs, and telling GPUs apart.
+
+CUDA reads CUDA_VISIBLE_DEVICES once, when its driver starts. A CUDA-aware MPI starts the driver in MPI_Init, and
+`torch.cuda.is_available()` does too. A later change to the variable does nothing, except to mislead torch's count.
+"""
+
+import ctypes
+import os
+from collections.abc import Mapping
+
+import torch
+
+_LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "MV2_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
+_SUCCESS = 0
+
+
+def hide_others(rank: int, ranks_per_site: int) -> None:
+    """This is for libraries that take the first GPU that they see, or all of them. Call it before MPI starts."""
+    local_rank = next((int(os.environ[name]) for name in _LOCAL_RANKS if name in os.environ), None)
+    if not rank or local_rank is None or (count := torch.cuda.device_count()) < 2 or driver_has_started():
+        return
+    position = local_rank - 1 if rank == local_rank else local_rank  # On the first host, rank 0 takes no GPU.
+    first = position - position % ranks_per_site
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
+    own = (visible[(first + number) % count] for number in range(min(ranks_per_site, count)))
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(own)
+
+
+def driver_has_started() -> bool:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return torch.cuda.is_initialized()
+    return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == _SUCCESS
+
+
+def uuid_of(device: torch.device) -> str:
+    """It is empty for anything but a GPU."""
+    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+
+
+def sharers(uuids: Mapping[int, str]) -> list[list[int]]:
+    """The groups of ranks that are on one GPU."""
+    groups: dict[str, list[int]] = {}
+    for rank, uuid in sorted(uuids.items()):
+        groups.setdefault(uuid, []).append(rank)
+    return [ranks for uuid, ranks in groups.items() if uuid and len(ranks) > 1]

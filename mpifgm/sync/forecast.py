@@ -1,0 +1,69 @@
+"""What a run would need, worked out from the rules that it would follow and from costs that have been measured.
+
+The model is taken to be a transformer. `benchmarks/size.py` measures the costs, and checks the forecast.
+"""
+
+import math
+from typing import Any
+
+from mpifgm.compression.segments import Layout, Segment, ddp_bytes
+from mpifgm.compression.sparse import density_for
+from mpifgm.protocols.base import Setting
+from mpifgm.protocols.pacing import Pacer
+from mpifgm.sync.config import SPARSE_ROUND, Sync
+from mpifgm.sync.dense import codec_for
+from mpifgm.sync.rate import messages_a_site
+from mpifgm.sync.steering import LINK_TO_STAY_UNDER, Steering
+
+_SITE_COPIES = {"sparse": 2.35, "low_rank": 4.0, "dense": 4.5}  # These are in float32, beyond what training needs.
+_SPARSE_CODING, _DENSE_CODING = 0.95, 0.8  # Messages take this share of their nominal size.
+_SECONDS_AN_ENTRY, _SECONDS_A_VALUE = 70e-9, 6e-9
+_BYTES_AN_ENTRY, _PROCESS_BYTES = 24, 600e6
+_POINTS = 200
+
+
+def forecast(
+    parameters: int, sites: int, step_seconds: float, steps: int, sync: Sync, link: float | None
+) -> dict[str, Any]:
+    """`steps` are each site's batches. `link` is in bits a second."""
+    if sync.sparse:
+        steering = Steering(sync, parameters)
+        steering.link_bits = link * step_seconds if link else None
+        rates = [steering.rate_after(steps * number // _POINTS, sites) for number in range(_POINTS)]
+        length, flush = SPARSE_ROUND, steering.flush_after(sum(rates) / _POINTS * steps)
+        largest, last, mean = (
+            bits * length * parameters / 8 * _SPARSE_CODING for bits in (max(rates), rates[-1], sum(rates) / _POINTS)
+        )
+        on_a_link = messages_a_site(sync, sites)
+        total = sites * on_a_link * (mean * steps / length + flush * parameters / 8 * _SPARSE_CODING)
+        entries = [density_for(bits * length) * parameters for bits in (rates[-1], max(rates))]
+        merging, merge_bytes = _SECONDS_AN_ENTRY * entries[0], _BYTES_AN_ENTRY * entries[1] * sites
+    else:
+        length = round(Pacer("auto", Setting([1 / sites] * sites, batches=steps * sites)).length())
+        whole = sum(codec_for(segment, sync).largest_size(segment.shape) for segment in _transformer(parameters))
+        largest = last = whole * (_DENSE_CODING if sync.bits < 16 else 1)
+        on_a_link, total = 2, 2 * sites * last * math.ceil(steps / length)
+        merging, merge_bytes = _SECONDS_A_VALUE * parameters, 3 * 4 * parameters + sites * last
+    allowed = LINK_TO_STAY_UNDER * min(length, max(1, sync.max_lag)) * step_seconds
+    return {
+        "codec": sync.codec,
+        "steps": steps,
+        "round_steps": length,
+        "message_bytes": round(last),
+        "largest_message_bytes": round(largest),
+        "bytes_total": round(total),
+        "saving": ddp_bytes(parameters, sites, steps * sites) / total,
+        "site_link_bits_a_second": 8 * on_a_link * last / allowed,
+        "site_link_bits_a_second_at_first": 8 * on_a_link * largest / allowed,
+        "coordinator_link_bits_a_second": 8 * sites * on_a_link * last / allowed,
+        "site_memory_bytes": round(_SITE_COPIES[sync.codec] * 4 * parameters),
+        "coordinator_memory_bytes": round(_PROCESS_BYTES + 4 * parameters + merge_bytes),
+        "coordinator_cores": max(1, math.ceil(sites * merging / allowed)),
+    }
+
+
+def _transformer(parameters: int) -> Layout:
+    width = max(16, round((parameters * 64 / 12) ** (1 / 3)))  # Such a model has a layer for each 64 of its width.
+    rows = max(1, parameters // width)
+    heights = [4 * width] * (rows // (4 * width)) + [rows % (4 * width)]
+    return [Segment("", (height, width), "float32") for height in heights if height]
