@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpifgm.compression.update import Update
@@ -14,12 +15,14 @@ from mpifgm.errors import RunError
 from mpifgm.learning.base import anchor_digest
 from mpifgm.messages import Send
 from mpifgm.protocols import rounds
+from mpifgm.protocols.base import Rate
 from mpifgm.sync import drift, replica, whitening
 from mpifgm.sync.averager import Averager
-from mpifgm.sync.config import Sync
+from mpifgm.sync.config import Sync, SyncConfig, Task
 from mpifgm.sync.sparse import LOOKAHEAD
 from mpifgm.sync.whitening import whiten
 from mpifgm.tensors import buckets
+from mpifgm.tensors.devices import to_host
 from mpifgm.tensors.module import Tensors
 from mpifgm.transport.memory import instant_network
 from mpifgm.transport.wire import Wire
@@ -39,6 +42,20 @@ class Counting(TorchDispatchMode):
         self.counts["waits"] += operation.overloadpacket.__name__ in WAITING
         self.counts["calls"] += not operation.is_view
         return operation(*args, **(kwargs or {}))
+
+
+class Copying(TorchFunctionMode):
+    """On a CPU a copy to the host is no operation, so it shows only as a call of a tensor's method."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocking = 0
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        to_the_host = name == "to" and "cpu" in [*filter(lambda a: isinstance(a, str), args), kwargs.get("device")]
+        self.blocking += name in ("cpu", "tolist") or (to_the_host and not kwargs.get("non_blocking"))
+        return function(*args, **kwargs)
 
 
 @pytest.fixture
@@ -91,6 +108,26 @@ def test_a_round_never_waits_and_gives_what_a_waiting_one_does(as_on_a_gpu):
     assert round_.counts["waits"] == 0 and round_.counts["calls"] <= 2 * 200
     assert anchor_digest(late[0]) == anchor_digest(late[1]) == anchor_digest(prompt[0])
     assert torch.equal(late[0].tensors[0], prompt[0].tensors[0])
+
+
+@pytest.mark.parametrize("is_graded", [False, True])
+def test_the_default_round_never_waits_for_batchnorm_or_for_adams_moments(as_on_a_gpu, is_graded):
+    model = nn.Sequential(*(layer for _ in range(25) for layer in (nn.Linear(64, 64), nn.BatchNorm1d(64))))
+    optimizer, sync = torch.optim.Adam(model.parameters()), SyncConfig().resolve(Task(10**5))
+    site = replica.TensorReplica(Tensors(model, optimizers=[optimizer]))
+    site.configure(sync, may_lag=True)
+    merger = Averager(site.layout, sync, None)
+    for _ in range(2):
+        model(torch.randn(8, 64)).square().sum().backward()
+        optimizer.step()
+        with Counting() as round_, Copying() as copies:
+            capture = site.capture(8, Rate(0.03, shares_moments=True, is_graded=is_graded))
+            merger.add(capture.update.result(), 1)
+            site.apply(merger.step(1, final=False).for_site(1))
+    assert round_.counts["waits"] == copies.blocking == 0 and round_.counts["calls"] <= 400
+    with Copying() as copies:
+        to_host(site.tensors[0])
+    assert copies.blocking == 1
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float64])

@@ -90,7 +90,8 @@ def test_an_error_in_the_merge_ends_the_run_and_blames_no_site(out, monkeypatch,
 
 
 def test_a_site_that_returns_is_sent_only_the_steps_that_it_missed(out):
-    words = f"data.name={TOYS}:blobs model.name={TOYS}:of_kind model.args.kind=batchnorm sync.density=0.02 protocol.name=periodic protocol.period=5"
+    words = f"data.name={TOYS}:blobs model.name={TOYS}:of_kind model.args.kind=batchnorm "
+    words += "sync.density=0.02 protocol.name=periodic protocol.period=5"
     assert Churn(out, words, 2, [(40, "signal", 2), (80, "start", 2)]).run() == 0
     sent = set(mpifgm.Run(out).table("messages", 0)["message"])
     assert "Missed" in sent and "Weights" not in sent

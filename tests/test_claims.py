@@ -228,7 +228,9 @@ def trace(name):
             return str([f"{np.ravel(v if isinstance(v, np.ndarray) else v[1])[0]:g}" for v in value.values()])
         return f"{value:g}"
 
-    fields = lambda message: " ".join(f"{key}={text(value)}" for key, value in vars(message).items())  # noqa: E731
+    def fields(message):
+        return " ".join(f"{key}={text(value)}" for key, value in vars(message).items() if key != "is_final")
+
     return "".join(f"{a} -> {b} {type(m).__name__} {fields(m)}".rstrip() + "\n" for a, b, m in network.history)
 
 

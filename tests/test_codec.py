@@ -119,7 +119,7 @@ def test_decoding_does_not_depend_on_the_order_of_summation():
 def test_small_models_are_not_compressed_unless_asked():
     assert SyncConfig().resolve(Task(500))[:2] == (32, 0)
     assert SyncConfig(bits=4).resolve(Task(500)).bits == 4
-    assert SyncConfig().resolve(Task(10**6)).bits <= 4
+    assert SyncConfig().resolve(Task(10**6)).sparse and SyncConfig(recipe="fixed-2").resolve(Task(10**6)).bits <= 4
     assert SyncConfig().resolve(Task(10**6, network=False)) == Sync()
 
 

@@ -76,7 +76,7 @@ REFUSED = {
 
 
 def tensors(path, **keys):
-    config = DataConfig(name="table", path=str(path), batch_size=1000, **keys)
+    config = DataConfig(name="table", path=str(path), batch_size=1000, split_by="position", **keys)
     source = Source(config, 0, 1, 1)
     schema = Table.agree({1: source.summary()}, config)
     return *source.stream(schema).batch(0), schema
@@ -106,8 +106,8 @@ def test_a_resume_keeps_the_scaling_and_refuses_new_classes(tmp_path, out, capsy
     words = f"data.name=table data.path={tmp_path}/{{site}}.csv"
     before = mpifgm.load(simulate(out, words, 2).path)._schema
     assert mpifgm.load(simulate(out, f"{words} stop.batches=150", 3).path)._schema == before
-    frame().assign(kind="new").to_csv(tmp_path / "3.csv")
-    assert simulator(out, f"{words} stop.batches=180", 3).run() == 2 and "(new)" in capsys.readouterr().err
+    frame().assign(kind="new").to_csv(tmp_path / "4.csv")
+    assert simulator(out, f"{words} stop.batches=180", 4).run() == 2 and "(new)" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["digits", "breast-cancer"])
@@ -133,7 +133,7 @@ def test_what_cannot_be_read_is_named(tmp_path, message):
 
 def test_a_site_keeps_only_its_shard(tmp_path):
     frame(1000).to_csv(tmp_path / "a.csv", index=False)
-    config = DataConfig(name="table", path=str(tmp_path / "a.csv"))
+    config = DataConfig(name="table", path=str(tmp_path / "a.csv"), split_by="position")
     source = Source(config, 0, 3, 8)
     assert source.stream(Table.agree({3: source.summary()}, config)).concepts.source.values.shape == (100, 3)
 

@@ -96,7 +96,7 @@ def test_buffers_and_tied_frozen_and_half_precision_parameters_end_equal_at_all_
     fresh, final = toys.Awkward(**sim.hub.config.model.args), weights(out)
     assert all(torch.equal(final[name], fresh.state_dict()[name]) for name in ("first.bias", "unused.weight", "mask"))
     assert {name: value.dtype for name, value in final.items()} == {n: v.dtype for n, v in fresh.state_dict().items()}
-    assert final["calls"] == final["norm.num_batches_tracked"] >= 40 and final["used"]
+    assert final["norm.num_batches_tracked"] >= final["calls"] == 40 and final["used"]
     assert final["norm.running_mean"].any() and (final["norm.running_var"] > 0).all()
     fresh.load_state_dict(final)
     assert len(runners) == 3

@@ -136,7 +136,7 @@ def test_the_checks_notice_an_anchor_that_goes_its_own_way(out, monkeypatch):
 
 def test_the_checks_notice_a_drift_that_is_dropped(out, monkeypatch):
     fold, calls = Averager.add, iter(range(10**6))
-    monkeypatch.setattr(Averager, "add", lambda self, *drift: next(calls) == 2 or fold(self, *drift))
+    monkeypatch.setattr(Averager, "add", lambda self, *drift, **how: next(calls) == 2 or fold(self, *drift, **how))
     with pytest.raises(AssertionError):
         check_every_batch_arrives(out, monkeypatch, "fgm", 0)
 

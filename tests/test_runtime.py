@@ -81,7 +81,7 @@ def test_a_round_waits_out_its_grace(tmp_path):
 def test_a_late_drift_goes_into_a_later_round_once(out, monkeypatch, name):
     lateness, add, random = [], Averager.add, Random(0)
     monkeypatch.setattr(
-        Averager, "add", lambda self, *drift, late=False: lateness.append(late) or add(self, *drift, late)
+        Averager, "add", lambda self, *drift, late=False, **how: lateness.append(late) or add(self, *drift, late, **how)
     )
     conditions = Conditions(lambda site: site, lambda sender, _: random.expovariate(1) * sender)
     check_every_batch_arrives(out, monkeypatch, name, 0, ("sync.quorum=0.5 checkpoint.every=0", 4, conditions))

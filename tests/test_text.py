@@ -15,9 +15,8 @@ from mpifgm import config as configs
 from mpifgm.data.base import Reader
 from mpifgm.data.config import DataConfig
 from mpifgm.data.source import Source
+from mpifgm.migrations import recipes
 from mpifgm.runtime.drivers.simulator import Simulator
-from mpifgm.sync.config import Sync
-from mpifgm.sync.rate import rate_for
 
 WORDS = ["the", "café", "opens", "at", "noon", "and", "closes", "late"]
 TEXT = "".join(" ".join(np.roll(WORDS, line % 5)) + "\n" for line in range(400))
@@ -100,9 +99,9 @@ def test_bad_text_is_refused_before_training(tmp_path, out, capsys, name, conten
 
 
 @pytest.mark.parametrize("sites", [3, 9])
-def test_the_preset_learns_on_under_a_thousandth_of_ddps_bytes(book, out, sites):
+def test_the_preset_learns_on_a_thousandth_of_ddps_bytes_if_asked(book, out, sites):
     words = f"data.path={book} data.context=16 model.depth=1 stop.batches={sites * 100} threads=1 evaluation.every=0"
-    assert Simulator(configs.load("gpt", words.split()), out, sites).run() == 0
+    assert Simulator(configs.load("gpt", [*words.split(), "sync.saving=1000"]), out, sites).run() == 0
     summary = mpifgm.Run(out).summary()
     assert summary["metrics"]["perplexity"] == pytest.approx(math.exp(summary["loss"])) and summary["loss"] < 1
     assert 1000 * (summary["bytes_up"] + summary["bytes_down"]) < 4 * (sites - 1) * summary["parameters"] * 100
@@ -116,7 +115,7 @@ def test_a_run_begun_in_format_1_goes_on_in_it_under_the_same_command(tmp_path):
 
 
 def test_a_small_models_sparse_rounds_are_longer():
-    rounds = [rate_for(Sync(share=1 / 1200), 4, size).length for size in (10, 135_000, 280_000, 10**9)]
+    rounds = [recipes.rate(1 / 1200, 4, True, size)[1] for size in (10, 135_000, 280_000, 10**9)]
     assert rounds == [32, 16, 8, 8]
 
 

@@ -166,7 +166,7 @@ class Boundary:
     def _end_the_loop(self) -> LastLook:
         workload, edited = self._runner.workload, self._edits.habitual()
         self._watch.at_the_end(self.steps - self._first_step)
-        was_replaced = self._watch.was_replaced()
+        was_replaced = self._watch.was_replaced(edited)
         look = LastLook(
             self._replica, [] if was_replaced else edited, speaks=self._node.rank == 1 or self._node.dials_in
         )

@@ -1,6 +1,7 @@
 """A safety net: noticing weights that change when no batch is counted, or between two batches."""
 
 import time
+from collections.abc import Collection
 
 import torch
 
@@ -45,8 +46,17 @@ class Watch:
             self.remember()
         self._looked_at = time.monotonic()
 
-    def was_replaced(self) -> bool:
-        """Since the last step, and not by habit. It waits for the device."""
+    def was_replaced(self, edited: Collection[int] = ()) -> bool:
+        """Since the last step, and not by habit. It waits for the device.
+
+        An edit that follows a round may be far larger than usual, so tensors that are not `edited` decide if they can.
+        """
+        if edited and set(self._indices) - set(edited):
+            sizes = [len(self._sample) - sum(map(len, self._views)), *map(len, self._views)]
+            pairs = zip(self._indices, self._values().split(sizes), self._sample.split(sizes), strict=True)
+            return any(
+                not torch.equal(now, before.to(now.device)) for index, now, before in pairs if index not in edited
+            )
         return self._differs() if self._edits < 2 else self._distance() > _BEYOND_HABIT * self._habit
 
     def between_batches(self) -> None:
@@ -88,9 +98,9 @@ class Watch:
             for index, segment in enumerate(layout)
             if segment.is_trained
         }
-        self._weights = held(max(merits, key=merits.__getitem__))
-        others = (self._tensors[index] for index, merit in merits.items() if merit[0] and merit[2])
-        self._views = [spread(other, _SMALL_SAMPLE) for other in others if other.device == self._weights.device]
+        self._weights = held(largest := max(merits, key=merits.__getitem__))
+        others = [i for i, merit in merits.items() if merit[0] and merit[2] and held(i).device == self._weights.device]
+        self._indices, self._views = [largest, *others], [spread(self._tensors[i], _SMALL_SAMPLE) for i in others]
 
     def _values(self) -> torch.Tensor:
         return torch.cat([spread(local(self._weights), _SAMPLE), *self._views])

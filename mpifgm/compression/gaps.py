@@ -15,11 +15,15 @@ from mpifgm.compression.dense import inflate
 _LONGEST_GAP_BITS = 40
 
 
+def huffman(symbols: np.ndarray) -> bytes:
+    deflate = zlib.compressobj(wbits=-15, memLevel=9, strategy=zlib.Z_HUFFMAN_ONLY)
+    return deflate.compress(symbols.data) + deflate.flush()
+
+
 def encode(gaps: np.ndarray, negative: np.ndarray) -> tuple[bytes, bytes]:
     lengths = np.maximum(np.frexp(gaps)[1] - 2, 0)  # These are of the bits after the first two.
     leading = gaps >> lengths
-    deflate = zlib.compressobj(wbits=-15, memLevel=9, strategy=zlib.Z_HUFFMAN_ONLY)
-    symbols = deflate.compress((2 * lengths + leading).astype(np.uint8).data) + deflate.flush()
+    symbols = huffman((2 * lengths + leading).astype(np.uint8))
     fields = ((gaps - (leading << lengths)) << 1 | negative).astype(np.uint64)
     ends = np.cumsum(lengths + 1, dtype=np.int64)
     starts = ends - lengths - 1

@@ -1,6 +1,7 @@
 """The sparse codec: only a tensor's largest values are sent, as signs, with one magnitude for them all.
 
-`signed` runs on the device and never waits for it. `pack` does the entropy coding, on the host and on any thread.
+A *graded* payload is more exact, and is worth its bytes where many values are sent: each is the nearest power of two.
+`signed` and `graded` run on the device and never wait for it. `pack` does the entropy coding, on the host.
 """
 
 import functools
@@ -12,9 +13,12 @@ import numpy as np
 
 from mpifgm.compression import gaps, workers
 from mpifgm.compression.base import HOST, Array, Backend, Form, require
+from mpifgm.compression.dense import inflate
 
 _BITS_BESIDE_POSITION = 2.45  # the sign, and what random gaps cost beyond the logarithm of their mean
-_DENSEST = 0.25
+_DENSEST, _DENSEST_GRADED = 0.25, 0.5
+_BITS_A_GRADE, _GRADED_RUN = 1.6, 512
+_NEGLIGIBLE = 0.25  # A graded value below this share of the mean is not sent.
 _VECTOR_FAVOUR = 8  # biases and gains are few, and each counts for much
 _BLOCK = 1 << 16  # values coded in one call, during which no other thread runs
 _STRETCH, _SHORTEST_PIECE = 1 << 16, 1 << 10  # entries that are merged at once; and of them, from one part
@@ -115,18 +119,23 @@ class Block(NamedTuple):
     magnitudes: bytes  # Each is the top half of a float32.
     gap_symbols: bytes
     gap_bits: bytes
+    grades: bytes = b""  # These are the octaves by which each value is above its run's magnitude, if it is graded.
 
     def unpacked(self) -> Entries:
         """The positions count from the last one before the block."""
         count = sum(self.runs)
         require(min(self.runs, default=0) > 0 and len(self.magnitudes) == 2 * len(self.runs), "its runs do not fit")
         require(count <= min(_BLOCK, 8 * len(self.gap_bits)), "it claims more values than it can hold")
-        require(np.isfinite(magnitudes := self.magnitude_values()).all(), "a value is not finite")
+        require(np.isfinite(magnitudes := self.each_magnitude()).all(), "a value is not finite")
         steps, negative = gaps.decode(self.gap_symbols, self.gap_bits, count)
-        return Entries(np.cumsum(steps), np.repeat(magnitudes, self.runs) * (1 - 2 * negative).astype(np.float32))
+        return Entries(np.cumsum(steps), magnitudes * (1 - 2 * negative).astype(np.float32))
 
-    def magnitude_values(self) -> np.ndarray:
-        return (np.frombuffer(self.magnitudes, "<u2").astype(np.uint32) << 16).view(np.float32)
+    def each_magnitude(self) -> np.ndarray:
+        of_runs = (np.frombuffer(self.magnitudes, "<u2").astype(np.uint32) << 16).view(np.float32)
+        magnitudes = np.repeat(of_runs, self.runs)
+        if not self.grades:
+            return magnitudes
+        return np.ldexp(magnitudes, np.frombuffer(inflate(self.grades, len(magnitudes), -15), np.uint8))
 
 
 class Sparse(NamedTuple):
@@ -136,7 +145,7 @@ class Sparse(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return 32 + sum(24 + 7 * len(b.runs) + sum(map(len, b[2:])) for b in self.blocks)
+        return 16 + sum(18 + 5 * len(b.runs) + sum(map(len, b[2:])) for b in self.blocks)
 
     def entries(self, kept: Selection = everything) -> Entries:
         """`kept` is applied block by block, so that a shard never holds the whole model's."""
@@ -149,8 +158,8 @@ class Sparse(NamedTuple):
         return Entries.joined(parts)
 
     def norm2(self) -> float:
-        """It is read off the runs, with nothing unpacked."""
-        return sum(float(np.square(block.magnitude_values(), dtype=float) @ block.runs) for block in self.blocks)
+        """No position is unpacked for it."""
+        return sum(float(np.square(block.each_magnitude(), dtype=float).sum()) for block in self.blocks)
 
     def decoded(self) -> "Sparse":
         """The same payload, which will keep its entries once it has unpacked them."""
@@ -186,7 +195,7 @@ class Relayed(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        return 8 + 9 * len(self.weights) + sum(8 + (part.nbytes if part else 0) for part in self.parts)
+        return 8 + 9 * len(self.weights) + sum(1 + (part.nbytes if part else 0) for part in self.parts)
 
     def without(self, own: int) -> "Relayed":
         return self._replace(parts=tuple(None if number == own else part for number, part in enumerate(self.parts)))
@@ -223,28 +232,46 @@ def signed(chosen: Array, backend: Backend = HOST) -> Array:
     return xp.sign(chosen) * (unit.view(xp.int32) & -0x10000).view(xp.float32)
 
 
+def graded(chosen: Array, backend: Backend = HOST) -> Array:
+    """What each row of values is sent as in a graded payload."""
+    xp = backend.xp
+    kept = xp.asarray(
+        chosen * (xp.abs(chosen) > _NEGLIGIBLE * xp.abs(chosen).mean(-1, keepdims=True)), dtype=xp.float32
+    )
+    return ((kept.view(xp.int32) + 0x400000) & -0x800000).view(xp.float32)
+
+
 def bits_for(density: float) -> float:
     return density * (math.log2(1 / density) + _BITS_BESIDE_POSITION)
 
 
-def density_for(bits: float) -> float:
+def density_for(bits: float, is_graded: bool = False) -> float:
     """The share of values that about `bits` a value pay for."""
-    density = 0.01
+    density, densest = 0.01, _DENSEST_GRADED if is_graded else _DENSEST
+    beside_position = _BITS_BESIDE_POSITION + (_BITS_A_GRADE if is_graded else 0)
     for _ in range(8):
-        density = min(_DENSEST, bits / (math.log2(1 / density) + _BITS_BESIDE_POSITION))
+        density = min(densest, bits / (math.log2(1 / density) + beside_position))
     return density
 
 
-def pack(shape: tuple[int, ...], entries: Entries) -> Sparse:
-    """`entries` hold values from `signed`, in any order."""
+def pack(shape: tuple[int, ...], entries: Entries, is_graded: bool = False) -> Sparse:
+    """`entries` hold values from `signed` or `graded`, in any order."""
     order = np.argsort(entries.positions, kind="stable")
     order = order if entries.values.all() else order[entries.values[order] != 0]
     blocks, last = [], -1
     for start in range(0, len(order), _BLOCK):
         positions, values = (field[order[start : start + _BLOCK]] for field in entries)
-        blocks.append(_packed(np.diff(positions.astype(np.int64), prepend=last), values.astype(np.float32)))
+        steps = np.diff(positions.astype(np.int64), prepend=last)
+        blocks.append((_packed_graded if is_graded else _packed)(steps, values.astype(np.float32)))
         last = positions[-1]
     return Sparse(Form.SPARSE, shape, tuple(blocks))
+
+
+def _packed_graded(steps: np.ndarray, values: np.ndarray) -> Block:
+    exponents, starts = np.abs(values).view(np.uint32) >> 23, np.arange(0, len(values), _GRADED_RUN)
+    least, runs = np.minimum.reduceat(exponents, starts), np.diff(starts, append=len(values))
+    grades = gaps.huffman((exponents - np.repeat(least, runs)).astype(np.uint8))
+    return Block(tuple(runs.tolist()), (least << 7).astype("<u2").tobytes(), *gaps.encode(steps, values < 0), grades)
 
 
 def _packed(steps: np.ndarray, values: np.ndarray) -> Block:

@@ -61,7 +61,9 @@ class PrivateTraining:
             num_samples=self._count, sample_rate=self.sample_rate, generator=secret_generator(cpu), steps=1
         )
         self._augmenting = np.random.default_rng()
-        self._module = GradSampleModule(learner.module)
+        # Opacus's quicker rule for a LayerNorm needs it to have a bias.
+        is_bare = any(isinstance(part, torch.nn.LayerNorm) and part.bias is None for part in learner.module.modules())
+        self._module = GradSampleModule(learner.module, force_functorch=is_bare)
         if isinstance(learner.module, GPT):
             learner.module.looks_places_up = True
         self._optimizer: Any = None

@@ -25,6 +25,7 @@ class Rate(NamedTuple):
     whitens: bool = True
     waits: bool = False  # A site does not train on while its drift is under way.
     shares_moments: bool = False
+    is_graded: bool = False
 
 
 AS_IT_WAS = Rate()

@@ -131,4 +131,4 @@ def largest_message(layout: Layout, sync: Sync, sites: int) -> int:
     if not sync.steered:
         return size + (one * max(2, sites) // 2 if sync.relays(sites) else one)
     summary = math.ceil(1.01 * moments.starts_in([layout[index] for index in trained])[-1]) + _SMALL_FIELDS
-    return size + one * max(2, messages_a_site(sync, sites)) // 2 + summary
+    return size + math.ceil(one * max(2, messages_a_site(sync, sites)) / 2) + summary

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mpifgm.compression.segments import Layout, offsets
 from mpifgm.compression.sparse import Entries
 
 _SAMPLE = 1 << 16  # The agreement is judged on about this many entries of each message.
@@ -36,11 +37,30 @@ def overlap(parts: Sequence[Entries]) -> Overlap:
     return Overlap(*((norm2(Entries.combined(each)) - squares) / share for each in (parts, magnitudes)))
 
 
-def factor(parts: Sequence[Entries], products: float, sites: float, adaptive: float, gain: float) -> float:
-    """What the sum of the parts is multiplied by. `adaptive` is the share of the model that has a second moment."""
+def agreement(parts: Sequence[Entries], whole: Overlap, layout: Layout) -> float | None:
+    """It runs from 1, where the sites' signs are all alike, to below 0. It is None if no place has two values.
+
+    Noise hides most of the agreement in a large pretrained model, but not in its last matrix. So the better of the
+    two counts. Sites with their own classes are opposed there most of all.
+    """
+    starts, overlaps = offsets(layout), [whole]
+    matrices = [
+        i for i, segment in enumerate(layout) if segment.is_trained and not segment.frozen and segment.shape[1:]
+    ]
+    if matrices:
+        overlaps.append(overlap([part.within(starts[matrices[-1]], starts[matrices[-1] + 1]) for part in parts]))
+    rounding = 1e-6 * sum(map(norm2, parts))
+    return max((each.products / each.magnitudes for each in overlaps if each.magnitudes > rounding), default=None)
+
+
+def factor(parts: Sequence[Entries], products: float, sites: float, adaptive: float, gain: float, room: float) -> float:
+    """What the sum of the parts is multiplied by. `adaptive` is the share of the model that has a second moment.
+
+    `room` widens the limit, and `gain` lengthens the step beyond the stretch.
+    """
     norms2 = np.array([norm2(part) for part in parts])
     length_of_the_sum = np.sqrt(max(norms2.sum() + products, 1e-60))
-    stretch = min(np.sqrt(norms2).sum() / length_of_the_sum, sites ** (0.25 + 0.25 * adaptive))
+    stretch = min(np.sqrt(norms2).sum() / length_of_the_sum, room * sites ** (0.25 + 0.25 * adaptive))
     return float(max(1.0, stretch) * (1 + (gain - 1) * min(1.0, sites - 1)) / sites)
 
 

@@ -9,12 +9,15 @@ from mpifgm.migrations import recipes
 from mpifgm.sync.config import SPARSE_ROUND, Sync
 
 DOWN_MESSAGES = 3  # A step that is not relayed has this many times the values of one site's message.
+_GRADED_MESSAGES = 2.4  # Graded messages overlap so much that their sum is sent, and is not much longer.
 _DENSEST_TENSOR, _LEAST_DENSITY = 0.5, 0.002
-_PAYLOAD_SHARE = 0.9
+_PAYLOAD_SHARE, _SET_ASIDE = 0.9, 30_000  # These leave room for headers, and for each site's start and end.
 
 
-def messages_a_site(sync: Sync, sites: int) -> int:
+def messages_a_site(sync: Sync, sites: int, is_graded: bool = False) -> float:
     """What a site's link carries in a round, both ways, in units of its own message."""
+    if is_graded:
+        return _GRADED_MESSAGES
     return sites if sync.relays(sites) else 1 + DOWN_MESSAGES
 
 
@@ -25,8 +28,8 @@ def within_budget(sync: Sync, budget: int | None, batches: int, sites: int, para
     if not sync.steered:
         bit_rate = recipes.rate(sync.share, sites, sync.relays(sites), parameters)[0]
         return sync._replace(density=recipes.density_after(bit_rate, SPARSE_ROUND, parameters))
-    messages = max(1.0, batches / sites / SPARSE_ROUND) * sites * messages_a_site(sync, sites)
-    bits = 8 * _PAYLOAD_SHARE * budget / messages / max(1, parameters)
+    messages = (2 + batches / sites / SPARSE_ROUND) * sites * messages_a_site(sync, sites)
+    bits = 8 * _PAYLOAD_SHARE * max(1, budget - _SET_ASIDE * sites) / messages / max(1, parameters)
     return sync._replace(density=max(_LEAST_DENSITY, density_for(bits)))
 
 
@@ -45,5 +48,5 @@ class Allotment:
         """For a part of that shape."""
         if self._is_even:
             return values_sent(shape, self._density)
-        density = min(max(_DENSEST_TENSOR, self._density), self._scale / math.sqrt(max(1, segment.size)))
+        density = min(1.0, max(_DENSEST_TENSOR, 2 * self._density), self._scale / math.sqrt(max(1, segment.size)))
         return math.ceil(math.prod(shape) * (1.0 if self._density == 1 else density))

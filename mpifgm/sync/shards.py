@@ -46,11 +46,12 @@ class ShardReplica(TensorReplica):
                     payload = payload._replace(tiles=(*payloads[index].tiles, *payload.tiles))
                 payloads[index] = payload
         entries, starts = Entries.combined(part.entries() for part in parts), offsets(self.shard.whole_layout)
-        for index in (index for index, cut in self.shard.cuts.items() if cut.side):
+        is_graded = any(sparse.Block(*block).grades for part in parts if part.sparse for block in part.sparse[2])
+        for index in (index for index, cut in self.shard.cuts.items() if cut.side and not is_graded):
             # Such shards alternate within each row, and so would their magnitudes, at three bytes a change.
             if len(values := entries.within(starts[index], starts[index + 1]).values):
                 values[:] = sparse.signed(values)
-        packed = sparse.pack((int(starts[-1]),), entries) if len(entries.values) else None
+        packed = sparse.pack((int(starts[-1]),), entries, is_graded) if len(entries.values) else None
         gauges = [part.gauges for part in parts if part.gauges]
         summaries = [part.moments for part in parts if part.moments]
         return Update(

@@ -151,11 +151,11 @@ class SparseSite:
         """The density follows the batches since the last message, so that a run's bytes do not depend on its timing."""
         sync, whole, trained = self._sync, self._copies.shard.whole_layout, self._copies.trained()
         if sync.steered:
-            density = sync.density or sparse.density_for(rate.bit_rate * batches + rate.flush)
+            density = sync.density or sparse.density_for(rate.bit_rate * batches + rate.flush, rate.is_graded)
         else:
             density = sync.density or recipes.density_after(rate.bit_rate, batches, sum(whole[i].size for i in trained))
         allotment = Allotment(whole, trained, density, is_even=not sync.steered)
-        return _Counts(allotment, whole)
+        return _Counts(allotment, whole, rate.is_graded)
 
     def _choose(
         self, bucket: Bucket, residual: torch.Tensor, counts: "_Counts", fading: float, output: list[torch.Tensor]
@@ -174,7 +174,9 @@ class SparseSite:
         # Each tensor has its own share, or those that move least would never be sent.
         for stack, rows in zip(bucket.stacks, bucket.stacked(residual), strict=True):
             places = largest(rows.abs(), counts.of(stack))
-            sent = sparse.signed(rows.gather(1, places), backend(bucket.device))
+            sent = (sparse.graded if counts.is_graded else sparse.signed)(
+                rows.gather(1, places), backend(bucket.device)
+            )
             # What is sent counts from now, so a step that comes late brings little more than the other sites' part.
             rows.scatter_add_(1, places, sent * (self._own_weight / LOOKAHEAD - 1))
             chosen.append((places.flatten(), sent.flatten()))
@@ -196,7 +198,7 @@ class SparseSite:
         places += np.repeat(starts, np.repeat([counts.of(stack) for stack in stacks], [len(stack) for stack in stacks]))
         order = np.argsort(places)
         size = int(offsets(shard.whole_layout)[-1])
-        return sparse.pack((size,), shard.outward(Entries(places[order], values[order])))
+        return sparse.pack((size,), shard.outward(Entries(places[order], values[order])), counts.is_graded)
 
     def _exact_reference(self, bucket: Bucket) -> torch.Tensor:
         for index in {part.segment for part in bucket.parts} - self._rounding.keys():
@@ -214,6 +216,7 @@ class SparseSite:
 class _Counts(NamedTuple):
     allotment: Allotment
     layout: Layout
+    is_graded: bool
 
     def of(self, stack: list[Part]) -> int:
         """This many values are sent of each of its parts."""
@@ -277,7 +280,8 @@ class SparseMerge(Stateful):
         if self._sync.steered:
             relayed, seen = self._summed(relayed, heard, round)
         starts = offsets(round.layout)
-        payload = relayed if self._sync.relays(round.sites) else self._largest_of(relayed, starts)
+        is_relayed = self._sync.relays(round.sites) and not self._steering.is_graded
+        payload = relayed if is_relayed else self._largest_of(relayed, starts)
         if round.anchor is not None:
             entries = payload.entries()
             for index in entries.segments(starts):
@@ -305,9 +309,18 @@ class SparseMerge(Stateful):
             # A site that has trained less in this round counts as that much of a site.
             sites = max(1.0, weights @ batches / max(1, batches.max()))
             adaptive = min(1.0, gauges.adaptive / weights.sum() / max(1, trained_size(round.layout)))
-            factor = outer_step.factor(parts, overlap.products, sites, adaptive, self._steering.gain())
+            steering = self._steering
+            factor = outer_step.factor(parts, overlap.products, sites, adaptive, steering.gain(), steering.room())
+        agreement = outer_step.agreement(parts, overlap, round.layout) if len(parts) > 1 else None
         seen = Observation(
-            round.sites, int(batches.max()), int(batches.sum()), gauges.drift2, gauges.held2, overlap, float(factor), 0
+            round.sites,
+            int(batches.max()),
+            int(batches.sum()),
+            gauges.drift2,
+            gauges.held2,
+            agreement,
+            float(factor),
+            0,
         )
         return relayed._replace(weights=tuple((factor * weights).tolist())), seen
 
@@ -319,7 +332,7 @@ class SparseMerge(Stateful):
         parts = relayed.decoded_parts()
         counts = np.max([np.diff(np.searchsorted(part.positions, starts)) for part in parts], 0)
         scale = min(1.0, math.sqrt(_FULL_WEIGHT_SITES / len(parts)))
-        sent, unsent = [], []
+        sent, unsent, is_graded = [], [], self._steering.is_graded
         for start, stop, count in zip(starts[:-1][counts > 0], starts[1:][counts > 0], counts[counts > 0], strict=True):
             own = [part.within(start, stop) for part in parts]
             if relayed.form == Form.SUMMED:
@@ -328,12 +341,15 @@ class SparseMerge(Stateful):
                 new = Entries.averaged(own, relayed.weights).scaled(scale)
             places, values = Entries.combined([new, Entries(*self.unsent).within(start, stop).scaled(FADING)])
             if relayed.form == Form.SUMMED:
-                count = min(len(values), max(count, min(DOWN_MESSAGES * count, (stop - start) // 2)))
+                most = stop - start if is_graded else max(count, (stop - start) // 2)
+                count = min(len(values), DOWN_MESSAGES * count, most)
             chosen = HOST.largest(np.abs(values), count)
-            sent.append(Entries(start + places[chosen], sparse.signed(values[chosen])))
+            sent.append(
+                Entries(start + places[chosen], (sparse.graded if is_graded else sparse.signed)(values[chosen]))
+            )
             values[chosen] -= sent[-1].values
             kept = np.zeros(len(values), bool)
             kept[HOST.largest(np.abs(values), min(len(values), _UNSENT_MESSAGES * count))] = True
             unsent.append(Entries(start + places[kept], values[kept]))
         self.unsent = Entries.joined(unsent)
-        return sparse.pack((int(starts[-1]),), Entries.joined(sent))
+        return sparse.pack((int(starts[-1]),), Entries.joined(sent), is_graded)

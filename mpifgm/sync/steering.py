@@ -21,19 +21,22 @@ from mpifgm.sync.rate import messages_a_site
 
 _FIRST_BIT_RATE, _EARLY_BATCHES, _LOWEST_BIT_RATE = 0.058, 30, 0.005  # It falls with the root of the batches.
 _WIDE_MODEL = 2e6  # A model with more parameters than this needs fewer bits for each.
+_CROWDED_NEED = 1.5  # A step that is not relayed is compressed a second time, and this makes up for that.
 _LEAST_BITS = 6000  # A message that is shorter than this is mostly headers.
 _DENSEST_BIT_RATE = 0.125
-_BOUND, _BOUND_EXPONENT = 19.0, 0.1  # The backlog may be this many batches, times the run's batches to this power.
+_BOUND, _BOUND_EXPONENT = 10.0, 0.16  # The backlog may be this many batches, times the run's batches to this power.
 _MOST_BOOST = 4.0
 _STARVED_BACKLOG, _STARVED_SHARE, _STARVED_ROUNDS = 1.7, 0.125, 3
-_LEAST_SAVING, _LARGE_MODEL = 36, 100_000
+_LEAST_SAVING, _LARGE_MODEL = 33, 100_000
 # The last message has this many bits a parameter, or this share of all that were sent before.
 _FLUSH_BITS, _FLUSH_SHARES = 1.0, {"need": 0.1, "link": 0.03}
 LINK_TO_STAY_UNDER, _LINK_TO_SPEND = 0.55, 0.3  # An exchange may take this share of a round's time.
 _LONGEST_ROUND, _HEADER_SHARE = 128, 0.25
 _ROUND_OVERHEAD, _START_OVERHEAD = 110, 5000  # These are bytes for each site, beside the payloads.
 _OPPOSED, _AGREED, _FIRST_ROUNDS = 0.2, 0.4, 6
-_GAIN = 1.4
+_GAIN, _GAIN_BACKLOGS = 1.4, (7.0, 14.0)
+_OPPOSED_ROOM = 1.5
+_OPPOSED_NEED, _LEAST_GRADED, _DENSEST_GRADED = 20.0, 0.09, 0.32
 _MOMENTS_EVERY = (2, 8)  # Moments are shared in one of this many rounds: at first, and once the sites agree.
 
 
@@ -45,7 +48,7 @@ class Observation(NamedTuple):
     all_batches: int  # and this many at all of them.
     drift2: float
     held2: float
-    agreement: tuple[float, float]  # The sum of products of values that two sites both sent, and of their magnitudes.
+    agreement: float | None  # See `outer_step.agreement`.
     growth: float  # The step was this many times one site's message.
     payload_bytes: int
 
@@ -53,19 +56,20 @@ class Observation(NamedTuple):
 class Steering(Stateful):
     saved: ClassVar[tuple[str, ...]] = (
         "batches", "rounds", "boost", "usual_drift2", "backlog", "credit", "bits_sent", "agreement", "are_opposed",
-        "own_weight", "hungry_rounds", "is_starved", "limited_by", "bit_rate",
+        "own_weight", "hungry_rounds", "is_starved", "limited_by", "bit_rate", "is_graded",
     )  # fmt: skip
 
     def __init__(self, sync: Sync, parameters: int) -> None:
         self._sync, self._parameters = sync, max(1, parameters)
         self.link_bits: float | None = None  # A site's link carries this many while a batch is trained.
+        self._crowding = 1.0
         self.notes: list[Note] = []
         self.batches = self.rounds = self.hungry_rounds = 0
         self.boost, self.usual_drift2, self.backlog = 1.0, 0.0, 0.0
         self.credit = 0.0  # These are bytes that the saving allowed, and that were not sent.
         self.bit_rate = self.bits_sent = self.own_weight = 0.0
-        self.agreement, self.are_opposed = (0.0, 0.0), False
-        self.limited_by, self.is_starved = "", False
+        self.agreement, self.are_opposed = (0.0, 0.0), False  # The first is a sum over rounds, and their number.
+        self.limited_by, self.is_starved, self.is_graded = "", False, False
 
     @property
     def flushes(self) -> bool:
@@ -73,7 +77,13 @@ class Steering(Stateful):
         return self.limited_by in _FLUSH_SHARES and self.rounds > 0
 
     def rate(self, sites: int) -> Rate:
+        # What opposed sites agree on is a small sum of large pulls, which signs alone would drown.
+        self.is_graded = self.are_opposed and not self._sync.density
+        self._crowding = 1.0 if self._sync.relays(sites) else _CROWDED_NEED
         self.bit_rate, limited_by = self._choose(sites)
+        if self.is_graded and self.bit_rate < _LEAST_GRADED:
+            self.is_graded = False
+            self.bit_rate, limited_by = self._choose(sites)
         if limited_by != self.limited_by:
             self.limited_by = limited_by
             self.notes.append(Note(f"by {limited_by}"))
@@ -85,6 +95,7 @@ class Steering(Stateful):
             own_weight=0.0 if self.are_opposed else self.own_weight or 1 / math.sqrt(sites),
             whitens=not self.are_opposed,
             waits=self.are_opposed and self._sync.may_wait,
+            is_graded=self.is_graded,
             shares_moments=sites > 1 and self.rounds % _MOMENTS_EVERY[agree] == 0,
         )
 
@@ -97,8 +108,12 @@ class Steering(Stateful):
         return min(_FLUSH_BITS, _FLUSH_SHARES.get(self.limited_by, 0.0) * bits_sent)
 
     def gain(self) -> float:
-        """Fading loses more of a sparser residual, and this makes up for that."""
-        return float(np.interp(self.bit_rate, (0.03, _DENSEST_BIT_RATE), (_GAIN, 1.0)))
+        """Fading loses more of a longer backlog, and this makes up for that."""
+        return float(np.interp(self.backlog, _GAIN_BACKLOGS, (1.0, _GAIN)))
+
+    def room(self) -> float:
+        """Most of what opposed sites send cancels, so what is left may be stretched further."""
+        return _OPPOSED_ROOM if self.is_graded else 1.0
 
     def observe(self, seen: Observation) -> None:
         if not seen.batches:
@@ -117,12 +132,12 @@ class Steering(Stateful):
         self._watch_the_agreement(seen)
 
     def _choose(self, sites: int) -> tuple[float, str]:
-        sync, for_each_bit = self._sync, self._parameters * messages_a_site(self._sync, sites)
+        sync, for_each_bit = self._sync, self._parameters * messages_a_site(self._sync, sites, self.is_graded)
         if sync.density:
             return bits_for(sync.density) / SPARSE_ROUND, "budget" if sync.has_budget else "setting"
         chosen = self._need(), "need"
         if sync.saving:
-            chosen = min(_DENSEST_BIT_RATE, self._at_saving(sync.saving, sites)), "saving"
+            chosen = min(self._densest(), self._at_saving(sync.saving, sites)), "saving"
         elif self._parameters >= _LARGE_MODEL and sites > 1:
             chosen = min(chosen[0], self._at_saving(_LEAST_SAVING, sites)), "need"
         if self.link_bits is None:
@@ -132,23 +147,28 @@ class Steering(Stateful):
             and not sync.saving
             and (more := _LINK_TO_SPEND * self.link_bits / for_each_bit) > chosen[0]
         ):
-            return (more, "link") if more < _DENSEST_BIT_RATE else (_DENSEST_BIT_RATE, "need")
+            return (more, "link") if more < self._densest() else (self._densest(), "need")
         most = LINK_TO_STAY_UNDER * self.link_bits / for_each_bit
         return (most, "link") if most < chosen[0] else chosen
 
     def _need(self) -> float:
         least = _LEAST_BITS / SPARSE_ROUND / self._parameters
-        return min(_DENSEST_BIT_RATE, max(least, self.boost * self._falling()))
+        return min(self._densest(), max(least, (_OPPOSED_NEED if self.are_opposed else self.boost) * self._falling()))
+
+    def _densest(self) -> float:
+        return _DENSEST_GRADED if self.is_graded else _DENSEST_BIT_RATE
 
     def _falling(self) -> float:
-        first = _FIRST_BIT_RATE * min(1.0, _WIDE_MODEL / self._parameters) ** (1 / 3)
+        first = _FIRST_BIT_RATE * self._crowding * min(1.0, _WIDE_MODEL / self._parameters) ** (1 / 3)
         return max(_LOWEST_BIT_RATE, first / math.sqrt(1 + self.batches / _EARLY_BATCHES))
 
     def _at_saving(self, saving: float, sites: int) -> float:
         """Whatever was sent beyond the saving, or short of it, is made up for over the next few rounds."""
         a_batch = ddp_bytes(self._parameters, max(2, sites), sites) / saving
         correction = np.clip(1 + self.credit / (3 * self._length() * a_batch), 0.2, 3 if self._sync.saving else 1)
-        return float(8 * a_batch * correction / (sites * messages_a_site(self._sync, sites) * self._parameters))
+        return float(
+            8 * a_batch * correction / (sites * messages_a_site(self._sync, sites, self.is_graded) * self._parameters)
+        )
 
     def _length(self) -> int:
         """Where very little may be sent, rounds are made longer, so that headers do not take all of it."""
@@ -173,11 +193,10 @@ class Steering(Stateful):
 
     def _watch_the_agreement(self, seen: Observation) -> None:
         """Sites with like data agree at first, whatever they do later. Those with their own classes never do."""
-        same, all_pairs = seen.agreement
-        if not all_pairs:
+        if seen.agreement is None:
             return
         kept = 1.0 if self.rounds <= _FIRST_ROUNDS else 0.8
-        self.agreement = kept * self.agreement[0] + same / all_pairs, kept * self.agreement[1] + 1
+        self.agreement = kept * self.agreement[0] + seen.agreement, kept * self.agreement[1] + 1
         mean = self.agreement[0] / self.agreement[1]
         self.are_opposed = mean < _OPPOSED if self.rounds <= _FIRST_ROUNDS else self.are_opposed and mean < _AGREED
         if self.are_opposed and self.rounds == _FIRST_ROUNDS:

@@ -30,7 +30,7 @@ from mpifgm.runtime.phases import RunPhase
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 
-_HANDSHAKE = (m.Arrival, m.Offer, m.Ready, m.Digest, m.Weights)
+_HANDSHAKE = (m.Arrival, m.Offer, m.Ready, m.Digest, m.Weights, m.Farewell)
 _FEW_STEPS = 2  # A site may still lack this many when the others begin to wait for it.
 _MOST_TRIES = 3
 _MOST_RANKS = 1 << 16
@@ -49,7 +49,8 @@ class Admission:
         self.parts: Parts | None = None
         self.may_catch_up = False
         self.join_in: Callable[[int], None] | None = None
-        self.hand_out: Callable[[int], None] | None = None  # It is set where the run has finished already.
+        self.hand_out: Callable[[int], m.FinalModel] | None = None  # It is set if the run has finished.
+        self.served: set[int] = set()
         self._handshakes: dict[int, tuple[Work[None], deque[Message]]] = {}
         self._has_moved = False
         self._source: tuple[int, m.Digest] | None = None
@@ -107,7 +108,9 @@ class Admission:
             hub.send(site, m.Agreement((yield from self._until(lambda: hub.about.get("schema")))))
         self.readies[site] = ready = yield from self._hear(site, m.Ready)
         if self.hand_out:
-            self.hand_out(site)
+            hub.send(site, self.hand_out(site))
+            yield from self._hear(site, m.Farewell)
+            self.served.add(site)
             return
         parts = yield from self._until(lambda: self.parts)
         self.check(site, ready, parts.layout, "the run")

@@ -47,14 +47,14 @@ def hand_out(hub: Hub, admission: Admission, out: Path) -> Work[int]:
         parts = {site: excerpts.excerpt_for(site, lambda name: log[name][:]) for site in range(1, hub.sites + 1)}
     hub.about["schema"] = logged.get("schema")
 
-    def give(site: int) -> None:
+    def give(site: int) -> m.FinalModel:
         finish = m.Finish("finished", reason, parts.get(site, {}), about_for(site, logged, logged["sites"]))
-        hub.send(site, m.FinalModel(np.fromfile(out / MODEL_FILE, np.uint8), finish.fields()))
-        say(f"{hub.name_of(site)} has fetched the final model")
-        waiting.discard(site)
-        note_owed(out, waiting)
+        return m.FinalModel(np.fromfile(out / MODEL_FILE, np.uint8), finish.fields())
 
     admission.hand_out, deadline = give, time.monotonic() + hub.config.site_timeout
     say(f"{out} has finished; waiting for {', '.join(map(hub.name_of, sorted(waiting)))} to fetch the final model")
-    yield from hub.wait(lambda: not waiting or signals.received or time.monotonic() > deadline)
+    yield from hub.wait(lambda: waiting <= admission.served or signals.received or time.monotonic() > deadline)
+    note_owed(out, waiting - admission.served)
+    for site in sorted(waiting):
+        say(f"{hub.name_of(site)} has {'fetched' if site in admission.served else 'yet to fetch'} the final model")
     return FINISHED

@@ -58,8 +58,8 @@ def problems(ranks: list[Report], codecs: list[Report]) -> list[str]:
     for site in sites:
         if site["bits_a_second"] < max(_SLOW, min(_FAST, usual / 10)) or site["round_trip_seconds"] > _FAR_SECONDS:
             found.append(
-                f"The link to rank {site['rank']} is slow: {site['bits_a_second'] / 1e6:,.1f} Mbit/s, with a round trip "
-                f"of {1000 * site['round_trip_seconds']:,.0f} ms. See whether that is enough with mpifgm plan."
+                f"The link to rank {site['rank']} is slow: {site['bits_a_second'] / 1e6:,.1f} Mbit/s, with a "
+                f"round trip of {1000 * site['round_trip_seconds']:,.0f} ms. mpifgm plan says what is needed."
             )
     return found + [f"The {codec['codec']} codec failed: {codec['fault']}" for codec in codecs if codec["fault"]]
 

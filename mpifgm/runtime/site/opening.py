@@ -108,6 +108,7 @@ class Session:
         if self._found and not self._has_restored:
             self.checkpointer.restore(self._found[0], None)
         take_the_final_model(self.node, self.workload, final)
+        self.node.send(COORDINATOR, m.Farewell())
         raise Ended(FINISHED, f"the run has finished; its final model is now in {self.workload.out}")
 
     def _restore(self, start: m.Start, machine: SiteMachine) -> None:

@@ -56,6 +56,7 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
         learner.replica = Mirrored(learner.replica.tensors, node.site_group)
     learner.may_lag = node.may_lag
     assessor = Assessor(node, learner, held_out, source.validation(schema))
+    remarks = source.remarks() if node.rank == 1 or node.dials_in or config.data.per_site else []
     del source
     if config.trains_alone and not node.gate.is_private and isinstance(stream, ShardStream):
         assessor.alone = lambda: _learner(config, schema, device, None, as_if_alone=True), stream.concepts
@@ -67,6 +68,9 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
     else:
         step = _plain_step(node, learner, stream)
     runner = yield from open_session(node, workload)
+    for remark in remarks:
+        say(remark)
+
     while (yield from runner.until_turn()):
         with node.timed("compute"):
             if elm and (batch := stream.batch(node.batches)) and (request := elm.request(batch)):
@@ -128,8 +132,6 @@ def _agree(node: SiteNode, config: RunConfig, out: Path) -> Work[tuple[RunConfig
         if node.dials_in:
             node.gate.keep_record_in(out / "disclosed.json")
         node.introduce(offer_of(source, node.gate.is_private))
-    for remark in source.remarks() if node.rank == 1 or node.dials_in or config.data.per_site else ():
-        say(remark)
     agreed = (yield from node.expect(m.Agreement)).schema
     node.tell_followers(config.toml(), agreed, node.sites)
     return config, source, Schema.model_validate_json(agreed)

@@ -1,0 +1,119 @@
+"""What a first day on a cluster meets: `check`, `plan`, GPUs, proxies and tunnels."""
+
+import json
+import socket
+import time
+
+import pytest
+import torch
+from relay import Relay, free_port
+from support import SMALL, cli
+from test_serving import cluster  # noqa: F401
+from torch import nn
+
+import mpifgm
+from mpifgm.api import hooks, optimizers, parallel
+from mpifgm.api.loop import Alone
+from mpifgm.config import StopConfig
+from mpifgm.runtime import gpus
+from mpifgm.runtime.drivers.checkup import problems
+from mpifgm.runtime.site.group.collectives import RankInfo, backend_for
+from mpifgm.transport.grpc import client
+from mpifgm.transport.invitations import Invitations, checked_address
+
+
+def test_check_lists_the_ranks_and_trains_with_each_codec():
+    done = cli("check", "--json")
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["problems"], len(report["ranks"])) == (0, [], 3), done.stderr
+    assert [codec["accuracy"] > 0.8 for codec in report["codecs"]] == [True] * 3
+
+
+def test_check_names_a_shared_gpu_a_slow_link_and_copies_that_differ():
+    def rank(number, uuid, bits=1e10):
+        own = {"rank": number, "host": "a", "uuid": uuid, "gpus": 4, "mpifgm": "1"}
+        return own | {"bits_a_second": bits, "round_trip_seconds": 1e-4}
+
+    assert problems([rank(0, ""), rank(1, "x"), rank(2, "y")], []) == []
+    ranks = [rank(0, ""), rank(1, "x"), rank(2, "x"), rank(3, "y", 1e8)]
+    shared, slow, differing = problems(ranks, [{"codec": "dense", "fault": "the copies differ"}])
+    assert "[1, 2] share a GPU while another" in shared and "rank 3 is slow" in slow and "copies differ" in differing
+
+
+def test_plan_follows_the_keys():
+    def plan(*keys):
+        return json.loads(
+            cli(*["plan", "--parameters", "1B", "--sites", "8", "--step-seconds", "1", "--json"], *keys).stdout
+        )
+
+    assert plan("sync.saving=1000")["saving"] == pytest.approx(1000, rel=0.1)
+    assert plan("sync.link=10Mbit")["site_link_bits_a_second"] <= 10e6 < plan()["site_link_bits_a_second"]
+    assert cli("plan", "--parameters", "many", "--sites", 2, "--step-seconds", 1).returncode == 2
+
+
+@pytest.mark.parametrize(
+    ("rank", "local_rank", "ranks", "has_started", "visible"),
+    [
+        (1, 1, 1, False, "4"),
+        (4, 4, 1, False, "7"),
+        (5, 0, 1, False, "4"),
+        (3, 3, 2, False, "6,7"),
+        (1, 1, 1, True, "4,5,6,7"),
+    ],
+)
+def test_other_gpus_are_hidden_unless_it_is_too_late(monkeypatch, rank, local_rank, ranks, has_started, visible):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    monkeypatch.setenv("OMPI_COMM_WORLD_LOCAL_RANK", str(local_rank))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    monkeypatch.setattr(gpus, "driver_has_started", lambda: has_started)
+    gpus.hide_others(rank, ranks)
+    assert gpus.os.environ["CUDA_VISIBLE_DEVICES"] == visible
+
+
+@pytest.mark.parametrize(("other", "backend"), [("b", "cpu:gloo,cuda:nccl"), ("a", "gloo")])
+def test_ranks_that_each_see_one_gpu_use_nccl_unless_it_is_the_same_one(monkeypatch, capsys, other, backend):
+    monkeypatch.setattr(gpus, "uuid_of", lambda device: "a")
+    (store := torch.distributed.HashStore()).set("mpifgm-gpu-1", other)
+    assert backend_for(RankInfo(1, 1, 0, 2, 0, 2, 1, 0, 2, 0, 1), torch.device("cuda"), store) == backend
+    assert ("Gloo" in capsys.readouterr().err) == (backend == "gloo")
+
+
+def test_deepspeed_and_a_replayed_step_are_refused(monkeypatch):
+    with pytest.raises(mpifgm.Refusal, match="DeepSpeed"):
+        parallel.unwrapped(type("DeepSpeedEngine", (nn.Module,), {})(), None)
+    model = nn.Linear(2, 2)
+    with pytest.raises(mpifgm.Refusal, match="second copy"):
+        optimizers.refuse_second_copies([type("DeepSpeedZeroOptimizer", (), {})()])
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: None)
+    succession = optimizers.Succession([torch.optim.Adam(model.parameters(), capturable=True)])
+    with hooks.Hooks(Alone(StopConfig()), model, succession), pytest.raises(mpifgm.Refusal, match="site.step"):
+        for _ in range(20):
+            torch.cuda.CUDAGraph.replay(None)
+
+
+def test_a_site_dials_through_a_tunnel(cluster):  # noqa: F811
+    cluster.invite("a", port=free_port())
+    site = cluster.connect("a", f"--via 127.0.0.1:{Relay(cluster.port).port}")
+    assert cluster.finish(cluster.serve(f"demo {SMALL}"), site).summary()["batches"] == 120
+    assert "Held-out accuracy" in cluster.said("a")
+
+
+def test_the_tls_name_is_the_coordinators_own(tmp_path):
+    assert checked_address("unix1.example.org:7700")
+    with socket.create_server(("127.0.0.1", 0)) as ingress:
+        invitation = Invitations(tmp_path).give("a", "hub.example.org:7700")
+        end = client.Client(invitation.via(f"127.0.0.1:{ingress.getsockname()[1]}"), print)
+        with ingress.accept()[0] as connection:
+            assert b"hub.example.org" in connection.recv(4096)
+        end.close()
+
+
+def test_a_site_that_waits_says_why_and_names_the_proxy(tmp_path, monkeypatch):
+    monkeypatch.setattr(client, "_WORTH_SAYING", 0.0)
+    monkeypatch.setenv("grpc_proxy", f"http://user:secret@127.0.0.1:{free_port()}")
+    said, deadline = [], time.monotonic() + 30
+    end = client.Client(Invitations(tmp_path).give("a", f"127.0.0.1:{free_port()}"), said.append)
+    while not said and time.monotonic() < deadline:
+        time.sleep(0.05)
+    end.close()
+    assert "refused" in said[0] and "grpc_proxy" in said[0] and "secret" not in said[0]

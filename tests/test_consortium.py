@@ -1,0 +1,150 @@
+"""Sites with their own data: what each gets and gains, local layers, next month's run, and the guard."""
+
+import json
+import shutil
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from churn import Churn
+from support import TOYS, cli, simulate, simulator, wait_until, weights
+from test_serving import cluster  # noqa: F401
+
+import mpifgm
+from mpifgm.data.source import Source
+from mpifgm.learning.learners import NetworkLearner
+from mpifgm.report.page import write_report
+from mpifgm.runtime.drivers.simulator import Conditions
+from mpifgm.sync.guard import Guard, Length
+
+
+def patients(rows, seed, flipped=False, wards="ab"):
+    random = np.random.default_rng(seed)
+    x = random.normal(size=(rows, 3)).round(4)
+    ill = (x[:, 0] + x[:, 1] + 0.3 * random.normal(size=rows) > 0) != flipped
+    return pd.DataFrame(x, columns=list("uvw")).assign(
+        ward=random.choice(list(wards), rows), ill=np.where(ill, "yes", "no")
+    )
+
+
+def tables(folder, *frames):
+    for site, frame in enumerate(frames, 1):
+        frame.to_csv(folder / f"{site}.csv", index=False)
+    return f"data.name=table data.path={folder}/{{site}}.csv model.hidden=16"
+
+
+def test_each_site_counts_by_its_examples_and_is_told_what_it_gained(tmp_path, out, capsys):
+    run = simulate(out, f"{tables(tmp_path, patients(900, 1), patients(150, 2))} stop.batches=350", 2)
+    large, small = run.summary()["by_site"]
+    assert large["batches"] / small["batches"] == pytest.approx(large["examples"] / small["examples"], rel=0.05)
+    assert all(site["metrics"]["auc"] > 0.9 and site["alone"]["metrics"]["auc"] > 0.85 for site in (large, small))
+    assert large["bytes"] + small["bytes"] == pytest.approx(run.summary()["bytes_total"], rel=0.02)
+    assert "of 2 sites gained" in capsys.readouterr().err and len(run.table("evaluations")) > 5
+    page = write_report([run], tmp_path / "report.html")[0].read_text()
+    assert page.index("AUC alone") < page.index('alt="Validation"') < page.index("Bytes by kind")
+    assert "prequential" not in page
+
+
+def test_a_local_head_serves_sites_whose_labels_mean_different_things(tmp_path, out):
+    words = tables(tmp_path, patients(400, 1), patients(400, 2, flipped=True))
+    last = list(weights(simulate(tmp_path / "plain", words, 2).path))[-1].partition(".")[0]
+    summary = simulate(out, f'{words} stop.batches=300 local=["{last}.*"]', 2).summary()
+    assert all(site["accuracy"] > 0.85 for site in summary["by_site"])
+    assert not any(name.startswith(f"{last}.") for name in weights(out))
+    ours, theirs = (mpifgm.load(out, site).predict(tmp_path / "1.csv")["prediction"] for site in (1, 2))
+    assert (ours != theirs).mean() > 0.8
+    with pytest.raises(mpifgm.Refusal, match="Name a site"):
+        mpifgm.load(out)
+
+
+def test_next_months_run_starts_from_the_model_and_holds_out_no_row_that_was_trained_on(tmp_path, capsys, monkeypatch):
+    seen, stream = [], Source.stream
+
+    def noted(source, *how):
+        batches, u = stream(source, *how), pd.read_csv(tmp_path / "1.csv")["u"].to_numpy()
+        seen.append((set(u[source._rows]), set(u[source._held_rows])))
+        return batches
+
+    monkeypatch.setattr(Source, "stream", noted)
+    old = patients(300, 1).drop_duplicates("u")
+    first = simulate(tmp_path / "first", words := tables(tmp_path, old), 1)
+    new = patients(300, 2, wards="abc").assign(ill=lambda rows: rows["ill"].where(rows["w"] < 1, "unclear"))
+    tables(tmp_path, pd.concat([old, new]).drop_duplicates("u").sample(frac=1, random_state=0))
+    assert simulator(first.path, f"{words} stop.batches=200", 1).run() == 2 and "model.init" in capsys.readouterr().err
+    later = f"{words} model.init={first.path} data.holdout=0.4 stop.batches=1 optimizer.lr=1e-9"
+    before, after = mpifgm.load(first.path), mpifgm.load(simulate(tmp_path / "second", later, 1).path)
+    assert len(seen[-1][1]) > 80 and not seen[0][0] & seen[-1][1]
+    assert after.classes == [*before.classes, "unclear"]
+    old.to_csv(tmp_path / "old.csv", index=False)
+    same = after.predict(tmp_path / "old.csv")["prediction"] == before.predict(tmp_path / "old.csv")["prediction"]
+    assert same.mean() > 0.95
+
+
+@pytest.mark.parametrize("slip", ["yes.", "'yes'"])
+@pytest.mark.parametrize("in_one_file", [True, False])
+def test_a_label_with_a_stray_mark_is_refused(tmp_path, out, capsys, slip, in_one_file):
+    second = patients(100, 2).replace("yes", slip)
+    words = tables(tmp_path, patients(100, 1), pd.concat([second, patients(50, 3)]) if in_one_file else second)
+    assert simulator(out, words, 2).run() == 2 and "differ only in punctuation" in capsys.readouterr().err
+
+
+def test_a_fast_site_with_little_data_waits_for_the_others(tmp_path, out):
+    sim = simulator(
+        out, f"{tables(tmp_path, patients(1000, 1), patients(250, 2))} stop.batches=500", 2, Conditions(lambda _: 1)
+    )
+    serve, behind = sim.hub.serve, []
+    sim.hub.serve = lambda: sim.sites[1].done and behind.append(sim.sites[0].batches) or serve()
+    assert sim.run() == 0 and behind[0] > 0.85 * sim.sites[0].batches
+
+
+def test_a_site_that_finishes_early_all_the_same_is_named(tmp_path, out, capsys):
+    words = f"{tables(tmp_path, patients(200, 1), patients(200, 2))} stop.batches=400 data.rates=uniform"
+    simulate(out, words, 2, Conditions(lambda site: site**2))
+    assert "site 1 finished after 200 batches" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("codec", ["sync.codec=sparse", "sync.bits=8", "sync.low_rank=4"])
+def test_one_site_with_huge_updates_is_named_and_does_no_harm(out, monkeypatch, capsys, codec):
+    prepare = NetworkLearner.prepare
+
+    def wild(learner, number, span, seed, x):
+        prepare(learner, number, span, seed, x)
+        learner.optimizer.param_groups[0]["lr"] *= 100 if seed[1] == 3 and number > 40 else 1
+
+    monkeypatch.setattr(NetworkLearner, "prepare", wild)
+    assert simulate(out, f"model.hidden=64 stop.batches=600 {codec}", 4).summary()["accuracy"] > 0.92
+    said = capsys.readouterr().err
+    assert "the updates of site 3 are far larger" in said and said.count("are far larger") == 1
+    assert simulate(out / "again", f"model.hidden=64 stop.batches=4 model.init={out}/last-good-model.safetensors")
+
+
+def test_the_guard_trusts_sites_that_all_speed_up_and_one_that_has_more_batches():
+    guard = Guard()
+    assert set(guard.trust({1: Length(1, 8), 2: Length(1, 8), 3: Length(1, 8)}).values()) == {1}
+    assert set(guard.trust({1: Length(50, 8), 2: Length(40, 8), 3: Length(60, 8)}).values()) == {1}
+    assert set(guard.trust({1: Length(400, 64), 2: Length(40, 8), 3: Length(6, 1)}).values()) == {1}
+
+
+def test_every_site_ends_with_a_folder_that_is_a_run_and_one_that_was_away_fetches_it(tmp_path, out):
+    words = f"{tables(tmp_path, *(patients(300, site) for site in range(3)))} stop.batches=300"
+    assert Churn(out, words, 3, [(100, "kill", 3)]).run() == 0
+    assert not (out / "site-3/model.safetensors").exists() and Churn(out, words, 3, first=[3]).run() == 0
+    for site in (1, 2, 3):
+        own = weights(out / f"site-{site}")
+        assert all(torch.equal(values, own[name]) for name, values in weights(out).items())
+        assert len(mpifgm.load(out / f"site-{site}").predict(tmp_path / "1.csv")) == 300
+        assert [row["site"] for row in mpifgm.Run(out / f"site-{site}").summary()["by_site"]] == [site]
+    assert write_report([mpifgm.Run(out / "site-1")], tmp_path / "site.html")
+
+
+def test_status_shows_each_sites_score_and_a_moved_folder_is_called_so(cluster):  # noqa: F811
+    cluster.invite("a")
+    serve = cluster.serve(f"demo data.name={TOYS}:blobs stop.batches=1000000 evaluation.every=50 threads=1")
+    cluster.connect("a", f"data.name={TOYS}:blobs")
+    wait_until(
+        lambda: cluster.batches(1) and "loss" in json.loads((cluster.out / "status.json").read_text())["sites"][0]
+    )
+    assert "accuracy" in cli("status", cluster.out).stdout
+    shutil.move(cluster.out, cluster.root / "elsewhere")
+    assert serve.wait(30) == 1 and "has been moved" in cluster.said() and "revoked" not in cluster.said()

@@ -1,0 +1,167 @@
+"""What leaves a site, and what differential privacy has spent."""
+
+import json
+import sys
+
+import numpy as np
+import pytest
+from churn import Churn
+from opacus.accountants import PRVAccountant
+from PIL import Image
+from support import ROOT, TOYS, mpirun, same_model, simulate, simulator
+from test_consortium import patients, tables
+from test_serving import cluster  # noqa: F401
+
+import mpifgm
+from mpifgm import serial
+from mpifgm.privacy.training import PrivateTraining
+from mpifgm.runtime.messages import Progress
+from mpifgm.runtime.site.dialling import consent
+from mpifgm.transport.memory import MemoryTransport
+
+MARK = "zqxmark"
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def marked(rows=200):
+    frame = patients(rows, 1)
+    frame.insert(0, "name", [f"{MARK} name {row}" for row in range(rows)])
+    frame.loc[:2, "ward"], frame.loc[3:4, "ill"] = f"{MARK}-ward", f"{MARK}-class"
+    return frame
+
+
+FILES = {
+    "as it should be": (marked(), "", 0),
+    "free text last": (marked().assign(note=lambda rows: rows["name"]), "", 2),
+    "a word among numbers": (
+        marked().astype({"u": object}).assign(u=lambda f: f["u"].where(f.index != 9, MARK)),
+        "",
+        None,
+    ),
+    "a misspelt label": (marked().assign(ill=lambda f: np.where(f.index % 2, f"{MARK}.", MARK)), "", 2),
+    "no such label": (marked(), "data.label=other", 2),
+    "a model that fails": (marked(), "optimizer.name=sgd optimizer.lr=1e30", 1),
+}
+
+
+@pytest.fixture
+def frames(monkeypatch):
+    """All that the sites send."""
+    sent, send = [], MemoryTransport.send
+    monkeypatch.setattr(
+        MemoryTransport, "send", lambda end, to, frame: (end.rank and sent.append(frame), send(end, to, frame))
+    )
+    return sent
+
+
+def at_the_coordinator(out):
+    files = [
+        path
+        for path in out.rglob("*")
+        if path.is_file() and "rank-1" not in path.name and "site-" not in str(path.relative_to(out))
+    ]
+    return b"".join(path.read_bytes() for path in files)
+
+
+@pytest.mark.parametrize("case", FILES)
+def test_a_marker_in_any_field_of_a_table_stays_at_the_site(tmp_path, out, frames, case):
+    frame, words, expected = FILES[case]
+    status = simulator(out, f"{tables(tmp_path, frame)} {words}", 1).run()
+    assert status == expected or expected is None
+    assert frames and MARK.encode() not in (b"".join(frames) + at_the_coordinator(out)).lower()
+
+
+def test_a_rare_folder_and_a_files_name_stay_at_the_site_and_what_was_told_is_recorded(tmp_path, out, frames):
+    for folder, count in (("cats", 12), ("dogs", 12), (MARK, 2)):
+        (tmp_path / "1" / folder).mkdir(parents=True)
+        for number in range(count):
+            Image.new("L", (8, 8), 10 * number).save(tmp_path / "1" / folder / f"{MARK}-{number}.png")
+    assert Churn(out, f"data.name=images data.path={tmp_path}/{{site}} data.image_size=8 stop.batches=8", 1).run() == 0
+    told = json.loads((out / "site-1/disclosed.json").read_text())
+    assert list(told["data"]["classes"]) == ["cats", "dogs"] and "final_scores" in told
+    assert MARK.encode() not in b"".join(frames) + at_the_coordinator(out)
+
+
+def test_a_site_that_dials_in_keeps_its_refusal_to_itself_and_a_dry_run_sends_nothing(cluster):  # noqa: F811
+    marked().to_csv(cluster.root / f"{MARK}.csv", index=False)
+    FILES["a misspelt label"][0].to_csv(cluster.root / "bad.csv", index=False)
+    cluster.invite("a")
+    assert cluster.connect("a", f"data.path={MARK}.csv --dry-run").wait(60) == 0
+    said = cluster.said("a")
+    assert "The column 'ward' holds categories" in said and "'yes' in" in said and MARK not in said
+    serve = cluster.serve("demo data.name=table stop.batches=40")
+    assert cluster.connect("a", f"data.path={MARK}.csv privacy.epsilon=2 --dry-run").wait(60) == 0
+    assert "Nothing about the data" in cluster.said("a") and not (cluster.root / "a").exists()
+    assert cluster.connect("a", "data.path=bad.csv").wait(60) == 2 and MARK in cluster.said("a")
+    cluster.finish(serve, cluster.connect("a", f"data.path={MARK}.csv"))
+    assert MARK.encode() not in at_the_coordinator(cluster.out) + cluster.said().encode()
+
+
+def private(tmp_path, sites=2):
+    patients(100, 9).to_csv(tmp_path / "public.csv", index=False)
+    words = tables(tmp_path, *(patients(600, site) for site in range(sites)))
+    return f"{words} data.public_path={tmp_path}/public.csv privacy.epsilon=4 data.batch_size=64"
+
+
+def test_under_privacy_the_model_learns_and_nothing_else_leaves(tmp_path, out, frames):
+    assert Churn(out, private(tmp_path), 2).run() == 0
+    summary, own = mpifgm.Run(out).summary(), mpifgm.Run(out / "site-1").summary()["by_site"][0]
+    assert summary["accuracy"] is None and summary["prequential_accuracy"] is None and own["accuracy"] > 0.8
+    assert all(3.9 < site["epsilon"] <= 4 and site["loss"] is site["examples"] is None for site in summary["by_site"])
+    assert not any(b"ward" in frame for frame in frames)
+    assert json.loads((out / "site-1/disclosed.json").read_text())["data"] == {}
+    assert {fields[3] for fields in map(serial.loads, frames) if fields[0] == Progress.code} == {()}
+
+
+def test_the_noise_does_not_come_from_the_seed(tmp_path):
+    for name in "ab":
+        simulate(tmp_path / name, f"{private(tmp_path, 1)} timing=lockstep stop.batches=10", 1)
+    assert not same_model(tmp_path / "a", tmp_path / "b")
+
+
+def test_epsilon_after_two_kills_is_opacuss_own_and_the_site_stops_at_its_limit(tmp_path, out, monkeypatch, capsys):
+    trained, train = [], PrivateTraining.train
+
+    def counted(training, number, span, seed):
+        if seed[1] == 1:
+            trained.append((training._optimizer.noise_multiplier, training.sample_rate))
+        return train(training, number, span, seed)
+
+    monkeypatch.setattr(PrivateTraining, "train", counted)
+    events = [(30, "kill", 1), (31, "start", 1), (60, "kill", 1), (61, "start", 1)]
+    assert Churn(out, f"{private(tmp_path)} stop.batches=150", 2, events).run() == 0
+    accountant = PRVAccountant()
+    for noise, rate in trained:
+        accountant.step(noise_multiplier=noise, sample_rate=rate)
+    site = mpifgm.Run(out).summary()["by_site"][0]
+    assert site["epsilon"] == pytest.approx(accountant.get_epsilon(1e-5)) and site["epsilon"] <= 4
+    assert "has spent its privacy budget" in capsys.readouterr().err and (out / "site-1/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(("asked", "own", "kept"), [(8, 2, 2), (1, 2, 1), (None, 2, 2), (3, None, 3)])
+def test_the_coordinator_can_only_tighten(asked, own, kept):
+    served = 'model.name = "mlp"\nstop.batches = 9\ndata.common = 1\n' + (f"privacy.epsilon = {asked}" if asked else "")
+    config = consent.for_a_worker(served, {"privacy.epsilon": own} if own else {}, 1, 2)
+    assert (config.privacy.epsilon, config.data.common) == (kept, 5)
+
+
+def test_text_trains_privately(tmp_path, out):
+    (tmp_path / "1.txt").write_text("the café opens at noon\n" * 300)
+    words = (
+        f"data.name=text data.path={tmp_path}/{{site}}.txt data.context=8 model.name=gpt model.heads=2 model.depth=1"
+    )
+    assert simulate(out, f"{words} privacy.epsilon=8 stop.batches=10", 1).summary()["by_site"][0]["epsilon"] > 7.8
+
+
+def test_batchnorm_and_a_missing_public_sample_are_refused(tmp_path, capsys):
+    words = f"{private(tmp_path, 1)} model.name={TOYS}:of_kind model.args.kind=batchnorm"
+    assert simulator(tmp_path / "a", words, 1).run() == 2 and "GroupNorm" in capsys.readouterr().err
+    words = f"{tables(tmp_path, patients(100, 1))} privacy.epsilon=1"
+    assert simulator(tmp_path / "b", words, 1).run() == 2 and "data.public_path" in capsys.readouterr().err
+
+
+def test_a_script_that_uses_opacus_works_unchanged(tmp_path):
+    done = mpirun(3, sys.executable, ROOT / "examples/private_loop.py", cwd=tmp_path)
+    assert done.returncode == 0 and "warning:" not in done.stderr, done.stderr
+    assert mpifgm.Run(tmp_path / "runs/private").summary()["batches"] > 100
+    assert all(float(line.split("accuracy ")[1]) > 0.75 for line in done.stdout.splitlines())

@@ -1,0 +1,159 @@
+"""How much is sent: the need, the user's dial, the link, and what is said about them."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from support import TOYS, same_model, simulate, simulator
+from torch import nn
+
+import mpifgm
+from mpifgm import config as configs
+from mpifgm.compression import sparse
+from mpifgm.compression.sparse import Entries
+from mpifgm.protocols.base import Rate
+from mpifgm.runtime.coordinator import link
+from mpifgm.sync import outer_step
+from mpifgm.sync.averager import Averager
+from mpifgm.sync.config import SyncConfig, Task
+from mpifgm.sync.replica import TensorReplica
+from mpifgm.sync.steering import Observation, Steering
+from mpifgm.tensors.module import Tensors
+
+WIDE = "model.hidden=2048 optimizer.lr=2e-3 evaluation.every=0"
+
+
+def steered(rounds, backlog=10.0, agreement=0.8, link_bits=None, **keys):
+    steering = Steering(SyncConfig(**keys).resolve(Task(10**6)), 10**6)
+    steering.link_bits = link_bits
+    for _ in range(rounds):
+        size = round(16 * steering.rate(4).bit_rate * 10**6)
+        steering.observe(Observation(4, 8, 32, 64.0, backlog**2, agreement, 0.5, size))
+    return steering
+
+
+def test_the_rate_starts_high_and_falls_and_a_long_backlog_raises_it():
+    early, late, behind = (steered(*how).rate(4).bit_rate for how in ((1,), (100,), (100, 30.0)))
+    assert early > 4 * late and behind == pytest.approx(4 * late)
+
+
+def test_opposed_sites_get_more_bits_and_wait_unless_max_lag_is_set():
+    like, unlike = (steered(10, agreement=agreement).rate(4) for agreement in (0.8, -0.1))
+    assert (like.waits, like.is_graded, like.whitens) == (False, False, True)
+    assert (unlike.waits, unlike.is_graded, unlike.whitens) == (True, True, False)
+    assert unlike.bit_rate > 4 * like.bit_rate and not steered(10, agreement=-0.1, max_lag=8).rate(4).waits
+
+
+def test_a_link_is_spent_only_if_it_is_given_and_is_never_overrun():
+    need = steered(20).rate(4).bit_rate
+    assert steered(20, link_bits=1e6).rate(4).bit_rate == need
+    assert steered(20, link_bits=1e6, link="100Mbit").rate(4).bit_rate > 2 * need
+    slow = steered(20, link_bits=4e4)
+    assert 4 * 10**6 * slow.rate(4).bit_rate < 4e4 and slow.limited_by == "link"
+
+
+def test_the_link_is_measured_from_the_gap_between_two_frames(out, monkeypatch):
+    sim, now = simulator(out), [0.0]
+    monkeypatch.setattr(link.time, "monotonic", lambda: now[0])
+    sim.hub.members.live, sim.hub.simulated = {1}, False
+    watch = link.LinkWatch(sim.hub, steering := steered(0))
+    for _ in range(4):
+        sim.hub.wire.on_timed_frame(1, 125_000, 1.004)
+        now[0], steering.batches = now[0] + 4, steering.batches + 8
+        watch.after_round()
+    assert steering.link_bits == pytest.approx(1e6 / 2)
+
+
+@pytest.mark.parametrize(("text", "bits"), [("100Mbit", 1e8), ("1.5 gbit/s", 1.5e9), ("512kbps", 512e3)])
+def test_a_link_as_people_write_it(text, bits):
+    assert SyncConfig(link=text).link_bits == bits
+
+
+@pytest.mark.parametrize("words", ["sync.link=100MB", "sync.saving=0", "sync.saving=100 sync.density=0.1"])
+def test_what_is_unclear_is_refused(words):
+    with pytest.raises(mpifgm.Refusal, match="sync."):
+        configs.load("demo", words.split())
+
+
+@pytest.mark.parametrize("sites", [2, 9])
+def test_a_saving_is_kept(out, sites):
+    summary = simulate(out, f"{WIDE} sync.saving=300 stop.batches={150 * sites}", sites).summary()
+    assert summary["sync"] == {
+        "codec": "sparse",
+        "saving": pytest.approx(300, rel=0.15),
+        "limited_by": "saving",
+        "starved": False,
+    }
+
+
+def test_a_starved_run_warns_early_and_one_with_nothing_set_does_not(tmp_path, capsys):
+    run = simulate(tmp_path / "a", f"{WIDE} sync.saving=5000 stop.batches=900")
+    assert run.summary()["sync"]["starved"] and "lower sync.saving" in capsys.readouterr().err
+    assert run.table("events").query("kind == 'starved'")["batches"].item() < 450
+    summary = simulate(tmp_path / "b", f"{WIDE} stop.batches=300").summary()
+    assert summary["sync"]["limited_by"] == "need" and "starved" not in capsys.readouterr().err
+
+
+def test_sites_with_their_own_classes_learn_with_nothing_set_and_resume_to_the_bit(tmp_path, capsys):
+    words = "model.hidden=64 data.partition=by-label stop.batches=900 timing=lockstep"
+    assert simulate(tmp_path / "whole", words, 5).summary()["accuracy"] > 0.9
+    assert "different directions" in capsys.readouterr().err
+    sim = simulator(tmp_path / "broken", words, 5)
+    serve = sim.hub.serve
+    sim.hub.serve = lambda: sim.hub.members.batches > 400 and sim.sites[0].request_end("a test", True) or serve()
+    assert sim.run() == 75
+    simulate(tmp_path / "broken", words, 5)
+    assert same_model(tmp_path / "whole", tmp_path / "broken")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name, kind in vars(torch.optim).items()
+        if isinstance(kind, type) and name not in ("Optimizer", "SparseAdam", "Muon")
+    ],
+)
+def test_every_optimiser_trains(out, name):
+    rate = {"Adadelta": 1.0, "SGD": 0.1, "ASGD": 0.1, "LBFGS": 0.02, "Adafactor": 0.05}.get(name, 0.01)
+    words = f"data.name={TOYS}:blobs model.hidden=256 optimizer.name={name} optimizer.lr={rate} stop.batches=60"
+    assert simulate(out, words, 2).summary()["accuracy"] > 0.8
+
+
+def test_a_drift_is_rescaled_to_the_shared_second_moment():
+    sync, sites = SyncConfig(density=1.0).resolve(Task(10**6)), []
+    for moment in (1.0, 7.0):
+        model = nn.Linear(4, 4, bias=False)
+        optimizer = torch.optim.Adam(model.parameters())
+        optimizer.state[model.weight] = {"exp_avg_sq": torch.full((4, 4), moment)}
+        sites.append(TensorReplica(Tensors(model, optimizers=[optimizer])))
+        sites[-1].configure(sync)
+    merger, sent = Averager(sites[0].layout, sync, None), []
+    for _ in range(2):
+        for number, site in enumerate(sites):
+            site.tensors[0].add_(1.0)
+            sent.append(site.capture(8, Rate(shares_moments=True)).update)
+            merger.add(sent[-1], number, batches=8)
+        step = merger.step(2, False, 2)
+        for number, site in enumerate(sites):
+            site.apply(step.for_site(number))
+    expected = [1, 1, math.sqrt(1 / 4), math.sqrt(7 / 4)]
+    assert [update.entries().values.mean() for update in sent] == pytest.approx(expected, rel=0.1)
+
+
+def test_the_mean_is_stretched_by_the_sites_disagreement_up_to_a_limit():
+    def factor(*rows):
+        parts = [Entries(np.arange(2), np.float32(row)) for row in rows]
+        return outer_step.factor(parts, outer_step.overlap(parts).products, len(rows), 1.0, 1.0, 1.0)
+
+    assert factor((1, 1), (1, 1)) == pytest.approx(1 / 2)
+    assert factor((1, 0.5), (1, -0.5)) == pytest.approx(math.sqrt(1.25) / 2)
+    assert factor((1, 1), (-1, -0.9)) == pytest.approx(math.sqrt(2) / 2)
+
+
+def test_graded_values_arrive_as_they_were_chosen():
+    values = np.random.default_rng(0).normal(size=70_000).astype(np.float32)
+    graded = sparse.graded(values)
+    assert np.array_equal(sparse.pack(values.shape, Entries(np.arange(len(values)), graded), True).values(), graded)
+    assert np.linalg.norm(graded - values) < 0.21 * np.linalg.norm(values)
