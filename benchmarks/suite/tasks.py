@@ -30,11 +30,11 @@ class Task:
 
 
 def like(split: Callable[[], Split]) -> Callable[[int], Dealt]:
-    return _dealt(split, lambda x, y, sites: torch.arange(len(y)) % sites)
+    return dealt(split, lambda x, y, sites: torch.arange(len(y)) % sites)
 
 
 def disjoint(split: Callable[[], Split]) -> Callable[[int], Dealt]:
-    return _dealt(split, lambda x, y, sites: y % sites)
+    return dealt(split, lambda x, y, sites: y % sites)
 
 
 def skewed(split: Callable[[], Split]) -> Callable[[int], Dealt]:
@@ -44,7 +44,7 @@ def skewed(split: Callable[[], Split]) -> Callable[[int], Dealt]:
         shares = torch.tensor(np.random.default_rng(0).dirichlet([0.5] * sites, int(y.max()) + 1))
         return torch.multinomial(shares[y], 1, generator=torch.Generator().manual_seed(0))[:, 0]
 
-    return _dealt(split, owners)
+    return dealt(split, owners)
 
 
 def corpora(sites: int) -> Dealt:
@@ -53,7 +53,7 @@ def corpora(sites: int) -> Dealt:
     return [training for training, _ in splits], (x, y)
 
 
-def _dealt(split: Callable[[], Split], owners: Callable[..., torch.Tensor]) -> Callable[[int], Dealt]:
+def dealt(split: Callable[[], Split], owners: Callable[..., torch.Tensor]) -> Callable[[int], Dealt]:
     def deal(sites: int) -> Dealt:
         (x, y), held_out = split()
         owner = owners(x, y, sites)
@@ -80,7 +80,7 @@ P = functools.partial
 gpt, llama = models.LanguageModel, P(models.LanguageModel, llama=True)
 novels, python, headers = (P(sources.text, name) for name in sources.CORPORA[:3])
 mnist, fashion = P(sources.images, "mnist"), P(sources.images, "fashion")
-by_user = _dealt(sources.ratings, lambda x, y, sites: x[:, 0] % sites)
+by_user = dealt(sources.ratings, lambda x, y, sites: x[:, 0] % sites)
 LM, ADAM, SGD, EMBEDDING = (2e-3, 5e-3, 1e-2), (1e-3, 3e-3, 1e-2), (0.02, 0.05, 0.15), (3e-3, 1e-2, 3e-2)
 Classifier = P(Task, measure="accuracy", batch=32)
 

@@ -16,13 +16,16 @@ from mpifgm.runtime.site.opening import Session
 from mpifgm.runtime.site.workload import Workload
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.tensors.module import Tensors
+from suite.sources import Examples
 from suite.tasks import Task
 from suite.training import Trainer, score
 
 LATENCY = 1.0  # Each message takes as long as this many batches.
 
 
-def together(task: Task, rate: float, seed: int, keys: dict[str, Any]) -> dict[str, Any]:
+def together(
+    task: Task, rate: float, seed: int, keys: dict[str, Any], held_out: Examples | None = None
+) -> dict[str, Any]:
     config = configs.for_a_script(configs.overridden({"checkpoint": {"every": 0}, "threads": 1}, keys))
     trainers = [Trainer(task, rate, seed, [site]) for site in range(task.sites)]
 
@@ -44,9 +47,9 @@ def together(task: Task, rate: float, seed: int, keys: dict[str, Any]) -> dict[s
         if Simulator(config, Path(out), task.sites, conditions, site_work).run():
             raise RuntimeError(said.getvalue())
         summary = mpifgm.Run(out).summary()
-    warned = "warning:" in said.getvalue()
+    warned = "starved" in said.getvalue()
     return {
-        "score": score(task, trainers[0].model),
+        "score": score(task, trainers[0].model, held_out),
         "warned": warned,
         "bytes": summary["bytes_total"],
         **summary["sync"],

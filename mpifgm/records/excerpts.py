@@ -15,7 +15,7 @@ from mpifgm.records.writer import Log
 Excerpt = dict[str, bytes]
 
 _ROWS = 40
-_EVENTS = (b"joined", b"lost", b"kept", b"validation", b"waiting", b"starved")
+_EVENTS = (b"joined", b"lost", b"kept", b"validation", b"waiting", b"starved", b"fed")
 
 
 def excerpt_for(site: int, table: Callable[[str], np.ndarray]) -> Excerpt:

@@ -120,7 +120,7 @@ class Run:
             "codec": sync.get("codec", codec),
             "saving": of_ddp / size if of_ddp and size else None,
             "limited_by": str(held_for.idxmax()).removeprefix("by ") if len(limits) else "need" if is_free else fixed,
-            "starved": bool((events["kind"] == "starved").any()),
+            "starved": [kind for kind in events["kind"] if kind in ("starved", "fed")][-1:] == ["starved"],
         }
 
     def _by_site(self) -> list[dict[str, Any]]:

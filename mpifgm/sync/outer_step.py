@@ -15,6 +15,7 @@ from mpifgm.compression.sparse import Entries
 
 _SAMPLE = 1 << 16  # The agreement is judged on about this many entries of each message.
 _STRETCHES = 64
+_CLEARLY_HIGHER = 0.35
 
 
 class Overlap(NamedTuple):
@@ -40,17 +41,19 @@ def overlap(parts: Sequence[Entries]) -> Overlap:
 def agreement(parts: Sequence[Entries], whole: Overlap, layout: Layout) -> float | None:
     """It runs from 1, where the sites' signs are all alike, to below 0. It is None if no place has two values.
 
-    Noise hides most of the agreement in a large pretrained model, but not in its last matrix. So the better of the
-    two counts. Sites with their own classes are opposed there most of all.
+    Noise hides most of the agreement in a large pretrained model, but not in its last matrix. So that counts
+    instead if it is clearly higher.
     """
-    starts, overlaps = offsets(layout), [whole]
+    starts, overlaps = offsets(layout), [(whole, 0.0)]
     matrices = [
         i for i, segment in enumerate(layout) if segment.is_trained and not segment.frozen and segment.shape[1:]
     ]
     if matrices:
-        overlaps.append(overlap([part.within(starts[matrices[-1]], starts[matrices[-1] + 1]) for part in parts]))
+        last = [part.within(starts[matrices[-1]], starts[matrices[-1] + 1]) for part in parts]
+        overlaps.append((overlap(last), _CLEARLY_HIGHER))
     rounding = 1e-6 * sum(map(norm2, parts))
-    return max((each.products / each.magnitudes for each in overlaps if each.magnitudes > rounding), default=None)
+    found = (each.products / each.magnitudes - margin for each, margin in overlaps if each.magnitudes > rounding)
+    return max(found, default=None)
 
 
 def factor(parts: Sequence[Entries], products: float, sites: float, adaptive: float, gain: float, room: float) -> float:

@@ -26,15 +26,17 @@ _LEAST_BITS = 6000  # A message that is shorter than this is mostly headers.
 _DENSEST_BIT_RATE = 0.125
 _BOUND, _BOUND_EXPONENT = 10.0, 0.16  # The backlog may be this many batches, times the run's batches to this power.
 _MOST_BOOST = 4.0
-_STARVED_BACKLOG, _STARVED_SHARE, _STARVED_ROUNDS = 1.7, 0.125, 3
+_STARVED_BACKLOG, _STARVED_ROUNDS = 2.0, 3  # A run is starved after this many rounds at this many times the bound,
+_STARVED_SHORTFALL, _STARVED_BATCHES = 3.5, 24  # or if it needs this many times its bits, after this many batches.
+_USUAL_RUN, _OPPOSED_HUNGER = 600, 3.0
 _LEAST_SAVING, _LARGE_MODEL = 33, 100_000
 # The last message has this many bits a parameter, or this share of all that were sent before.
 _FLUSH_BITS, _FLUSH_SHARES = 1.0, {"need": 0.1, "link": 0.03}
 LINK_TO_STAY_UNDER, _LINK_TO_SPEND = 0.55, 0.3  # An exchange may take this share of a round's time.
 _LONGEST_ROUND, _HEADER_SHARE = 128, 0.25
 _ROUND_OVERHEAD, _START_OVERHEAD = 110, 5000  # These are bytes for each site, beside the payloads.
-_OPPOSED, _AGREED, _FIRST_ROUNDS = 0.2, 0.4, 6
-_GAIN, _GAIN_BACKLOGS = 1.4, (7.0, 14.0)
+_OPPOSED_AT_FIRST, _OPPOSED_LATER, _AGREED, _FIRST_ROUNDS = 0.2, -0.2, 0.4, 6
+_GAIN, _GAIN_BACKLOGS = 1.4, (14.0, 28.0)
 _OPPOSED_ROOM = 1.5
 _OPPOSED_NEED, _LEAST_GRADED, _DENSEST_GRADED = 20.0, 0.09, 0.32
 _MOMENTS_EVERY = (2, 8)  # Moments are shared in one of this many rounds: at first, and once the sites agree.
@@ -63,6 +65,7 @@ class Steering(Stateful):
         self._sync, self._parameters = sync, max(1, parameters)
         self.link_bits: float | None = None  # A site's link carries this many while a batch is trained.
         self._crowding = 1.0
+        self.planned_batches: float | None = None  # Each site means to train this many.
         self.notes: list[Note] = []
         self.batches = self.rounds = self.hungry_rounds = 0
         self.boost, self.usual_drift2, self.backlog = 1.0, 0.0, 0.0
@@ -87,6 +90,7 @@ class Steering(Stateful):
         if limited_by != self.limited_by:
             self.limited_by = limited_by
             self.notes.append(Note(f"by {limited_by}"))
+        self._judge_hunger()
         agree = self.agreement[0] > _AGREED * self.agreement[1] and self.rounds > _FIRST_ROUNDS
         return Rate(
             bit_rate=self.bit_rate,
@@ -96,7 +100,7 @@ class Steering(Stateful):
             whitens=not self.are_opposed,
             waits=self.are_opposed and self._sync.may_wait,
             is_graded=self.is_graded,
-            shares_moments=sites > 1 and self.rounds % _MOMENTS_EVERY[agree] == 0,
+            shares_moments=sites > 1 and (self.is_graded or self.rounds % _MOMENTS_EVERY[agree] == 0),
         )
 
     def rate_after(self, batches: int, sites: int) -> float:
@@ -126,7 +130,7 @@ class Steering(Stateful):
             self.credit -= _START_OVERHEAD * seen.sites
         self.credit += allowed / (self._sync.saving or _LEAST_SAVING) - sent
         self.batches, self.rounds = self.batches + seen.batches, self.rounds + 1
-        self.bits_sent += self.bit_rate * seen.batches
+        self.bits_sent += self.bit_rate * (SPARSE_ROUND if self._sync.density else seen.batches)
         self.own_weight = seen.growth
         self._watch_the_backlog(seen)
         self._watch_the_agreement(seen)
@@ -152,15 +156,18 @@ class Steering(Stateful):
         return (most, "link") if most < chosen[0] else chosen
 
     def _need(self) -> float:
-        least = _LEAST_BITS / SPARSE_ROUND / self._parameters
-        return min(self._densest(), max(least, (_OPPOSED_NEED if self.are_opposed else self.boost) * self._falling()))
+        factor = _OPPOSED_NEED if self.are_opposed else self.boost
+        return min(self._densest(), max(self._least(), factor * self._falling(self.batches)))
+
+    def _least(self) -> float:
+        return min(_DENSEST_BIT_RATE, _LEAST_BITS / SPARSE_ROUND / self._parameters)
 
     def _densest(self) -> float:
         return _DENSEST_GRADED if self.is_graded else _DENSEST_BIT_RATE
 
-    def _falling(self) -> float:
+    def _falling(self, batches: float) -> float:
         first = _FIRST_BIT_RATE * self._crowding * min(1.0, _WIDE_MODEL / self._parameters) ** (1 / 3)
-        return max(_LOWEST_BIT_RATE, first / math.sqrt(1 + self.batches / _EARLY_BATCHES))
+        return max(_LOWEST_BIT_RATE, first / math.sqrt(1 + batches / _EARLY_BATCHES))
 
     def _at_saving(self, saving: float, sites: int) -> float:
         """Whatever was sent beyond the saving, or short of it, is made up for over the next few rounds."""
@@ -185,19 +192,31 @@ class Steering(Stateful):
         self.backlog = math.sqrt(seen.held2 / self.usual_drift2)
         excess = self.backlog / (_BOUND * self.batches**_BOUND_EXPONENT)
         self.boost = float(np.clip(self.boost * math.sqrt(excess), 1.0, _MOST_BOOST))
-        is_hungry = excess > _STARVED_BACKLOG or self.bit_rate < _STARVED_SHARE * self._falling() * self.boost
-        self.hungry_rounds = self.hungry_rounds + 1 if is_hungry and self.limited_by != "need" else 0
-        if self.hungry_rounds >= _STARVED_ROUNDS and not self.is_starved:
-            self.is_starved = True
-            self.notes.append(Note("starved", max(2.0, self._need() / self.bit_rate)))
+        self.hungry_rounds = self.hungry_rounds + 1 if excess > _STARVED_BACKLOG else 0
+
+    def _judge_hunger(self) -> None:
+        """A long run makes up for a lean start, so the rate so far is compared with the need of the whole run."""
+        length, horizon = self._length(), self.planned_batches or max(_USUAL_RUN, self.batches)
+        if self.batches + length < _STARVED_BATCHES:
+            return
+        need = float(np.mean([self._falling(batches) for batches in np.linspace(0, horizon, 32)]))
+        need = max(self._least(), need * (_OPPOSED_HUNGER if self.are_opposed else 1))
+        shortfall = need * (self.batches + length) / (self.bits_sent + self.bit_rate * length)
+        limit = _STARVED_SHORTFALL * (0.8 if self.is_starved else 1)
+        is_starved = self.limited_by != "need" and (shortfall > limit or self.hungry_rounds >= _STARVED_ROUNDS)
+        if is_starved != self.is_starved:
+            self.is_starved = is_starved
+            self.notes.append(Note("starved" if is_starved else "fed", max(2.0, shortfall)))
 
     def _watch_the_agreement(self, seen: Observation) -> None:
         """Sites with like data agree at first, whatever they do later. Those with their own classes never do."""
-        if seen.agreement is None:
+        if seen.agreement is None or self.rounds == 1:  # At first, even opposed sites share much of their pull.
             return
         kept = 1.0 if self.rounds <= _FIRST_ROUNDS else 0.8
         self.agreement = kept * self.agreement[0] + seen.agreement, kept * self.agreement[1] + 1
         mean = self.agreement[0] / self.agreement[1]
-        self.are_opposed = mean < _OPPOSED if self.rounds <= _FIRST_ROUNDS else self.are_opposed and mean < _AGREED
-        if self.are_opposed and self.rounds == _FIRST_ROUNDS:
+        was_settled = self.are_opposed and self.rounds > _FIRST_ROUNDS
+        limit = _OPPOSED_AT_FIRST if self.rounds <= _FIRST_ROUNDS else _AGREED if self.are_opposed else _OPPOSED_LATER
+        self.are_opposed = mean < limit
+        if self.are_opposed and self.rounds >= _FIRST_ROUNDS and not was_settled:
             self.notes.append(Note("unlike", mean))

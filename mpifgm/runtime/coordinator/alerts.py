@@ -38,16 +38,19 @@ def opening_line(sync: Sync, config: SyncConfig) -> str:
 class Alerts:
     def __init__(self, parts: Parts) -> None:
         self._parts, self._hub = parts, parts.hub
+        self._has_warned = False
         self._held_back: set[int] = set()
 
     def take(self, note: Note) -> None:
         merger = self._parts.merger
         assert isinstance(merger, Averager)
-        if note.kind == "starved":
-            limit = merger.steering.limited_by
+        if note.kind == "starved" and not self._has_warned:
+            limit, self._has_warned = merger.steering.limited_by, True
+            unless = "" if merger.steering.planned_batches else ", unless the run lasts for thousands of batches"
             say(
                 f"warning: training is starved by the {limit}. It needs at least {note.value:.0f} times the bytes that "
-                f"it is sent, so the model will probably end well behind DDP's. To mend that, {_REMEDIES[limit]}"
+                f"it is sent, so the model will probably end well behind DDP's{unless}. To mend that, "
+                f"{_REMEDIES[limit]}"
             )
         elif note.kind == "unlike":
             self._say_unlike(merger)

@@ -153,6 +153,8 @@ def _set_up(
     hub.about["pretrained"] = readies[min(readies)].pretrained if history.pretrained is None else history.pretrained
     sync, anchor = _choose_sync(hub, layout, quotas.total()), model.state() if model else None
     merger: Averager | Solver = Averager(layout, sync, anchor)
+    if isinstance(merger, Averager) and (total := quotas.total()):
+        merger.steering.planned_batches = total * max(quotas.shares())
     if config.model.sums_exactly and anchor:
         merger = Solver(config.model, hub.sites, layout, anchor)
     largest = largest_message(list(merger.sent_segments.values()), sync, hub.sites)
