@@ -22,7 +22,9 @@ from mpifgm.records.checkpoints import Checkpoints
 from mpifgm.sync.averager import Averager
 
 SITES, BATCHES, PAUSE, LIVES, PATIENCE = 4, 1200, 0.03, 16, 60
-SERVED = f"sync.bits=32 sync.momentum=0 protocol.name=periodic protocol.period=5 stop.batches={BATCHES}"
+SERVED = (
+    f"sync.guard=false sync.bits=32 sync.momentum=0 protocol.name=periodic protocol.period=5 stop.batches={BATCHES}"
+)
 
 
 def site(out: str, life: int) -> None:
@@ -80,6 +82,6 @@ def recorded(seed: int) -> Result:
 
 if __name__ == "__main__":
     command_line = parser(__doc__)
-    command_line.add_argument("--trials", type=int, default=100)
+    command_line.add_argument("--trials", type=int, default=10)
     chosen, ledger = command_line.parse_args(), Ledger("churn")
     in_parallel(chosen.jobs, lambda seed: ledger.measure(f"seed={seed}", lambda: recorded(seed)), range(chosen.trials))

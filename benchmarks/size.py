@@ -2,7 +2,8 @@
 
 site          a round's time and memory through `join`, for 10 and 100 million parameters, on 2 sites
 sharded       the memory at each rank of one site that shards the larger model over two ranks, with FSDP2
-coordinator   what each site costs the coordinator in a round: 1 billion parameters on 8 sites, 100 million on 64
+coordinator   what each of 64 sites costs a served coordinator in a round, checks included, on one thread and on two
+plan          `mpifgm plan` against three runs that its costs were not taken from
 """
 
 import argparse
@@ -18,11 +19,13 @@ from harness import Ledger, Result, parser, script
 
 import mpifgm
 from mpifgm import serial
-from mpifgm.compression import sparse
+from mpifgm.compression import checks, sparse, workers
 from mpifgm.compression.segments import Segment
-from mpifgm.compression.update import SPARSE, for_site
+from mpifgm.compression.update import Update
 from mpifgm.sync.averager import Averager
 from mpifgm.sync.config import SPARSE_ROUND, SyncConfig, Task
+from mpifgm.sync.forecast import forecast
+from mpifgm.sync.steering import Steering
 
 LEDGER = Ledger("size")
 ROUNDS = 3
@@ -31,7 +34,7 @@ ALLOCATORS = {"": {}, ", in use": {"MALLOC_MMAP_THRESHOLD_": "131072", "THP_MEM_
 WIDTH, LAYER = 1024, 1 << 24  # of the trained layers; and the values in one of the coordinator's
 
 
-def rank(layers: int, ranks: int, out: str) -> None:
+def rank(layers: int, ranks: int, rounds: int, out: str) -> None:
     """Prints how far this rank's peak memory rose above what training alone needed."""
     import torch
     from torch.distributed.fsdp import fully_shard
@@ -56,21 +59,21 @@ def rank(layers: int, ranks: int, out: str) -> None:
 
     needed, protocol = train(3), {"name": "periodic", "period": SPARSE_ROUND}
     with mpifgm.join(model, optimizer, out=out, protocol=protocol, sync={"max_lag": 0}):
-        training = train(ROUNDS * SPARSE_ROUND + 1)
+        training = train(rounds * SPARSE_ROUND + 1)
     ending = train(0)
     print(json.dumps({"training": training - needed, "ending": ending - needed}), flush=True)
 
 
-def measure(layers: int, ranks: int, allocator: dict[str, str]) -> Result:
+def measure(layers: int, ranks: int, allocator: dict[str, str], rounds: int = ROUNDS, sites: int = 2) -> Result:
     with tempfile.TemporaryDirectory() as out:
-        printed = script(3, __file__, "site", "--rank", layers, ranks, out, allocator=allocator)[0]
+        printed = script(1 + sites, __file__, "site", "--rank", layers, ranks, rounds, out, allocator=allocator)[0]
         run = mpifgm.Run(out)
         summary, last = run.summary(), run.table("batches", 1).iloc[-1]
     copy = 4 * summary["parameters"]
     return {
         "parameters": summary["parameters"],
-        "seconds_a_round": last["transfer_seconds"] / ROUNDS,
-        "bytes_a_round": (summary["bytes_up"] + summary["bytes_down"]) // ROUNDS,
+        "seconds_a_round": last["transfer_seconds"] / rounds,
+        "bytes_total": summary["bytes_total"],
         **{f"extra_copies_{when}": max(own[when] for own in printed) / copy for when in ("training", "ending")},
     }
 
@@ -79,43 +82,59 @@ def under_each_allocator(name: str, layers: int, ranks: int) -> dict[str, Callab
     return {name + note: functools.partial(measure, layers, ranks, own) for note, own in ALLOCATORS.items()}
 
 
-def merge(sites: int, layers: int, holds_model: bool = True) -> Result:
-    """From the sites' frames to those of the step, and adding it to a model, as `serve` must. Places are random."""
+def merge(sites: int, layers: int, threads: int) -> Result:
+    """From the sites' frames to the step's, at the rate of batch 1,000. Places are random, which costs the most."""
     size, random = layers * LAYER, np.random.default_rng(0)
-    sync = SyncConfig().resolve(Task(size, sites=sites))
-    density, frames = sync.density_after(SPARSE_ROUND, size), []
+    sync, frames = SyncConfig().resolve(Task(size, may_guard=True)), []
+    density = sparse.density_for(SPARSE_ROUND * Steering(sync, size).rate_after(1000, sites))
     for _ in range(sites):
         places = np.cumsum(random.geometric(density, int(0.99 * density * size)))
         values = random.choice(np.float32([-1, 1]), len(places))
-        frames.append(serial.dumps({SPARSE: sparse.pack((size,), sparse.Entries(places, values))}))
+        frames.append(serial.dumps(Update(sparse=sparse.pack((size,), sparse.Entries(places, values)))))
     layout = [Segment(str(number), (LAYER,), "float32") for number in range(layers)]
-    merger = Averager(layout, sync, {i: np.ones(LAYER, np.float32) for i in range(layers)} if holds_model else None)
-    for _ in range(2):  # the second has what the first left unsent
-        start = time.process_time()
+    merger = Averager(layout, sync, {index: np.ones(LAYER, np.float32) for index in range(layers)})
+    workers.use(threads)
+    for _ in range(2):  # The second round has what the first left unsent.
+        start = time.monotonic()
         for site, frame in enumerate(frames, 1):
-            merger.fold(serial.loads(frame), site)
-        step = merger.step(sites, final=False)
-        down = [len(serial.dumps(for_site(step, site))) for site in range(1, sites + 1)]
-    seconds = (time.process_time() - start) / sites
-    return {"parameters": size, "bytes_up": len(frames[0]), "bytes_down": down[0], "seconds_a_site": seconds}
+            merger.add(checks.checked(Update(*serial.loads(frame)), merger.sent_segments), site, batches=SPARSE_ROUND)
+        down = serial.dumps(merger.step(sites, False, sites).update)
+    seconds, peak = (time.monotonic() - start) / sites, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    return {
+        "parameters": size,
+        "bytes_up": len(frames[0]),
+        "bytes_down": len(down),
+        "seconds_a_site": seconds,
+        "peak": peak,
+    }
+
+
+def planned(layers: int, rounds: int, sites: int) -> Result:
+    measured = measure(layers, 1, ALLOCATORS[", in use"], rounds, sites)
+    size, steps = measured["parameters"], rounds * SPARSE_ROUND + 1
+    plan = forecast(size, sites, 1.0, steps, SyncConfig().resolve(Task(size)), None)
+    memory = measured["extra_copies_training"] * 4 * size
+    return measured | {
+        "planned_bytes": plan["bytes_total"] / measured["bytes_total"],
+        "planned_memory": plan["site_memory_bytes"] / memory,
+    }
 
 
 PARTS = {
     "site": under_each_allocator("10 layers", 10, 1) | under_each_allocator("96 layers", 96, 1),
     "sharded": under_each_allocator("96 layers, sharded", 96, 2),
     "coordinator": {
-        "coordinator of 8": lambda: merge(8, 60),
-        "coordinator of 8, with no model": lambda: merge(8, 60, holds_model=False),
-        "coordinator of 64": lambda: merge(64, 6),
+        f"coordinator of 64, {threads} threads": functools.partial(merge, 64, 60, threads) for threads in (1, 2)
     },
+    "plan": {f"plan {case}": functools.partial(planned, *case) for case in ((14, 12, 3), (24, 6, 4), (40, 5, 2))},
 }
 
 if __name__ == "__main__":
     command_line = parser(__doc__, PARTS)
-    command_line.add_argument("--rank", nargs=3, help=argparse.SUPPRESS)
+    command_line.add_argument("--rank", nargs=4, help=argparse.SUPPRESS)
     chosen = command_line.parse_args()
     if chosen.rank:
-        rank(int(chosen.rank[0]), int(chosen.rank[1]), chosen.rank[2])
+        rank(int(chosen.rank[0]), int(chosen.rank[1]), int(chosen.rank[2]), chosen.rank[3])
     for part in () if chosen.rank else chosen.parts:
         for name, method in PARTS[part].items():
             LEDGER.measure(name, method)

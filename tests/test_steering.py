@@ -145,7 +145,9 @@ def test_a_drift_is_rescaled_to_the_shared_second_moment():
 def test_the_mean_is_stretched_by_the_sites_disagreement_up_to_a_limit():
     def factor(*rows):
         parts = [Entries(np.arange(2), np.float32(row)) for row in rows]
-        return outer_step.factor(parts, outer_step.overlap(parts).products, len(rows), 1.0, 1.0, 1.0)
+        return outer_step.factor(
+            np.square(rows).sum(1), outer_step.overlap(parts, [1, 1]).products, len(rows), 1.0, 1.0, 1.0
+        )
 
     assert factor((1, 1), (1, 1)) == pytest.approx(1 / 2)
     assert factor((1, 0.5), (1, -0.5)) == pytest.approx(math.sqrt(1.25) / 2)

@@ -54,7 +54,7 @@ def _checked_sparse(fields: Sequence[Any], segments: Mapping[int, Segment]) -> S
     payload = payload.decoded()
     entries = payload.entries()
     require(all(layout[index].is_trained for index in entries.segments(starts)), "it touches a buffer")
-    _check_finite(entries.values)
+    require(payload.norm2() < _LARGEST_VALUE**2, "a value is not finite")
     return payload
 
 

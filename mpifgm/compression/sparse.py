@@ -130,9 +130,16 @@ class Block(NamedTuple):
         steps, negative = gaps.decode(self.gap_symbols, self.gap_bits, count)
         return Entries(np.cumsum(steps), magnitudes * (1 - 2 * negative).astype(np.float32))
 
+    def norm2(self) -> float:
+        if self.grades:
+            return float(np.square(self.each_magnitude(), dtype=float).sum())
+        return float(np.square(self._of_runs(), dtype=float) @ self.runs)
+
+    def _of_runs(self) -> np.ndarray:
+        return (np.frombuffer(self.magnitudes, "<u2").astype(np.uint32) << 16).view(np.float32)
+
     def each_magnitude(self) -> np.ndarray:
-        of_runs = (np.frombuffer(self.magnitudes, "<u2").astype(np.uint32) << 16).view(np.float32)
-        magnitudes = np.repeat(of_runs, self.runs)
+        magnitudes = np.repeat(self._of_runs(), self.runs)
         if not self.grades:
             return magnitudes
         return np.ldexp(magnitudes, np.frombuffer(inflate(self.grades, len(magnitudes), -15), np.uint8))
@@ -159,7 +166,7 @@ class Sparse(NamedTuple):
 
     def norm2(self) -> float:
         """No position is unpacked for it."""
-        return sum(float(np.square(block.each_magnitude(), dtype=float).sum()) for block in self.blocks)
+        return sum(block.norm2() for block in self.blocks)
 
     def decoded(self) -> "Sparse":
         """The same payload, which will keep its entries once it has unpacked them."""
@@ -258,13 +265,13 @@ def pack(shape: tuple[int, ...], entries: Entries, is_graded: bool = False) -> S
     """`entries` hold values from `signed` or `graded`, in any order."""
     order = np.argsort(entries.positions, kind="stable")
     order = order if entries.values.all() else order[entries.values[order] != 0]
-    blocks, last = [], -1
-    for start in range(0, len(order), _BLOCK):
+
+    def block(start: int) -> Block:
         positions, values = (field[order[start : start + _BLOCK]] for field in entries)
-        steps = np.diff(positions.astype(np.int64), prepend=last)
-        blocks.append((_packed_graded if is_graded else _packed)(steps, values.astype(np.float32)))
-        last = positions[-1]
-    return Sparse(Form.SPARSE, shape, tuple(blocks))
+        steps = np.diff(positions.astype(np.int64), prepend=entries.positions[order[start - 1]] if start else -1)
+        return (_packed_graded if is_graded else _packed)(steps, values.astype(np.float32))
+
+    return Sparse(Form.SPARSE, shape, tuple(workers.map(block, range(0, len(order), _BLOCK))))
 
 
 def _packed_graded(steps: np.ndarray, values: np.ndarray) -> Block:

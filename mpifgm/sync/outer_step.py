@@ -25,7 +25,7 @@ class Overlap(NamedTuple):
     magnitudes: float
 
 
-def overlap(parts: Sequence[Entries]) -> Overlap:
+def overlap(parts: Sequence[Entries], weights: Sequence[float]) -> Overlap:
     """A long message is sampled in stretches of places, evenly spread over it."""
     longest = max((part.positions for part in parts), key=len)
     share = min(1.0, _SAMPLE / max(1, len(longest)))
@@ -33,12 +33,14 @@ def overlap(parts: Sequence[Entries]) -> Overlap:
         firsts = np.linspace(0, len(longest), _STRETCHES, endpoint=False).astype(np.int64)
         edges = np.stack([longest[firsts], longest[firsts + _SAMPLE // _STRETCHES - 1]], 1)
         parts = [_within(part, edges) for part in parts]
+    parts = list(map(Entries.scaled, parts, weights))
     squares = sum(norm2(part) for part in parts)
     magnitudes = [Entries(part.positions, np.abs(part.values)) for part in parts]
-    return Overlap(*((norm2(Entries.combined(each)) - squares) / share for each in (parts, magnitudes)))
+    found = Overlap(*((norm2(Entries.combined(each)) - squares) / share for each in (parts, magnitudes)))
+    return found if found.magnitudes > 1e-6 * squares / share else Overlap(0.0, 0.0)  # Less than that is rounding.
 
 
-def agreement(parts: Sequence[Entries], whole: Overlap, layout: Layout) -> float | None:
+def agreement(parts: Sequence[Entries], weights: Sequence[float], whole: Overlap, layout: Layout) -> float | None:
     """It runs from 1, where the sites' signs are all alike, to below 0. It is None if no place has two values.
 
     Noise hides most of the agreement in a large pretrained model, but not in its last matrix. So that counts
@@ -50,18 +52,18 @@ def agreement(parts: Sequence[Entries], whole: Overlap, layout: Layout) -> float
     ]
     if matrices:
         last = [part.within(starts[matrices[-1]], starts[matrices[-1] + 1]) for part in parts]
-        overlaps.append((overlap(last), _CLEARLY_HIGHER))
-    rounding = 1e-6 * sum(map(norm2, parts))
-    found = (each.products / each.magnitudes - margin for each, margin in overlaps if each.magnitudes > rounding)
+        overlaps.append((overlap(last, weights), _CLEARLY_HIGHER))
+    found = (each.products / each.magnitudes - margin for each, margin in overlaps if each.magnitudes > 0)
     return max(found, default=None)
 
 
-def factor(parts: Sequence[Entries], products: float, sites: float, adaptive: float, gain: float, room: float) -> float:
-    """What the sum of the parts is multiplied by. `adaptive` is the share of the model that has a second moment.
+def factor(norms2: np.ndarray, products: float, sites: float, adaptive: float, gain: float, room: float) -> float:
+    """What the sum of messages with these squared lengths is multiplied by.
+
+    `adaptive` is the share of the model that has a second moment.
 
     `room` widens the limit, and `gain` lengthens the step beyond the stretch.
     """
-    norms2 = np.array([norm2(part) for part in parts])
     length_of_the_sum = np.sqrt(max(norms2.sum() + products, 1e-60))
     stretch = min(np.sqrt(norms2).sum() / length_of_the_sum, room * sites ** (0.25 + 0.25 * adaptive))
     return float(max(1.0, stretch) * (1 + (gain - 1) * min(1.0, sites - 1)) / sites)

@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from mpifgm import serial
-from mpifgm.compression import sparse
+from mpifgm.compression import sparse, workers
 from mpifgm.compression.base import HOST, Form
 from mpifgm.compression.segments import Layout, offsets, trained_size
 from mpifgm.compression.sparse import NO_ENTRIES, Entries, Relayed, Sparse
@@ -299,10 +299,10 @@ class SparseMerge(Stateful):
     def _summed(self, relayed: Relayed, heard: list[Contribution], round: Round) -> tuple[Relayed, Observation]:
         relayed = relayed._replace(form=Form.SUMMED, parts=tuple(part and part.decoded() for part in relayed.parts))
         weights = np.array(relayed.weights or [1.0] * len(heard))
-        parts = list(map(Entries.scaled, relayed.decoded_parts(), weights))
+        parts, norms2 = relayed.decoded_parts(), weights**2 * [part.norm2() for part in relayed.parts if part]
         batches = np.array([each.batches for each in heard])
         gauges = Gauges(*(weights @ [each.update.gauges or (0.0, 0.0, 0.0) for each in heard]))
-        overlap = outer_step.overlap(parts)
+        overlap = outer_step.overlap(parts, weights.tolist())
         if round.final and self._steering.flushes:  # The messages have most of the residuals, whose mean is wanted.
             factor = 1 / weights.sum()
         else:
@@ -310,8 +310,8 @@ class SparseMerge(Stateful):
             sites = max(1.0, weights @ batches / max(1, batches.max()))
             adaptive = min(1.0, gauges.adaptive / weights.sum() / max(1, trained_size(round.layout)))
             steering = self._steering
-            factor = outer_step.factor(parts, overlap.products, sites, adaptive, steering.gain(), steering.room())
-        agreement = outer_step.agreement(parts, overlap, round.layout) if len(parts) > 1 else None
+            factor = outer_step.factor(norms2, overlap.products, sites, adaptive, steering.gain(), steering.room())
+        agreement = outer_step.agreement(parts, weights.tolist(), overlap, round.layout) if len(parts) > 1 else None
         seen = Observation(
             round.sites,
             int(batches.max()),
@@ -332,8 +332,10 @@ class SparseMerge(Stateful):
         parts = relayed.decoded_parts()
         counts = np.max([np.diff(np.searchsorted(part.positions, starts)) for part in parts], 0)
         scale = min(1.0, math.sqrt(_FULL_WEIGHT_SITES / len(parts)))
-        sent, unsent, is_graded = [], [], self._steering.is_graded
-        for start, stop, count in zip(starts[:-1][counts > 0], starts[1:][counts > 0], counts[counts > 0], strict=True):
+        is_graded = self._steering.is_graded
+
+        def split(index: int) -> tuple[Entries, Entries]:
+            start, stop, count = starts[index], starts[index + 1], counts[index]
             own = [part.within(start, stop) for part in parts]
             if relayed.form == Form.SUMMED:
                 new = Entries.combined(map(Entries.scaled, own, relayed.weights))
@@ -344,12 +346,13 @@ class SparseMerge(Stateful):
                 most = stop - start if is_graded else max(count, (stop - start) // 2)
                 count = min(len(values), DOWN_MESSAGES * count, most)
             chosen = HOST.largest(np.abs(values), count)
-            sent.append(
-                Entries(start + places[chosen], (sparse.graded if is_graded else sparse.signed)(values[chosen]))
-            )
-            values[chosen] -= sent[-1].values
+            sent = np.zeros(len(values), np.float32)
+            sent[chosen] = (sparse.graded if is_graded else sparse.signed)(values[chosen])
+            values -= sent
             kept = np.zeros(len(values), bool)
-            kept[HOST.largest(np.abs(values), min(len(values), _UNSENT_MESSAGES * count))] = True
-            unsent.append(Entries(start + places[kept], values[kept]))
+            kept[HOST.largest(np.abs(values), min(len(values), _UNSENT_MESSAGES * counts[index]))] = True
+            return Entries(start + places[sent != 0], sent[sent != 0]), Entries(start + places[kept], values[kept])
+
+        sent, unsent = zip(*workers.map(split, np.flatnonzero(counts).tolist()), strict=True)
         self.unsent = Entries.joined(unsent)
         return sparse.pack((int(starts[-1]),), Entries.joined(sent), is_graded)
