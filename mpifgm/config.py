@@ -53,6 +53,10 @@ MAY_CHANGE = (
     "sync.saving",
 )
 
+_IN_PLACE_OF_A_SAVING = {
+    f"sync.{key}" for key in ("codec", "density", "bits", "low_rank", "momentum", "outer_lr", "budget", "link")
+}
+
 Table = dict[str, Any]
 
 
@@ -145,9 +149,6 @@ class RunConfig(Section):
             and not (self.model.is_network and self.stop.batches),
             "privacy.epsilon cannot be kept under data.drift or data.warmup; remove them": self.privacy.epsilon
             and (self.data.drift != "none" or self.data.warmup),
-            f"sync.saving and sync.link cannot steer {protocol.name}; use fgm, gm, fda or periodic": (
-                (self.sync.saving != "auto" or self.sync.link) and not self.definition.cheap_sync
-            ),
             f"sync.budget cannot steer {protocol.name}; use fgm, gm, fda or periodic": self.sync.budget is not None
             and not self.definition.cheap_sync,
             "sync.budget cannot foresee the messages of a model that grows; remove it": self.sync.budget is not None
@@ -300,8 +301,13 @@ def parse_override(text: str) -> tuple[str, Any]:
 
 
 def overridden(table: Table, changes: Mapping[str, Any]) -> Table:
-    """A change of protocol drops the keys that the new one lacks, and a change of optimiser its arguments."""
+    """A change of protocol drops the keys that the new one lacks, and a change of optimiser its arguments.
+
+    Another way of saying how much to send takes the place of `sync.saving`.
+    """
     table = copy.deepcopy(table)
+    if isinstance(table.get("sync"), dict) and changes.keys() & _IN_PLACE_OF_A_SAVING:
+        table["sync"].pop("saving", None)
     if "protocol.name" in changes and isinstance(table.get("protocol"), dict):
         known = protocol_keys(changes["protocol.name"])
         table["protocol"] = {key: value for key, value in table["protocol"].items() if key in known}

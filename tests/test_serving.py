@@ -174,7 +174,7 @@ from mpifgm.cli import main
 from mpifgm.messages import Send
 from mpifgm.protocols.rounds import RoundSite
 import test_serving
-RoundSite.send_drift = lambda self: [Send(0, test_serving.BAD[sys.argv[1]](self.round))]
+RoundSite.send_drift = lambda self, _: [Send(0, test_serving.BAD[sys.argv[1]](self.round))]
 keys = f"threads=1 data.name={test_serving.TOYS}:stream data.args.pause=0"
 main(f"connect {sys.argv[1]}.invite {keys} --out {sys.argv[1]}".split())
 """
@@ -254,7 +254,7 @@ DIES_AT_THE_END = """
 import os, sys
 from mpifgm.cli import main
 from mpifgm.protocols.rounds import RoundSite
-RoundSite.send_drift = lambda self: os._exit(9)
+RoundSite.send_drift = lambda self, _: os._exit(9)
 main(sys.argv[1:])
 """
 

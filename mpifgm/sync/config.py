@@ -117,10 +117,8 @@ class SyncConfig(Section):
             raise ValueError('sync.density is for sync.codec = "sparse"; remove one of the two')
         if self.saving != "auto" and (self.density != "auto" or self.budget is not None):
             raise ValueError("sync.saving, sync.density and sync.budget each say how much to send; keep one")
-        if self._asks_for_steering and (self.codec not in ("auto", "sparse") or self._rules_out_sparse):
+        if self.asks_for_steering and (self.codec not in ("auto", "sparse") or self._rules_out_sparse):
             raise ValueError("sync.saving and sync.link steer the sparse codec; remove sync.codec, bits and low_rank")
-        if self._asks_for_steering and self.recipe != "steered":
-            raise ValueError(f'sync.saving and sync.link cannot steer sync.recipe = "{self.recipe}"; remove them')
         if self.asks_for_sparse and self._rules_out_sparse:
             raise ValueError("the sparse codec takes no sync.bits, low_rank, momentum or outer_lr; remove them")
         if self.low_rank != "auto" and self.codec == ("dense" if self.low_rank else "low_rank"):
@@ -129,10 +127,10 @@ class SyncConfig(Section):
 
     @property
     def asks_for_sparse(self) -> bool:
-        return self.codec == "sparse" or self.density != "auto" or self.saving != "auto"
+        return self.codec == "sparse" or self.density != "auto"
 
     @property
-    def _asks_for_steering(self) -> bool:
+    def asks_for_steering(self) -> bool:
         return self.saving != "auto" or self.link is not None
 
     @property
@@ -155,11 +153,13 @@ class SyncConfig(Section):
         else:
             automatic = self._dense(task)
         chosen = self.model_dump(include=set(Sync._fields))
+        chosen["saving"] = self.saving if automatic.is_sparse else 0.0
         chosen["guard"] = self.guard and task.may_guard
         return automatic._replace(**{key: value for key, value in chosen.items() if value != "auto"})
 
     def _steered(self, task: Task, is_free: bool) -> Sync:
-        if not (self.asks_for_sparse or (is_free and task.parameters >= _WORTH_COMPRESSING)):
+        is_worth_it = task.parameters >= _WORTH_COMPRESSING or self.saving != "auto"
+        if not (self.asks_for_sparse or (is_free and is_worth_it)):
             return self._dense(task)._replace(steered=is_free)
         return Sync(
             max_lag=SPARSE_ROUND,

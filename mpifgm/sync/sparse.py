@@ -70,24 +70,25 @@ class SparseSite:
         self._own_weight = rate.own_weight
         # These are made first. Among the buckets' scratch space, they would keep a host's heap from using that again.
         outputs = [_room_for(bucket, counts) for bucket in buckets]
-        means, lengths = [], []
+        means, lengths = [], list[torch.Tensor]()
         for bucket, output in zip(buckets, outputs, strict=True):
             drift = self._copies.drift_of(bucket)
             if found and (rate.shares_moments or self._moments.agreed):
                 means.append(self._moments.rescale(bucket, drift, found))
             if rate.whitens:
                 _whiten(bucket, drift, 1.0 if self._sync.steered else recipes.WHITENED_GAIN)
-            lengths.append(self._choose(bucket, drift, counts, FADING ** (batches / SPARSE_ROUND), output))
+            lengths += self._choose(bucket, drift, counts, FADING ** (batches / SPARSE_ROUND), output)
             del drift
         adaptive = sum(moment.numel() for moment in found.values())
         arriving = OnTheirWay([tensor for output in outputs for tensor in output])
-        gauged, summarised = OnTheirWay(lengths), OnTheirWay(means if rate.shares_moments else [])
+        gauged = OnTheirWay([torch.stack([length.to(lengths[0]) for length in lengths])] if lengths else [])
+        summarised = OnTheirWay(means if rate.shares_moments else [])
 
         def pack() -> Update:
             payload = self._pack(buckets, counts, arriving.arrays())
             if not (payload.blocks and self._sync.steered):
                 return Update(sparse=payload) if payload.blocks else Update()
-            drift2, before2 = np.square(gauged.arrays(), dtype=np.float64).sum(0).tolist()
+            drift2, before2 = np.square(gauged.arrays()[0].reshape(-1, 2), dtype=np.float64).sum(0).tolist()
             if not math.isfinite(drift2 + before2):
                 raise RunError(NOT_FINITE)
             summary = self._moments.packed(buckets, own) if (own := summarised.arrays()) else None
@@ -159,7 +160,7 @@ class SparseSite:
 
     def _choose(
         self, bucket: Bucket, residual: torch.Tensor, counts: "_Counts", fading: float, output: list[torch.Tensor]
-    ) -> torch.Tensor:
+    ) -> list[torch.Tensor]:
         """Adds the old residual to the drift, and takes the largest values out. Returns the lengths of the two."""
         copies = self._copies
         weights, reference, anchor = (
@@ -170,7 +171,7 @@ class SparseSite:
             reference = bucket.views(exact := self._exact_reference(bucket))
         torch._foreach_sub_(reference, anchor)
         torch._foreach_add_(parts, reference, alpha=fading / LOOKAHEAD)
-        lengths, chosen = torch.stack([drift_length, torch.linalg.vector_norm(residual)]), []
+        lengths, chosen = [drift_length, torch.linalg.vector_norm(residual)], []
         # Each tensor has its own share, or those that move least would never be sent.
         for stack, rows in zip(bucket.stacks, bucket.stacked(residual), strict=True):
             places = largest(rows.abs(), counts.of(stack))

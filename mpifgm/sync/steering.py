@@ -19,7 +19,8 @@ from mpifgm.protocols.base import Note, Rate, Stateful
 from mpifgm.sync.config import SPARSE_ROUND, Sync
 from mpifgm.sync.rate import messages_a_site
 
-_FIRST_BIT_RATE, _EARLY_BATCHES, _LOWEST_BIT_RATE = 0.058, 30, 0.005  # It falls with the root of the batches.
+_FIRST_BIT_RATE, _EARLY_BATCHES = 0.058, 30  # It falls with the root of the batches,
+_LATE_BIT_RATE, _LOWEST_BIT_RATE = 0.012, 0.005  # down to the first of these, or to the second in a very wide model.
 _WIDE_MODEL = 2e6  # A model with more parameters than this needs fewer bits for each.
 _CROWDED_NEED = 1.5  # A step that is not relayed is compressed a second time, and this makes up for that.
 _LEAST_BITS = 6000  # A message that is shorter than this is mostly headers.
@@ -166,8 +167,8 @@ class Steering(Stateful):
         return _DENSEST_GRADED if self.is_graded else _DENSEST_BIT_RATE
 
     def _falling(self, batches: float) -> float:
-        first = _FIRST_BIT_RATE * self._crowding * min(1.0, _WIDE_MODEL / self._parameters) ** (1 / 3)
-        return max(_LOWEST_BIT_RATE, first / math.sqrt(1 + batches / _EARLY_BATCHES))
+        rate = max(_LATE_BIT_RATE, _FIRST_BIT_RATE / math.sqrt(1 + batches / _EARLY_BATCHES))
+        return max(_LOWEST_BIT_RATE, rate * self._crowding * min(1.0, _WIDE_MODEL / self._parameters) ** (1 / 3))
 
     def _at_saving(self, saving: float, sites: int) -> float:
         """Whatever was sent beyond the saving, or short of it, is made up for over the next few rounds."""

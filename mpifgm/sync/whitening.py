@@ -39,9 +39,14 @@ def _inverses(positive: torch.Tensor) -> torch.Tensor:
     lower = torch.linalg.cholesky_ex(positive).L
     if not is_accelerator(positive.device):
         return torch.cholesky_inverse(lower)
-    identity = torch.eye(lower.shape[-1], dtype=lower.dtype, device=lower.device)
+    identity = _identity(lower.shape[-1], lower.device, lower.dtype)
     inverse = torch.linalg.solve_triangular(lower, identity, upper=False)
     return inverse.mT @ inverse
+
+
+@functools.cache
+def _identity(width: int, device: torch.device, dtype: torch.dtype) -> torch.Tensor:
+    return torch.eye(width, dtype=dtype).to(device, non_blocking=True)
 
 
 @functools.cache

@@ -54,7 +54,9 @@ class Copies:
 
     def drift_of(self, bucket: Bucket) -> torch.Tensor:
         """The drift of the bucket's parts, end to end."""
-        return bucket.gathered(self.tensors.__getitem__).sub_(bucket.gathered(self.reference.__getitem__))
+        drift = bucket.gathered(self.tensors.__getitem__)
+        torch._foreach_sub_(bucket.views(drift), bucket.of(self.reference.__getitem__))
+        return drift
 
     def rebase(self, indices: Sequence[int]) -> None:
         """The weights become the anchor plus their drift, and the reference becomes the anchor."""

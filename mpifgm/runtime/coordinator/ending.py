@@ -79,7 +79,7 @@ class Ending:
             else self.recorder.waiting({site: mark.seconds for site, mark in marks.items()})
         )
         if hub.about["served"]:
-            handout.note_owed(self.parts.out, absent := hub.members.site_batches.keys() - hub.live)
+            handout.note_owed(self.parts.out, absent := hub.members.site_batches.keys() - hub.live - hub.members.barred)
             if absent:
                 remarks.append(f"run the same command again to let {sites_named(absent)} fetch the final model")
         yield from self._dismiss("finished", reason)

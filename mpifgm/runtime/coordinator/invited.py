@@ -159,6 +159,7 @@ class InvitedRoster(Roster):
         for site in sorted(hub.present):
             if trouble := self._listener.trouble(site, patience):
                 hub.members.note_leaving(site, means_to_return=False, may_return=trouble.may_return)
+                hub.members.barred |= set() if trouble.may_return else {site}
                 (self._expel if trouble.is_its_fault else self.lose)(site, trouble.why)
         return hub.present & hub.live
 
@@ -172,6 +173,7 @@ class InvitedRoster(Roster):
         return set(self._resume.state["members"]) <= set(present) or waited > _RETURNING_SECONDS
 
     def _expel(self, site: int, why: str) -> None:
+        self.hub.members.barred.add(site)
         self.hub.send(site, m.Halt(FAILED, f"the coordinator has dropped this site: it {why}"))
         self.lose(site, why)
 

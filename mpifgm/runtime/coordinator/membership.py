@@ -19,6 +19,7 @@ class Membership:
         self.site_batches: dict[int, int] = {}
         self.batches = 0
         self.returning: dict[int, bool] = {}  # These left unfinished and may come back. True if they said so.
+        self.barred: set[int] = set()  # These were expelled, or their invitations were revoked.
         self._by_status: dict[Status, set[int]] = {status: set() for status in Status}
 
     def those(self, status: Status) -> set[int]:
@@ -33,6 +34,7 @@ class Membership:
         elif status is not Status.JOINING:
             self.live.add(site)
             self.returning.pop(site, None)
+            self.barred.discard(site)
 
     def note_leaving(self, site: int, means_to_return: bool, may_return: bool) -> None:
         if site in self.live and may_return and site not in self.those(Status.DONE):

@@ -210,6 +210,9 @@ def _set_up(
         "served": roster.sites_return,
     }
     _claim(hub, history, resume)
+    needs_more = config.sync.saving != "auto" or (config.sync.link and not sync.steered)
+    if needs_more and not sync.is_sparse:
+        say("sync.saving and sync.link steer only the sparse codec, which this run cannot use, so they are left out")
     if config.definition.cheap_sync and config.model.is_network:
         say(opening_line(sync, config.sync))
     for sharing in gpus.sharers({site: ready.gpu for site, ready in readies.items()}):

@@ -18,6 +18,7 @@ from mpifgm.transport.grpc.ends import End
 from mpifgm.transport.invitations import Invitation
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0
+_MENDING_SECONDS = 1.0
 _WORTH_SAYING = 5.0  # seconds without the coordinator
 _REMEDIES = {
     grpc.StatusCode.UNAUTHENTICATED: "Ask for a new one.",
@@ -44,7 +45,7 @@ class Client(End):
         self._invitation, self._say = invitation, say
         self._server_name, self._cause = invitation.server_name, "it does not answer"
         self._fault: Exception | None = None
-        self._closed = threading.Event()
+        self._closed, self._is_closing = threading.Event(), False
         self._call: Any = None
         self._begin_session()
         self._conduits[COORDINATOR] = self._conduit
@@ -60,8 +61,9 @@ class Client(End):
         return arrival
 
     def close(self) -> None:
-        self._closed.set()  # first, or the coordinator's hanging up would begin a new session
-        self.flush(60)
+        self._is_closing = True
+        self.flush(60, _MENDING_SECONDS if self._resumes else 0.0)
+        self._closed.set()
         if self._call:
             self._call.cancel()
         self._thread.join(_LONGEST_PAUSE)
@@ -92,7 +94,9 @@ class Client(End):
 
     def _learn_from(self, error: Any) -> None:
         address, self._cause = self._invitation.dialled, _cause_of(error)
-        if error.code() is grpc.StatusCode.ABORTED:
+        if error.code() is grpc.StatusCode.ABORTED and self._is_closing:
+            self._closed.set()
+        elif error.code() is grpc.StatusCode.ABORTED:
             self._begin_session()
             self._arrived(COORDINATOR, self._conduit, bytearray())
         elif error.code() in _REMEDIES:

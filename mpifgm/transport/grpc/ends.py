@@ -47,10 +47,13 @@ class End:
         with self._changed:
             self._changed.wait_for(lambda: self._inbox, seconds)
 
-    def flush(self, seconds: float) -> None:
+    def flush(self, seconds: float, mending: float = 0.0) -> None:
+        """A stream that has broken is given `mending` seconds to come back."""
         deadline = time.monotonic() + seconds
         while time.monotonic() < deadline:
-            unconfirmed = [one for one in list(self._conduits.values()) if one.backlog and not one.broken_at]
+            recently = time.monotonic() - mending
+            conduits = (one for one in list(self._conduits.values()) if one.backlog)
+            unconfirmed = [one for one in conduits if not one.broken_at or one.broken_at > recently]
             if not unconfirmed:
                 return
             for conduit in unconfirmed:
