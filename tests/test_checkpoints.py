@@ -199,19 +199,5 @@ def test_what_earlier_releases_stored_still_opens_and_resumes(out, sample):
     shutil.copytree(sample, out)
     assert len(mpifgm.Run(out).table("batches")) == mpifgm.Run(out).summary()["batches"] > 0
     assert not (out / "model.safetensors").exists() or mpifgm.load(out).classes
-    assert (
-        cli.main(
-            [
-                "run",
-                str(out / "config.toml"),
-                "stop.batches=40",
-                "--out",
-                str(out),
-                "--sites",
-                "1",
-                "--simulate",
-            ]
-        )
-        == 0
-    )
+    assert cli.main(f"run {out}/config.toml stop.batches=40 --out {out} --sites 1 --simulate".split()) == 0
     assert batches_logged(out) == {1: list(range(1, 41))}

@@ -1,7 +1,6 @@
 """Lightning and Hugging Face's Trainer, themselves, under mpirun: killed half-way, and resumed in their own way."""
 
 import json
-import os
 import sys
 
 import pytest
@@ -11,7 +10,6 @@ from safetensors.torch import load_file
 from support import ROOT, TESTS, mpirun, weights
 
 import mpifgm
-from mpifgm.runtime import placement
 
 LIGHTNING, TRAINER = {"WARM_IMPORTS": "lightning"}, {"WARM_IMPORTS": "peft transformers.trainer"}
 KILLED_IN_EPOCH_3 = """
@@ -74,12 +72,34 @@ def test_the_trainer_stops_early_at_all_sites_together_and_ends_with_its_best_mo
     assert len(best) == len(final) and all(torch.equal(best[key.replace(".default", "")], final[key]) for key in final)
 
 
-def test_each_site_is_left_with_one_of_the_gpus_that_the_job_was_given(monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5,7")
-    placement.hide_other_gpus(4)
-    assert os.environ["CUDA_VISIBLE_DEVICES"] == "5"
+LOGS_AT_THE_EPOCHS_END = """
+import os, sys, lightning, torch
+from lightning.pytorch.callbacks import EarlyStopping
+from mpifgm.integrations.lightning import SiteCallback
+os.environ |= {"SLURM_NTASKS": "3", "SLURM_JOB_NAME": "job", "SLURM_PROCID": "0"}
+site = SiteCallback(out=sys.argv[1])
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(2, 1)
+    def training_step(self, x):
+        return self.layer(x).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.01)
+    def on_train_epoch_end(self):
+        self.log("score", -float(min(self.current_epoch, 5 * site.me.index)))
+
+quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, accelerator="cpu")
+trainer = lightning.Trainer(max_epochs=20, callbacks=[site, EarlyStopping("score", patience=2)], **quiet)
+trainer.fit(Module(), torch.utils.data.DataLoader(torch.ones(4, 2)))
+print(f"epochs {trainer.current_epoch}")
+"""
+
+
+def test_lightning_under_slurms_variables_stops_early_on_the_mean_of_what_an_epochs_end_logs(out):
+    done = mpirun(3, sys.executable, "-c", LOGS_AT_THE_EPOCHS_END, out, environment=LIGHTNING)
+    assert done.returncode == 0 and done.stdout.count("epochs 8") == 2, done.stdout + done.stderr[-3000:]
 
 
 def test_lightning_runs_its_own_ddp_inside_a_site(out, tmp_path):

@@ -1,6 +1,7 @@
 import difflib
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 from support import ROOT, TESTS, mpirun, python, same_model, weights
 
 import mpifgm
+from mpifgm.api.metrics import Metrics
 
 
 @pytest.fixture(scope="module")
@@ -60,3 +62,12 @@ def test_the_example_differs_in_five_lines_and_runs_either_way(tmp_path):
     together = mpirun(3, sys.executable, ROOT / "examples/joined.py", cwd=tmp_path)
     first, second = together.stdout.splitlines()
     assert together.returncode == 0 and first == second and float(first.split()[1]) > 0.95
+
+
+@pytest.mark.parametrize(("last", "is_doubted"), [(0.9, False), (3.0, True), (float("nan"), True)])
+def test_a_logged_loss_that_ends_far_above_its_start_is_doubted(last, is_doubted):
+    metrics = Metrics(SimpleNamespace(metric=lambda *_: None))
+    for batch in range(20):
+        metrics.add({"train_loss": 1.0 if batch < 10 else last, "lr": 10.0**batch}, batch)
+    metrics.write(everything=True)
+    assert len(list(metrics.doubts())) == is_doubted

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from support import PACED, ROOT, SMALL, cli, same_model, simulate, wait_until
+from test_walkthroughs import commands_of, follow
 
 import mpifgm
 
@@ -86,3 +87,9 @@ def test_a_sweep_as_a_job_array(tmp_path):
         )
     )
     assert [run.summary()["status"] for run in mpifgm.read_runs([tmp_path / "grid"])] == ["finished"] * 2
+
+
+def test_the_walkthrough_of_your_own_script(tmp_path):
+    blocks = [block for block in commands_of("walkthrough-script.md") if "sbatch" in block or "cp " in block]
+    follow([block.replace("sbatch --wait", "sbatch --wait --ntasks=2") for block in blocks], tmp_path)
+    assert mpifgm.Run(tmp_path / "runs/joined").summary()["status"] == "finished"

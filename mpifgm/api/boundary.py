@@ -28,7 +28,7 @@ from mpifgm.messages import COORDINATOR, Send
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.drivers.rank import Rank
 from mpifgm.runtime.growth.additions import SiteAdditions
-from mpifgm.runtime.node import Ended, Work
+from mpifgm.runtime.node import Ended, Work, say
 from mpifgm.runtime.phases import SitePhase
 from mpifgm.runtime.site.group.replicas import GroupModel, Sharded
 from mpifgm.runtime.site.runner import SiteRunner
@@ -160,6 +160,8 @@ class Boundary:
                 finish = rank.drive(self._runner.until_end())
                 if look and finish.status == "finished" and self.steps > self._first_step:
                     look.compare()
+                    for doubt in self._metrics.doubts():
+                        say(f"warning: at site {self._node.rank}, {doubt}")
             if rank.leave(FINISHED if finish.status == "finished" else INTERRUPTED):
                 sys.exit(INTERRUPTED)
 

@@ -1,9 +1,10 @@
 """The values that a loop logs, held until they have left the device and the loop is between batches."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Protocol
 
+import numpy as np
 import torch
 
 from mpifgm.api.loop import Number
@@ -11,6 +12,8 @@ from mpifgm.errors import Refusal
 from mpifgm.records.schema import LONGEST_METRIC_NAME
 from mpifgm.tensors.devices import OnTheirWay
 from mpifgm.tensors.module import local
+
+_COMPARED, _RISE = 5, 1.5  # The medians of this many first and last values may differ by this factor.
 
 
 def check(values: Mapping[str, Number]) -> None:
@@ -33,6 +36,7 @@ class Metrics:
     def __init__(self, reporter: Reporter) -> None:
         self._reporter = reporter
         self._held: deque[tuple[int, list[str], OnTheirWay]] = deque()
+        self._losses: dict[str, tuple[list[float], deque[float]]] = {}
 
     def add(self, values: Mapping[str, Number], batch: int) -> None:
         copies = [
@@ -46,6 +50,16 @@ class Metrics:
             batch, names, values = self._held.popleft()
             for name, array in zip(names, values.arrays(), strict=True):
                 self._reporter.metric(name, array.item(), batch)
+                if "loss" in name.lower():
+                    first, last = self._losses.setdefault(name, ([], deque(maxlen=_COMPARED)))
+                    (first if len(first) < _COMPARED else last).append(array.item())
+
+    def doubts(self) -> Iterator[str]:
+        """These are what the losses that the script has logged say against the model."""
+        for name, (first, last) in self._losses.items():
+            start, end = np.median(first), np.median(last or first[-1:])
+            if not np.isfinite(end) or (len(last) == _COMPARED and end > _RISE * start > 0):
+                yield f"the logged {name} went from {start:.4g} to {end:.4g}. Check the final model before you use it"
 
 
 def _scalar(value: float) -> torch.Tensor:

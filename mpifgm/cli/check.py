@@ -51,7 +51,7 @@ def _show(report: dict[str, Any]) -> None:
             link = [f"{rank['bits_a_second'] / 1e6:,.0f} Mbit/s", f"{1000 * rank['round_trip_seconds']:.2f} ms"]
         device = f"{rank['device']} ({rank['gpu']}, {rank['uuid'][:8]})" if rank["gpu"] else rank["device"]
         table.add_row(str(rank["rank"]), rank["host"], str(rank["cores"]), device, *link, rank["torch"])
-    console = Console(width=200, markup=False, highlight=False, soft_wrap=True)
+    console = Console(width=200, markup=False, color_system=None, soft_wrap=True)
     console.print(f"mpifgm {report['ranks'][0]['mpifgm']} on {report['mpi']}", table, sep="\n")
     for codec in report["codecs"]:
         if not codec["fault"]:

@@ -25,9 +25,9 @@ def advice(sites: dict[int, Seconds], coordinator_busy: float, given_up: float =
     causes = {
         "they waited for a site that was lost; lower site_timeout": stalled,
         f"site {slowest} is a straggler, computing for {sites[slowest][0]:.1f} s against {others:.1f} s; "
-        "give it fewer batches, and say so in data.rates": behind,
+        "give it a faster device, or a smaller share in data.rates": behind,
         "the coordinator is busy merging; give rank 0 a core of its own, or use fewer sites": merging,
-        "the link is slow, or ranks share cores; raise sync.max_lag, or set a sync.budget": waiting - behind - merging,
+        "the link is slow, or ranks share cores; raise sync.max_lag, or set sync.link": waiting - behind - merging,
         "batches are short beside the work of a round; use larger ones, or raise protocol.check_every": synchronising,
     }
     return f"the sites spent {share:.0%} of their time not training: {max(causes, key=causes.__getitem__)}"
