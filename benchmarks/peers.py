@@ -1,7 +1,7 @@
 """PyTorch's DDP, PowerSGD and periodic averager beside mpifgm: LeNet, 4 sites, 2,000 batches.
 
 peers   tune each of PyTorch's methods on the validation split, then test it on three seeds
-slow    the `mnist` preset under mpirun, on one counted 2 Mbit/s link and on shared memory; needs an idle machine
+own     the `mnist` preset on three seeds, simulated
 """
 
 import argparse
@@ -9,7 +9,7 @@ import argparse
 from harness import HERE, LINK, SEEDS, VALIDATION, Ledger, Result, parser, script, train
 
 LEDGER = Ledger("peers")
-FAST, SLOW = f"{LINK} 10gbit", f"{LINK} 2mbit"
+FAST = f"{LINK} 10gbit"
 
 
 def peer(options: argparse.Namespace, arguments: str) -> Result:
@@ -49,19 +49,13 @@ def peers(options: argparse.Namespace) -> None:
     test(options, max(methods, key=lambda method: validate(options, method, rate)), rate)
 
 
-def own(options: argparse.Namespace, seed: int, wrapper: str | None, note: str) -> Result:
-    # Like the peers, it is evaluated only at the end.
-    words = f"mnist seed={seed} evaluation.every=0 --sites 4"
-    return LEDGER.measure(f"mpifgm seed={seed}{note}", lambda: train(words, options.data, wrapper))
-
-
-def slow(options: argparse.Namespace) -> None:
+def own(options: argparse.Namespace) -> None:
     for seed in SEEDS:
-        own(options, seed, None, " shared-memory")
-        own(options, seed, SLOW, " slow")
+        words = f"mnist seed={seed} threads=1 evaluation.every=0 --sites 4 --simulate"
+        LEDGER.measure(f"mpifgm seed={seed}", lambda words=words: train(words, options.data))
 
 
-PARTS = {"peers": peers, "slow": slow}
+PARTS = {"peers": peers, "own": own}
 
 if __name__ == "__main__":
     chosen = parser(__doc__, PARTS).parse_args()

@@ -24,12 +24,12 @@ from mpifgm.tensors.module import Tensors
 WIDE = "model.hidden=2048 optimizer.lr=2e-3 evaluation.every=0"
 
 
-def steered(rounds, backlog=10.0, agreement=0.8, link_bits=None, **keys):
+def steered(rounds, backlog=10.0, agreement=0.8, head=None, link_bits=None, **keys):
     steering = Steering(SyncConfig(**keys).resolve(Task(10**6)), 10**6)
     steering.link_bits = link_bits
     for _ in range(rounds):
         size = round(16 * steering.rate(4).bit_rate * 10**6)
-        steering.observe(Observation(4, 8, 32, 64.0, backlog**2, agreement, 0.5, size))
+        steering.observe(Observation(4, 8, 32, 64.0, backlog**2, agreement, head, 0.5, size))
     return steering
 
 
@@ -43,6 +43,11 @@ def test_opposed_sites_get_more_bits_and_wait_unless_max_lag_is_set():
     assert (like.waits, like.is_graded, like.whitens) == (False, False, True)
     assert (unlike.waits, unlike.is_graded, unlike.whitens) == (True, True, False)
     assert unlike.bit_rate > 4 * like.bit_rate and not steered(10, agreement=-0.1, max_lag=8).rate(4).waits
+
+
+def test_sites_that_agree_only_at_the_head_are_not_opposed_but_are_not_whitened():
+    rate = steered(10, agreement=0.02, head=0.8).rate(4)
+    assert (rate.waits, rate.is_graded, rate.whitens) == (False, False, False)
 
 
 def test_a_link_is_spent_only_if_it_is_given_and_is_never_overrun():

@@ -96,6 +96,7 @@ TUNED = [
         "cnn-disjoint", P(models.cnn, nn.Identity), disjoint(mnist), ADAM, optimizer="adam", decays=False, hard=True
     ),
     Classifier("cnn-sgd-skewed", models.cnn, skewed(fashion), SGD, optimizer="sgd"),
+    Classifier("cnn-sgd-digits", models.cnn, disjoint(mnist), SGD, optimizer="sgd", hard=True),
     Task("recommender-by-user", models.Recommender, by_user, EMBEDDING, steps=600, batch=256),
     Classifier("table-spambase", P(models.mlp, 57, 64, 2), like(sources.spambase), ADAM, 300, decays=False),
     Classifier(

@@ -47,7 +47,7 @@ def together(
         if Simulator(config, Path(out), task.sites, conditions, site_work).run():
             raise RuntimeError(said.getvalue())
         summary = mpifgm.Run(out).summary()
-    warned = "starved" in said.getvalue()
+    warned = [word for word in ("starved", "BatchNorm", "far larger") if word in said.getvalue()]
     return {
         "score": score(task, trainers[0].model, held_out),
         "warned": warned,

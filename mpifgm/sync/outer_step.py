@@ -15,7 +15,6 @@ from mpifgm.compression.sparse import Entries
 
 _SAMPLE = 1 << 16  # The agreement is judged on about this many entries of each message.
 _STRETCHES = 64
-_CLEARLY_HIGHER = 0.35
 
 
 class Overlap(NamedTuple):
@@ -23,6 +22,11 @@ class Overlap(NamedTuple):
 
     products: float
     magnitudes: float
+
+    @property
+    def agreement(self) -> float | None:
+        """It runs from 1, where the sites' signs are all alike, to below 0. It is None if no place has two values."""
+        return self.products / self.magnitudes if self.magnitudes else None
 
 
 def overlap(parts: Sequence[Entries], weights: Sequence[float]) -> Overlap:
@@ -40,21 +44,15 @@ def overlap(parts: Sequence[Entries], weights: Sequence[float]) -> Overlap:
     return found if found.magnitudes > 1e-6 * squares / share else Overlap(0.0, 0.0)  # Less than that is rounding.
 
 
-def agreement(parts: Sequence[Entries], weights: Sequence[float], whole: Overlap, layout: Layout) -> float | None:
-    """It runs from 1, where the sites' signs are all alike, to below 0. It is None if no place has two values.
-
-    Noise hides most of the agreement in a large pretrained model, but not in its last matrix. So that counts
-    instead if it is clearly higher.
-    """
-    starts, overlaps = offsets(layout), [(whole, 0.0)]
+def overlap_at_the_head(parts: Sequence[Entries], weights: Sequence[float], layout: Layout) -> Overlap:
+    """The same for the model's last matrix alone."""
     matrices = [
         i for i, segment in enumerate(layout) if segment.is_trained and not segment.frozen and segment.shape[1:]
     ]
-    if matrices:
-        last = [part.within(starts[matrices[-1]], starts[matrices[-1] + 1]) for part in parts]
-        overlaps.append((overlap(last, weights), _CLEARLY_HIGHER))
-    found = (each.products / each.magnitudes - margin for each, margin in overlaps if each.magnitudes > 0)
-    return max(found, default=None)
+    if not matrices:
+        return Overlap(0.0, 0.0)
+    start, stop = offsets(layout)[matrices[-1] :][:2]
+    return overlap([part.within(start, stop) for part in parts], weights)
 
 
 def factor(norms2: np.ndarray, products: float, sites: float, adaptive: float, gain: float, room: float) -> float:

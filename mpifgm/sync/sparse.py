@@ -312,16 +312,15 @@ class SparseMerge(Stateful):
             adaptive = min(1.0, gauges.adaptive / weights.sum() / max(1, trained_size(round.layout)))
             steering = self._steering
             factor = outer_step.factor(norms2, overlap.products, sites, adaptive, steering.gain(), steering.room())
-        agreement = outer_step.agreement(parts, weights.tolist(), overlap, round.layout) if len(parts) > 1 else None
         seen = Observation(
-            round.sites,
-            int(batches.max()),
-            int(batches.sum()),
-            gauges.drift2,
-            gauges.held2,
-            agreement,
-            float(factor),
-            0,
+            sites=round.sites,
+            batches=int(batches.max()),
+            all_batches=int(batches.sum()),
+            drift2=gauges.drift2,
+            held2=gauges.held2,
+            agreement=overlap.agreement,
+            head_agreement=outer_step.overlap_at_the_head(parts, weights.tolist(), round.layout).agreement,
+            growth=float(factor),
         )
         return relayed._replace(weights=tuple((factor * weights).tolist())), seen
 

@@ -38,6 +38,7 @@ _LONGEST_ROUND, _HEADER_SHARE = 128, 0.25
 _ROUND_OVERHEAD, _START_OVERHEAD = 110, 5000  # These are bytes for each site, beside the payloads.
 _OPPOSED_AT_FIRST, _OPPOSED_LATER, _AGREED, _FIRST_ROUNDS = 0.2, -0.2, 0.4, 6
 _GAIN, _GAIN_BACKLOGS = 1.4, (14.0, 28.0)
+_HEAD_MARGIN = 0.35
 _OPPOSED_ROOM = 1.5
 _OPPOSED_NEED, _LEAST_GRADED, _DENSEST_GRADED = 20.0, 0.09, 0.32
 _MOMENTS_EVERY = (2, 8)  # Moments are shared in one of this many rounds: at first, and once the sites agree.
@@ -51,14 +52,15 @@ class Observation(NamedTuple):
     all_batches: int  # and this many at all of them.
     drift2: float
     held2: float
-    agreement: float | None  # See `outer_step.agreement`.
+    agreement: float | None  # See `outer_step.Overlap`.
+    head_agreement: float | None
     growth: float  # The step was this many times one site's message.
-    payload_bytes: int
+    payload_bytes: int = 0
 
 
 class Steering(Stateful):
     saved: ClassVar[tuple[str, ...]] = (
-        "batches", "rounds", "boost", "usual_drift2", "backlog", "credit", "bits_sent", "agreement", "are_opposed",
+        "batches", "rounds", "boost", "usual_drift2", "backlog", "credit", "bits_sent", "agreement", "are_opposed", "first_agreements",
         "own_weight", "hungry_rounds", "is_starved", "limited_by", "bit_rate", "is_graded",
     )  # fmt: skip
 
@@ -73,12 +75,18 @@ class Steering(Stateful):
         self.credit = 0.0  # These are bytes that the saving allowed, and that were not sent.
         self.bit_rate = self.bits_sent = self.own_weight = 0.0
         self.agreement, self.are_opposed = (0.0, 0.0), False  # The first is a sum over rounds, and their number.
+        self.first_agreements: tuple[float, ...] = ()
         self.limited_by, self.is_starved, self.is_graded = "", False, False
 
     @property
     def flushes(self) -> bool:
         """Whether the run's last messages are long ones, so that little of the residuals is lost."""
         return self.limited_by in _FLUSH_SHARES and self.rounds > 0
+
+    @property
+    def is_noisy(self) -> bool:
+        """Whether the drifts are mostly noise, which whitening would make larger."""
+        return bool(self.first_agreements) and float(np.mean(self.first_agreements)) < _OPPOSED_AT_FIRST
 
     def rate(self, sites: int) -> Rate:
         # What opposed sites agree on is a small sum of large pulls, which signs alone would drown.
@@ -98,7 +106,7 @@ class Steering(Stateful):
             length=self._length(),
             flush=self.flush_after(self.bits_sent),
             own_weight=0.0 if self.are_opposed else self.own_weight or 1 / math.sqrt(sites),
-            whitens=not self.are_opposed,
+            whitens=not (self.are_opposed or self.is_noisy),
             waits=self.are_opposed and self._sync.may_wait,
             is_graded=self.is_graded,
             shares_moments=sites > 1 and (self.is_graded or self.rounds % _MOMENTS_EVERY[agree] == 0),
@@ -213,8 +221,12 @@ class Steering(Stateful):
         """Sites with like data agree at first, whatever they do later. Those with their own classes never do."""
         if seen.agreement is None or self.rounds == 1:  # At first, even opposed sites share much of their pull.
             return
+        if self.rounds <= _FIRST_ROUNDS:
+            self.first_agreements = (*self.first_agreements, seen.agreement)
+        # Noise hides the agreement in most of a pretrained model, but not at its head.
+        agreement = max(seen.agreement, seen.head_agreement - _HEAD_MARGIN if seen.head_agreement else -1.0)
         kept = 1.0 if self.rounds <= _FIRST_ROUNDS else 0.8
-        self.agreement = kept * self.agreement[0] + seen.agreement, kept * self.agreement[1] + 1
+        self.agreement = kept * self.agreement[0] + agreement, kept * self.agreement[1] + 1
         mean = self.agreement[0] / self.agreement[1]
         was_settled = self.are_opposed and self.rounds > _FIRST_ROUNDS
         limit = _OPPOSED_AT_FIRST if self.rounds <= _FIRST_ROUNDS else _AGREED if self.are_opposed else _OPPOSED_LATER
