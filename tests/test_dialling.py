@@ -95,7 +95,7 @@ def test_a_frame_above_the_limit_is_not_taken_in(serving):
     client = run.admitted(run.given[0])
     run.server.limit_frames(100_000)
     client.send(0, bytearray(200_000))
-    assert "above the 100,000 bytes" in wait_until(lambda: run.server.trouble(1, 60)) and not run.server.receive()
+    assert "above the 100,000 bytes" in wait_until(lambda: run.server.trouble(1, 60)).why and not run.server.receive()
     run.server.hang_up(1)
     assert wait_until(client.receive) == (0, b"")
 

@@ -330,6 +330,7 @@ class Farewell(Message, kind="runtime", code=33):
 class Trouble(Message, kind="runtime", code=34):
     exit_status: int
     text: str
+    site_says_why: bool = False  # The cause might quote its data, so the text is only that it has ended.
 
 
 class Leaving(Message, kind="runtime", code=43):

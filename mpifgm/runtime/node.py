@@ -36,9 +36,9 @@ _MAIL = frozenset(messages.MAIL)
 class Ended(BaseException):
     """The run is over before its time, for a reason that has been put into words already."""
 
-    def __init__(self, exit_status: int, text: str) -> None:
+    def __init__(self, exit_status: int, text: str, is_said_elsewhere: bool = False) -> None:
         super().__init__(text)
-        self.exit_status, self.text = exit_status, text
+        self.exit_status, self.text, self.is_said_elsewhere = exit_status, text, is_said_elsewhere
 
 
 def say(text: str) -> None:

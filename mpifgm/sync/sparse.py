@@ -294,7 +294,8 @@ class SparseMerge(Stateful):
         if seen and not round.final:
             own = sum(typed_sparse(heard[number].update.sparse or ()).nbytes for number in step.own_parts.values())
             size = sum(each.update.nbytes for each in heard) + round.sites * step.update.nbytes - own
-            self._steering.observe(seen._replace(payload_bytes=size + round.other_bytes))
+            summary = len(step.update.moments[-1]) if step.update.moments else 0
+            self._steering.observe(seen._replace(payload_bytes=size + round.other_bytes, moment_bytes=summary))
         return step
 
     def _summed(self, relayed: Relayed, heard: list[Contribution], round: Round) -> tuple[Relayed, Observation]:

@@ -41,6 +41,8 @@ _GAIN, _GAIN_BACKLOGS = 1.4, (14.0, 28.0)
 _HEAD_MARGIN = 0.35
 _OPPOSED_ROOM = 1.5
 _OPPOSED_NEED, _LEAST_GRADED, _DENSEST_GRADED = 20.0, 0.09, 0.32
+_LEAN_GAIN, _LEAN_BIT_RATES = 2.0, (0.005, 0.02)
+_MOMENTS_SHARE = 0.08
 _MOMENTS_EVERY = (2, 8)  # Moments are shared in one of this many rounds: at first, and once the sites agree.
 
 
@@ -56,12 +58,14 @@ class Observation(NamedTuple):
     head_agreement: float | None
     growth: float  # The step was this many times one site's message.
     payload_bytes: int = 0
+    moment_bytes: int = 0
 
 
 class Steering(Stateful):
     saved: ClassVar[tuple[str, ...]] = (
-        "batches", "rounds", "boost", "usual_drift2", "backlog", "credit", "bits_sent", "agreement", "are_opposed", "first_agreements",
-        "own_weight", "hungry_rounds", "is_starved", "limited_by", "bit_rate", "is_graded",
+        "batches", "rounds", "boost", "usual_drift2", "backlog", "credit", "bits_sent", "bit_rate", "limited_by",
+        "agreement", "first_agreements", "are_opposed", "is_graded", "own_weight", "moment_bytes", "hungry_rounds",
+        "is_starved",
     )  # fmt: skip
 
     def __init__(self, sync: Sync, parameters: int) -> None:
@@ -70,7 +74,7 @@ class Steering(Stateful):
         self._crowding = 1.0
         self.planned_batches: float | None = None  # Each site means to train this many.
         self.notes: list[Note] = []
-        self.batches = self.rounds = self.hungry_rounds = 0
+        self.moment_bytes = self.batches = self.rounds = self.hungry_rounds = 0
         self.boost, self.usual_drift2, self.backlog = 1.0, 0.0, 0.0
         self.credit = 0.0  # These are bytes that the saving allowed, and that were not sent.
         self.bit_rate = self.bits_sent = self.own_weight = 0.0
@@ -100,7 +104,6 @@ class Steering(Stateful):
             self.limited_by = limited_by
             self.notes.append(Note(f"by {limited_by}"))
         self._judge_hunger()
-        agree = self.agreement[0] > _AGREED * self.agreement[1] and self.rounds > _FIRST_ROUNDS
         return Rate(
             bit_rate=self.bit_rate,
             length=self._length(),
@@ -109,7 +112,7 @@ class Steering(Stateful):
             whitens=not (self.are_opposed or self.is_noisy),
             waits=self.are_opposed and self._sync.may_wait,
             is_graded=self.is_graded,
-            shares_moments=sites > 1 and (self.is_graded or self.rounds % _MOMENTS_EVERY[agree] == 0),
+            shares_moments=sites > 1 and self.rounds % self._moments_every(sites) == 0,
         )
 
     def rate_after(self, batches: int, sites: int) -> float:
@@ -122,7 +125,10 @@ class Steering(Stateful):
 
     def gain(self) -> float:
         """Fading loses more of a longer backlog, and this makes up for that."""
-        return float(np.interp(self.backlog, _GAIN_BACKLOGS, (1.0, _GAIN)))
+        gain = float(np.interp(self.backlog, _GAIN_BACKLOGS, (1.0, _GAIN)))
+        if self.limited_by == "need":
+            return gain
+        return max(gain, float(np.interp(self.bit_rate, _LEAN_BIT_RATES, (_LEAN_GAIN, 1.0))))
 
     def room(self) -> float:
         """Most of what opposed sites send cancels, so what is left may be stretched further."""
@@ -140,9 +146,18 @@ class Steering(Stateful):
         self.credit += allowed / (self._sync.saving or _LEAST_SAVING) - sent
         self.batches, self.rounds = self.batches + seen.batches, self.rounds + 1
         self.bits_sent += self.bit_rate * (SPARSE_ROUND if self._sync.density else seen.batches)
-        self.own_weight = seen.growth
+        self.own_weight, self.moment_bytes = seen.growth, seen.moment_bytes or self.moment_bytes
         self._watch_the_backlog(seen)
         self._watch_the_agreement(seen)
+
+    def _moments_every(self, sites: int) -> int:
+        """Where bytes are short, the moments may take only a small share of them."""
+        agree = self.agreement[0] > _AGREED * self.agreement[1] and self.rounds > _FIRST_ROUNDS
+        usual = 1 if self.is_graded else _MOMENTS_EVERY[agree]
+        if self.limited_by == "need" or self.is_graded:
+            return usual
+        on_a_link = self.bit_rate * self._length() * self._parameters * messages_a_site(self._sync, sites) / 8
+        return max(usual, math.ceil(2 * self.moment_bytes / (_MOMENTS_SHARE * on_a_link)))
 
     def _choose(self, sites: int) -> tuple[float, str]:
         sync, for_each_bit = self._sync, self._parameters * messages_a_site(self._sync, sites, self.is_graded)

@@ -141,8 +141,8 @@ class Hub(Node):
         match message:
             case m.Heartbeat():
                 pass
-            case m.Trouble(exit_status, text):
-                raise Ended(exit_status, text)
+            case m.Trouble():
+                raise Ended(*message.fields())
             case _ if sender not in self.live:
                 self.entrance.take(sender, message)
             case m.Request():

@@ -100,7 +100,8 @@ class Rank:
         # A failure must end the job promptly. A refusal can wait for ranks that are still loading, and so end quietly.
         grace = 4 if ended.exit_status == FAILED else 60
         if isinstance(node, Hub):
-            say(ended.text)
+            if not ended.is_said_elsewhere:
+                say(ended.text)
             node.halt(m.Halt(ended.exit_status, ended.text))
             self._close(ended)
             if (awaited := node.policy.awaited_at_a_halt()) and self._await(m.Gone, awaited, grace) is None:
@@ -116,11 +117,15 @@ class Rank:
         if not isinstance(error, Ended):
             lost = isinstance(error, RankDied)
             text = cast(SiteNode, node).words_for_rank_0(ended)
-            node.send(COORDINATOR, m.Leaving(str(error)) if lost else m.Trouble(ended.exit_status, text))
+            node.send(
+                COORDINATOR, m.Leaving(str(error)) if lost else m.Trouble(ended.exit_status, text, text != ended.text)
+            )
             halt = self._await(m.Halt, {COORDINATOR}, grace)
             if halt is None:
                 say(ended.text)
                 self._abort(ended.exit_status)
+            if halt.text == text != ended.text:  # Of all the sites that failed, rank 0 has heard this one first.
+                say(ended.text)
             ended = Ended(halt.exit_status, halt.text)
         node.send(COORDINATOR, m.Gone())
         return ended.exit_status

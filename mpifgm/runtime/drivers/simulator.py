@@ -113,8 +113,7 @@ class Simulator:
             traceback.print_exception(error)
         ended = self.nodes[self._rank].explain(error)
         text = self.sites[self._rank - 1].words_for_rank_0(ended) if self._rank else ended.text
-        if text == ended.text:
-            say(text)
+        say(ended.text)
         for steps in self.running.values():
             steps.close()
         for node in self.nodes:

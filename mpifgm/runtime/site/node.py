@@ -8,7 +8,7 @@ from mpifgm.errors import ProtocolError
 from mpifgm.messages import COORDINATOR, Message
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement, signals
-from mpifgm.runtime.node import Ended, Node, Work, say
+from mpifgm.runtime.node import Ended, Node, Work
 from mpifgm.runtime.phases import SITE_MOVES, Phases, SitePhase
 from mpifgm.runtime.site.disclosure import Gate
 from mpifgm.runtime.site.group.collectives import SiteGroup
@@ -107,7 +107,6 @@ class SiteNode(Node):
         """A message may quote the site's data, so a site that has its own files tells only that it has ended."""
         if not (self.gate.is_private or self.config.data.is_at_the_sites):
             return ended.text
-        say(ended.text)
         return f"site {self.rank} has ended with status {ended.exit_status}; its own output says why"
 
     def whereabouts(self) -> str:
