@@ -198,7 +198,8 @@ def test_auto_finds_a_like_number_of_rounds_at_any_learning_rate_and_schedule(tm
     + ["protocol.rebalance=safe sync.bits=32"],
 )
 def test_a_budget_is_mostly_used_and_never_exceeded(out, words):
-    summary = simulate(out, f"model.hidden=64 stop.batches=600 sync.budget=0.9MB {words}").summary()
+    width = 64 if "bits" in words else 256
+    summary = simulate(out, f"model.hidden={width} stop.batches=600 sync.budget=0.9MB {words}").summary()
     assert 0.75 * 0.9e6 < summary["bytes_total"] <= 0.9e6
 
 
