@@ -52,12 +52,8 @@ def simulated(out: Path, words: str, sites: int) -> mpifgm.Run:
     return mpifgm.Run(out)
 
 
-def two_classes_a_site(x: torch.Tensor, y: torch.Tensor, sites: int) -> torch.Tensor:
-    return (y + torch.arange(len(y)) % 2) % sites
-
-
 def fashion(options: argparse.Namespace) -> None:
-    dealings = {"dirichlet": tasks.skewed(tasks.fashion), "two classes": tasks.dealt(tasks.fashion, two_classes_a_site)}
+    dealings = {"dirichlet": tasks.skewed(tasks.fashion), "two classes": tasks.in_pairs(tasks.fashion)}
     for name, deal in dealings.items():
         task = tasks.Classifier(name, functools.partial(models.cnn, torch.nn.Identity), deal, (0, 0, 0), 600, sites=10)
         shards, (x, y) = data_of(task)

@@ -148,3 +148,40 @@ def test_status_shows_each_sites_score_and_a_moved_folder_is_called_so(cluster):
     assert "accuracy" in cli("status", cluster.out).stdout
     shutil.move(cluster.out, cluster.root / "elsewhere")
     assert serve.wait(30) == 1 and "has been moved" in cluster.said() and "revoked" not in cluster.said()
+
+
+def test_the_best_model_is_not_one_from_before_a_hard_site_joined(tmp_path, out):
+    words = f"{tables(tmp_path, patients(300, 1), patients(300, 2), patients(600, 3, flipped=True))} stop.batches=600"
+    assert Churn(out, words, 3, [(200, "start", 3)], first=[1, 2]).run() == 0
+    events = mpifgm.Run(out).table("events")
+    assert (events.query("kind == 'kept'")["batches"] >= 200).all() and len(events.query("kind == 'joined'")) == 3
+
+
+def test_pacing_goes_on_when_one_site_has_finished_and_another_is_lost(tmp_path, out, runners):
+    words = f"{tables(tmp_path, *(patients(300, site) for site in range(4)))} stop.batches=600"
+    sim = Churn(out, words, 4, [(120, "kill", 3)])
+    serve = sim.hub.serve
+
+    def end_one():
+        if sim.hub.members.batches > 40 and sim.sites[0].phase.allows("run out"):
+            runners[1]._run_out()
+        serve()
+
+    sim.hub.serve = end_one
+    assert sim.run() == 0 and mpifgm.Run(out).summary()["batches"] == 600
+
+
+def test_local_layers_carry_over_and_renumbered_rows_stay_held_out(tmp_path):
+    frames = [patients(300, 1), patients(300, 2, flipped=True)]
+    words = tables(tmp_path, *(frame.reset_index(names="id") for frame in frames)) + ' local=["fc2"]'
+    first = simulate(tmp_path / "first", f"{words} stop.batches=200", 2)
+    tables(tmp_path, *(frame[::-1].reset_index(drop=True).reset_index(names="id") for frame in frames))
+    second = simulate(tmp_path / "second", f"{words} model.init={first.path} stop.batches=2 optimizer.lr=1e-9", 2)
+    before, after = ([site["loss"] for site in run.summary()["by_site"]] for run in (first, second))
+    assert after == pytest.approx(before, rel=1e-3)
+
+
+def test_a_site_whose_local_layers_were_never_saved_is_not_handed_an_untrained_model(tmp_path, out, capsys):
+    words = f'{tables(tmp_path, patients(300, 1), patients(300, 2))} local=["fc2"]'
+    assert Churn(out, words, 2, [(40, "kill", 2)]).run() == 0 and Churn(out, words, 2, first=[2]).run() == 2
+    assert "has no model" in capsys.readouterr().err and not (out / "site-2/model.safetensors").exists()

@@ -165,3 +165,25 @@ def test_a_script_that_uses_opacus_works_unchanged(tmp_path):
     assert done.returncode == 0 and "warning:" not in done.stderr, done.stderr
     assert mpifgm.Run(tmp_path / "runs/private").summary()["batches"] > 100
     assert all(float(line.split("accuracy ")[1]) > 0.75 for line in done.stdout.splitlines())
+
+
+def test_a_site_that_dials_in_guards_its_labels_even_in_a_file_that_is_split(tmp_path, out, frames):
+    FILES["free text last"][0].to_csv(tmp_path / "all.csv", index=False)
+    assert Churn(out, f"data.name=table data.path={tmp_path}/all.csv", 1).run() == 2
+    assert MARK.encode() not in b"".join(frames)
+
+
+def test_a_row_is_not_sent_as_a_header_on_the_coordinators_word(tmp_path):
+    patients(50, 1).to_csv(tmp_path / "own.csv", index=False, header=False)
+    served = 'model.name = "mlp"\ndata = {name = "table", path = "{site}", header = true}'
+    with pytest.raises(mpifgm.Refusal, match="looks like data"):
+        consent.for_a_worker(served, {"data.path": str(tmp_path / "own.csv")}, 1, 2)
+
+
+def test_privacy_cannot_be_turned_on_half_way(tmp_path, out, capsys):
+    words = private(tmp_path, 1)
+    assert Churn(out, words.replace("privacy.epsilon=4", ""), 1).run() == 0
+    sim = Churn(out, f"{words.replace('privacy.epsilon=4', '')} stop.batches=200", 1)
+    sim.config = sim.config.with_keys({"privacy.epsilon": 4})
+    sim.start(1)
+    assert sim.run() == 2 and "no epsilon would be true" in capsys.readouterr().err

@@ -37,6 +37,11 @@ def disjoint(split: Callable[[], Split]) -> Callable[[int], Dealt]:
     return dealt(split, lambda x, y, sites: y % sites)
 
 
+def in_pairs(split: Callable[[], Split]) -> Callable[[int], Dealt]:
+    """Each of ten sites has two classes, and each class is at two sites."""
+    return dealt(split, lambda x, y, sites: (y + torch.arange(len(y)) % 2) % sites)
+
+
 def skewed(split: Callable[[], Split]) -> Callable[[int], Dealt]:
     """Each class is dealt by shares from a Dirichlet distribution of 0.5."""
 
@@ -97,6 +102,7 @@ TUNED = [
     ),
     Classifier("cnn-sgd-skewed", models.cnn, skewed(fashion), SGD, optimizer="sgd"),
     Classifier("cnn-sgd-digits", models.cnn, disjoint(mnist), SGD, optimizer="sgd", hard=True),
+    Classifier("cnn-pairs", P(models.cnn, nn.Identity), in_pairs(mnist), ADAM, 300, sites=10, hard=True),
     Task("recommender-by-user", models.Recommender, by_user, EMBEDDING, steps=600, batch=256),
     Classifier("table-spambase", P(models.mlp, 57, 64, 2), like(sources.spambase), ADAM, 300, decays=False),
     Classifier(

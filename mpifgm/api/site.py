@@ -155,8 +155,15 @@ class Script:
 
     def _load_init(self, config: configs.RunConfig) -> None:
         if config.model.init and self.restoring is not Restoring.SCRIPT:
+            place = process.known_place()
+            assert place
             is_wrapped = isinstance(self.model, nn.parallel.DistributedDataParallel)
-            load_into(self.model.get_submodule("module" if is_wrapped else ""), config.model.init, Rules(*config.rules))
+            load_into(
+                self.model.get_submodule("module" if is_wrapped else ""),
+                config.model.init,
+                Rules(*config.rules),
+                place.index + 1,
+            )
 
     def _workload(self, out: Path, replica: SiteModel, ranks: int, random: RandomState) -> Workload:
         objects = {**self.state, ".random": random, **self.succession.saveables()}

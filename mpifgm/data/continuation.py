@@ -12,7 +12,9 @@ def extended(old: Schema, now: Schema) -> Schema:
     """Inputs are coded as the old weights expect. New categories and classes come after the old ones."""
     found = {key_of(column.name): column for column in now.columns}
     present = found.keys() | set(map(key_of, now.dropped))
-    missing = [column.name for column in old.columns if key_of(column.name) not in present]
+    # A column that the model leaves out still helps to decide which rows are held out.
+    counted = [*(column.name for column in old.columns), *old.dropped]
+    missing = [name for name in counted if key_of(name) not in present]
     if missing or (not old.columns and old.shape != now.shape) or bool(old.classes) != bool(now.classes):
         what = f"lacks the column {missing[0]!r}" if missing else "has another shape, or another kind of label"
         raise Refusal(

@@ -33,7 +33,10 @@ def reader_class(config: DataConfig) -> type[Reader]:
 class Source:
     """`rank` 0 gets the held-out rows, unless sites keep their own. The others get a shard."""
 
-    def __init__(self, config: DataConfig, seed: int, rank: int, sites: int, validates: bool = False) -> None:
+    def __init__(
+        self, config: DataConfig, seed: int, rank: int, sites: int, validates: bool = False, is_guarded: bool = False
+    ) -> None:
+        self._is_guarded = is_guarded or config.is_at_the_sites
         self.config, self.seed, self.rank, self.sites, self._validates = config, seed, rank, sites, validates
         self._has_test_set = bool(config.test_path) or (config.name == "mnist" and config.holdout is None)
         self._reader = self._open(config.path, "train") if rank or not config.per_site else None
@@ -54,16 +57,17 @@ class Source:
         return self._reader.remarks() if self._reader else []
 
     def summary(self) -> Summary:
-        """Data that is the site's own names no class that fewer than `data.common` of its rows have."""
+        """A guarded source names no class that fewer than `data.common` of its rows have."""
         assert self._reader
         summary = self._reader.summarize(self._rows)
         if isinstance(counts := summary.get("classes"), dict) and not self.config.literal:
             classes.check_spellings(counts)
-            if self.config.is_at_the_sites:
+            if self._is_guarded:
                 where = summary.get("path", self.config.path)
                 summary["classes"] = classes.common_ones(counts, self.config.common, where)
                 self._rare_classes = [name for name in counts if name not in summary["classes"]]
-        return summary
+        goes_by_lots = self.config.split_by == "content" and self._reader.lots() is not None
+        return summary | ({"held_out_share": self.holdout} if goes_by_lots else {})
 
     def keep_classes_private(self) -> None:
         """The schema was agreed without this site, so any of its classes may be missing there."""

@@ -11,7 +11,7 @@ from mpifgm.compression.segments import Rule
 from mpifgm.data.base import Schema
 from mpifgm.data.continuation import NEW, old_inputs
 from mpifgm.errors import Refusal
-from mpifgm.learning.storage import MODEL_FILE
+from mpifgm.learning.storage import MODEL_FILE, site_model_file
 from mpifgm.tensors.module import is_sharded, plain_name
 from mpifgm.tensors.rules import Rules
 
@@ -29,8 +29,13 @@ def saved_schema(init: str) -> Schema | None:
 
 
 @torch.no_grad()
-def load_into(module: nn.Module, init: str, rules: Rules, schema: Schema | None = None) -> None:
-    """A table's new inputs start with no effect, and a new class starts as the least likely one."""
+def load_into(module: nn.Module, init: str, rules: Rules, site: int, schema: Schema | None = None) -> None:
+    """A table's new inputs start with no effect, and a new class starts as the least likely one.
+
+    Local tensors come from the site's own file, where the folder has one.
+    """
+    if Path(init, site_model_file(site)).exists():
+        init = str(Path(init, site_model_file(site)))
     old, saved = saved_schema(init), load_file(_file(init))
     own = {plain_name(name): value for name, value in module.state_dict(keep_vars=True).items()}
     for name, tensor in own.items():

@@ -40,7 +40,10 @@ def upgraded(state: Stored) -> Stored:
 
 def _upgrade_coordinator(state: Stored) -> None:
     state["layout"] = [_segment(*fields) for fields in state["layout"]]
-    state.setdefault("validator", {"asked_at": 0, "pending": {}, "best": (math.inf, 0, None)})
+    validator = state.get("validator", {"asked_at": 0, "best": (math.inf, 0, None)})
+    loss, batches, best = validator["best"]  # Only the mean over the sites was kept, so it stands for each of them.
+    sums = dict.fromkeys(state["members"], (1, loss)) if best else {}
+    state["validator"] = {"asked_at": validator["asked_at"], "pending": {}, "best": (sums, batches, best)}
     old = state["merger"]
     if "sums" in old:  # An ELM's solver is as it was.
         return

@@ -95,6 +95,8 @@ class Ledger:
     def epsilon(self, more_steps: int = 0) -> float:
         from opacus.accountants import create_accountant
 
+        if not self._history:
+            return 0.0
         *earlier, (noise, sample_rate, steps) = self._history
         accountant = create_accountant(_ACCOUNTANT)
         accountant.history = [entry for entry in (*earlier, (noise, sample_rate, steps + more_steps)) if entry[2]]

@@ -23,6 +23,10 @@ _POINTS = 600
 _MOST_LINES, _MOST_RANKS = 12, 64
 _LONGEST_LABEL = 90
 _TIME_COLOURS = np.array([(0.20, 0.45, 0.70), (0.95, 0.60, 0.15), (0.90, 0.90, 0.90)])
+_KINDS = {
+    "up": "updates from the sites", "down": "steps to the sites", "peer": "models between sites",
+    "control": "monitoring", "runtime": "start-up, progress and scores",
+}  # fmt: skip
 _BYTES = EngFormatter(unit="B")
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a dollar sign in a user's value is a dollar sign
@@ -90,7 +94,7 @@ def of_one_run(run: Run) -> Iterator[Named]:
 
     axes = new_axes("batches, all sites", "bytes so far")
     if kinds := [column for column in BYTE_COLUMNS if progress[column].any()]:
-        labels = [kind.removeprefix("bytes_") for kind in kinds]
+        labels = [_KINDS[kind.removeprefix("bytes_")] for kind in kinds]
         axes.stackplot(progress["batches"], progress[kinds].T, labels=labels, step="post")
     yield _done("Bytes by kind", axes)
     if run.config["protocol"]["name"] == "fgm" and (events["kind"] == "subround").any():
@@ -138,6 +142,7 @@ def _recall(by_class: dict[str, float]) -> Named:
     axes = new_axes("held-out accuracy within the class", "")
     worst = sorted(by_class, key=by_class.__getitem__)[: 2 * _MOST_LINES][::-1]
     axes.barh(range(len(worst)), [by_class[name] for name in worst], tick_label=[name[:30] for name in worst])
+    axes.bar_label(axes.containers[0], fmt="{:.0%}", padding=-28, color="white")  # type: ignore[arg-type]
     axes.set_xlim(0, 1)
     axes.grid(False, axis="y")
     return _done("Recall" + " (the worst classes)" * (len(worst) < len(by_class)), axes)

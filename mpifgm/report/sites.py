@@ -36,13 +36,14 @@ def table(sites: list[Site]) -> tuple[list[str], list[list[str]]]:
 def _row(site: Site, measure: str | None) -> dict[str, str | None]:
     together, alone = results_of(site), results_of(site["alone"])
     row = {"site": site["name"], "examples": _text(site["examples"], ","), "batches": _text(site["batches"], ",")}
+    row["scored on"] = _text(together.get("rows"), ",.0f")
     for name in dict.fromkeys(filter(None, (measure, "accuracy"))):
         form = ".1%" if name == "accuracy" else ".3f" if name == "auc" else ".4g"
         row |= {name_of(name): _text(together.get(name), form), f"{name_of(name)} alone": _text(alone.get(name), form)}
     own = leading_measure(alone)
     verdict = Gain(own, together[own], alone[own]).verdict if own and together.get(own) is not None else None
     return row | {
-        "verdict": verdict,
+        f"verdict by {name_of(measure or 'loss')}": verdict,
         "epsilon": _text(site["epsilon"], ".3g"),
         "bytes": site["bytes"] and decimal(site["bytes"]),
     }

@@ -44,7 +44,7 @@ def headline(summary: Summary) -> str:
     saving = summary["sync"]["saving"] or 0
     against = f", which is {saving:,.0f} times less than DDP would send" if saving >= 2 else ""
     starved = " The run was starved of bytes, so the model may be poor." if summary["sync"]["starved"] else ""
-    return f"{result}, for {shown('bytes', summary['bytes_total'])}{against}.{starved}"
+    return f"{result}, for {shown('bytes', summary['bytes_total'])} of traffic{against}.{starved}"
 
 
 def has_repeated_rows(summary: Summary) -> bool:

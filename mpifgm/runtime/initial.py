@@ -17,9 +17,9 @@ def initial_module(config: RunConfig, schema: Schema) -> nn.Module:
     return build_module(config.model, schema.shape, outputs, bool(schema.classes), config.seed)
 
 
-def starting_module(config: RunConfig, schema: Schema) -> nn.Module:
+def starting_module(config: RunConfig, schema: Schema, site: int = 0) -> nn.Module:
     """The same, with the weights of `model.init` if there are any."""
     module = initial_module(config, schema)
     if config.model.init:
-        load_into(module, config.model.init, Rules(*config.rules), schema)
+        load_into(module, config.model.init, Rules(*config.rules), site, schema)
     return module

@@ -1,8 +1,9 @@
 """Keeping one site from ruining the shared model by accident.
 
 An update is suspect if it is far longer than the other sites' of that round, and also far longer than that site's own
-have been. It then counts for less, or for nothing. Both tests must fail, because a site's updates may rightly be
-longer than the others' all along, and everyone's grow when the learning rate does.
+have been. It then counts for less, or for nothing. Both tests must fail, because everyone's updates grow when the
+learning rate does. Only updates that were like the others' make up a site's past, so a site that is far off from its
+first round is held back too.
 """
 
 import math

@@ -55,6 +55,8 @@ class Copies:
     def drift_of(self, bucket: Bucket) -> torch.Tensor:
         """The drift of the bucket's parts, end to end."""
         drift = bucket.gathered(self.tensors.__getitem__)
+        if not drift.is_floating_point():  # torch cannot subtract booleans.
+            return drift.sub_(bucket.gathered(self.reference.__getitem__))
         torch._foreach_sub_(bucket.views(drift), bucket.of(self.reference.__getitem__))
         return drift
 

@@ -69,7 +69,9 @@ class Survey:
         return None
 
     def keys(self, batch: Batch, parsed: Parsed | None) -> np.ndarray | None:
-        """A hash of each cell that does not depend on how it is written. An empty cell's is 0, and dates have none."""
+        """A hash of each cell, however it is written. An empty cell's is 0. Dates and ids have none."""
+        if _NAMED_LIKE_AN_ID.search(self._file.names[self._position]):  # An export may number its rows anew.
+            return None
         if parsed is not None:
             bits = (parsed.values.astype(np.float32) + np.float32(0)).view(np.uint32)
             return np.where(np.isnan(parsed.values), np.uint64(0), bits.astype(np.uint64) + np.uint64(1))

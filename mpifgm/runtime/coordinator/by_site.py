@@ -16,8 +16,8 @@ def verdict(results: Mapping[str, Mapping[str, float]]) -> list[str]:
         return []
     worst_first = sorted(gains, key=lambda name: gains[name].verdict == "gained")
     lines = [
-        f"{name}: {gains[name].verdict}, with {gains[name].measure} {gains[name].together:.4g} together and "
-        f"{gains[name].alone:.4g} alone"
+        f"{name}: {gains[name].verdict}, with {gains[name].measure} {gains[name].together:#.4g} together and "
+        f"{gains[name].alone:#.4g} alone"
         for name in worst_first[:_MOST_LINES]
     ]
     gained = sum(gain.verdict == "gained" for gain in gains.values())

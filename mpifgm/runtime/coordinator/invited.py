@@ -148,7 +148,8 @@ class InvitedRoster(Roster):
         if hang_up:
             self._listener.hang_up(site)
         if site in self.hub.present:
-            say(f"{self.hub.name_of(site)} {why}; going on without it")
+            going_on = "; going on without it" if self.hub.live else ""
+            say(f"{self.hub.name_of(site)} {why}{going_on}")
             self.hub.forget(site)
 
     def watch(self) -> Collection[int]:

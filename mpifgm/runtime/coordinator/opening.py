@@ -8,6 +8,7 @@ from mpifgm.compression.segments import Layout, Segment, first_difference, train
 from mpifgm.config import RunConfig
 from mpifgm.data import classes
 from mpifgm.data.base import Schema, Summary
+from mpifgm.data.config import FILES
 from mpifgm.data.continuation import extended
 from mpifgm.data.embedded import fetch_mnist, forget_files
 from mpifgm.data.source import Source, reader_class
@@ -94,13 +95,16 @@ def _agree_on_data(roster: Roster, admission: Admission, history: History) -> Wo
     yield from roster.gather(admission.arrivals, "start", one_will_do=True)  # The sites then read while rank 0 does.
     with attentively(hub, speaks=False):
         source = Source(config.data, config.seed, 0, hub.sites)
+    if roster.sites_return and config.data.name in FILES and not config.data.per_site:
+        source.keep_classes_private()  # The sites leave out rare classes, though rank 0 has the same file.
     schema = Schema.model_validate_json(history.schema) if history.schema else None
     # A site that waited through a restart was checked when it first came.
     if not (schema and roster.sites_return):
         yield from roster.gather(admission.offers, "read its data")
-        found = _schema_from({site: offer.summary for site, offer in sorted(admission.offers.items())}, source)
+        summaries = {site: offer.summary for site, offer in sorted(admission.offers.items())}
+        found = _schema_from(summaries, source)
         # The weights were trained on inputs that are coded as the earlier schema says.
-        schema = schema.continued_by(found) if schema else _with_init(found, config)
+        schema = schema.continued_by(found) if schema else _with_init(found, config, summaries)
     assert schema
     hub.about["schema"] = schema.model_dump_json(exclude_defaults=True)
     hub.serve()
@@ -124,11 +128,12 @@ def _schema_from(summaries: dict[int, Summary], source: Source) -> Schema:
     return schema
 
 
-def _with_init(found: Schema, config: RunConfig) -> Schema:
+def _with_init(found: Schema, config: RunConfig, summaries: dict[int, Summary]) -> Schema:
     """No row that an earlier run has trained on may become a held-out one."""
     data = config.data
     goes_by_lots = data.split_by == "content" and data.name in ("table", "images", "hdf5")
     share = 0.0 if data.test_path or not goes_by_lots else 0.2 if data.holdout is None else data.holdout
+    share = min(share, *(summary.get("held_out_share", share) for summary in summaries.values()))  # A site may differ.
     if not (old := saved_schema(config.model.init) if config.model.init else None):
         return found.model_copy(update={"held_out_share": share})
     unseen = old.held_out_share if goes_by_lots else 1.0
@@ -137,7 +142,10 @@ def _with_init(found: Schema, config: RunConfig) -> Schema:
             f"warning: the model in model.init may have trained on all but {unseen:.0%} of the rows, so only those are "
             "held out. For other scores, give data.test_path"
         )
-    return extended(old, found).model_copy(update={"held_out_share": min(share, unseen), "unseen_share": unseen})
+    schema = extended(old, found)
+    inputs, outputs = schema.shape[0] - old.shape[0], len(schema.classes) - len(old.classes)
+    say(f"starting from {config.model.init}; new categories: {inputs}, new classes: {outputs}")
+    return schema.model_copy(update={"held_out_share": min(share, unseen), "unseen_share": unseen})
 
 
 def _set_up(

@@ -34,12 +34,16 @@ class Pace:
     def look(self) -> None:
         members, plans = self._hub.members, self._quotas.plans()
         training = members.those(Status.TRAINING)
-        if not self._is_on or not members.live <= plans.keys() or self._seen == (members.batches, training):
+        if not self._is_on or self._seen == (members.batches, training, plans):
             return
-        self._seen, shares = (members.batches, set(training)), self._quotas.shares()
+        if not training <= plans.keys():  # A site has come whose length is not known, so none can be held to it.
+            self._hub.mail.post([Send(site, m.Limit(0)) for site in sorted(members.live) if self._limits.get(site)])
+            self._limits = {}
+            return
+        self._seen, shares = (members.batches, set(training), dict(plans)), self._quotas.shares()
         to_go = {site: (plans[site] - members.site_batches[site]) / shares[site - 1] for site in training}
         longest, sends = max(to_go.values(), default=0.0), []
-        self._limits = {site: limit for site, limit in self._limits.items() if site in training}
+        self._limits = {site: limit for site, limit in self._limits.items() if site in members.live}
         for site in sorted(training):
             slack = max(_SLACK * plans[site], self._max_lag, 2)
             limit = math.ceil(plans[site] - longest * shares[site - 1] + slack)

@@ -89,7 +89,8 @@ class Recorder:
     def waiting(self, sites: dict[int, Seconds]) -> str | None:
         """Logs the share of the sites' time that was not training, and returns what to do if it is large."""
         self.note(Note("waiting", waiting_share(sites)))
-        return advice(sites, self._hub.times["transfer"], self._hub.seconds_given_up)
+        hub = self._hub
+        return advice(sites, hub.times["transfer"], hub.seconds_given_up, hub.members.site_batches)
 
     def row(self) -> None:
         hub, self._row_at = self._hub, time.monotonic()

@@ -11,7 +11,9 @@ def waiting_share(sites: dict[int, Seconds]) -> float:
     return 1 - sum(own[0] for own in sites.values()) / max(1e-9, sum(map(sum, sites.values())))
 
 
-def advice(sites: dict[int, Seconds], coordinator_busy: float, given_up: float = 0.0) -> str | None:
+def advice(
+    sites: dict[int, Seconds], coordinator_busy: float, given_up: float = 0.0, batches: dict[int, int] | None = None
+) -> str | None:
     """Names whichever accounts for the most of an average site's lost time."""
     if (share := waiting_share(sites)) <= _WORTH_SAYING:
         return None
@@ -22,12 +24,21 @@ def advice(sites: dict[int, Seconds], coordinator_busy: float, given_up: float =
     waiting -= stalled
     behind = min(waiting, sites[slowest][0] - computing)
     merging = min(waiting - behind, coordinator_busy)
+    counts = [(batches or {}).get(site, 0) for site in sites]
+    if batches and batches.get(slowest, 0) > 1.2 * median(counts):
+        straggler = (
+            f"site {slowest} has the most batches, so the others wait to finish with it; that is as it should be"
+        )
+    else:
+        straggler = (
+            f"site {slowest} is a straggler, computing for {sites[slowest][0]:.1f} s against {others:.1f} s; "
+            "give it a faster device, or a smaller share in data.rates"
+        )
     causes = {
         "they waited for a site that was lost; lower site_timeout": stalled,
-        f"site {slowest} is a straggler, computing for {sites[slowest][0]:.1f} s against {others:.1f} s; "
-        "give it a faster device, or a smaller share in data.rates": behind,
+        straggler: behind,
         "the coordinator is busy merging; give rank 0 a core of its own, or use fewer sites": merging,
-        "the link is slow, or ranks share cores; raise sync.max_lag, or set sync.link": waiting - behind - merging,
+        "ranks share cores, or the link is slow; give each a core, or raise sync.max_lag": waiting - behind - merging,
         "batches are short beside the work of a round; use larger ones, or raise protocol.check_every": synchronising,
     }
     return f"the sites spent {share:.0%} of their time not training: {max(causes, key=causes.__getitem__)}"

@@ -70,7 +70,7 @@ def dry_run(invitation: Invitation, own: Mapping[str, Any], out: Path | None) ->
     while not node.orders and time.monotonic() < deadline:
         client.wait(0.1)
         node.take_in()
-    node.send(COORDINATOR, m.Leaving("was only a dry run"))
+    node.send(COORDINATOR, m.Leaving("has made a dry run, and may connect later"))
     client.close()
     if node.orders and isinstance(place := node.orders[0], m.Placement):
         config, sites = consent.for_a_worker(place.served_config, own, node.rank, place.sites), place.sites
@@ -79,7 +79,7 @@ def dry_run(invitation: Invitation, own: Mapping[str, Any], out: Path | None) ->
         config, sites = consent.without_a_coordinator(own), node.rank
     epsilon = (ledger_of(node.rank, True, config, out).limits if out else config.privacy).epsilon
     node.gate.is_private = bool(epsilon)
-    offer = node.gate(offer_of(open_source(config, node.rank, sites), bool(epsilon)))
+    offer = node.gate(offer_of(open_source(config, node.rank, sites, dials_in=True), bool(epsilon)))
     print("\n".join(in_words(cast(m.Offer, offer).summary, epsilon, config.trains_alone)))
     return FINISHED
 

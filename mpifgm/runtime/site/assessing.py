@@ -76,7 +76,7 @@ class Assessor:
         """The site's own metrics come from finer counts than those that it sends."""
         coarse, fine = Tally(held_out.schema, stays_here=False), Tally(held_out.schema, stays_here=True)
         score = evaluate(learner.module, learner.loss, held_out_batches(held_out, max(0, batches - 1)), coarse, fine)
-        results = {"accuracy": score.accuracy, "loss": score.mean_loss, **fine.metrics()}
+        results = {"rows": score.examples, "accuracy": score.accuracy, "loss": score.mean_loss, **fine.metrics()}
         return score, coarse, {name: float(value) for name, value in results.items() if not math.isnan(value)}
 
     def _trained_alone(self, new_learner: Callable[[], Learner], examples: Concepts) -> Learner:

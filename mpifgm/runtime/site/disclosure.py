@@ -132,6 +132,8 @@ def _summary_in_words(summary: Summary) -> Iterator[str]:
         yield f"Of the label: {_moments_in_words(summary['target'])}."
     if classes := summary.get("classes"):
         yield f"The classes: {_counts_in_words(classes) if isinstance(classes, dict) else ', '.join(classes)}."
+    if "held_out_share" in summary:
+        yield f"That it holds out about {summary['held_out_share']:.0%} of its rows."
     if summary.get("ranges"):
         yield f"The darkest and brightest levels of its images: {summary['ranges']}."
 

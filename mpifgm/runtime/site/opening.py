@@ -4,7 +4,7 @@ from typing import NoReturn, cast
 
 import torch
 
-from mpifgm.compression.segments import common_segments, model_digests
+from mpifgm.compression.segments import common_segments, local_segments, model_digests
 from mpifgm.compression.update import Update
 from mpifgm.errors import FINISHED, Refusal
 from mpifgm.messages import COORDINATOR, Message
@@ -107,6 +107,11 @@ class Session:
     def _take_the_final_model(self, final: m.FinalModel) -> NoReturn:
         if self._found and not self._has_restored:
             self.checkpointer.restore(self._found[0], None)
+        elif not self._has_restored and local_segments(self.workload.replica.layout):
+            raise Refusal(
+                f"The run has finished, and {self.workload.out} has no checkpoint with this site's local tensors, so "
+                "it has no model. Take part in a new run that starts from this one, with model.init."
+            )
         take_the_final_model(self.node, self.workload, final)
         self.node.send(COORDINATOR, m.Farewell())
         raise Ended(FINISHED, f"the run has finished; its final model is now in {self.workload.out}")

@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 from mpifgm import config as configs
 from mpifgm.config import RunConfig
 from mpifgm.data.base import Schema
+from mpifgm.data.config import FILES
 from mpifgm.data.embedded import fetch_mnist
 from mpifgm.data.source import Source
 from mpifgm.data.stream import ShardStream, Stream
@@ -44,6 +45,11 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
     ledger = ledger_of(node.rank, node.dials_in, config, out)
     if ledger.limits.epsilon:  # An earlier start may have been stricter.
         config, node.gate.is_private = config.with_keys({"privacy": ledger.limits.model_dump()}), True
+        if (earlier := last_about(out, node.number)) and not earlier["config"].get("privacy", {}).get("epsilon"):
+            raise Refusal(
+                f"Site {node.rank} has trained in {out} without privacy, so no epsilon would be true of this run. "
+                "Start a new run, with privacy.epsilon from its first batch."
+            )
     config, source, schema = yield from _agree(node, config, out)
     with attentively(node, speaks=node.rank == 1 or node.dials_in):
         stream = source.stream(schema, 0, node.ranks)
@@ -51,7 +57,7 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
     if source.rows_left_out:
         say(f"warning: site {node.rank} leaves out {source.rows_left_out:,} rows, whose classes are not in the model")
     device = torch.device(node.about["device"])
-    learner = _learner(config, schema, device, node.site_group)
+    learner = _learner(config, schema, node.rank, device, node.site_group)
     if node.site_group and node.ranks > 1:
         learner.replica = Mirrored(learner.replica.tensors, node.site_group)
     learner.may_lag = node.may_lag
@@ -59,7 +65,7 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
     remarks = source.remarks() if node.rank == 1 or node.dials_in or config.data.per_site else []
     del source
     if config.trains_alone and not node.gate.is_private and isinstance(stream, ShardStream):
-        assessor.alone = lambda: _learner(config, schema, device, None, as_if_alone=True), stream.concepts
+        assessor.alone = lambda: _learner(config, schema, node.rank, device, None, as_if_alone=True), stream.concepts
     elm = SiteElm(learner) if isinstance(learner, ElmLearner) else None
     objects = learner.stateful | ({"assessor": assessor} if config.local else {})
     workload = Workload(out, learner.replica, objects, stream.examples, elm, assessor, schema.model_dump_json())
@@ -86,13 +92,13 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
 
 def assist(site_group: SiteGroup, out: Path, exit: Exit) -> int:
     """The same at a rank that does not speak for its site."""
-    table, agreed, sites = site_group.hear()
+    table, agreed, sites, dials_in = site_group.hear()
     config, schema, info = configs.validate(tomllib.loads(table)), Schema.model_validate_json(agreed), site_group.info
     placement.use_threads(config.threads, info.threads)
-    source = open_source(config, info.site, sites)
+    source = open_source(config, info.site, sites, dials_in)
     source.summary()  # It finds the classes that are too rare to have been named.
     stream = source.stream(schema, site_group.rank, site_group.size)
-    learner = _learner(config, schema, placement.choose_device(config.device, info.gpu), site_group)
+    learner = _learner(config, schema, info.site, placement.choose_device(config.device, info.gpu), site_group)
     learner.may_lag = config.timing == "free"
     follower = Follower(site_group, Workload(out, learner.replica, learner.stateful), exit)
     seed = config.seed, info.site, site_group.rank
@@ -105,11 +111,11 @@ def ledger_of(site: int, dials_in: bool, config: RunConfig, out: Path) -> Ledger
     return Ledger(out / ("privacy.json" if dials_in else f"privacy-{site}.json"), config.privacy)
 
 
-def open_source(config: RunConfig, site: int, sites: int) -> Source:
+def open_source(config: RunConfig, site: int, sites: int, dials_in: bool = False) -> Source:
     if config.data.name == "mnist":
         fetch_mnist(config.data)
     validates = config.can_validate and config.data.drift == "none" and not config.privacy.epsilon
-    return Source(config.data, config.seed, site, sites, validates)
+    return Source(config.data, config.seed, site, sites, validates, dials_in and config.data.name in FILES)
 
 
 def offer_of(source: Source, is_private: bool) -> m.Offer:
@@ -127,13 +133,13 @@ def _agree(node: SiteNode, config: RunConfig, out: Path) -> Work[tuple[RunConfig
     threads = placement.use_threads(config.threads, place.threads)
     node.about |= {"host": placement.arrival().host, "device": str(device), "threads": threads}
     with attentively(node, speaks=node.rank == 1 or node.dials_in):
-        source = open_source(config, node.rank, node.sites)
+        source = open_source(config, node.rank, node.sites, node.dials_in)
         _refuse_changed_data(node, source, out)
         if node.dials_in:
             node.gate.keep_record_in(out / "disclosed.json")
         node.introduce(offer_of(source, node.gate.is_private))
     agreed = (yield from node.expect(m.Agreement)).schema
-    node.tell_followers(config.toml(), agreed, node.sites)
+    node.tell_followers(config.toml(), agreed, node.sites, node.dials_in)
     return config, source, Schema.model_validate_json(agreed)
 
 
@@ -181,12 +187,17 @@ def _private_step(node: SiteNode, learner: Learner, stream: Stream, ledger: Ledg
 
 
 def _learner(
-    config: RunConfig, schema: Schema, device: torch.device, site_group: SiteGroup | None, as_if_alone: bool = False
+    config: RunConfig,
+    schema: Schema,
+    site: int,
+    device: torch.device,
+    site_group: SiteGroup | None,
+    as_if_alone: bool = False,
 ) -> Learner:
     if device.type == "cuda" and config.timing != "free":
         torch.backends.cudnn.deterministic = True
     rules = Rules() if as_if_alone else Rules(*config.rules)
-    learner = build_learner(starting_module(config, schema).to(device), config.model, config.optimizer, rules)
+    learner = build_learner(starting_module(config, schema, site).to(device), config.model, config.optimizer, rules)
     learner.trained_loss = weighted_loss(config.data, schema, device) or learner.loss
     if site_group and site_group.size > 1:
         learner.trained = DistributedDataParallel(learner.module, find_unused_parameters=":" in config.model.name)

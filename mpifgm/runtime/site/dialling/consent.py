@@ -69,6 +69,8 @@ def for_a_worker(served_config: str, own: Mapping[str, Any], site: int, sites: i
     asked, wanted = (_privacy(keys) for keys in (offered, own))
     table = configs.overridden({}, offered | dict(own))
     config = configs.validate(table | {"privacy": tightest(wanted, asked).model_dump(exclude_none=True)})
+    if config.data.name == "table" and config.data.header and "data.header" not in own:
+        _check_the_header(config.data, site)
     if reads_files and not config.data.per_site and sites > 1:
         say(f"training on share {site} of {sites} of {config.data.path}; data.split=false takes all of it")
     return config
@@ -86,6 +88,18 @@ def without_a_coordinator(own: Mapping[str, Any]) -> RunConfig:
         "stop.batches": 1,
     }
     return configs.validate(configs.overridden({}, assumed | dict(own)))
+
+
+def _check_the_header(data: DataConfig, site: int) -> None:
+    """A first row that is taken for a header is sent, as the names of the columns."""
+    from mpifgm.data.table.file import TableFile
+
+    path = Path(str(data.path).replace(SITE_MARK, str(site)))
+    if path.is_file() and not TableFile(path, data.model_copy(update={"header": None})).has_header:
+        raise Refusal(
+            f"The coordinator expects a header, but the first row of {path} looks like data, and would be sent. Add a "
+            "header to the file, or add data.header=true if it has one."
+        )
 
 
 def _privacy(keys: Mapping[str, Any]) -> PrivacyConfig:
