@@ -59,7 +59,7 @@ def accuracy(name: str, options: argparse.Namespace) -> None:
         model, result = trained(training, (x[:200], y[:200]), words, sites)
         return result | {"accuracy": (model(x[200:].flatten(1)).argmax(1) == y[200:]).float().mean().item()}
 
-    for seed in SEEDS:
+    for seed in SEEDS if name == "spambase" else SEEDS[:1]:
         for epsilon in (1, 4, 8):
             for method, (words, sites) in METHODS.items():
                 run = functools.partial(one, f"{words} privacy.epsilon={epsilon} seed={seed}", sites)

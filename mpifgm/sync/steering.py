@@ -36,7 +36,9 @@ _FLUSH_BITS, _FLUSH_SHARES = 1.0, {"need": 0.1, "link": 0.03}
 LINK_TO_STAY_UNDER, _LINK_TO_SPEND = 0.55, 0.3  # An exchange may take this share of a round's time.
 _LONGEST_ROUND, _HEADER_SHARE = 128, 0.25
 _ROUND_OVERHEAD, _START_OVERHEAD = 110, 5000  # These are bytes for each site, beside the payloads.
-_OPPOSED_AT_FIRST, _OPPOSED_LATER, _AGREED, _FIRST_ROUNDS = 0.2, -0.2, 0.4, 6
+# Sites are opposed if their agreement is below the first of these in the telling rounds, or ever below the second.
+_OPPOSED_AT_FIRST, _OPPOSED_LATER, _RECONCILED, _TELLING_ROUNDS = 0.3, -0.2, 0.5, 3
+_NOISY, _AGREED, _FIRST_ROUNDS = 0.2, 0.4, 6
 _GAIN, _GAIN_BACKLOGS = 1.4, (14.0, 28.0)
 _HEAD_MARGIN = 0.35
 _OPPOSED_ROOM = 1.5
@@ -79,7 +81,7 @@ class Steering(Stateful):
         self.credit = 0.0  # These are bytes that the saving allowed, and that were not sent.
         self.bit_rate = self.bits_sent = self.own_weight = 0.0
         self.agreement, self.are_opposed = (0.0, 0.0), False  # The first is a sum over rounds, and their number.
-        self.first_agreements: tuple[float, ...] = ()
+        self.first_agreements: tuple[tuple[float, float], ...] = ()  # These are of the whole model and its head.
         self.limited_by, self.is_starved, self.is_graded = "", False, False
 
     @property
@@ -90,7 +92,7 @@ class Steering(Stateful):
     @property
     def is_noisy(self) -> bool:
         """Whether the drifts are mostly noise, which whitening would make larger."""
-        return bool(self.first_agreements) and float(np.mean(self.first_agreements)) < _OPPOSED_AT_FIRST
+        return bool(self.first_agreements) and bool(np.mean(self.first_agreements, 0)[0] < _NOISY)
 
     def rate(self, sites: int) -> Rate:
         # What opposed sites agree on is a small sum of large pulls, which signs alone would drown.
@@ -232,19 +234,24 @@ class Steering(Stateful):
             self.is_starved = is_starved
             self.notes.append(Note("starved" if is_starved else "fed", max(2.0, shortfall)))
 
+    def _agree_at_the_head(self) -> bool:
+        return bool(np.mean(self.first_agreements, 0)[1] > _RECONCILED)
+
     def _watch_the_agreement(self, seen: Observation) -> None:
         """Sites with like data agree at first, whatever they do later. Those with their own classes never do."""
         if seen.agreement is None or self.rounds == 1:  # At first, even opposed sites share much of their pull.
             return
         if self.rounds <= _FIRST_ROUNDS:
-            self.first_agreements = (*self.first_agreements, seen.agreement)
+            self.first_agreements = (*self.first_agreements, (seen.agreement, seen.head_agreement or 0.0))
         # Noise hides the agreement in most of a pretrained model, but not at its head.
         agreement = max(seen.agreement, seen.head_agreement - _HEAD_MARGIN if seen.head_agreement else -1.0)
         kept = 1.0 if self.rounds <= _FIRST_ROUNDS else 0.8
         self.agreement = kept * self.agreement[0] + agreement, kept * self.agreement[1] + 1
         mean = self.agreement[0] / self.agreement[1]
-        was_settled = self.are_opposed and self.rounds > _FIRST_ROUNDS
-        limit = _OPPOSED_AT_FIRST if self.rounds <= _FIRST_ROUNDS else _AGREED if self.are_opposed else _OPPOSED_LATER
-        self.are_opposed = mean < limit
-        if self.are_opposed and self.rounds >= _FIRST_ROUNDS and not was_settled:
+        was_settled = self.are_opposed and self.rounds > _TELLING_ROUNDS
+        if self.rounds <= _TELLING_ROUNDS:
+            self.are_opposed = mean < _OPPOSED_AT_FIRST and not self._agree_at_the_head()
+        else:
+            self.are_opposed = mean < (_RECONCILED if self.are_opposed else _OPPOSED_LATER)
+        if self.are_opposed and self.rounds >= _TELLING_ROUNDS and not was_settled:
             self.notes.append(Note("unlike", mean))
