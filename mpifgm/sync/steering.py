@@ -36,8 +36,8 @@ _FLUSH_BITS, _FLUSH_SHARES = 1.0, {"need": 0.1, "link": 0.03}
 LINK_TO_STAY_UNDER, _LINK_TO_SPEND = 0.55, 0.3  # An exchange may take this share of a round's time.
 _LONGEST_ROUND, _HEADER_SHARE = 128, 0.25
 _ROUND_OVERHEAD, _START_OVERHEAD = 110, 5000  # These are bytes for each site, beside the payloads.
-# Sites are opposed if their agreement is below the first of these in the telling rounds, or ever below the second.
-_OPPOSED_AT_FIRST, _OPPOSED_LATER, _RECONCILED, _TELLING_ROUNDS = 0.3, -0.2, 0.5, 3
+# Sites are opposed if their agreement is below the first of these in a telling round, or on average below the second.
+_OPPOSED_AT_FIRST, _OPPOSED_LATER, _RECONCILED, _TELLING_ROUNDS = 0.25, -0.2, 0.5, 3
 _NOISY, _AGREED, _FIRST_ROUNDS = 0.2, 0.4, 6
 _GAIN, _GAIN_BACKLOGS = 1.4, (14.0, 28.0)
 _HEAD_MARGIN = 0.35
@@ -250,7 +250,9 @@ class Steering(Stateful):
         mean = self.agreement[0] / self.agreement[1]
         was_settled = self.are_opposed and self.rounds > _TELLING_ROUNDS
         if self.rounds <= _TELLING_ROUNDS:
-            self.are_opposed = mean < _OPPOSED_AT_FIRST and not self._agree_at_the_head()
+            # One low round is enough, as sites that are treated as opposed seem to agree more in the next.
+            is_low = self.are_opposed or agreement < _OPPOSED_AT_FIRST
+            self.are_opposed = is_low and not self._agree_at_the_head()
         else:
             self.are_opposed = mean < (_RECONCILED if self.are_opposed else _OPPOSED_LATER)
         if self.are_opposed and self.rounds >= _TELLING_ROUNDS and not was_settled:
