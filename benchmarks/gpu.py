@@ -55,6 +55,7 @@ if __name__ == "__main__":
     for name, rate in () if chosen.site else (("from scratch", 6e-4), ("fine-tune", 2e-5)):
         with tempfile.TemporaryDirectory() as folder:
             (result,), _ = script(2, __file__, "--site", folder, rate, *(["--small"] if chosen.small else []))
-        print(result) if chosen.small else Ledger("gpu").measure(
-            f"{name} on {torch.cuda.get_device_name()}", result.copy
-        )
+        if chosen.small:
+            print(result)
+        else:
+            Ledger("gpu").measure(f"{name} on {torch.cuda.get_device_name()}", result.copy)

@@ -14,7 +14,9 @@ FAST = f"{LINK} 10gbit"
 
 def peer(options: argparse.Namespace, arguments: str) -> Result:
     def method() -> Result:
-        words = [*arguments.split(), *["--data", options.data] * bool(options.data)]
+        words = arguments.split()
+        if options.data:
+            words += ["--data", options.data]
         (printed,), link = script(1, HERE / "peer_worker.py", *words, wrapper=FAST)
         return printed | link
 

@@ -1,4 +1,4 @@
-"""The tasks. The defaults were chosen on `TUNED`, and `REPORTED` was run only to report."""
+"""The tasks. The defaults were chosen on `TUNED`, and the manual gives the results of `REPORTED`."""
 
 import functools
 from collections.abc import Callable
