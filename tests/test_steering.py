@@ -50,6 +50,19 @@ def test_sites_that_agree_only_at_the_head_are_not_opposed_but_are_not_whitened(
     assert (rate.waits, rate.is_graded, rate.whitens) == (False, False, False)
 
 
+def test_one_low_round_marks_sites_as_opposed_though_they_agree_more_in_the_next():
+    steering = steered(1)
+    for agreement in (0.2, 0.35):
+        steering.observe(Observation(4, 8, 32, 64.0, 100.0, agreement, 0.3, 0.5, 1000))
+        assert steering.rate(4).waits
+
+
+def test_a_new_head_on_a_pretrained_body_gets_a_longer_step_from_the_second_round():
+    fine_tune, from_scratch = steered(1, agreement=0.02, head=0.95), steered(1, agreement=0.6, head=0.95)
+    assert (fine_tune.rate(4).whitens, fine_tune.gain()) == (False, 2)
+    assert (from_scratch.rate(4).whitens, from_scratch.gain()) == (True, 1)
+
+
 def test_a_link_is_spent_only_if_it_is_given_and_is_never_overrun():
     need = steered(20).rate(4).bit_rate
     assert steered(20, link_bits=1e6).rate(4).bit_rate == need

@@ -40,7 +40,7 @@ _ROUND_OVERHEAD, _START_OVERHEAD = 110, 5000  # These are bytes for each site, b
 _OPPOSED_AT_FIRST, _OPPOSED_LATER, _RECONCILED, _TELLING_ROUNDS = 0.25, -0.2, 0.5, 3
 _NOISY, _AGREED, _FIRST_ROUNDS = 0.2, 0.4, 6
 _GAIN, _GAIN_BACKLOGS = 1.4, (14.0, 28.0)
-_HEAD_MARGIN = 0.35
+_HEAD_MARGIN, _HEAD_ALONE, _HEAD_ALONE_GAIN = 0.35, 0.75, 2.0
 _OPPOSED_ROOM = 1.5
 _OPPOSED_NEED, _LEAST_GRADED, _DENSEST_GRADED = 20.0, 0.09, 0.32
 _LEAN_GAIN, _LEAN_BIT_RATES = 2.0, (0.005, 0.02)
@@ -67,7 +67,7 @@ class Steering(Stateful):
     saved: ClassVar[tuple[str, ...]] = (
         "batches", "rounds", "boost", "usual_drift2", "backlog", "credit", "bits_sent", "bit_rate", "limited_by",
         "agreement", "first_agreements", "are_opposed", "is_graded", "own_weight", "moment_bytes", "hungry_rounds",
-        "is_starved",
+        "is_starved", "head_alone_agrees",
     )  # fmt: skip
 
     def __init__(self, sync: Sync, parameters: int) -> None:
@@ -83,6 +83,7 @@ class Steering(Stateful):
         self.agreement, self.are_opposed = (0.0, 0.0), False  # The first is a sum over rounds, and their number.
         self.first_agreements: tuple[tuple[float, float], ...] = ()  # These are of the whole model and its head.
         self.limited_by, self.is_starved, self.is_graded = "", False, False
+        self.head_alone_agrees = False  # It is so from the first round where a pretrained body has a new head.
 
     @property
     def flushes(self) -> bool:
@@ -92,6 +93,8 @@ class Steering(Stateful):
     @property
     def is_noisy(self) -> bool:
         """Whether the drifts are mostly noise, which whitening would make larger."""
+        if self.head_alone_agrees:
+            return True
         return bool(self.first_agreements) and bool(np.mean(self.first_agreements, 0)[0] < _NOISY)
 
     def rate(self, sites: int) -> Rate:
@@ -126,7 +129,9 @@ class Steering(Stateful):
         return min(_FLUSH_BITS, _FLUSH_SHARES.get(self.limited_by, 0.0) * bits_sent)
 
     def gain(self) -> float:
-        """Fading loses more of a longer backlog, and this makes up for that."""
+        """Fading loses more of a longer backlog, and more of a signal that is under noise. This makes up for that."""
+        if self.head_alone_agrees and not self.are_opposed:
+            return _HEAD_ALONE_GAIN
         gain = float(np.interp(self.backlog, _GAIN_BACKLOGS, (1.0, _GAIN)))
         if self.limited_by == "need":
             return gain
@@ -239,7 +244,10 @@ class Steering(Stateful):
 
     def _watch_the_agreement(self, seen: Observation) -> None:
         """Sites with like data agree at first, whatever they do later. Those with their own classes never do."""
-        if seen.agreement is None or self.rounds == 1:  # At first, even opposed sites share much of their pull.
+        if seen.agreement is None:
+            return
+        if self.rounds == 1:  # At first, even opposed sites share much of their pull.
+            self.head_alone_agrees = seen.agreement < _NOISY and (seen.head_agreement or 0.0) > _HEAD_ALONE
             return
         if self.rounds <= _FIRST_ROUNDS:
             self.first_agreements = (*self.first_agreements, (seen.agreement, seen.head_agreement or 0.0))
