@@ -130,7 +130,7 @@ def logging_loop(out: str, logs: bool) -> None:
         while True:
             time.sleep(0.06)
             site.step()
-            site.log(dict.fromkeys(("loss", "accuracy", "learning_rate") * logs, model.bias))
+            site.log(dict.fromkeys(("loss", "accuracy", "learning_rate") if logs else (), model.bias))
 
 
 def logging_cost() -> Result:

@@ -131,7 +131,8 @@ def test_scripts_count_no_batch_twice_and_catch_up_by_the_steps_that_they_missed
     cluster.invite("a", "b")
 
     def script(name, *launcher, **variables):
-        command = [*launcher, *python("-c", SCRIPT, name, *["group"] * bool(launcher))]
+        arguments = [name, "group"] if launcher else [name]
+        command = [*launcher, *python("-c", SCRIPT, *arguments)]
         return cluster.start(name, command, **variables | {"MPIFGM_INVITE": f"{name}.invite"})
 
     command, environment = mpirun_command(2)

@@ -36,7 +36,10 @@ class Column(BaseModel):
         """For each value that is stored of a cell, its one-hot width, or None for a number."""
         if self.categories is not None:
             return [len(self.categories) + bool(self.pooled)]
-        return [None, *[None, None] * len(self.time), *[7] * ("days" in self.time)]
+        widths: list[int | None] = [None] * (1 + 2 * len(self.time))  # Each period has a sine and a cosine.
+        if "days" in self.time:
+            widths.append(7)
+        return widths
 
     @property
     def width(self) -> int:

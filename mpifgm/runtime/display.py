@@ -30,7 +30,8 @@ class ProgressBar:
         console = Console(stderr=True, force_terminal=self._live, width=None if self._live else 200)
         columns: list[progress.ProgressColumn] = [progress.BarColumn(12)] if self._live else []
         columns += [progress.TextColumn("{task.description}")]
-        columns += [progress.TimeRemainingColumn(compact=True, elapsed_when_finished=True)] * bool(total)
+        if total:
+            columns.append(progress.TimeRemainingColumn(compact=True, elapsed_when_finished=True))
         self._bar = progress.Progress(
             *columns, console=console, auto_refresh=False, redirect_stdout=False, disable=not self._live
         )

@@ -83,8 +83,9 @@ class Encoder:
         shown = self._orders.get(position, set()) - {None}
         seconds = self._file.seconds(batch, position, bool(shown.pop() if shown else column.day_first))
         yield _or_zero((seconds - column.mean) / column.scale)
-        for period in [_YEAR] * ("days" in column.time) + [DAY] * ("clock" in column.time):
-            yield from (_or_zero(wave(2 * np.pi * seconds / period)) for wave in (np.sin, np.cos))
+        for kind, period in (("days", _YEAR), ("clock", DAY)):
+            if kind in column.time:
+                yield from (_or_zero(wave(2 * np.pi * seconds / period)) for wave in (np.sin, np.cos))
         if "days" in column.time:
             yield np.nan_to_num(seconds // DAY % 7, nan=_NONE)
 
