@@ -61,6 +61,8 @@ def test_a_new_head_on_a_pretrained_body_gets_a_longer_step_from_the_second_roun
     fine_tune, from_scratch = steered(1, agreement=0.02, head=0.95), steered(1, agreement=0.6, head=0.95)
     assert (fine_tune.rate(4).whitens, fine_tune.gain()) == (False, 2)
     assert (from_scratch.rate(4).whitens, from_scratch.gain()) == (True, 1)
+    fine_tune.observe(Observation(4, 8, 32, 64.0, 100.0, 0.9, 0.95, 0.5, 1000))
+    assert (fine_tune.rate(4).whitens, fine_tune.gain()) == (True, 1)
 
 
 def test_a_link_is_spent_only_if_it_is_given_and_is_never_overrun():

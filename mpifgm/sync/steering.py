@@ -249,6 +249,8 @@ class Steering(Stateful):
         if self.rounds == 1:  # At first, even opposed sites share much of their pull.
             self.head_alone_agrees = seen.agreement < _NOISY and (seen.head_agreement or 0.0) > _HEAD_ALONE
             return
+        if seen.agreement > _NOISY:  # A step that overshoots makes the sites agree, as all of them pull back.
+            self.head_alone_agrees = False
         if self.rounds <= _FIRST_ROUNDS:
             self.first_agreements = (*self.first_agreements, (seen.agreement, seen.head_agreement or 0.0))
         # Noise hides the agreement in most of a pretrained model, but not at its head.
