@@ -65,6 +65,13 @@ def test_a_new_head_on_a_pretrained_body_gets_a_longer_step_from_the_second_roun
     assert (fine_tune.rate(4).whitens, fine_tune.gain()) == (True, 1)
 
 
+def test_the_mean_of_opposed_sites_is_stretched_under_adam_and_not_under_sgd():
+    opposed = steered(10, agreement=-0.1)
+    opposed.rate(4)
+    steps = [outer_step.factor(np.ones(4), -3.0, 4, adaptive, 1.0, opposed.room(adaptive)) for adaptive in (0.0, 1.0)]
+    assert steps == pytest.approx([1 / 4, 3 / 4])
+
+
 def test_a_link_is_spent_only_if_it_is_given_and_is_never_overrun():
     need = steered(20).rate(4).bit_rate
     assert steered(20, link_bits=1e6).rate(4).bit_rate == need

@@ -60,7 +60,7 @@ def factor(norms2: np.ndarray, products: float, sites: float, adaptive: float, g
 
     `adaptive` is the share of the model that has a second moment.
 
-    `room` widens the limit, and `gain` lengthens the step beyond the stretch.
+    `room` scales the limit, and `gain` lengthens the step beyond the stretch.
     """
     length_of_the_sum = np.sqrt(max(norms2.sum() + products, 1e-60))
     stretch = min(np.sqrt(norms2).sum() / length_of_the_sum, room * sites ** (0.25 + 0.25 * adaptive))

@@ -311,8 +311,8 @@ class SparseMerge(Stateful):
             # A site that has trained less in this round counts as that much of a site.
             sites = max(1.0, weights @ batches / max(1, batches.max()))
             adaptive = min(1.0, gauges.adaptive / weights.sum() / max(1, trained_size(round.layout)))
-            steering = self._steering
-            factor = outer_step.factor(norms2, overlap.products, sites, adaptive, steering.gain(), steering.room())
+            gain, room = self._steering.gain(), self._steering.room(adaptive)
+            factor = outer_step.factor(norms2, overlap.products, sites, adaptive, gain, room)
         seen = Observation(
             sites=round.sites,
             batches=int(batches.max()),

@@ -137,9 +137,14 @@ class Steering(Stateful):
             return gain
         return max(gain, float(np.interp(self.bit_rate, _LEAN_BIT_RATES, (_LEAN_GAIN, 1.0))))
 
-    def room(self) -> float:
-        """Most of what opposed sites send cancels, so what is left may be stretched further."""
-        return _OPPOSED_ROOM if self.is_graded else 1.0
+    def room(self, adaptive: float) -> float:
+        """Most of what opposed sites send cancels, so what is left may be stretched further.
+
+        That holds only for the `adaptive` share of the model. Under SGD, an overshoot makes the next drifts longer too.
+        """
+        if not self.are_opposed:
+            return 1.0
+        return adaptive * (_OPPOSED_ROOM if self.is_graded else 1.0)
 
     def observe(self, seen: Observation) -> None:
         if not seen.batches:
