@@ -57,12 +57,19 @@ def test_one_low_round_marks_sites_as_opposed_though_they_agree_more_in_the_next
         assert steering.rate(4).waits
 
 
-def test_a_new_head_on_a_pretrained_body_gets_a_longer_step_from_the_second_round():
+@pytest.mark.parametrize(("head", "are_opposed"), [(0.3, True), (0.9, False)])
+def test_sites_that_soon_stop_agreeing_are_opposed_unless_their_heads_once_agreed(head, are_opposed):
+    steering = steered(3, agreement=0.4, head=head)
+    steering.observe(Observation(4, 8, 32, 64.0, 100.0, 0.05, 0.05, 0.5, 1000))
+    assert steering.rate(4).waits == are_opposed
+
+
+def test_a_new_head_on_a_pretrained_body_gets_a_longer_step_until_the_sites_agree():
     fine_tune, from_scratch = steered(1, agreement=0.02, head=0.95), steered(1, agreement=0.6, head=0.95)
-    assert (fine_tune.rate(4).whitens, fine_tune.gain()) == (False, 2)
-    assert (from_scratch.rate(4).whitens, from_scratch.gain()) == (True, 1)
+    assert (fine_tune.rate(4).whitens, fine_tune.gain(0.8), fine_tune.gain(-0.1)) == (False, 2, 1)
+    assert (from_scratch.rate(4).whitens, from_scratch.gain(0.8)) == (True, 1)
     fine_tune.observe(Observation(4, 8, 32, 64.0, 100.0, 0.9, 0.95, 0.5, 1000))
-    assert (fine_tune.rate(4).whitens, fine_tune.gain()) == (True, 1)
+    assert fine_tune.gain(0.8) == 1
 
 
 def test_the_mean_of_opposed_sites_is_stretched_under_adam_and_not_under_sgd():

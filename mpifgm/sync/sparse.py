@@ -305,13 +305,14 @@ class SparseMerge(Stateful):
         batches = np.array([each.batches for each in heard])
         gauges = Gauges(*(weights @ [each.update.gauges or (0.0, 0.0, 0.0) for each in heard]))
         overlap = outer_step.overlap(parts, weights.tolist())
+        head_agreement = outer_step.overlap_at_the_head(parts, weights.tolist(), round.layout).agreement
         if round.final and self._steering.flushes:  # The messages have most of the residuals, whose mean is wanted.
             factor = 1 / weights.sum()
         else:
             # A site that has trained less in this round counts as that much of a site.
             sites = max(1.0, weights @ batches / max(1, batches.max()))
             adaptive = min(1.0, gauges.adaptive / weights.sum() / max(1, trained_size(round.layout)))
-            gain, room = self._steering.gain(), self._steering.room(adaptive)
+            gain, room = self._steering.gain(head_agreement), self._steering.room(adaptive)
             factor = outer_step.factor(norms2, overlap.products, sites, adaptive, gain, room)
         seen = Observation(
             sites=round.sites,
@@ -320,7 +321,7 @@ class SparseMerge(Stateful):
             drift2=gauges.drift2,
             held2=gauges.held2,
             agreement=overlap.agreement,
-            head_agreement=outer_step.overlap_at_the_head(parts, weights.tolist(), round.layout).agreement,
+            head_agreement=head_agreement,
             growth=float(factor),
         )
         return relayed._replace(weights=tuple((factor * weights).tolist())), seen

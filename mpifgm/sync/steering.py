@@ -38,7 +38,7 @@ _LONGEST_ROUND, _HEADER_SHARE = 128, 0.25
 _ROUND_OVERHEAD, _START_OVERHEAD = 110, 5000  # These are bytes for each site, beside the payloads.
 # Sites are opposed if their agreement is below the first of these in a telling round, or on average below the second.
 _OPPOSED_AT_FIRST, _OPPOSED_LATER, _RECONCILED, _TELLING_ROUNDS = 0.25, -0.2, 0.5, 3
-_NOISY, _AGREED, _FIRST_ROUNDS = 0.2, 0.4, 6
+_PARTED, _NOISY, _AGREED, _FIRST_ROUNDS = 0.1, 0.2, 0.4, 6
 _GAIN, _GAIN_BACKLOGS = 1.4, (14.0, 28.0)
 _HEAD_MARGIN, _HEAD_ALONE, _HEAD_ALONE_GAIN = 0.35, 0.75, 2.0
 _OPPOSED_ROOM = 1.5
@@ -128,9 +128,11 @@ class Steering(Stateful):
     def flush_after(self, bits_sent: float) -> float:
         return min(_FLUSH_BITS, _FLUSH_SHARES.get(self.limited_by, 0.0) * bits_sent)
 
-    def gain(self) -> float:
+    def gain(self, head_agreement: float | None) -> float:
         """Fading loses more of a longer backlog, and more of a signal that is under noise. This makes up for that."""
-        if self.head_alone_agrees and not self.are_opposed:
+        # Opposed sites may agree at the head in the first round, so the second round's own agreement must confirm it.
+        is_confirmed = self.rounds > 1 or (head_agreement or 0.0) > _RECONCILED
+        if self.head_alone_agrees and is_confirmed and not self.are_opposed:
             return _HEAD_ALONE_GAIN
         gain = float(np.interp(self.backlog, _GAIN_BACKLOGS, (1.0, _GAIN)))
         if self.limited_by == "need":
@@ -247,6 +249,13 @@ class Steering(Stateful):
     def _agree_at_the_head(self) -> bool:
         return bool(np.mean(self.first_agreements, 0)[1] > _RECONCILED)
 
+    def _have_parted_early(self) -> bool:
+        """Under momentum, opposed sites may take a few rounds longer to show it. Their heads never agree."""
+        if self.rounds > _FIRST_ROUNDS:
+            return False
+        best_at_the_head = max(head for _, head in self.first_agreements)
+        return max(self.first_agreements[-1]) < _PARTED and best_at_the_head < _RECONCILED
+
     def _watch_the_agreement(self, seen: Observation) -> None:
         """Sites with like data agree at first, whatever they do later. Those with their own classes never do."""
         if seen.agreement is None:
@@ -268,7 +277,9 @@ class Steering(Stateful):
             # One low round is enough, as sites that are treated as opposed seem to agree more in the next.
             is_low = self.are_opposed or agreement < _OPPOSED_AT_FIRST
             self.are_opposed = is_low and not self._agree_at_the_head()
+        elif self.are_opposed:
+            self.are_opposed = mean < _RECONCILED
         else:
-            self.are_opposed = mean < (_RECONCILED if self.are_opposed else _OPPOSED_LATER)
+            self.are_opposed = mean < _OPPOSED_LATER or self._have_parted_early()
         if self.are_opposed and self.rounds >= _TELLING_ROUNDS and not was_settled:
             self.notes.append(Note("unlike", mean))

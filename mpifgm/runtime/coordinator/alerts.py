@@ -64,7 +64,10 @@ class Alerts:
 
     def _say_unlike(self, merger: Averager) -> None:
         waits = ", so they wait for each step (sync.max_lag overrides that)" if merger.sync.may_wait else ""
-        say(f"the sites pull in different directions, as if each had its own classes{waits}")
+        say(
+            f"warning: the sites pull in different directions, as if each had its own classes{waits}. The model may "
+            "end well behind one that is trained on the pooled data, so score it on examples from every site"
+        )
         if any(segment.rule == Rule.STATISTIC and "running_" in segment.name for segment in merger.layout):
             say(
                 "warning: BatchNorm normalises by each site's own batches, so on unlike data the shared model may be "
