@@ -104,9 +104,9 @@ def restoring_the_best(me, out, who):
     model, best = network(), out.with_suffix(".best")
     optimizer = adam(model)
     with mpifgm.join(model, optimizer, out=out, sync=SPARSE) as site:
-        for number, x, y in batches(me):
+        for number, x, y in batches(me, stop=80):
             learn(model, optimizer, x, y)
-            if (me.index, number) == (0, 30):
+            if (me.index, number) == (0, 70):  # By now the shared model has learnt, however late its rounds are.
                 with site.shared():
                     save_file(model.state_dict(), best)
         site.mean(0)
