@@ -1,6 +1,7 @@
 """The `gpt` preset's long run on 4 sites, and the example loop on four corpora, against DDP.
 
 preset    on --text: DDP's arithmetic in one process, then mpifgm with nothing set and with sync.saving=1000
+muon      on --text: DDP's arithmetic under Muon, at three learning rates
 corpora   examples/gpt_loop.py with no arguments: in one process on all four batches, and under mpirun
 """
 
@@ -10,6 +11,7 @@ import tempfile
 
 import torch
 from harness import EXAMPLES, Ledger, Result, parser, script, train
+from suite.training import Muon
 
 import mpifgm
 from mpifgm import config as configs
@@ -23,18 +25,40 @@ from mpifgm.runtime.initial import initial_module
 LEDGER, SITES = Ledger("gpt"), 4
 
 
-def ddp(text: str, seed: int) -> Result:
+def ddp(text: str, seed: int, muon_rate: float | None = None) -> Result:
     """One model trains on all the sites' batches. The preset's rate is DDP's best of 0.001, 0.002 and 0.004."""
     torch.set_num_threads(1)
-    config = configs.load("gpt", [f"data.path={text}", f"seed={seed}"])
+    keys = [f"optimizer.lr={muon_rate}"] if muon_rate else []
+    config = configs.load("gpt", [f"data.path={text}", f"seed={seed}", *keys])
     sources = [Source(config.data, seed, rank, SITES) for rank in range(SITES + 1)]
     schema = Text.agree({1: sources[1].summary()}, config.data)
     streams, steps = [source.stream(schema) for source in sources[1:]], config.stop.batches // SITES
     learner = build_learner(initial_module(config, schema), config.model, config.optimizer)
+    if muon_rate:
+        give_the_blocks_to_muon(learner.module, learner.optimizer)
     for number in range(steps):
         x, y = map(torch.cat, zip(*(stream.batch(number) for stream in streams), strict=True))
         learner.train(x, y, number, (0, steps), (seed,))
     return {"loss": evaluate(learner.module, learner.loss, held_out_batches(sources[0].held_out(schema), 0)).mean_loss}
+
+
+def give_the_blocks_to_muon(model: torch.nn.Module, adam: torch.optim.Optimizer) -> None:
+    """Muon then steps after each step of `adam`, at the same learning rate."""
+    matrices = [weights for weights in model.blocks.parameters() if weights.ndim == 2]
+    (group,), muon = adam.param_groups, Muon(matrices, {})
+    group["params"] = [weights for weights in group["params"] if weights not in set(matrices)]
+
+    def step(*_: object) -> None:
+        muon.param_groups[0]["lr"] = group["lr"]
+        muon.step()
+        muon.zero_grad()
+
+    adam.register_step_post_hook(step)
+
+
+def muon(options: argparse.Namespace) -> None:
+    for rate in (4e-3, 2e-3, 8e-3):
+        LEDGER.measure(f"ddp muon lr={rate} seed=0", functools.partial(ddp, options.text, 0, rate))
 
 
 def preset(options: argparse.Namespace) -> None:
@@ -54,7 +78,7 @@ def corpora(options: argparse.Namespace) -> None:
     LEDGER.measure("corpora mpifgm", joined)
 
 
-PARTS = {"preset": preset, "corpora": corpora}
+PARTS = {"preset": preset, "muon": muon, "corpora": corpora}
 
 if __name__ == "__main__":
     command_line = parser(__doc__, PARTS)
