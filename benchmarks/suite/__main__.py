@@ -2,6 +2,7 @@
 
     python -m suite reported                       from this folder's parent; nothing is set
     python -m suite reported sync.saving=1000      any keys of the config
+    python -m suite reported --same-bytes          a constant bit rate, on the bytes that nothing set took
     python -m suite llama,vit --seeds 0
 
 DDP is run at each of the task's learning rates on seed 0, and we run at the best of them.
@@ -47,11 +48,17 @@ def best_rate(task: Task) -> float:
     return min(task.rates, key=lambda rate: sign * ddp(task, rate, 0))
 
 
+def saving_with_nothing_set(task: Task, seed: int) -> int:
+    run = {"task": task.name, "seed": seed, "keys": {}}
+    return round(next(row["saving"] for row in rows("suite") if run.items() <= row.items()))
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tasks", help="tuned, reported, or names with commas between")
     parser.add_argument("keys", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--same-bytes", action="store_true")
     parser.add_argument("--only-ddp", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)
@@ -60,6 +67,8 @@ def main() -> None:
     for task in halves.get(options.tasks) or [TASKS[name] for name in options.tasks.split(",")]:
         for seed in options.seeds:
             theirs = ddp(task, rate := best_rate(task), seed)
+            if options.same_bytes:
+                keys["sync.saving"] = saving_with_nothing_set(task, seed)
             run = {"task": task.name, "seed": seed, "keys": keys}
             if not (options.only_ddp or any(run.items() <= row.items() for row in rows("suite"))):
                 ours = together(task, rate, seed, keys)

@@ -9,6 +9,8 @@ from matplotlib.figure import Figure
 from suite.__main__ import RESULTS, rows
 from suite.tasks import REPORTED, TASKS
 
+SWEPT = (100, 400, 1000, 3000, 10000)
+
 
 def allowed(name: str) -> float:
     """The gap that the task is meant to stay within."""
@@ -26,7 +28,11 @@ table = table.assign(seeds=usual.size(), allowed=table.index.map(allowed), warne
 print(table.round(3).to_string())
 print(f"median gap {table['gap'].median():.2f}; geometric mean saving {table['saving'].prod() ** (1 / len(table)):.0f}")
 
-if len(fixed := runs[runs["asked"] > 0]):
+steered = runs[(runs["asked"] == 0) & (runs["seed"] == 0)].set_index("task")
+constant = runs[runs["asked"] == runs["task"].map(steered["saving"].round())].set_index("task")
+print(steered[["gap", "saving"]].join(constant[["gap", "saving"]], rsuffix=" at a constant rate").round(1).to_string())
+
+if len(fixed := runs[runs["asked"].isin(SWEPT)]):
     print(fixed.pivot(index="task", columns="asked", values="gap").round(1).to_string())
     behind = 100 * (fixed["score"] / fixed["ddp"] - 1) * fixed["is_loss"].map({True: 1, False: -1})
     starved = fixed["warned"].map(lambda words: "starved" in words)
