@@ -193,3 +193,11 @@ def test_graded_values_arrive_as_they_were_chosen():
     graded = sparse.graded(values)
     assert np.array_equal(sparse.pack(values.shape, Entries(np.arange(len(values)), graded), True).values(), graded)
     assert np.linalg.norm(graded - values) < 0.21 * np.linalg.norm(values)
+
+
+@pytest.mark.parametrize(("name", "sites", "warnings"), [("Muon", 2, 1), ("Muon", 1, 0), ("SGD", 2, 0)])
+def test_several_sites_under_muon_are_warned_once(out, capsys, monkeypatch, name, sites, warnings):
+    # torch's own Muon takes no biases, and its older releases have none.
+    monkeypatch.setattr(torch.optim, "Muon", type("Muon", (torch.optim.SGD,), {}), raising=False)
+    simulate(out, f"optimizer.name={name} stop.batches=8", sites)
+    assert capsys.readouterr().err.count("Muon gains most") == warnings

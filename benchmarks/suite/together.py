@@ -20,6 +20,7 @@ from suite.sources import Examples
 from suite.tasks import Task
 from suite.training import Trainer, score
 
+WARNINGS = ("starved", "different directions", "BatchNorm", "far larger", "Muon")
 LATENCY = 1.0  # Each message takes as long as this many batches.
 
 
@@ -47,7 +48,7 @@ def together(
         if Simulator(config, Path(out), task.sites, conditions, site_work).run():
             raise RuntimeError(said.getvalue())
         summary = mpifgm.Run(out).summary()
-    warned = [word for word in ("starved", "BatchNorm", "far larger") if word in said.getvalue()]
+    warned = [word for word in WARNINGS if word in said.getvalue()]
     return {
         "score": score(task, trainers[0].model, held_out),
         "warned": warned,

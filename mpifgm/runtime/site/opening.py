@@ -23,6 +23,11 @@ from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.runner import SiteRunner
 from mpifgm.runtime.site.workload import Workload
 
+_UNDER_MUON = (
+    "warning: Muon gains most from one large batch, and each site has only its own, so the loss may end a tenth above "
+    "DDP's under Muon. Compare it with a run under AdamW"
+)
+
 
 class Session:
     """A site's stay in a run. This one lasts as long as the run does, and rank 0 says when to save and restore."""
@@ -55,7 +60,15 @@ class Session:
         kind = Leader if isinstance(self.workload.replica, GroupModel) else SiteRunner
         runner = kind(self, machine, go.quota)
         runner.begin(anew=not start.whole, was_done=self._was_done)
+        self._warn_of_muon()
         return runner
+
+    def _warn_of_muon(self) -> None:
+        """Nothing that the sites observe shows this loss, so it goes by the optimiser's name."""
+        node, optimizers = self.node, self.workload.replica.tensors.optimizers
+        speaks = node.dials_in or (node.rank == 1 and node.sites > 1)
+        if speaks and any("muon" in type(optimizer).__name__.lower() for optimizer in optimizers):
+            say(_UNDER_MUON)
 
     def _ready(self) -> m.Ready:
         node, workload = self.node, self.workload
