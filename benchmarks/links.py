@@ -42,9 +42,9 @@ def measure(rate: str, link: str, drop_to: str) -> Result:
     with tempfile.TemporaryDirectory() as out:
         (printed,), _ = script(3, __file__, "--site", out, link, drop_to, wrapper=f"{LINK} {rate}")
         run = mpifgm.Run(out)
-        last = run.table("batches").groupby("rank").last()
-        waiting = last["wait_seconds"].sum() / last.filter(like="_seconds").sum().sum()
-        return printed | {"waiting": waiting, **run.summary()["sync"]}
+        seconds = sum(run.table("batches", rank).filter(like="_seconds") for rank in (1, 2))
+        spent = {"waiting": seconds.iloc[-1], "waiting_late": seconds.iloc[-1] - seconds.iloc[STEPS * 3 // 4]}
+        return printed | {when: own["wait_seconds"] / own.sum() for when, own in spent.items()} | run.summary()["sync"]
 
 
 if __name__ == "__main__":
