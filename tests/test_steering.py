@@ -14,6 +14,7 @@ from mpifgm.compression import sparse
 from mpifgm.compression.sparse import Entries
 from mpifgm.protocols.base import Rate
 from mpifgm.runtime.coordinator import link
+from mpifgm.runtime.drivers.simulator import Simulator
 from mpifgm.sync import outer_step
 from mpifgm.sync.averager import Averager
 from mpifgm.sync.config import SyncConfig, Task
@@ -87,16 +88,19 @@ def test_a_link_is_spent_only_if_it_is_given_and_is_never_overrun():
     assert 4 * 10**6 * slow.rate(4).bit_rate < 4e4 and slow.limited_by == "link"
 
 
-def test_the_link_is_measured_from_the_gap_between_two_frames(out, monkeypatch):
+@pytest.mark.parametrize(("seconds_apart", "bits_a_second"), [(0, 1e6), (1, 5e5)], ids=["own links", "a shared link"])
+def test_the_link_is_measured_from_the_gap_between_two_frames(out, monkeypatch, seconds_apart, bits_a_second):
     sim, now = simulator(out), [0.0]
     monkeypatch.setattr(link.time, "monotonic", lambda: now[0])
-    sim.hub.members.live, sim.hub.simulated = {1}, False
+    sim.hub.members.live, sim.hub.simulated = {1, 2}, False
     watch = link.LinkWatch(sim.hub, steering := steered(0))
     for _ in range(4):
-        sim.hub.wire.on_timed_frame(1, 125_000, 1.004)
-        now[0], steering.batches = now[0] + 4, steering.batches + 8
+        sim.hub.wire.on_timed_frame(125_000, 1.004)
+        now[0] += seconds_apart
+        sim.hub.wire.on_timed_frame(125_000, 1.004)
+        now[0], steering.batches = now[0] + 4 - seconds_apart, steering.batches + 8
         watch.after_round()
-    assert steering.link_bits == pytest.approx(1e6 / 2)
+    assert steering.link_bits == pytest.approx(bits_a_second / 2)
 
 
 @pytest.mark.parametrize(("text", "bits"), [("100Mbit", 1e8), ("1.5 gbit/s", 1.5e9), ("512kbps", 512e3)])
@@ -132,7 +136,7 @@ def test_a_starved_run_warns_early_and_one_with_nothing_set_does_not(tmp_path, c
 def test_sites_with_their_own_classes_learn_with_nothing_set_and_resume_to_the_bit(tmp_path, capsys):
     words = "model.hidden=64 data.partition=by-label stop.batches=900 timing=lockstep"
     assert simulate(tmp_path / "whole", words, 5).summary()["accuracy"] > 0.9
-    assert "different directions" in capsys.readouterr().err
+    assert "own classes" in capsys.readouterr().err
     sim = simulator(tmp_path / "broken", words, 5)
     serve = sim.hub.serve
     sim.hub.serve = lambda: sim.hub.members.batches > 400 and sim.sites[0].request_end("a test", True) or serve()
@@ -201,3 +205,10 @@ def test_several_sites_under_muon_are_warned_once(out, capsys, monkeypatch, name
     monkeypatch.setattr(torch.optim, "Muon", type("Muon", (torch.optim.SGD,), {}), raising=False)
     simulate(out, f"optimizer.name={name} stop.batches=8", sites)
     assert capsys.readouterr().err.count("Muon gains most") == warnings
+
+
+def test_like_sites_that_have_learnt_their_rows_are_not_told_that_the_model_may_be_poor(out, capsys):
+    config = configs.load("demo", ["timing=lockstep", "stop.batches=1400", "evaluation.every=0"])
+    assert Simulator(config, out, 2).run() == 0
+    said = capsys.readouterr().err
+    assert "agreed at first" in said and "own classes" not in said

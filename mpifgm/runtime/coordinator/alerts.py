@@ -12,6 +12,7 @@ from mpifgm.sync.averager import Averager
 from mpifgm.sync.config import Sync, SyncConfig
 
 GOOD_MODEL_FILE = "last-good-model.safetensors"
+_EARLY_ROUNDS = 16  # Sites that have their own classes show it within this many rounds.
 _REMEDIES = {
     "saving": "lower sync.saving, or remove it",
     "link": "use a faster link or fewer sites, or put more examples into each batch",
@@ -64,6 +65,12 @@ class Alerts:
 
     def _say_unlike(self, merger: Averager) -> None:
         waits = ", so they wait for each step (sync.max_lag overrides that)" if merger.sync.may_wait else ""
+        if merger.steering.rounds > _EARLY_ROUNDS:
+            say(
+                f"the sites agreed at first, but now pull in different directions{waits}. That is usual once each has "
+                "learnt its own examples by heart. If it is too early for that, check whether their data has changed"
+            )
+            return
         say(
             f"warning: the sites pull in different directions, as if each had its own classes{waits}. The model may "
             "end well behind one that is trained on the pooled data, so score it on examples from every site"
