@@ -89,7 +89,8 @@ def merge(sites: int, layers: int, threads: int) -> Result:
     density = sparse.density_for(SPARSE_ROUND * Steering(sync, size).rate_after(1000, sites))
     for _ in range(sites):
         places = np.cumsum(random.geometric(density, int(0.99 * density * size)))
-        values = random.choice(np.float32([-1, 1]), len(places))
+        magnitudes = random.uniform(0.8, 1.2, layers)  # A real site has its own for each tensor.
+        values = (random.choice([-1, 1], len(places)) * magnitudes[places // LAYER]).astype(np.float32)
         frames.append(serial.dumps(Update(sparse=sparse.pack((size,), sparse.Entries(places, values)))))
     layout = [Segment(str(number), (LAYER,), "float32") for number in range(layers)]
     merger = Averager(layout, sync, {index: np.ones(LAYER, np.float32) for index in range(layers)})
