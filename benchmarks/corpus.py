@@ -13,12 +13,14 @@ from harness import Ledger, Result, parser
 from suite.sources import books
 
 MEASURED = """
-import json, resource, sys, time, numpy as np, pyarrow.json, torch
+import json, re, sys, time, numpy as np, pyarrow.json, torch
 from mpifgm.data.config import DataConfig
 from mpifgm.data.source import Source
 from mpifgm.data.text import Text
 path, tokenizer, how = sys.argv[1:]
-before, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.monotonic()
+def peak():  # getrusage would give the parent's peak, which is higher.
+    return int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])
+before, start = peak(), time.monotonic()
 if how == "libraries":
     encoder = tokenizer != "bytes" and __import__("tokenizers").Tokenizer.from_file(tokenizer)
     with open(path + ".ids", "wb") as ids:
@@ -31,8 +33,7 @@ if how == "libraries":
 else:
     source = Source(DataConfig(name="text", path=path, tokenizer=tokenizer), 0, 1, 4)
     source.stream(Text.agree({1: source.summary()}, source.config)).batch(0)
-more = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-print(json.dumps({"seconds": time.monotonic() - start, "more_megabytes": more / 1000}))
+print(json.dumps({"seconds": time.monotonic() - start, "megabytes": peak() / 1e3, "of_which_imports": before / 1e3}))
 """
 
 

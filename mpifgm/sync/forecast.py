@@ -15,7 +15,8 @@ from mpifgm.sync.dense import codec_for
 from mpifgm.sync.rate import messages_a_site
 from mpifgm.sync.steering import LINK_TO_STAY_UNDER, Steering
 
-_SITE_COPIES = {"sparse": 2.35, "low_rank": 4.0, "dense": 4.5}  # These are in float32, beyond what training needs.
+_SITE_COPIES = {"sparse": 2.2, "low_rank": 4.0, "dense": 4.5}  # These are in float32, beyond what training needs.
+_SITE_SCRATCH_BYTES = 27e6
 _SPARSE_CODING, _DENSE_CODING = 0.95, 0.8  # Messages take this share of their nominal size.
 _SECONDS_AN_ENTRY, _SECONDS_A_VALUE = 70e-9, 6e-9
 _BYTES_AN_ENTRY, _PROCESS_BYTES = 24, 600e6
@@ -56,7 +57,7 @@ def forecast(
         "site_link_bits_a_second": 8 * on_a_link * last / allowed,
         "site_link_bits_a_second_at_first": 8 * on_a_link * largest / allowed,
         "coordinator_link_bits_a_second": 8 * sites * on_a_link * last / allowed,
-        "site_memory_bytes": round(_SITE_COPIES[sync.codec] * 4 * parameters),
+        "site_memory_bytes": round(_SITE_SCRATCH_BYTES + _SITE_COPIES[sync.codec] * 4 * parameters),
         "coordinator_memory_bytes": round(_PROCESS_BYTES + 4 * parameters + merge_bytes),
         "coordinator_cores": max(1, math.ceil(sites * merging / allowed)),
     }
