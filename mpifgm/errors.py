@@ -3,6 +3,7 @@
 FINISHED, FAILED, REFUSED, INTERRUPTED = 0, 1, 2, 75
 
 NOT_FINITE = "its weights are no longer finite. Lower the learning rate, or check the data."
+FOLDER_MOVED = "{} has been moved or deleted while the run goes. Start it again, with its new place as --out."
 
 
 class Refusal(Exception):

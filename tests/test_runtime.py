@@ -120,3 +120,17 @@ def test_the_docs_show_every_move_between_phases():
     tables = [*phases.SITE_MOVES.items(), *phases.RUN_MOVES.items()]
     moves = {(phase.name, move, to.name) for phase, own in tables for move, to in own.items()}
     assert shown == {move for move in moves if move[1] not in ("reopen", "depart")}
+
+
+def test_a_folder_that_is_moved_under_a_run_is_called_so(tmp_path, capsys):
+    sim = simulator(out := tmp_path / "run")
+    serve = sim.hub.serve
+
+    def move_and_serve():
+        if sim.hub.members.batches > 30 and out.exists():
+            out.rename(tmp_path / "elsewhere")
+            sim.hub.claim.renew()
+        serve()
+
+    sim.hub.serve = move_and_serve
+    assert sim.run() == 1 and "has been moved" in capsys.readouterr().err

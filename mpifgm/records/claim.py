@@ -52,6 +52,10 @@ class Claim:
         except FileExistsError:
             raise _in_use(folder) from None
 
+    @property
+    def is_in_place(self) -> bool:
+        return self._path.exists()
+
     def renew(self) -> None:
         if _path(self.folder, self.attempt + 1).exists():
             raise RunError(f"Another job took over {self.folder} while this one was silent.")

@@ -10,7 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, Protocol, TypeVar
 
-from mpifgm.errors import RunError
+from mpifgm.errors import FOLDER_MOVED, RunError
 from mpifgm.messages import Message, Send
 from mpifgm.records.claim import RENEWAL_SECONDS, Claim
 from mpifgm.records.schema import BYTE_COLUMNS
@@ -89,6 +89,11 @@ class Hub(Node):
     def present(self) -> set[int]:
         """The sites that are in the run or on their way in, and have not said farewell."""
         return (self.live | self.members.those(Status.JOINING)) - self._replies[m.Farewell].keys()
+
+    def explain(self, error: BaseException) -> Ended:
+        if isinstance(error, FileNotFoundError) and self.claim and not self.claim.is_in_place:
+            error = RunError(FOLDER_MOVED.format(self.claim.folder))
+        return super().explain(error)
 
     def broadcast(self, message: Message) -> None:
         self.wire.send(Send(site, message) for site in sorted(self.live))

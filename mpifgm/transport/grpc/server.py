@@ -10,7 +10,7 @@ from typing import Any
 
 import grpc
 
-from mpifgm.errors import ProtocolError, Refusal, RunError
+from mpifgm.errors import FOLDER_MOVED, ProtocolError, Refusal, RunError
 from mpifgm.transport.base import Trouble
 from mpifgm.transport.grpc.conduit import METHOD, OPTIONS, Conduit
 from mpifgm.transport.grpc.ends import End
@@ -92,10 +92,7 @@ class Server(End):
 
     def _check_the_folder(self) -> None:
         if not self._invitations.are_in_place:
-            raise RunError(
-                f"{self._invitations.out} has been moved or deleted while the run goes. Start serve again, with its "
-                "new place as --out."
-            )
+            raise RunError(FOLDER_MOVED.format(self._invitations.out))
 
     def _talk(self, packets: Iterator[bytes], context: Any) -> Iterator[bytes]:
         site, session, stream = self._enter(dict(context.invocation_metadata()), context)
