@@ -1,9 +1,6 @@
 """What mpifgm costs beside the training itself. Run it on an otherwise idle machine.
 
 lenet        one LeNet site under mpirun against a plain torch loop, at the same time, on a core each
-elm          the same for an ELM
-logging      the bytes that `site.log` adds, with three values at every step
-memory       a site's memory over a long stream
 checkpoint   how long a LeNet site stands still for a checkpoint
 """
 
@@ -17,7 +14,7 @@ from pathlib import Path
 
 import psutil
 import torch
-from harness import HERE, Ledger, Result, parser, script, train
+from harness import Ledger, Result, parser, train
 from torch.nn import functional
 
 import mpifgm
@@ -30,7 +27,6 @@ from mpifgm.runtime.initial import initial_module
 
 LEDGER = Ledger("overhead")
 QUIET = "threads=1 evaluation.every=0"
-LOGGING_LOOP = "import overhead; overhead.logging_loop"
 
 
 def prepare(words: str, data: str | None) -> tuple:
@@ -55,24 +51,10 @@ def plain_network(config: configs.RunConfig, model: torch.nn.Module) -> Callable
     return step
 
 
-def plain_elm(config: configs.RunConfig, elm: torch.nn.Module) -> Callable:
-    weights, biases, beta = elm.A.detach(), elm.b.detach(), elm.beta.detach()
-    gram, moment = torch.zeros(len(beta), len(beta)).double(), torch.zeros(beta.shape).double()
-
-    def step(x: torch.Tensor, y: torch.Tensor) -> None:
-        hidden = torch.addmm(biases, x.flatten(1), weights).relu_()
-        int(((hidden @ beta).argmax(1) == y).sum())
-        hidden = hidden.double()
-        gram.addmm_(hidden.T, hidden)
-        moment.addmm_(hidden.T, functional.one_hot(y, beta.shape[1]).double())
-
-    return step
-
-
 def plain_loop(words: str, data: str | None, started: Path) -> float:
     """Seconds for the batches that the site trains, from the moment that the site starts."""
     config, stream, model = prepare(words, data)
-    step = (plain_elm if config.model.name == "elm" else plain_network)(config, model)
+    step = plain_network(config, model)
     while not list(started.glob("*/run/rank-1.h5")):
         time.sleep(0.05)
     start = time.perf_counter()
@@ -122,26 +104,6 @@ def side_by_side(words: str, options: argparse.Namespace) -> None:
     LEDGER.measure(words, method)
 
 
-def logging_loop(out: str, logs: bool) -> None:
-    """As many batches as a site of the `mnist` preset has, for about as long."""
-    mpifgm.init(device="cpu")
-    model = torch.nn.Linear(1, 1)
-    with mpifgm.join(model, out=out, protocol={"name": "periodic", "period": 25}, stop={"batches": 2000}) as site:
-        while True:
-            time.sleep(0.06)
-            site.step()
-            site.log(dict.fromkeys(("loss", "accuracy", "learning_rate") if logs else (), model.bias))
-
-
-def logging_cost() -> Result:
-    def sent(logs: bool) -> int:
-        with tempfile.TemporaryDirectory() as out:
-            script(5, "-c", f"import sys; sys.path += [{str(HERE)!r}]; {LOGGING_LOOP}({out!r}, {logs})")
-            return mpifgm.Run(out).summary()["bytes_total"]
-
-    return {"extra_bytes": sent(True) - sent(False)}
-
-
 def checkpoint_cost(out: Path) -> Result:
     """All of the site's waiting is put down to the checkpoints, which errs on the high side."""
     taken = Checkpoints(out, 0).numbers()[0] - 1  # the last one comes after training
@@ -151,9 +113,6 @@ def checkpoint_cost(out: Path) -> Result:
 
 PARTS = {
     "lenet": lambda options: side_by_side("mnist stop.batches=1000", options),
-    "elm": lambda options: side_by_side("elm data.drift=none data.augmented_test=0 stop.batches=8000", options),
-    "logging": lambda options: LEDGER.measure("logging", logging_cost),
-    "memory": lambda options: LEDGER.measure("memory", lambda: watched_run("demo stop.batches=20000", None)),
     "checkpoint": lambda options: LEDGER.measure(
         "checkpoint",
         lambda: train(

@@ -10,6 +10,7 @@ from suite.__main__ import RESULTS, rows
 from suite.tasks import REPORTED, TASKS
 
 SWEPT = (100, 400, 1000, 3000, 10000)
+ONE_SAVING = 150  # With nothing set, this is the geometric mean.
 
 
 def allowed(name: str) -> float:
@@ -30,7 +31,10 @@ print(f"median gap {table['gap'].median():.2f}; geometric mean saving {table['sa
 
 steered = runs[(runs["asked"] == 0) & (runs["seed"] == 0)].set_index("task")
 constant = runs[runs["asked"] == runs["task"].map(steered["saving"].round())].set_index("task")
-print(steered[["gap", "saving"]].join(constant[["gap", "saving"]], rsuffix=" at a constant rate").round(1).to_string())
+compared = pd.concat({"steered": steered[["gap", "saving"]], "constant": constant[["gap", "saving"]]}, axis=1)
+print(compared.round(1).to_string())
+
+print(runs[runs["asked"] == ONE_SAVING].set_index("task")["gap"].round(1).to_string())
 
 if len(fixed := runs[runs["asked"].isin(SWEPT)]):
     print(fixed.pivot(index="task", columns="asked", values="gap").round(1).to_string())
@@ -45,7 +49,8 @@ for measure, label, marker in (("loss", "per cent more loss", "o"), ("accuracy",
     own = table[[TASKS[name].measure == measure for name in table.index]]
     errors = own["gap"] - own["low"], own["high"] - own["gap"]
     axes.errorbar(own["saving"], own["gap"], errors, fmt=marker, elinewidth=0.7, label=label)
-NUDGES = {"llama-corpora": (2, 9), "llama": (7, -3), "vit": (5, -9), "words": (-6, -10), "llama-fine-tune": (-6, 0)}
+NUDGES = {"mlp-disjoint": (-6, 3), "table-friedman": (-6, 5), "llama-fine-tune": (-6, -5), "words": (-6, 3)}
+NUDGES |= {"llama": (-5, 3), "vit": (6, -6), "llama-corpora": (-6, 3), "llama-long": (6, -6)}
 for name, row in table.iterrows():
     x, y = NUDGES.get(str(name), (6, 3))
     place = {"textcoords": "offset points", "ha": "left" if x > 0 else "right", "fontsize": 8}
@@ -55,10 +60,11 @@ axes.set(xscale="log", xlabel="times fewer bytes than DDP", ylabel="behind DDP (
 axes.set_yscale("symlog", linthresh=3)
 axes.set_xticks([30, 50, 100, 200, 300, 500], ["30", "50", "100", "200", "300", "500"])
 axes.set_yticks([-1, 0, 1, 2, 3, 5, 10, 20], ["−1", "0", "1", "2", "3", "5", "10", "20"])
+axes.set_ylim(-1.3, 30)
 axes.minorticks_off()
 axes.spines[["top", "right"]].set_visible(False)
 axes.grid(alpha=0.25)
-axes.legend(frameon=False, loc="upper left")
+axes.legend(frameon=False, loc="lower left")
 axes.set_title("With nothing set: the mean and the range of three seeds", loc="left", fontsize=10)
 (images := RESULTS.resolve().parents[1] / "docs" / "img").mkdir(exist_ok=True)
 figure.savefig(images / "suite.png", dpi=110)
