@@ -12,6 +12,9 @@ from support import ROOT, TESTS, TOYS, cli, mpirun, python, same_model, simulate
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mpifgm
+from mpifgm.api.last_look import LastLook
+from mpifgm.sync.replica import TensorReplica
+from mpifgm.tensors.module import Tensors
 
 SWAPPING = [f"swapping-{name}" for name in ("fgm", "fgm-sparse", "dms", "consensus", "periodic-sparse")]
 PLAIN = [
@@ -90,6 +93,17 @@ def test_what_cannot_work_is_named_and_nothing_else_is(runs, words, times):
 def test_a_final_model_that_is_far_from_a_sites_own_is_named_and_no_other_is(runs):
     parts = (runs / "stderr").read_text().split("== ")
     assert [part.split()[0] for part in parts if "far from this site's own" in part] == ["meaning_different_things"]
+
+
+@pytest.mark.parametrize(("final", "is_named"), [(-0.02, False), (-2.0, True)])
+def test_a_short_bias_is_not_called_far_only_because_it_is_near_zero(capsys, final, is_named):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(6, 32), torch.nn.Linear(32, 3))
+    torch.nn.init.constant_(model[1].bias, 0.01)
+    look = LastLook(TensorReplica(Tensors(model)), [], speaks=True)
+    torch.nn.init.constant_(model[1].bias, final)
+    look.compare()
+    assert ("1.bias" in capsys.readouterr().err) == is_named
 
 
 def test_a_run_whose_sites_differ_leaves_no_model(runs):

@@ -12,6 +12,7 @@ from mpifgm.tensors.rules import some_of
 
 _SAMPLE = 1024
 _FAR = 2.0  # A difference this many times the tensor's own size is more than the sites' training explains.
+_FEW = 16  # A tensor with fewer values than this may be near zero by chance, so its own size is no measure.
 
 
 class LastLook:
@@ -48,10 +49,14 @@ class LastLook:
     def compare(self) -> None:
         """Call this once the weights are the final ones."""
         tensors, far = self._replica.tensors, []
+        levels = [np.linalg.norm(own) / np.sqrt(own.size) for own in self._own.values() if own.any()]
+        usual_level = np.median(levels or [0.0])
         for index, own in self._own.items():
             final = _sample(tensors[index])
             if final.shape == own.shape and own.any() and np.isfinite(own).all() and final.size > 1:
                 size = min(np.linalg.norm(own), np.linalg.norm(final))
+                if own.size < _FEW:
+                    size = max(size, usual_level * np.sqrt(own.size))
                 far += [index] if np.linalg.norm(final - own) > _FAR * size else []
         if far:
             say(
