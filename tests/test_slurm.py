@@ -74,7 +74,9 @@ def test_a_job_of_two_tasks_dials_in_as_one_site(tmp_path):
     served = cli("serve", "demo", *SMALL.split(), "--out", tmp_path / "run", "--listen", address)
     wait_for(job)
     assert served.returncode == 0 and mpifgm.Run(tmp_path / "run").summary()["batches"] == 120
-    assert len(list(tmp_path.glob("site/rank-*.h5"))) == 2
+    # Beside each rank's log, the site keeps a record of the run, for summary and report.
+    assert {log.name for log in tmp_path.glob("site/rank-*.h5")} == {"rank-0.h5", "rank-1.h5", "rank-1001.h5"}
+    assert mpifgm.Run(tmp_path / "site").summary()["status"] == "finished"
 
 
 def test_a_sweep_as_a_job_array(tmp_path):
