@@ -169,9 +169,7 @@ class Boundary:
         workload, edited = self._runner.workload, self._edits.habitual()
         self._watch.at_the_end(self.steps - self._first_step)
         was_replaced = self._watch.was_replaced(edited)
-        look = LastLook(
-            self._replica, [] if was_replaced else edited, speaks=self._node.rank == 1 or self._node.dials_in
-        )
+        look = LastLook(self._replica, [] if was_replaced else edited, speaks=self._node.tells_the_user)
         if was_replaced:
             loaded = self._replica.set_weights_aside()
             workload.final_values = lambda: loaded

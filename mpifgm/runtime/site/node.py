@@ -109,5 +109,10 @@ class SiteNode(Node):
             return ended.text
         return f"site {self.rank} has ended with status {ended.exit_status}; its own output says why"
 
+    @property
+    def tells_the_user(self) -> bool:
+        """Whether it says what holds at every site. Sites that are launched together share one terminal."""
+        return self.rank == 1 or self.dials_in
+
     def whereabouts(self) -> str:
         return " in set-up" if self.phase.now is SitePhase.OPENING else f" at its batch {self.batches + 1}"

@@ -66,8 +66,9 @@ class Session:
     def _warn_of_muon(self) -> None:
         """Nothing that the sites observe shows this loss, so it goes by the optimiser's name."""
         node, optimizers = self.node, self.workload.replica.tensors.optimizers
-        speaks = node.dials_in or (node.rank == 1 and node.sites > 1)
-        if speaks and any("muon" in type(optimizer).__name__.lower() for optimizer in optimizers):
+        may_have_peers = node.dials_in or node.sites > 1
+        uses_muon = any("muon" in type(optimizer).__name__.lower() for optimizer in optimizers)
+        if uses_muon and may_have_peers and node.tells_the_user:
             say(_UNDER_MUON)
 
     def _ready(self) -> m.Ready:

@@ -51,7 +51,7 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
                 "Start a new run, with privacy.epsilon from its first batch."
             )
     config, source, schema = yield from _agree(node, config, out)
-    with attentively(node, speaks=node.rank == 1 or node.dials_in):
+    with attentively(node, speaks=node.tells_the_user):
         stream = source.stream(schema, 0, node.ranks)
         held_out = source.held_out(schema) if config.sites_score else None
     if source.rows_left_out:
@@ -62,7 +62,7 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
         learner.replica = Mirrored(learner.replica.tensors, node.site_group)
     learner.may_lag = node.may_lag
     assessor = Assessor(node, learner, held_out, source.validation(schema))
-    remarks = source.remarks() if node.rank == 1 or node.dials_in or config.data.per_site else []
+    remarks = source.remarks() if node.tells_the_user or config.data.per_site else []
     del source
     if config.trains_alone and not node.gate.is_private and isinstance(stream, ShardStream):
         assessor.alone = lambda: _learner(config, schema, node.rank, device, None, as_if_alone=True), stream.concepts
@@ -132,7 +132,7 @@ def _agree(node: SiteNode, config: RunConfig, out: Path) -> Work[tuple[RunConfig
     device = placement.choose_device(config.device, place.local_rank)
     threads = placement.use_threads(config.threads, place.threads)
     node.about |= {"host": placement.arrival().host, "device": str(device), "threads": threads}
-    with attentively(node, speaks=node.rank == 1 or node.dials_in):
+    with attentively(node, speaks=node.tells_the_user):
         source = open_source(config, node.rank, node.sites, node.dials_in)
         _refuse_changed_data(node, source, out)
         if node.dials_in:
