@@ -38,60 +38,48 @@ def prepare(words: str, data: str | None) -> tuple:
     return config, source.stream(schema), initial_module(config, schema)
 
 
-def plain_network(config: configs.RunConfig, model: torch.nn.Module) -> Callable:
+def plain_loop(words: str, data: str | None, started: Path) -> float:
+    """Seconds for the batches that the site trains, from the moment that the site starts."""
+    config, stream, model = prepare(words, data)
     optimizer = build_optimizer(config.optimizer, model)
-
-    def step(x: torch.Tensor, y: torch.Tensor) -> None:
+    while not list(started.glob("*/run/rank-1.h5")):
+        time.sleep(0.05)
+    start = time.perf_counter()
+    for number in range(config.stop.batches):
+        x, y = stream.batch(number)
         optimizer.zero_grad()
         with autocast(config.model, x.device):
             loss = functional.cross_entropy(model(x), y)
         loss.backward()
         optimizer.step()
-
-    return step
-
-
-def plain_loop(words: str, data: str | None, started: Path) -> float:
-    """Seconds for the batches that the site trains, from the moment that the site starts."""
-    config, stream, model = prepare(words, data)
-    step = plain_network(config, model)
-    while not list(started.glob("*/run/rank-1.h5")):
-        time.sleep(0.05)
-    start = time.perf_counter()
-    for number in range(config.stop.batches):
-        step(*stream.batch(number))
     return time.perf_counter() - start
 
 
-def watch(pids: dict[int, psutil.Process], until: Callable[[], bool]) -> list[tuple[float, float, float, int]]:
-    """Time, rank 0's processor time, the site's, and the site's memory, for the job that this process started."""
-    samples = []
+def watch(until: Callable[[], bool]) -> list[tuple[float, float]]:
+    """The time and rank 0's processor time, for the job that this process started."""
+    samples, coordinator = [], None
     while not until():
         try:
-            for child in psutil.Process().children(recursive=True) if len(pids) < 2 else ():
-                if rank := child.environ().get("OMPI_COMM_WORLD_RANK"):
-                    pids[int(rank)] = child
-            if len(pids) == 2:
-                used = [sum(pids[rank].cpu_times()[:2]) for rank in (0, 1)]
-                samples.append((time.monotonic(), *used, pids[1].memory_info().rss))
+            for child in psutil.Process().children(recursive=True) if not coordinator else ():
+                if child.environ().get("OMPI_COMM_WORLD_RANK") == "0":
+                    coordinator = child
+            if coordinator:
+                samples.append((time.monotonic(), sum(coordinator.cpu_times()[:2])))
         except psutil.Error:
             pass
         time.sleep(0.5)
     return samples
 
 
-def watched_run(words: str, data: str | None, scratch: str | None = None) -> Result:
+def watched_run(words: str, data: str | None, scratch: str) -> Result:
     def rate(out: Path) -> Result:
         return {"site_seconds": mpifgm.Run(out).table("batches").filter(like="_seconds").iloc[-1].sum()}
 
     with ThreadPoolExecutor(1) as pool:
         run = pool.submit(train, f"{words} {QUIET} --sites 1", data, inspect=rate, within=scratch)
-        samples = watch({}, run.done)
+        samples = watch(run.done)
     middle, late = samples[len(samples) // 2], samples[len(samples) * 4 // 5]
-    return run.result() | {
-        "coordinator_cores": (late[1] - middle[1]) / (late[0] - middle[0]),
-        "site_megabytes": [middle[3] / 1e6, late[3] / 1e6],
-    }
+    return run.result() | {"coordinator_cores": (late[1] - middle[1]) / (late[0] - middle[0])}
 
 
 def side_by_side(words: str, options: argparse.Namespace) -> None:
