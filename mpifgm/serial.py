@@ -1,17 +1,19 @@
 """Plain values and arrays as bytes, for messages and checkpoints. Reading runs no stored code.
 
 Layout: the header's length (one byte, then four and eight more if need be), a msgpack header, then the arrays' memory.
-Sequences come back as tuples, and arrays as views of the buffer.
+Sequences come back as tuples, and arrays as views of the buffer. `as_type` then gives them their classes back.
 """
 
+import functools
 import math
 import operator
 import re
 import struct
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, get_type_hints
 
 import msgpack
 import numpy as np
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from mpifgm.errors import ProtocolError
 
@@ -71,6 +73,28 @@ def loads(buffer: bytearray) -> Any:
         return _loads(buffer)
     except (ValueError, TypeError, IndexError, OverflowError, struct.error, msgpack.UnpackException) as error:
         raise ProtocolError(f"a frame is damaged: {type(error).__name__}") from error
+
+
+def as_type(hint: Any, value: Any) -> Any:
+    """What `loads` gave, as an instance of `hint`."""
+    try:
+        return _adapter(hint).validate_python(value)
+    except ValidationError as error:
+        raise ProtocolError("a field has the wrong type") from error
+
+
+def as_field(owner: type, name: str, value: Any) -> Any:
+    return as_type(hints_of(owner).get(name, Any), value)
+
+
+@functools.cache
+def hints_of(owner: type) -> dict[str, Any]:
+    return get_type_hints(owner, include_extras=True)
+
+
+@functools.cache
+def _adapter(hint: Any) -> TypeAdapter[Any]:
+    return TypeAdapter(hint, config=ConfigDict(arbitrary_types_allowed=True))
 
 
 def _loads(buffer: bytearray) -> Any:

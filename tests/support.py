@@ -19,8 +19,13 @@ import mpifgm
 from mpifgm import config as configs
 from mpifgm.compression import sparse
 from mpifgm.compression.base import HOST, Encoded
+from mpifgm.learning.scoring import Score
 from mpifgm.runtime.drivers.launch import mpirun_command
 from mpifgm.runtime.drivers.simulator import Simulator
+from mpifgm.runtime.site.opening import Session
+from mpifgm.runtime.site.workload import Workload
+from mpifgm.sync.replica import TensorReplica
+from mpifgm.tensors.module import Tensors
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -78,6 +83,27 @@ def simulator(out, words="", sites=3, conditions=None):
 def simulate(out, words="", sites=3, conditions=None):
     assert simulator(out, words, sites, conditions).run() == 0
     return mpifgm.Run(out)
+
+
+def together(out, sites, steps, conditions=None, **keys):
+    """A script's loop at each simulated site, which is a model, its optimiser, and a function that trains batch n."""
+    config = configs.for_a_script(configs.overridden({"checkpoint": {"every": 0}, "threads": 1}, keys))
+
+    def work(node, config, out):
+        node.configure(config)
+        yield from node.arrive()
+        model, optimizer, train = sites[node.rank - 1]
+        replica = TensorReplica(Tensors(model, optimizers=[optimizer]))
+        runner = yield from Session(node, Workload(out, replica, {}, own_loop=True)).open()
+        while node.batches < steps and (yield from runner.until_turn()):
+            train(node.batches)
+            runner.after_batch(Score())
+            yield True
+        yield from runner.until_end()
+        return 0
+
+    assert Simulator(config, Path(out), len(sites), conditions, work).run() == 0
+    return sites[0][0]
 
 
 def weights(out):

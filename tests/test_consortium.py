@@ -13,10 +13,8 @@ from test_serving import cluster  # noqa: F401
 
 import mpifgm
 from mpifgm.data.source import Source
-from mpifgm.learning.learners import NetworkLearner
 from mpifgm.report.page import write_report
 from mpifgm.runtime.drivers.simulator import Conditions
-from mpifgm.sync.guard import Guard, Length
 
 
 def patients(rows, seed, flipped=False, wards="ab"):
@@ -102,28 +100,6 @@ def test_a_site_that_finishes_early_all_the_same_is_named(tmp_path, out, capsys)
     words = f"{tables(tmp_path, patients(200, 1), patients(200, 2))} stop.batches=400 data.rates=uniform"
     simulate(out, words, 2, Conditions(lambda site: site**2))
     assert "site 1 finished after 200 batches" in capsys.readouterr().err
-
-
-@pytest.mark.parametrize("codec", ["sync.codec=sparse", "sync.bits=8", "sync.low_rank=4"])
-def test_one_site_with_huge_updates_is_named_and_does_no_harm(out, monkeypatch, capsys, codec):
-    prepare = NetworkLearner.prepare
-
-    def wild(learner, number, span, seed, x):
-        prepare(learner, number, span, seed, x)
-        learner.optimizer.param_groups[0]["lr"] *= 100 if seed[1] == 3 and number > 40 else 1
-
-    monkeypatch.setattr(NetworkLearner, "prepare", wild)
-    assert simulate(out, f"model.hidden=64 stop.batches=600 {codec}", 4).summary()["accuracy"] > 0.92
-    said = capsys.readouterr().err
-    assert "the updates of site 3 are far larger" in said and said.count("are far larger") == 1
-    assert simulate(out / "again", f"model.hidden=64 stop.batches=4 model.init={out}/last-good-model.safetensors")
-
-
-def test_the_guard_trusts_sites_that_all_speed_up_and_one_that_has_more_batches():
-    guard = Guard()
-    assert set(guard.trust({1: Length(1, 8), 2: Length(1, 8), 3: Length(1, 8)}).values()) == {1}
-    assert set(guard.trust({1: Length(50, 8), 2: Length(40, 8), 3: Length(60, 8)}).values()) == {1}
-    assert set(guard.trust({1: Length(400, 64), 2: Length(40, 8), 3: Length(6, 1)}).values()) == {1}
 
 
 def test_every_site_ends_with_a_folder_that_is_a_run_and_one_that_was_away_fetches_it(tmp_path, out):

@@ -15,7 +15,7 @@ from mpifgm.compression.sparse import NO_ENTRIES, Entries
 from mpifgm.compression.update import Update
 from mpifgm.migrations import ans
 
-FORMAT = 3
+FORMAT = 4
 _OLD_SPARSE_KEY = -1
 _ENDS_WITH_AN_UPDATE = ("Drift", "Step", "Violation", "Balanced", "Push")
 
@@ -23,8 +23,18 @@ Stored = dict[str, Any]
 
 
 def upgraded(state: Stored) -> Stored:
-    if state["format"] >= FORMAT:
-        return state
+    if state["format"] < 3:
+        _from_format_2(state)
+    if state["format"] < 4:
+        _from_format_3(state)
+    return state
+
+
+def _from_format_3(state: Stored) -> None:
+    state.get("merger", {}).pop("guard", None)  # Today's guard finds its bearings again in one round.
+
+
+def _from_format_2(state: Stored) -> None:
     if "mail" in state:  # A site's further ranks have none.
         state["mail"] = [(sender, name, _message(name, fields)) for sender, name, fields in state["mail"]]
         _upgrade_machine(state["machine"])
@@ -35,7 +45,6 @@ def upgraded(state: Stored) -> Stored:
         state.setdefault("names", ())
     if state.get("replica"):
         _upgrade_replica(state["replica"])
-    return state
 
 
 def _upgrade_coordinator(state: Stored) -> None:

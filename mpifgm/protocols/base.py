@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 
+from mpifgm import serial
 from mpifgm.compression.segments import Layout, State
 from mpifgm.compression.update import Capture, SharedStep, Update
 from mpifgm.errors import ProtocolError
@@ -139,7 +140,10 @@ class Note(NamedTuple):
 
 
 class Stateful:
-    """Checkpoints the attributes listed in `saved`, of this class and its bases. The names are a format."""
+    """Checkpoints the attributes listed in `saved`, of this class and its bases. The names are a format.
+
+    An attribute that the class annotates gets that type back when it is loaded.
+    """
 
     saved: ClassVar[tuple[str, ...]] = ()
 
@@ -153,7 +157,7 @@ class Stateful:
             if isinstance(part := getattr(self, name), Stateful):
                 part.load_state_dict(value)
             else:
-                setattr(self, name, value)
+                setattr(self, name, serial.as_field(type(self), name, value))
 
 
 class Machine(Stateful):

@@ -16,7 +16,7 @@ from mpifgm.sync import moments
 from mpifgm.sync.base import Contribution, Merge, Round
 from mpifgm.sync.config import SPARSE_ROUND, Sync
 from mpifgm.sync.dense import DenseMerge, codec_for
-from mpifgm.sync.guard import Guard, Length
+from mpifgm.sync.guard import Guard, Length, length_of_a_new_model
 from mpifgm.sync.rate import Allotment, messages_a_site
 from mpifgm.sync.sparse import SparseMerge
 from mpifgm.sync.steering import Steering
@@ -110,7 +110,7 @@ class Averager(Stateful):
         for each in waiting:  # A site that was late has two.
             length = each.update.length(self.layout)
             lengths[each.site] = max(Length(length, each.batches), lengths.get(each.site, Length(0.0, 0)))
-        trust = self.guard.trust(lengths)
+        trust = self.guard.trust(lengths, length_of_a_new_model(self.layout))
         self.notes += [Note("held back", share, site=site) for site, share in trust.items() if share < 1]
         for each in waiting:
             if trust[each.site]:

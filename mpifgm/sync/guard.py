@@ -1,21 +1,20 @@
 """Keeping one site from ruining the shared model by accident.
 
-An update is suspect if it is far longer than the other sites' of that round, and also far longer than that site's own
-have been. It then counts for less, or for nothing. Both tests must fail, because everyone's updates grow when the
-learning rate does. Only updates that were like the others' make up a site's past, so a site that is far off from its
-first round is held back too.
+A long update is not a wrong one: a site that meets new data has far more to say than those that have converged. So an
+update is only *bounded*, at a few times the longest that the middle site's has ever been, and it still counts. A site
+is left out only while it is *broken*, which is when one round has moved its weights further than a new model is long,
+and far further than the other sites' have ever moved.
 """
 
 import math
 from collections.abc import Mapping
-from statistics import median
 from typing import ClassVar, NamedTuple
 
+from mpifgm.compression.segments import Layout
 from mpifgm.protocols.base import Stateful
 
-_FACTOR = 4.0
-_FIRST_FACTOR_OF_TWO = 25.0  # Of two sites with no past, either may be the odd one.
-_LEAST_TRUST = 0.1
+BOUND = 3.0  # Honest sites with unlike data stay within this factor of the middle one.
+BROKEN = 8.0  # No difference of data has been seen to explain this factor, at the size of a whole model.
 
 
 class Length(NamedTuple):
@@ -27,35 +26,34 @@ class Length(NamedTuple):
         return self.value * max(1.0, batches / max(1, self.batches))
 
 
+def length_of_a_new_model(layout: Layout) -> float:
+    """The usual initialisations give each row of a matrix a length near 1."""
+    return math.sqrt(sum(math.prod(s.shape[:1]) for s in layout if s.is_trained and not s.frozen))
+
+
 class Guard(Stateful):
-    saved: ClassVar[tuple[str, ...]] = ("usual",)
+    saved: ClassVar[tuple[str, ...]] = ("longest", "broken")
+    longest: Length
+    broken: set[int]
 
     def __init__(self) -> None:
-        self.usual: dict[int, tuple[float, int]] = {}  # These are each site's lengths, while it was trusted.
+        self.longest, self.broken = Length(0.0, 1), set()
 
-    def trust(self, lengths: Mapping[int, Length]) -> dict[int, float]:
+    def trust(self, lengths: Mapping[int, Length], model_length: float) -> dict[int, float]:
         """What each site's weight is multiplied by."""
         moving = {site: length for site, length in lengths.items() if length.value}
-        trust, earlier = dict.fromkeys(lengths, 1.0), {site: Length(*usual) for site, usual in self.usual.items()}
-        # One median serves a large run, where leaving a site out of it would change little.
-        in_order = sorted(moving, key=lambda site: moving[site].value)
-        middle = in_order[max(0, len(in_order) // 2 - 3) :][:7]
+        trust = dict.fromkeys(lengths, 1.0)
+        if len(moving) < 2:  # A site that trains alone can be compared with nobody, so it stays as it was judged.
+            return trust | {site: 0.0 for site in self.broken & moving.keys() if moving[site].value > model_length}
+        batches = max(length.batches for length in moving.values())
+        in_order = sorted(moving.values(), key=lambda length: length.over(batches))
+        # Of two sites, either may be the odd one. So the longer sets the bound, and the shorter what is usual.
+        shorter, longer = in_order[(len(in_order) - 1) // 2], in_order[len(in_order) // 2]
+        self.longest = max(self.longest, shorter, key=lambda length: length.value)
         for site, length in moving.items():
-            # A site that trains on alone is held to its own past, and to the others'.
-            others = [moving[other] for other in middle if other != site]
-            others = others or [usual for other, usual in earlier.items() if other != site]
-            if not others:
-                continue
-            limit = median(other.over(length.batches) for other in others)
-            limit *= _FIRST_FACTOR_OF_TWO if len(others) == 1 and site not in earlier else _FACTOR
-            if length.value <= limit:
-                self._remember(site, length)
-            if site in earlier:
-                limit = max(limit, _FACTOR * earlier[site].over(length.batches))
-            share = min(1.0, limit / length.value) ** 2
-            trust[site] = share if share >= _LEAST_TRUST else 0.0
+            usual = max(self.longest.over(length.batches), shorter.over(length.batches))
+            is_broken = length.value > max(model_length, BROKEN * usual)
+            (self.broken.add if is_broken else self.broken.discard)(site)
+            bound = BOUND * max(usual, longer.over(length.batches))
+            trust[site] = 0.0 if is_broken else min(1.0, bound / length.value)
         return trust
-
-    def _remember(self, site: int, length: Length) -> None:
-        value, batches = self.usual.get(site, length)
-        self.usual[site] = math.sqrt(Length(value, batches).over(length.batches) * length.value), length.batches

@@ -55,12 +55,12 @@ class Alerts:
             )
         elif note.kind == "unlike":
             self._say_unlike(merger)
-        elif note.kind == "held back" and note.site not in self._held_back and note.value < 0.5:
+        elif note.kind == "held back" and note.site not in self._held_back and not note.value:
             kept = "" if self._held_back else self._keep_the_model(merger)
             self._held_back.add(note.site)
             say(
-                f"warning: the updates of {self._hub.name_of(note.site)} are far larger than the other sites' and than "
-                f"its own have been, so they count for little or nothing. Check its learning rate and its data{kept}"
+                f"warning: the updates of {self._hub.name_of(note.site)} are far larger than any data explains, so "
+                f"they are left out for as long as that lasts. Check its learning rate and its units{kept}"
             )
 
     def _say_unlike(self, merger: Averager) -> None:
