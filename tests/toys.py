@@ -120,3 +120,8 @@ def of_kind(kind, width=96):
     model = nn.Sequential(first, norm, nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, 3))
     first.requires_grad_(kind != "frozen")
     return model.bfloat16() if kind == "bf16" else model
+
+
+def with_a_body(inputs, outputs, freeze=False):
+    body = nn.Linear(inputs, 32).requires_grad_(not freeze)
+    return nn.Sequential(nn.Flatten(), body, nn.ReLU(), nn.Linear(32, outputs))

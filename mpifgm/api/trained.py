@@ -1,10 +1,10 @@
 """A finished run's model, with the run's own preprocessing and class names."""
 
-import csv
 import os
 import warnings
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from mpifgm import config as configs
+from mpifgm.compression.segments import Rule
 from mpifgm.data.base import Arrays, Examples, Schema
 from mpifgm.data.config import FILES
 from mpifgm.data.hdf5 import Hdf5File
@@ -21,12 +22,13 @@ from mpifgm.data.images import ImageFolder, find_images
 from mpifgm.data.table.reader import Unlabelled
 from mpifgm.data.transforms import with_hog
 from mpifgm.errors import Refusal
+from mpifgm.learning.init import load_into
 from mpifgm.learning.scoring import fit_input
-from mpifgm.learning.storage import MODEL_FILE, site_model_file
+from mpifgm.learning.storage import LEFT_OUT, MODEL_FILE, digest_of_tensors, left_out, site_model_file
 from mpifgm.records.schema import CONFIG_FILE
 from mpifgm.runtime.initial import initial_module
-from mpifgm.spreadsheet import inert
 from mpifgm.tensors.module import plain_name
+from mpifgm.tensors.rules import Rules, some_of
 
 _BATCH = 256
 
@@ -120,34 +122,40 @@ def load(folder: str | os.PathLike[str], site: int | None = None) -> Trained:
         file = Path(folder, site_model_file(site))
     try:
         with safe_open(file, "pt") as opened:
-            described = opened.metadata().get("schema")
+            notes = opened.metadata() or {}
     except (OSError, SafetensorError) as error:
         raise Refusal(f"{folder} has no readable {MODEL_FILE}. Name the --out folder of a finished run.") from error
-    if not described:
+    if "schema" not in notes:
         raise Refusal(f"{file} comes from your own loop. Load it into your model with safetensors.torch.load_file.")
-    config, schema = configs.load(str(Path(folder, CONFIG_FILE))), Schema.model_validate_json(described)
+    config, schema = configs.load(str(Path(folder, CONFIG_FILE))), Schema.model_validate_json(notes["schema"])
     with torch.random.fork_rng(devices=[]):
         model = initial_module(config, schema)
+    saved = load_file(file)
+    _check_the_rest(model, saved.keys(), config, schema, notes.get(LEFT_OUT), file)
     try:
-        # What the file leaves out is as the model was built: frozen parameters, if so asked, and sparse buffers.
         built = model.state_dict()
-        kept = {
-            name: value
-            for name, value in built.items()
-            if config.save == "trained" or getattr(value, "is_sparse", False)
-        }
         names = {plain_name(name): name for name in built}
-        model.load_state_dict(kept | {names.get(name, name): value for name, value in load_file(file).items()})
+        model.load_state_dict(built | {names.get(name, name): value for name, value in saved.items()})
     except RuntimeError as error:
-        if config.local and file.name == MODEL_FILE:
-            raise Refusal(
-                f"Each site of {folder} has its own {', '.join(config.local)}. Name a site with --site or site=, or "
-                "use the folder of a site that dialled in."
-            ) from error
         raise Refusal(f"{config.model.name} no longer builds the model in {file}: {error}") from error
     return Trained(model.eval(), schema, config)
 
 
-def write_csv(frame: pd.DataFrame, stream: TextIO) -> None:
-    rows = ([inert(value) for value in row] for row in frame.itertuples(index=False))
-    csv.writer(stream, lineterminator="\n").writerows([list(map(inert, frame.columns)), *rows])
+def _check_the_rest(
+    model: nn.Module, saved: Collection[str], config: configs.RunConfig, schema: Schema, digest: str | None, file: Path
+) -> None:
+    """A file may leave out frozen parameters, which must then be built just as they were in training."""
+    rules, missing = Rules(*config.rules), left_out(model, saved)
+    if any(rules.of(name, tensor, False) == Rule.LOCAL for name, tensor in missing.items()):
+        raise Refusal(
+            f"Each site of {file.parent} has its own {', '.join(config.local)}. Name a site of the run with --site or "
+            "site=, counting from 1, or use the folder of a site that dialled in."
+        )
+    if missing and digest is None and config.model.init:  # Such a file does not say where its frozen part is from.
+        load_into(model, config.model.init, rules, 0, schema)
+    are_frozen = all(isinstance(tensor, nn.Parameter) and not tensor.requires_grad for tensor in missing.values())
+    if missing and (not are_frozen or digest not in (None, digest_of_tensors(missing))):
+        raise Refusal(
+            f"{file} lacks {some_of(list(missing))}, and {config.model.name} no longer builds that as it did in "
+            "training. Restore the function, and any file that it reads."
+        )

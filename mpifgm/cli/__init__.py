@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from mpifgm.cli import check, connect, invite, plan, predict, report, revoke, run, serve, status, summary, sweep
 from mpifgm.errors import REFUSED, Refusal
+from mpifgm.escaping import printable
 from mpifgm.version import VERSION
 
 
@@ -20,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         return options.command(options)
     except Refusal as refusal:
-        print(f"mpifgm: {refusal}", file=sys.stderr)
+        print(printable(f"mpifgm: {refusal}"), file=sys.stderr)
         return REFUSED
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

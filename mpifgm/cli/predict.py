@@ -5,6 +5,8 @@ import sys
 import warnings
 from pathlib import Path
 
+from mpifgm.escaping import printable, write_csv
+
 EXAMPLE = "mpifgm predict runs/hub new-patients.csv > predictions.csv"
 
 
@@ -18,12 +20,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def main(options: argparse.Namespace) -> int:
-    from mpifgm.api.trained import load, write_csv
+    from mpifgm.api.trained import load
 
     trained = load(options.folder, options.site)
     with warnings.catch_warnings(record=True) as doubts:
         predictions = trained.predict(options.data, options.id)
     for doubt in doubts:
-        print(f"mpifgm: warning: {doubt.message}", file=sys.stderr)
-    write_csv(predictions, sys.stdout)
+        print(printable(f"mpifgm: warning: {doubt.message}"), file=sys.stderr)
+    write_csv([predictions.columns, *predictions.itertuples(index=False)], sys.stdout)
     return 0

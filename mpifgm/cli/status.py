@@ -5,6 +5,8 @@ import json
 import time
 from pathlib import Path
 
+from mpifgm.escaping import printable
+
 _STALE_SECONDS = 30
 
 EXAMPLE = "mpifgm status runs/hub"
@@ -36,7 +38,7 @@ def main(options: argparse.Namespace) -> int:
         score = f"loss {site['loss']:.4g}" if "loss" in site else "-"
         score += f", accuracy {site['accuracy']:.1%}" if "accuracy" in site else ""
         cells = str(site["site"]), site["name"] or "-", site["state"], f"{site['batches']:,}", heard, score
-        table.add_row(*map(Text, cells))
-    print(f"the coordinator has been silent for {age:.0f} s" if age > _STALE_SECONDS else status["doing"])
+        table.add_row(*(Text(printable(cell)) for cell in cells))
+    print(f"the coordinator has been silent for {age:.0f} s" if age > _STALE_SECONDS else printable(status["doing"]))
     Console().print(table)
     return 0

@@ -1,18 +1,38 @@
 """The final model as safetensors."""
 
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import save, save_file
+from torch import nn
+
+from mpifgm.compression.segments import digest
+from mpifgm.tensors.module import plain_name
 
 MODEL_FILE = "model.safetensors"
+LEFT_OUT = "left_out"  # In a file's metadata, this is the digest of the tensors that it lacks.
 _METADATA = {"format": "pt"}
 
 
 def site_model_file(site: int) -> str:
     """In a folder that all sites share, this has a site's model with its local tensors."""
     return f"model-site-{site}.safetensors"
+
+
+def left_out(module: nn.Module, saved: Collection[str]) -> dict[str, torch.Tensor]:
+    """Sparse buffers are never saved, so they do not count."""
+    own = {plain_name(name): value for name, value in module.state_dict(keep_vars=True).items()}
+    return {
+        name: value
+        for name, value in own.items()
+        if name not in saved and isinstance(value, torch.Tensor) and value.layout == torch.strided
+    }
+
+
+def digest_of_tensors(tensors: Mapping[str, torch.Tensor]) -> str:
+    return digest(tensors[name].detach().cpu().flatten().view(torch.uint8).numpy() for name in sorted(tensors)).hex()
 
 
 def write_model(state: dict[str, torch.Tensor], path: Path, **metadata: str) -> None:

@@ -1,6 +1,5 @@
 """Summaries of runs as text, JSON or CSV."""
 
-import csv
 import json
 import sys
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,9 +10,9 @@ from rich.filesize import decimal
 from rich.table import Table
 from rich.text import Text
 
+from mpifgm.escaping import printable, write_csv
 from mpifgm.report import sites
 from mpifgm.settings import flatten
-from mpifgm.spreadsheet import inert
 
 Summary = Mapping[str, Any]
 
@@ -81,9 +80,7 @@ def print_summaries(summaries: Sequence[Summary], form: str | None) -> None:
         by_site = [{str(site["site"]): site for site in summary["by_site"]} for summary in summaries]
         rows = [dict(flatten({**summary, "by_site": own})) for summary, own in zip(summaries, by_site, strict=True)]
         columns = list({key: None for row in rows for key in row})
-        csv.writer(sys.stdout, lineterminator="\n").writerows(
-            [list(map(inert, columns)), *([inert(row.get(c)) for c in columns] for row in rows)]
-        )
+        write_csv([columns, *(map(row.get, columns) for row in rows)], sys.stdout)
     else:
         console = Console(width=None if sys.stdout.isatty() else 1000)
         for part in _one(summaries[0]) if len(summaries) == 1 else [_many(summaries)]:
@@ -91,17 +88,17 @@ def print_summaries(summaries: Sequence[Summary], form: str | None) -> None:
 
 
 def _one(summary: Summary) -> Iterator[Text | Table]:
-    yield Text(f"{headline(summary)}\n", style="bold")
+    yield _text(f"{headline(summary)}\n", style="bold")
     if any(site["loss"] is not None or site["epsilon"] for site in summary["by_site"]):
         heads, rows = sites.table(summary["by_site"])
         table = Table(*heads, box=None, pad_edge=False)
         for row in rows[:_MOST_SITES]:
-            table.add_row(*map(Text, row))
+            table.add_row(*map(_text, row))
         yield table
-        yield Text("--json lists every site.\n" if len(rows) > _MOST_SITES else "")
+        yield _text("--json lists every site.\n" if len(rows) > _MOST_SITES else "")
     table = Table(box=None, show_header=False, pad_edge=False)
     for field, value in results(summary):
-        table.add_row(Text(field), Text(shown(field, value), overflow="fold"))
+        table.add_row(_text(field), _text(shown(field, value), overflow="fold"))
     yield table
 
 
@@ -121,5 +118,9 @@ def _many(summaries: Sequence[Summary]) -> Table:
     for position, field in enumerate(fields):
         table.add_column(field, justify="left" if position < 3 else "right", overflow="fold")
     for summary in summaries:
-        table.add_row(*(Text(shown(field, summary[field])) for field in fields))
+        table.add_row(*(_text(shown(field, summary[field])) for field in fields))
     return table
+
+
+def _text(text: str, **style: Any) -> Text:
+    return Text(printable(text), **style)

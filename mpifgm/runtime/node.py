@@ -17,6 +17,7 @@ from typing import Any, TypeVar
 
 from mpifgm.config import MAY_CHANGE, PATH_KEYS, RunConfig
 from mpifgm.errors import FAILED, INTERRUPTED, REFUSED, RankFailed, Refusal, RunError, Stopped
+from mpifgm.escaping import printable
 from mpifgm.messages import Message, Send
 from mpifgm.records.writer import Log
 from mpifgm.runtime import messages
@@ -42,7 +43,7 @@ class Ended(BaseException):
 
 
 def say(text: str) -> None:
-    sys.stderr.write(f"mpifgm: {text}\n")  # one write, so that ranks' lines do not interleave
+    sys.stderr.write(f"mpifgm: {printable(text)}\n")  # one write, so that ranks' lines do not interleave
     sys.stderr.flush()
 
 

@@ -14,10 +14,11 @@ from mpifgm.data.stream import held_out_batches
 from mpifgm.learning.base import SharedState
 from mpifgm.learning.build import build_learner
 from mpifgm.learning.elm.exact import SumReplica
+from mpifgm.learning.init import load_into
 from mpifgm.learning.scoring import Score, evaluate, loss_for
-from mpifgm.learning.storage import write_model
+from mpifgm.learning.storage import LEFT_OUT, digest_of_tensors, left_out, write_model
 from mpifgm.learning.tally import Tally
-from mpifgm.runtime.initial import starting_module
+from mpifgm.runtime.initial import initial_module
 from mpifgm.tensors.module import Tensors
 from mpifgm.tensors.rules import Rules
 
@@ -25,9 +26,11 @@ from mpifgm.tensors.rules import Rules
 class SharedModel:
     def __init__(self, config: RunConfig, schema: Schema, source: Source) -> None:
         self.config, self.schema = config, schema
-        self.module = starting_module(config, schema)
+        self.module = initial_module(config, schema)
         self.tensors = Tensors(self.module, Rules(*config.rules))
         self._as_built = self.tensors.frozen_digests() if config.save == "trained" and not config.model.grows else {}
+        if config.model.init:  # Its frozen parameters are not as built, so the file will hold them.
+            load_into(self.module, config.model.init, Rules(*config.rules), 0, schema)
         self.held_out = None if config.sites_score else source.held_out(schema)
         self._warm_up_stream = source.stream(schema) if config.data.warmup else None
         self._loss = loss_for(config.model)
@@ -86,4 +89,6 @@ class SharedModel:
     def save(self, state: State, path: Path) -> None:
         self.show(state)
         untrained = self.tensors.still_as(self._as_built) | local_segments(self.tensors.layout)
-        write_model(self.tensors.for_the_file(untrained), path, schema=self.schema.model_dump_json())
+        tensors = self.tensors.for_the_file(untrained)
+        notes = {LEFT_OUT: digest_of_tensors(left_out(self.module, tensors))} if untrained else {}
+        write_model(tensors, path, schema=self.schema.model_dump_json(), **notes)

@@ -213,5 +213,5 @@ class Hub(Node):
 
 
 def _plain(text: str) -> str:
-    """A site's words reach a terminal."""
-    return "".join(filter(str.isprintable, text[:_LONGEST_TEXT])).rstrip(".")
+    """A site's words are kept to one line, so that they cannot pass for the coordinator's."""
+    return " ".join(text[:_LONGEST_TEXT].split()).rstrip(".")
