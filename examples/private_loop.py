@@ -3,8 +3,6 @@
 mpirun -n 3 python examples/private_loop.py
 """
 
-import secrets
-
 import torch
 from opacus import PrivacyEngine
 from sklearn.datasets import load_digits
@@ -22,7 +20,8 @@ own = TensorDataset(x[300:][me.index :: me.count], y[300:][me.index :: me.count]
 
 torch.manual_seed(0)
 model = nn.Sequential(nn.Linear(64, 48), nn.Tanh(), nn.Linear(48, 10))
-torch.manual_seed(secrets.randbits(63))  # Whoever knew the seed of the noise could take the noise away again.
+# Whoever knew the seed could take the noise away again, and torch.manual_seed keeps only 32 bits of one.
+torch.set_rng_state(mpifgm.secret_generator().get_state())
 engine = PrivacyEngine()
 model, optimizer, loader = engine.make_private_with_epsilon(
     module=model,

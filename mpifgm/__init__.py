@@ -15,11 +15,12 @@ if TYPE_CHECKING:
     from mpifgm.api.process import coordinate, init
     from mpifgm.api.site import join
     from mpifgm.api.trained import load
+    from mpifgm.privacy.randomness import secret_generator
     from mpifgm.records.reader import Run, read_runs
 
 __all__ = [
     "MpiMonitor", "Refusal", "Run", "SimulatedMonitor", "__version__",
-    "coordinate", "init", "join", "load", "read_runs",
+    "coordinate", "init", "join", "load", "read_runs", "secret_generator",
 ]  # fmt: skip
 
 _HOMES = {
@@ -28,6 +29,7 @@ _HOMES = {
     "api.site": ("join",),
     "api.monitor": ("MpiMonitor", "SimulatedMonitor"),
     "api.trained": ("load",),
+    "privacy.randomness": ("secret_generator",),
 }
 
 

@@ -4,6 +4,7 @@ import json
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 from churn import Churn
 from opacus.accountants import PRVAccountant
@@ -14,6 +15,10 @@ from test_serving import cluster  # noqa: F401
 
 import mpifgm
 from mpifgm import serial
+from mpifgm.config import PrivacyConfig
+from mpifgm.data.config import DataConfig
+from mpifgm.data.table.reader import Table
+from mpifgm.privacy.ledger import Ledger
 from mpifgm.privacy.training import PrivateTraining
 from mpifgm.runtime.messages import Progress
 from mpifgm.runtime.site.dialling import consent
@@ -107,7 +112,8 @@ def test_under_privacy_the_model_learns_and_nothing_else_leaves(tmp_path, out, f
     assert Churn(out, private(tmp_path), 2).run() == 0
     summary, own = mpifgm.Run(out).summary(), mpifgm.Run(out / "site-1").summary()["by_site"][0]
     assert summary["accuracy"] is None and summary["prequential_accuracy"] is None and own["accuracy"] > 0.8
-    assert all(3.9 < site["epsilon"] <= 4 and site["loss"] is site["examples"] is None for site in summary["by_site"])
+    assert 3.9 < own["epsilon"] < 4  # The exact figure would give the number of rows away.
+    assert all(site["epsilon"] == 4 and site["loss"] is site["examples"] is None for site in summary["by_site"])
     assert not any(b"ward" in frame for frame in frames)
     assert json.loads((out / "site-1/disclosed.json").read_text())["data"] == {}
     assert {fields[3] for fields in map(serial.loads, frames) if fields[0] == Progress.code} == {()}
@@ -133,7 +139,7 @@ def test_epsilon_after_two_kills_is_opacuss_own_and_the_site_stops_at_its_limit(
     accountant = PRVAccountant()
     for noise, rate in trained:
         accountant.step(noise_multiplier=noise, sample_rate=rate)
-    site = mpifgm.Run(out).summary()["by_site"][0]
+    site = mpifgm.Run(out / "site-1").summary()["by_site"][0]
     assert site["epsilon"] == pytest.approx(accountant.get_epsilon(1e-5)) and site["epsilon"] <= 4
     assert "has spent its privacy budget" in capsys.readouterr().err and (out / "site-1/model.safetensors").exists()
 
@@ -187,3 +193,51 @@ def test_privacy_cannot_be_turned_on_half_way(tmp_path, out, capsys):
     sim.config = sim.config.with_keys({"privacy.epsilon": 4})
     sim.start(1)
     assert sim.run() == 2 and "no epsilon would be true" in capsys.readouterr().err
+
+
+def test_one_file_is_no_public_sample(tmp_path, out, capsys):
+    marked().to_csv(tmp_path / "all.csv", index=False)
+    marked(100)[5:].replace(MARK, "public", regex=True).to_csv(tmp_path / "public.csv", index=False)
+    words = f"data.name=table data.path={tmp_path}/all.csv privacy.epsilon=2 stop.batches=6"
+    assert simulator(out, words).run() == 2 and "data.public_path" in capsys.readouterr().err
+    simulate(out, f"{words} data.public_path={tmp_path}/public.csv")
+    assert MARK.encode() not in (out / "model.safetensors").read_bytes()
+
+
+def test_a_site_that_returns_without_its_ledger_is_refused(tmp_path, out, capsys):
+    sim = Churn(out, private(tmp_path), 2, [(30, "kill", 1), (31, "move", 1), (31, "start", 1)])
+    sim.move = lambda site: (out / "site-1").rename(tmp_path / "elsewhere")
+    assert sim.run() == 2 and "privacy budget would be spent twice" in capsys.readouterr().err
+
+
+def test_a_ledger_that_was_left_behind_is_missed_whatever_the_coordinator_says(tmp_path):
+    limits, marker = PrivacyConfig(epsilon=4.0), tmp_path / "state/marker"
+    ledger = Ledger(tmp_path / "first.json", limits, marker)
+    ledger.plan(0.1, 10)
+    assert ledger.spend() and Ledger((tmp_path / "first.json").rename(tmp_path / "moved.json"), limits, marker)
+    with pytest.raises(mpifgm.Refusal, match="spent twice"):
+        Ledger(tmp_path / "second.json", limits, marker)
+
+
+@pytest.mark.parametrize(("cell", "key"), [("25/12/2024", "data.day_first"), ("0,25", "data.decimal")])
+def test_one_private_row_does_not_decide_how_the_others_are_read(tmp_path, out, capsys, cell, key):
+    words, (usual, public) = private(tmp_path, 1), ("01/02/2024", "12/25/2024") if "/" in cell else ("1", "0.25")
+    rows = pd.DataFrame({"column": [cell, *[usual] * 99], "ill": ["yes", "no"] * 50})
+    rows.to_csv(tmp_path / "1.csv", index=False)
+    rows.replace(cell, public).to_csv(tmp_path / "public.csv", index=False)
+    assert simulator(out, words, 1).run() == 2 and key in capsys.readouterr().err
+
+
+def test_scores_by_class_do_not_show_a_class_that_is_rare_at_the_site(tmp_path, out):
+    common, rare = patients(400, 1), patients(400, 2)
+    common.loc[:149, "ill"], rare.loc[:11, "ill"] = ["p", "q", "r"] * 50, ["p", "q", "r"] * 4
+    first, second = simulate(out, tables(tmp_path, common, rare), 2).summary()["by_site"]
+    assert len(first["metrics"]["recall"]) == 5
+    assert set(second["metrics"]["recall"]) == set(second["alone"]["metrics"]["recall"]) == {"yes", "no"}
+
+
+def test_a_column_that_the_site_ignores_is_not_read_on_the_coordinators_word(tmp_path):
+    patients(50, 1).to_csv(path := tmp_path / "own.csv", index=False)
+    whole, own = (Table(path, DataConfig(name="table", path=str(path), ignore=names)) for names in ([], ["u"]))
+    with pytest.raises(mpifgm.Refusal, match="would use the column 'u'"):
+        own.load(np.arange(50), Table.agree({1: whole.summarize(np.arange(50))}, whole.config))

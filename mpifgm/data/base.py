@@ -136,6 +136,7 @@ class Reader(ABC):
     """One file or folder. Opening it reads only the labels; `load` reads only the rows asked for."""
 
     labels: np.ndarray  # one a row, equal for rows of one class
+    is_private = False
 
     def usual_holdout(self) -> float:
         return 0.2

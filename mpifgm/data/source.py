@@ -43,6 +43,7 @@ class Source:
         self._rows = self._held_rows = self._validating = np.arange(0)
         self._loaded: Examples | None = None
         self._rare_classes: list[str] = []
+        self._named_classes: set[str] | None = None  # It is None if no class is kept back.
         self.rows_left_out = 0
         self.holdout = 0.0
         if self._reader and not self._has_test_set:
@@ -66,11 +67,17 @@ class Source:
                 where = summary.get("path", self.config.path)
                 summary["classes"] = classes.common_ones(counts, self.config.common, where)
                 self._rare_classes = [name for name in counts if name not in summary["classes"]]
+                self._named_classes = set(map(key_of, summary["classes"]))
         goes_by_lots = self.config.split_by == "content" and self._reader.lots() is not None
         return summary | ({"held_out_share": self.holdout} if goes_by_lots else {})
 
-    def keep_classes_private(self) -> None:
-        """The schema was agreed without this site, so any of its classes may be missing there."""
+    def keep_private(self) -> None:
+        """The schema is agreed without this site, and no row may decide how the others are read."""
+        assert self._reader
+        self._reader.is_private = True
+        self.allow_unknown_classes()
+
+    def allow_unknown_classes(self) -> None:
         assert self._reader
         self._rare_classes = list(self._reader.summarize(self._rows).get("classes") or ())
 
@@ -80,7 +87,7 @@ class Source:
         if config.public_path or (config.test_path and not config.holds_out_at_the_sites):
             reader = self._open(config.public_path or config.test_path, "t10k")
             return reader.summarize(np.arange(len(reader.labels)))
-        return self.summary() if self._reader else None
+        return self.summary() if config.name in EMBEDDED else None
 
     def stream(self, schema: Schema, member: int = 0, ranks: int = 1) -> Stream:
         """A site's batches, or those of one of its `ranks`. Rank 0 has batches of all the data, for the warm-up."""
@@ -114,6 +121,9 @@ class Source:
         if not reader or not len(rows):
             return None
         examples, usable = self._load(reader, rows, schema)
+        if self._named_classes is not None and schema.classes:  # Scores by class would tell which others it has.
+            named = [index for index, name in enumerate(schema.classes) if key_of(name) in self._named_classes]
+            usable &= np.isin(_labels_of(examples), named)
         examples = examples if usable.all() else Part(examples, np.flatnonzero(usable))
         return Concepts(examples, self.config, schema, self.seed) if len(examples) else None
 
@@ -150,9 +160,7 @@ class Source:
         examples = reader.load(rows, schema.model_copy(update={"classes": [*schema.classes, *unnamed]}))
         if not unnamed:
             return examples, np.ones(len(examples), bool)
-        labels = getattr(examples, "y", None)
-        labels = examples.take(np.arange(len(examples)))[1].numpy() if labels is None else labels
-        return examples, labels < len(schema.classes)
+        return examples, _labels_of(examples) < len(schema.classes)
 
     def _open(self, path: str | None, part: str) -> Reader:
         config = self.config
@@ -169,3 +177,8 @@ class Source:
         if not file.exists():
             raise Refusal(f"{file} does not exist. Check data.{'path' if part == 'train' else 'test_path'}.")
         return reader_class(config)(file, config)  # type: ignore[call-arg]
+
+
+def _labels_of(examples: Examples) -> np.ndarray:
+    labels = getattr(examples, "y", None)
+    return examples.take(np.arange(len(examples)))[1].numpy() if labels is None else labels

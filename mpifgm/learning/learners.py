@@ -20,6 +20,10 @@ from mpifgm.tensors.module import Tensors
 from mpifgm.tensors.rules import Rules
 
 
+def default_generator(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
 class OneAgainstRest(nn.Module):
     def __init__(self, inputs: int, classes: int) -> None:
         super().__init__()
@@ -74,8 +78,7 @@ class NetworkLearner(Learner):
 
     def prepare(self, number: int, span: Span, seed: Sequence[int], x: torch.Tensor) -> None:
         # Dropout depends on the site and the batch alone: not on other simulated sites, nor on a resume.
-        generator = torch.cuda.default_generators[x.device.index] if x.is_cuda else torch.default_generator
-        generator.manual_seed(int(np.random.SeedSequence([*seed, number]).generate_state(1)[0]))
+        default_generator(x.device).manual_seed(int(np.random.SeedSequence([*seed, number]).generate_state(1)[0]))
         for group in self.optimizer.param_groups:
             group["lr"] = self.schedule.rate(number, span)
 

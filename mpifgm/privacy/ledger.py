@@ -5,7 +5,10 @@ it must be: both of its updates may have been sent.
 """
 
 import bisect
+import contextlib
+import hashlib
 import importlib.util
+import os
 import warnings
 from pathlib import Path
 
@@ -29,6 +32,11 @@ class Record(BaseModel):
     history: list[tuple[float, float, int]] = []
 
 
+def marker_of(run: str, site: int) -> Path:
+    folder = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "mpifgm", "private-runs")
+    return folder / f"{hashlib.sha256(run.encode()).hexdigest()[:16]}-{site}"
+
+
 def tightest(own: PrivacyConfig, other: PrivacyConfig) -> PrivacyConfig:
     """The clipping bound does not change the guarantee, so a site's own stands."""
     if not (own.epsilon and other.epsilon):
@@ -37,11 +45,16 @@ def tightest(own: PrivacyConfig, other: PrivacyConfig) -> PrivacyConfig:
 
 
 class Ledger:
-    """`limits` are those asked for, or tighter ones that an earlier start had."""
+    """`limits` are those asked for, or tighter ones that an earlier start had.
 
-    def __init__(self, path: Path, asked: PrivacyConfig) -> None:
+    `marker` is a file outside the site's folder, by which a ledger that has been left behind is missed.
+    """
+
+    def __init__(self, path: Path, asked: PrivacyConfig, marker: Path | None = None) -> None:
         self._path, self._history, self.limits = path, list[tuple[float, float, int]](), asked
-        self._steps_left = 0
+        self._steps_left, self._marker = 0, marker
+        if marker and marker.exists() and not path.exists():
+            raise self._left_behind()
         if path.exists():
             try:
                 record = Record.model_validate_json(path.read_bytes())
@@ -55,6 +68,17 @@ class Ledger:
     @property
     def noise_multiplier(self) -> float:
         return self._history[-1][0]
+
+    def check_covers(self, batches: int) -> None:
+        """`batches` are those that the run has counted for this site."""
+        if sum(steps for *_, steps in self._history) < batches:
+            raise self._left_behind()
+
+    def _left_behind(self) -> Refusal:
+        return Refusal(
+            f"This site has trained batches that {self._path} does not record, so its privacy budget would be spent "
+            f"twice. Return with the earlier --out, or copy {self._path.name} from there."
+        )
 
     def plan(self, sample_rate: float, steps: int) -> None:
         """The first start sets the noise, so that its `steps` use the whole budget. A later one keeps that noise."""
@@ -90,6 +114,11 @@ class Ledger:
         self._history[-1], self._steps_left = (noise, sample_rate, steps + 1), self._steps_left - 1
         with replacing(self._path) as draft:
             draft.write_text(Record(**self.limits.model_dump(), history=self._history).model_dump_json(indent=2))
+        if marker := self._marker:
+            self._marker = None
+            with contextlib.suppress(OSError):  # A cluster's compute nodes often cannot write to the home folder.
+                marker.parent.mkdir(parents=True, exist_ok=True)
+                marker.touch()
         return True
 
     def epsilon(self, more_steps: int = 0) -> float:

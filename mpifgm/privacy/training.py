@@ -1,7 +1,5 @@
 """DP-SGD at a site: Poisson sampling, clipping of each example's gradient, and noise. Opacus does all three."""
 
-import os
-import secrets
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -18,21 +16,11 @@ from mpifgm.data.stream import Concepts
 from mpifgm.data.transforms import augment
 from mpifgm.errors import Refusal, RunError
 from mpifgm.learning.config import Span
-from mpifgm.learning.learners import NetworkLearner
+from mpifgm.learning.learners import NetworkLearner, default_generator
 from mpifgm.learning.models.gpt import GPT
 from mpifgm.learning.scoring import Score, fit_input, score
-
-_TWISTER_WORDS = slice(24, 24 + 624 * 8)  # A CPU generator's state has its Mersenne twister in these bytes.
-
-
-def secret_generator(device: torch.device) -> torch.Generator:
-    """The run's seed is known to the coordinator, so nothing here comes from it."""
-    generator = torch.Generator(device).manual_seed(secrets.randbits(63))
-    if device.type == "cpu":  # There a seed has only 32 bits, few enough to try them all.
-        state = generator.get_state()
-        state[_TWISTER_WORDS] = torch.frombuffer(bytearray(os.urandom(624 * 8)), dtype=torch.uint8)
-        generator.set_state(state)
-    return generator
+from mpifgm.privacy.randomness import secret_generator
+from mpifgm.privacy.sensitivity import check_sensitivity
 
 
 def check_model(learner: NetworkLearner) -> None:
@@ -42,6 +30,8 @@ def check_model(learner: NetworkLearner) -> None:
             f"Opacus cannot train this model privately: {cause}. Use GroupNorm or LayerNorm in place of BatchNorm, or "
             "return opacus.validators.ModuleValidator.fix(model) from your function."
         )
+    if any(getattr(part, "max_norm", None) for part in learner.module.modules()):
+        raise Refusal("An embedding with max_norm rescales the rows that it looks up, with no noise. Remove max_norm.")
     tensors = learner.replica.tensors
     if tensors.buffers:
         raise Refusal(
@@ -67,6 +57,9 @@ class PrivateTraining:
         if isinstance(learner.module, GPT):
             learner.module.looks_places_up = True
         self._optimizer: Any = None
+        x, y = examples.source.take(np.array([0]))
+        x = fit_input(learner.module, x)
+        check_sensitivity(self._module, learner.trained_loss, (x, y.to(x.device)))
 
     def set_noise(self, noise_multiplier: float, clip: float) -> None:
         self._optimizer = DPOptimizer(
@@ -84,6 +77,8 @@ class PrivateTraining:
         x = fit_input(learner.module, x)
         y = y.to(x.device)
         learner.prepare(number, span, seed, x)
+        # Dropout goes by a row's place in the batch, so with a known seed one row would change the others' masks.
+        default_generator(x.device).set_state(secret_generator(x.device).get_state())
         self._optimizer.zero_grad()
         loss = learner.trained_loss(output := self._module(x), y)
         try:

@@ -66,6 +66,10 @@ class TableFile:
                 raise Refusal(f"{path} has {count} columns named {name!r}. Rename all but one.")
         self._positions = {key_of(name): position for position, name in enumerate(self.names)}
 
+    @property
+    def is_text(self) -> bool:
+        return self._dialect is not None
+
     def rename(self, names: list[str]) -> None:
         self.names, self._positions = names, {key_of(name): position for position, name in enumerate(names)}
 

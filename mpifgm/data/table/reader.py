@@ -65,6 +65,9 @@ class Table(Reader):
 
     def load(self, rows: np.ndarray, schema: Schema) -> TableRows:
         orders = {position: survey.orders for position, survey in self._surveys.items()}
+        self._check_consent(schema)
+        if self.is_private:
+            orders = self._public_orders(schema)
         encoder, file = Encoder(self.file, schema, self.config, orders), self.file
         values = np.empty((len(rows), len(encoder.widths)), np.float32)
         y = np.empty(len(rows), np.int64 if schema.classes else np.float32)
@@ -80,6 +83,32 @@ class Table(Reader):
         if start != len(rows):
             raise Refusal(f"{file.path} changed while it was being read. Start again when it is complete.")
         return TableRows(values, y, encoder.widths)
+
+    def _check_consent(self, schema: Schema) -> None:
+        """The schema comes from the coordinator, so it may name a column that this site has kept back."""
+        wanted = {column.name: self._inputs for column in schema.columns} | {str(schema.label): [self._label]}
+        for name, offered in wanted.items():
+            if self.file.position(name, "the training data") not in offered:
+                raise Refusal(
+                    f"The run would use the column {name!r} of {self.file.path} otherwise than this site's data.label "
+                    "and data.ignore say. Set those as the other sites do."
+                )
+
+    def _public_orders(self, schema: Schema) -> dict[int, set[bool | None]]:
+        """A private file is read as the config or the public sample says, or else not at all."""
+        file, config, orders = self.file, self.config, {}
+        if not config.decimal and file.decimal != schema.decimal and file.is_text:
+            raise Refusal(f"{file.path} may have another decimal mark than the public sample. Set data.decimal.")
+        for column in (column for column in schema.columns if column.time):
+            position = file.position(column.name, "the training data")
+            day_first = column.day_first if config.day_first is None else config.day_first
+            if (not day_first) in self._surveys[position].orders:
+                raise Refusal(
+                    f"{file.path}: column {column.name!r} has a date with the day {'last' if day_first else 'first'}, "
+                    "unlike the run's. Correct it, or set data.day_first."
+                )
+            orders[position] = {day_first}
+        return orders  # type: ignore[return-value]
 
     def _find(self, name: str | int, key: str) -> int:
         if isinstance(name, str):

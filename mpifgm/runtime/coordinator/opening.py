@@ -95,8 +95,8 @@ def _agree_on_data(roster: Roster, admission: Admission, history: History) -> Wo
     yield from roster.gather(admission.arrivals, "start", one_will_do=True)  # The sites then read while rank 0 does.
     with attentively(hub, speaks=False):
         source = Source(config.data, config.seed, 0, hub.sites)
-    if roster.sites_return and config.data.name in FILES and not config.data.per_site:
-        source.keep_classes_private()  # The sites leave out rare classes, though rank 0 has the same file.
+    if (roster.sites_return or config.privacy.epsilon) and config.data.name in FILES and not config.data.per_site:
+        source.allow_unknown_classes()  # The sites leave out rare classes, though rank 0 has the same file.
     schema = Schema.model_validate_json(history.schema) if history.schema else None
     # A site that waited through a restart was checked when it first came.
     if not (schema and roster.sites_return):

@@ -11,6 +11,7 @@ from torch import distributed
 
 from mpifgm.config import RunConfig
 from mpifgm.errors import FINISHED, Refusal
+from mpifgm.escaping import printable
 from mpifgm.messages import COORDINATOR
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
@@ -77,10 +78,10 @@ def dry_run(invitation: Invitation, own: Mapping[str, Any], out: Path | None) ->
     else:
         say("the coordinator does not answer, so this goes by your own keys, and by defaults for the rest")
         config, sites = consent.without_a_coordinator(own), node.rank
-    epsilon = (ledger_of(node.rank, True, config, out).limits if out else config.privacy).epsilon
-    node.gate.is_private = bool(epsilon)
+    epsilon = (ledger_of(node, config, out).limits if out else config.privacy).epsilon
+    node.gate.epsilon = epsilon
     offer = node.gate(offer_of(open_source(config, node.rank, sites, dials_in=True), bool(epsilon)))
-    print("\n".join(in_words(cast(m.Offer, offer).summary, epsilon, config.trains_alone)))
+    print(printable("\n".join(in_words(cast(m.Offer, offer).summary, epsilon, config.trains_alone))))
     return FINISHED
 
 

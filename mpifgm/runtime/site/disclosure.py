@@ -22,9 +22,13 @@ _TYPES = {"number": "numbers", "word": "categories", "time": "dates or times"}
 class Gate:
     def __init__(self, site: int, hides_paths: bool) -> None:
         self._site, self._hides_paths = site, hides_paths
-        self.is_private = False
+        self.epsilon: float | None = None
         self.told: dict[str, Any] = {}
         self._file: Path | None = None
+
+    @property
+    def is_private(self) -> bool:
+        return bool(self.epsilon)
 
     def __call__(self, message: Message) -> Message:
         """Returns what may be sent of the message."""
@@ -53,7 +57,7 @@ class Gate:
             case m.Assessed():
                 self._note(held_out_scores="the shared model's loss and accuracy, summed over the held-out rows")
             case m.Scored():
-                message = m.Scored((), (), {}, message.epsilon) if self.is_private else message
+                message = m.Scored((), (), {}, self.epsilon) if self.is_private else message
                 histograms = "counts of the held-out rows by class and by score" if message.tally else None
                 self._note(final_scores=message.results or None, score_histograms=histograms, epsilon=message.epsilon)
             case m.Share():

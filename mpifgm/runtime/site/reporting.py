@@ -47,7 +47,12 @@ class Reporter:
             self._show(self._bar)
         stride = max(1, self._quota // _REPORTS if self._quota else min(100, node.batches // 20))
         by_the_clock = node.may_lag and not node.config.sync.budget
-        if node.batches % stride == 0 or (by_the_clock and time.monotonic() - self._reported_at > _REPORT_SECONDS):
+        is_first = node.batches == 1 and node.gate.is_private  # Rank 0 must know that its budget is in use.
+        if (
+            is_first
+            or node.batches % stride == 0
+            or (by_the_clock and time.monotonic() - self._reported_at > _REPORT_SECONDS)
+        ):
             self.progress()
 
     def metric(self, name: str, value: float, batch: int) -> None:

@@ -19,7 +19,7 @@ from mpifgm.learning.build import build_learner
 from mpifgm.learning.elm.learner import ElmLearner
 from mpifgm.learning.learners import Learner, NetworkLearner
 from mpifgm.learning.scoring import Score, weighted_loss
-from mpifgm.privacy.ledger import Ledger
+from mpifgm.privacy.ledger import Ledger, marker_of
 from mpifgm.records.files import last_about
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
@@ -42,9 +42,9 @@ Step = Callable[[SiteRunner], tuple[Score, Score | None] | None]
 
 
 def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
-    ledger = ledger_of(node.rank, node.dials_in, config, out)
+    ledger = ledger_of(node, config, out)
     if ledger.limits.epsilon:  # An earlier start may have been stricter.
-        config, node.gate.is_private = config.with_keys({"privacy": ledger.limits.model_dump()}), True
+        config, node.gate.epsilon = config.with_keys({"privacy": ledger.limits.model_dump()}), ledger.limits.epsilon
         if (earlier := last_about(out, node.number)) and not earlier["config"].get("privacy", {}).get("epsilon"):
             raise Refusal(
                 f"Site {node.rank} has trained in {out} without privacy, so no epsilon would be true of this run. "
@@ -74,6 +74,8 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
     else:
         step = _plain_step(node, learner, stream)
     runner = yield from open_session(node, workload)
+    if ledger.limits.epsilon:  # A launch on other sites deals its batches anew, so there only their sign counts.
+        ledger.check_covers(node.batches if node.dials_in else min(1, node.batches))
     for remark in remarks:
         say(remark)
 
@@ -107,8 +109,9 @@ def assist(site_group: SiteGroup, out: Path, exit: Exit) -> int:
     return follower.until_end()
 
 
-def ledger_of(site: int, dials_in: bool, config: RunConfig, out: Path) -> Ledger:
-    return Ledger(out / ("privacy.json" if dials_in else f"privacy-{site}.json"), config.privacy)
+def ledger_of(node: SiteNode, config: RunConfig, out: Path) -> Ledger:
+    marker = marker_of(node.about["run"], node.rank) if node.dials_in and not node.simulated else None
+    return Ledger(out / ("privacy.json" if node.dials_in else f"privacy-{node.rank}.json"), config.privacy, marker)
 
 
 def open_source(config: RunConfig, site: int, sites: int, dials_in: bool = False) -> Source:
@@ -120,7 +123,7 @@ def open_source(config: RunConfig, site: int, sites: int, dials_in: bool = False
 
 def offer_of(source: Source, is_private: bool) -> m.Offer:
     if is_private and source.config.name != "text":
-        source.keep_classes_private()
+        source.keep_private()
         return m.Offer({})
     return m.Offer(source.summary())
 
