@@ -15,7 +15,7 @@ from pydantic import Field, SerializeAsAny, ValidationError, model_validator
 from mpifgm.data.config import BYTE_TOKENS, DataConfig
 from mpifgm.errors import Refusal
 from mpifgm.learning.config import ModelConfig, OptimizerConfig
-from mpifgm.migrations.configs import FORMAT, INHERITED, old_defaults
+from mpifgm.migrations.configs import FORMAT, REMOVED, free_to_differ, upgraded
 from mpifgm.protocols import PROTOCOLS
 from mpifgm.protocols.base import Definition, ProtocolConfig
 from mpifgm.protocols.consensus import NAMED_GRAPHS
@@ -93,7 +93,7 @@ class PrivacyConfig(Section):
 
 
 class RunConfig(Section):
-    format: Literal[3] = 3
+    format: Literal[4] = 4
     seed: Natural = 0
     device: Annotated[Literal["auto", "cpu", "cuda"], AnyCase] = "auto"
     threads: Count | None = None
@@ -232,26 +232,19 @@ class RunConfig(Section):
     def table(self) -> Table:
         return self.model_dump(exclude_none=True)
 
-    def toml(self, as_given: bool = False) -> str:
-        """`as_given` leaves out the keys that nobody set, some of which a resumed run takes from its folder."""
-        return tomli_w.dumps(self.model_dump(exclude_none=True, exclude_unset=as_given))
+    def toml(self) -> str:
+        return tomli_w.dumps(self.table())
 
     def with_keys(self, keys: Mapping[str, Any]) -> "RunConfig":
-        given = self.model_dump(exclude_none=True, exclude_unset=True)
-        return validate(_assigned(given, {key: _comparable(value) for key, value in keys.items() if value is not None}))
-
-    def settled_keys(self) -> dict[str, Any]:
-        """The keys that `settled` may have changed, which the sites must be told."""
-        values = dict(flatten(self.table()))
-        return {key: values.get(key) for key in (*INHERITED, "data.drift_at")}
+        changes = {key: _comparable(value) for key, value in keys.items() if value is not None}
+        return validate(_assigned(self.table(), changes))
 
     def settled(self, earlier: Table | None = None) -> "RunConfig":
-        """As an earlier start of this run had it, where this config is silent. A drift comes at half by default."""
-        keys = validate(earlier).settled_keys() if earlier else {}
-        if self.data.drift != "none" and not keys.get("data.drift_at"):
-            keys["data.drift_at"] = max(1, (self.stop.batches or 0) // 2)
-        given = dict(flatten(self.model_dump(exclude_none=True, exclude_unset=True)))
-        return self.with_keys({key: value for key, value in keys.items() if key not in given})
+        """A drift comes where an earlier start of this run had it, or else half-way, unless the config says when."""
+        if self.data.drift == "none" or self.data.drift_at:
+            return self
+        drift_at = earlier and earlier["data"].get("drift_at")
+        return self.with_keys({"data.drift_at": drift_at or max(1, (self.stop.batches or 0) // 2)})
 
 
 def preset_names() -> list[str]:
@@ -326,10 +319,7 @@ def protocol_keys(name: Any) -> set[str]:
 def validate(table: Table) -> RunConfig:
     if isinstance(table.get("format"), int) and table["format"] > FORMAT:
         raise Refusal(f"This config has format {table['format']}, from a newer mpifgm. Upgrade to read it.")
-    if defaults := old_defaults(table.get("format")):
-        given = dict(flatten(table))
-        silent = {key: value for key, value in defaults.items() if key not in given}
-        table = _assigned(copy.deepcopy(table), silent | {"format": FORMAT})
+    table = upgraded(table)
     section = table.get("protocol", {})
     if not isinstance(section, dict):
         raise Refusal(f"protocol is a table, not a value. Write protocol.name={section}.")
@@ -354,10 +344,11 @@ def for_a_script(table: Table) -> RunConfig:
 def forbidden_change(earlier: Table, now: Table) -> str | None:
     """The first difference that makes two configs different runs. A key added since has its default in both."""
     old, new = dict(flatten(validate(earlier).table())), dict(flatten(now))
+    may_change = MAY_CHANGE + free_to_differ(earlier)
     for key in {**old, **new}:
         before, after = (_comparable(side.get(key)) for side in (old, new))
         other_sites = key == "data.rates" and type(before) is type(after) is list and len(before) != len(after)
-        if before != after and not other_sites and not key.startswith(MAY_CHANGE):
+        if before != after and not other_sites and not key.startswith(may_change):
             return f"{key} = {before!r}, not {after!r}"
     return None
 
@@ -420,6 +411,8 @@ def _explain(error: ValidationError, prefix: tuple[str, ...], protocol: type[Pro
     key = next((key for size in (2, 1) if (key := ".".join(path[:size])) in valid), ".".join(path))
     if first["type"] == "extra_forbidden":
         key = next(flatten({key: first["input"]}), (key, None))[0]
+        if key in REMOVED:
+            return f"{key} is no longer a config key. Remove it; CHANGELOG.md says what happens in its place."
         owners = [name for name in PROTOCOLS if prefix and path[-1] in protocol_keys(name)]
         if owners:
             return f"{key} belongs to {', '.join(owners)}, not to {protocol.model_fields['name'].default}. Remove it."

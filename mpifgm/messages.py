@@ -1,8 +1,12 @@
 """The base of every message, and the kinds that bytes are counted under."""
 
-import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, dataclass_transform
+from typing import Any, ClassVar, Literal, NamedTuple, Self, dataclass_transform
+
+from pydantic_core import core_schema
+
+from mpifgm import serial
 
 COORDINATOR = 0
 
@@ -18,19 +22,21 @@ class Message:
 
     kind: ClassVar[Kind]
     code: ClassVar[int]
-    _records: ClassVar[dict[str, Any]]
     __match_args__: ClassVar[tuple[str, ...]]
 
     def __init_subclass__(cls, kind: Kind, code: int) -> None:
         cls.kind, cls.code = kind, code
-        cls._records = {name: hint for name, hint in inspect.get_annotations(cls).items() if hasattr(hint, "_make")}
         dataclass(frozen=True)(cls)
 
-    def __post_init__(self) -> None:
-        """A named tuple arrives as a plain one, and gets its names back here."""
-        for name, record in self._records.items():
-            if type(value := getattr(self, name)) is tuple:
-                object.__setattr__(self, name, record(*value))
+    @classmethod
+    def from_fields(cls, values: Sequence[Any]) -> Self:
+        """The values come from the wire or a checkpoint, and get their types back here."""
+        return cls(*serial.as_arguments(cls, values))
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, *_: Any) -> core_schema.CoreSchema:
+        """For a message that is a field of another."""
+        return core_schema.no_info_plain_validator_function(cls.from_fields)
 
     def fields(self) -> tuple[Any, ...]:
         return tuple(vars(self).values())

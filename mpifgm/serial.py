@@ -4,12 +4,14 @@ Layout: the header's length (one byte, then four and eight more if need be), a m
 Sequences come back as tuples, and arrays as views of the buffer. `as_type` then gives them their classes back.
 """
 
+import dataclasses
 import functools
 import math
 import operator
 import re
 import struct
-from typing import Any, BinaryIO, get_type_hints
+from collections.abc import Sequence
+from typing import Any, BinaryIO, ClassVar, get_origin, get_type_hints
 
 import msgpack
 import numpy as np
@@ -50,6 +52,8 @@ def _lay_out(value: Any) -> tuple[bytes, list[tuple[int, np.ndarray]], int]:
         nonlocal size
         if isinstance(item, np.generic):
             return item.item()
+        if dataclasses.is_dataclass(item):
+            return tuple(vars(item).values())
         if isinstance(item, set):
             return msgpack.ExtType(_SET, msgpack.packb(sorted(item)))
         if not isinstance(item, np.ndarray) or item.dtype.hasobject:
@@ -79,8 +83,19 @@ def as_type(hint: Any, value: Any) -> Any:
     """What `loads` gave, as an instance of `hint`."""
     try:
         return _adapter(hint).validate_python(value)
-    except ValidationError as error:
+    except (ValidationError, TypeError) as error:
         raise ProtocolError("a field has the wrong type") from error
+
+
+def as_arguments(target: Any, values: Sequence[Any]) -> tuple[Any, ...]:
+    """For a call of a function, or of a dataclass."""
+    return as_type(_signature(target, len(values)), tuple(values))
+
+
+@functools.cache
+def _signature(target: Any, count: int) -> Any:
+    hints = [hint for name, hint in hints_of(target).items() if name != "return" and get_origin(hint) is not ClassVar]
+    return tuple.__class_getitem__(tuple(hints[:count]))
 
 
 def as_field(owner: type, name: str, value: Any) -> Any:
@@ -88,13 +103,13 @@ def as_field(owner: type, name: str, value: Any) -> Any:
 
 
 @functools.cache
-def hints_of(owner: type) -> dict[str, Any]:
+def hints_of(owner: Any) -> dict[str, Any]:
     return get_type_hints(owner, include_extras=True)
 
 
 @functools.cache
 def _adapter(hint: Any) -> TypeAdapter[Any]:
-    return TypeAdapter(hint, config=ConfigDict(arbitrary_types_allowed=True))
+    return TypeAdapter(hint, config=ConfigDict(strict=True, arbitrary_types_allowed=True))
 
 
 def _loads(buffer: bytearray) -> Any:

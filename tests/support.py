@@ -1,6 +1,7 @@
 """Ways to run mpifgm from a test."""
 
 import functools
+import math
 import os
 import shlex
 import subprocess
@@ -17,13 +18,18 @@ from safetensors.torch import load_file
 
 import mpifgm
 from mpifgm import config as configs
+from mpifgm import serial
 from mpifgm.compression import sparse
 from mpifgm.compression.base import HOST, Encoded
+from mpifgm.compression.segments import trained_size
+from mpifgm.compression.update import Update
 from mpifgm.learning.scoring import Score
 from mpifgm.runtime.drivers.launch import mpirun_command
 from mpifgm.runtime.drivers.simulator import Simulator
 from mpifgm.runtime.site.opening import Session
 from mpifgm.runtime.site.workload import Workload
+from mpifgm.sync.averager import Averager
+from mpifgm.sync.config import SyncConfig, Task
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.tensors.module import Tensors
 
@@ -35,14 +41,15 @@ SMALL = "model.hidden=8 data.batch_size=16 stop.batches=120 threads=1 device=cpu
 # Lasts a few seconds on any machine, so that a fault can strike half-way, and starts quickly.
 PACED = f"model.name=passive-aggressive data.name={TOYS}:stream data.args.pause=0.015 data.test_path={TOYS}:blobs"
 
-# One entry for each way of synchronising.
+# One entry for each way of synchronising. The first is the default, on a model that is large enough to compress.
 PROTOCOLS = {
-    "fgm": "",
+    "fgm": "model.hidden=32",
+    "fgm-tiny": "",
     "fgm-quadratic": "protocol.safe_function=quadratic protocol.threshold=0.3 protocol.check_every=2",
     "fgm-safe": "protocol.rebalance=safe protocol.cutoff=0.05 protocol.threshold=0.3",
     "fgm-published": "protocol.rebalance=published protocol.threshold=0.3 sync.max_lag=0",
     "fgm-compressed": "sync.bits=4 sync.low_rank=2 sync.max_lag=3",
-    "fgm-sparse": "sync.density=0.2",
+    "fgm-sparse": "sync.density=0.1",
     "dms": "protocol.name=dms protocol.threshold=0.3",
     "gm": "protocol.name=gm",
     "periodic": "protocol.name=periodic protocol.period=5 sync.bits=8",
@@ -64,12 +71,44 @@ class SparseCodec(NamedTuple):
 
     def encode(self, values, backend=HOST):
         values = backend.to_host(values)
-        places = HOST.largest(np.abs(values).ravel(), sparse.values_sent(values.shape, self.density))
+        places = HOST.largest(np.abs(values).ravel(), math.ceil(values.size * self.density))
         payload = sparse.pack(values.shape, sparse.Entries(places, sparse.signed(values.ravel()[places])))
         return Encoded(payload, backend.from_host(payload.values()))
 
     def largest_size(self, shape):
-        return sparse.largest_size(int(np.prod(shape)), sparse.values_sent(shape, self.density))
+        return sparse.largest_size(int(np.prod(shape)), math.ceil(math.prod(shape) * self.density))
+
+
+class Rounds:
+    """The sites' replicas and rank 0's merger, put together as a run does it. `keys` are of the `[sync]` table."""
+
+    def __init__(self, build, sites, **keys):
+        self.sites = []
+        for _ in range(sites):
+            torch.manual_seed(0)
+            self.sites.append(TensorReplica(Tensors(build())))
+        layout = self.sites[0].layout
+        self.sync = sync_for(trained_size(layout), **keys)
+        for site in self.sites:
+            site.configure(self.sync)
+        anchor = {index: array.copy() for index, array in enumerate(self.sites[0].anchor_arrays())}
+        self.merger = Averager(layout, self.sync, anchor)
+
+    def exchange(self, batches=8):
+        rate = self.merger.rate(len(self.sites))._replace(flush=0.0)
+        for number, site in enumerate(self.sites, 1):
+            self.merger.add(over_the_wire(site.capture(batches, rate).update), number, batches=batches)
+        step = self.merger.step(len(self.sites), final=False, sites=len(self.sites))
+        for number, site in enumerate(self.sites, 1):
+            site.apply(over_the_wire(step.for_site(number)))
+
+
+def sync_for(parameters, **keys):
+    return SyncConfig(**keys).resolve(Task(parameters, may_guard=True))
+
+
+def over_the_wire(value, kind=Update):
+    return serial.as_type(kind, serial.loads(serial.dumps(value)))
 
 
 def configure(words=""):

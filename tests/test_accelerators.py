@@ -6,10 +6,12 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 import torch
+from support import sync_for
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mpifgm.compression.segments import Segment
 from mpifgm.compression.update import Update
 from mpifgm.errors import RunError
 from mpifgm.learning.base import anchor_digest
@@ -18,7 +20,6 @@ from mpifgm.protocols import rounds
 from mpifgm.protocols.base import Rate
 from mpifgm.sync import drift, replica, whitening
 from mpifgm.sync.averager import Averager
-from mpifgm.sync.config import Sync, SyncConfig, Task
 from mpifgm.sync.sparse import LOOKAHEAD
 from mpifgm.sync.whitening import whiten
 from mpifgm.tensors import buckets
@@ -27,7 +28,8 @@ from mpifgm.tensors.module import Tensors
 from mpifgm.transport.memory import instant_network
 from mpifgm.transport.wire import Wire
 
-SYNC = Sync(density=0.005)
+SYNC = sync_for(10**6)
+RATE = Averager([Segment("", (10**6,), "float32")], SYNC, None).rate(2)._replace(shares_moments=False)
 WAITING = {"_local_scalar_dense", "equal", "nonzero", "masked_select", "_linalg_eigh", "_linalg_check_errors"}
 
 
@@ -80,10 +82,10 @@ def finished(value):
     return value.result() if isinstance(value, Future) else value
 
 
-def exchange(sites):
+def exchange(sites, rate=RATE):
     merger = Averager(sites[0].layout, SYNC, {i: array.copy() for i, array in enumerate(sites[0].anchor_arrays())})
     for number, site in enumerate(sites, 1):
-        merger.add(finished(site.capture(8).update), number)
+        merger.add(finished(site.capture(8, rate).update), number)
     step = merger.step(len(sites), final=False, sites=len(sites))
     for number, site in enumerate(sites, 1):
         assert step.for_site(number).sparse.parts[number - 1] is None
@@ -113,7 +115,7 @@ def test_a_round_never_waits_and_gives_what_a_waiting_one_does(as_on_a_gpu):
 @pytest.mark.parametrize("is_graded", [False, True])
 def test_the_default_round_never_waits_for_batchnorm_or_for_adams_moments(as_on_a_gpu, is_graded):
     model = nn.Sequential(*(layer for _ in range(25) for layer in (nn.Linear(64, 64), nn.BatchNorm1d(64))))
-    optimizer, sync = torch.optim.Adam(model.parameters()), SyncConfig().resolve(Task(10**5))
+    optimizer, sync = torch.optim.Adam(model.parameters()), SYNC
     site = replica.TensorReplica(Tensors(model, optimizers=[optimizer]))
     site.configure(sync, may_lag=True)
     merger = Averager(site.layout, sync, None)
@@ -141,9 +143,9 @@ def test_after_a_sparse_round_all_anchors_are_equal_and_no_drift_is_left(dtype):
 def test_what_a_site_has_not_sent_stays_in_its_weights():
     site = trained(1)
     before, drift = site.copies.anchor[0].clone(), site.tensors[0] - site.copies.anchor[0]
-    exchange([site])
+    exchange([site], RATE._replace(whitens=False, own_weight=1.0))
     sent = site.copies.anchor[0] - before
-    assert (sent != 0).float().mean() == pytest.approx(0.005, rel=0.01)
+    assert 0 < (sent != 0).float().mean() < 0.1
     assert torch.allclose(sent + (site.tensors[0] - site.copies.anchor[0]) / LOOKAHEAD, drift, atol=1e-5)
 
 
@@ -151,17 +153,17 @@ def test_weights_that_are_not_finite_are_never_sent(as_on_a_gpu):
     site = trained(1)
     site.tensors[3][0, 0] = torch.nan
     with pytest.raises(RunError, match="no longer finite"):
-        site.capture(8).update.result()
+        site.capture(8, RATE).update.result()
 
 
-def test_whitening_evens_out_the_singular_values_and_scales_the_length():
+def test_whitening_evens_out_the_singular_values_and_keeps_the_length():
     torch.manual_seed(0)
     matrices = torch.randn(2, 256, 64) * torch.logspace(0, -0.8, 64) @ torch.linalg.qr(torch.randn(64, 64)).Q
     before = torch.linalg.svdvals(matrices)
-    whiten(matrices, 2.0)
+    whiten(matrices)
     after = torch.linalg.svdvals(matrices)
     assert (before[:, 0] / before[:, -1] > 6).all() and (after[:, 0] / after[:, -1] < 1.6).all()
-    assert torch.allclose(after.norm(dim=1), 2 * before.norm(dim=1))
+    assert torch.allclose(after.norm(dim=1), before.norm(dim=1))
 
 
 def test_a_drift_that_is_still_being_packed_holds_back_later_messages():

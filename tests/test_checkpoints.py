@@ -1,15 +1,14 @@
 """Interrupting, resuming and extending, in the simulator."""
 
-import shutil
 import socket
 import threading
 
 import pytest
-from support import PROTOCOLS, TESTS, TOYS, same_model, simulate, simulator
+from support import PROTOCOLS, TOYS, same_model, simulate, simulator
 from test_properties import rough_conditions
 
 import mpifgm
-from mpifgm import cli
+from mpifgm.config import MAY_CHANGE
 from mpifgm.records import claim, writer
 from mpifgm.runtime import signals
 from mpifgm.runtime.site.runner import SiteRunner
@@ -190,14 +189,31 @@ def test_a_site_may_be_lost_at_any_moment(out, name, seed):
     ]
 
 
-@pytest.mark.parametrize(
-    "sample",
-    sorted((TESTS / "samples").glob("format-*/*")),
-    ids=lambda path: f"{path.parent.name}-{path.name}",
-)
-def test_what_earlier_releases_stored_still_opens_and_resumes(out, sample):
-    shutil.copytree(sample, out)
-    assert len(mpifgm.Run(out).table("batches")) == mpifgm.Run(out).summary()["batches"] > 0
-    assert not (out / "model.safetensors").exists() or mpifgm.load(out).classes
-    assert cli.main(f"run {out}/config.toml stop.batches=40 --out {out} --sites 1 --simulate".split()) == 0
-    assert batches_logged(out) == {1: list(range(1, 41))}
+CHANGES = {
+    "stop.": "stop.seconds=1000 stop.accuracy=1",
+    "checkpoint.": "checkpoint.every=0",
+    "site_timeout": "site_timeout=50",
+    "device": "device=auto",
+    "threads": "threads=2",
+    "save": "save=trained",
+    "tensorboard": "tensorboard=true",
+    "sync.grace": "sync.grace=1",
+    "sync.link": "sync.link=10kbit",
+    "sync.saving": "sync.saving=300",
+}
+
+
+@pytest.mark.parametrize("model", ["model.hidden=32", "model.hidden=16"])
+@pytest.mark.parametrize("key", MAY_CHANGE)
+def test_every_key_that_may_change_may_be_set_and_removed_again(out, run_until, key, model):
+    words = f"{model} stop.batches=240"
+    run_until(out, words, 13, conditions=rough_conditions(1)[2])
+    run_until(out, f"{words} {CHANGES[key]}", 45, conditions=rough_conditions(2)[2])
+    assert simulate(out, words).summary()["accuracy"] > 0.8
+
+
+def test_a_saving_that_is_set_on_a_resume_does_not_spend_what_was_left_before(out):
+    words = "model.hidden=2048 evaluation.every=0"
+    before = simulate(out, f"{words} stop.batches=200", 2).summary()
+    after = simulate(out, f"{words} stop.batches=800 sync.saving=1000", 2).summary()
+    assert 2 * after["parameters"] * 600 / (after["bytes_total"] - before["bytes_total"]) > 750

@@ -3,7 +3,7 @@ import io
 import numpy as np
 import pytest
 import torch
-from support import SparseCodec
+from support import SparseCodec, over_the_wire
 
 from mpifgm import serial
 from mpifgm.compression import low_rank, sparse
@@ -11,7 +11,7 @@ from mpifgm.compression.base import HOST, BadPayload
 from mpifgm.compression.dense import DenseCodec
 from mpifgm.compression.low_rank import LowRankCodec
 from mpifgm.compression.sparse import Entries
-from mpifgm.compression.update import typed
+from mpifgm.compression.update import AnyPayload
 from mpifgm.sync.config import Sync, SyncConfig, Task
 from mpifgm.tensors import devices
 
@@ -37,8 +37,8 @@ def test_quantisation_errs_by_half_a_step_at_most(bits, scale):
         assert error <= 0.52 * np.abs(values).max() / (2 ** (bits - 1) - 1)
 
 
-def over_the_wire(payload):
-    return typed(serial.loads(serial.dumps(payload)))
+def through_the_wire(payload):
+    return over_the_wire(payload, AnyPayload | sparse.Sparse)
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
@@ -49,7 +49,7 @@ def test_every_codec_keeps_the_contract(codec, library):
         values = np.asarray(np.random.default_rng(0).uniform(-1, 1, shape), np.float32)
         payload, sent = codec.encode(on.from_host(values.copy()), on)
         assert len(serial.dumps({70_000: payload})) <= payload.nbytes <= codec.largest_size(shape)
-        over_the_wire(payload).add_to(target := np.ones(shape, np.float32), 2.0)
+        through_the_wire(payload).add_to(target := np.ones(shape, np.float32), 2.0)
         assert np.array_equal(target, 1 + 2 * payload.values())
         assert np.allclose(on.to_host(sent), payload.values(), atol=1e-5)
         assert np.linalg.norm(values - payload.values()) < np.linalg.norm(values)
@@ -71,7 +71,7 @@ def test_sparse_positions_cost_little_more_than_their_entropy_and_may_lie_far_ap
     assert 8 * payload.nbytes / 80_000 < 1.01 * (np.log2(200 * np.e) + 1) and len(payload.blocks) == 2
     assert np.abs(values.ravel()[payload.entries().positions]).min() == np.sort(np.abs(values), None)[-80_000]
     far = Entries(np.array([0, 1, 3 << 20, 7 << 30]), np.array([1, -2, 2, -0.5], np.float32))
-    assert all(map(np.array_equal, over_the_wire(sparse.pack((1 << 33,), far)).entries(), far))
+    assert all(map(np.array_equal, through_the_wire(sparse.pack((1 << 33,), far)).entries(), far))
 
 
 @pytest.mark.parametrize("density", [0.0005, 0.05])
@@ -81,9 +81,8 @@ def test_long_sparse_messages_combine_as_dense_ones_would(density):
     dense[0] = 0
     parts = [Entries(np.flatnonzero(row), row[row != 0]) for row in dense]
     sums, senders = dense.sum(0, np.float64), np.count_nonzero(dense, 0)
-    for merge, expected in ((Entries.combined, sums), (Entries.averaged, sums / senders.clip(1))):
-        places, values = merge(parts)
-        assert np.array_equal(places, np.flatnonzero(senders)) and np.array_equal(values, expected[places].astype("f4"))
+    places, values = Entries.combined(parts)
+    assert np.array_equal(places, np.flatnonzero(senders)) and np.array_equal(values, sums[places].astype("f4"))
 
 
 def test_a_part_of_a_long_sparse_message_is_picked_out_block_by_block():
@@ -119,14 +118,8 @@ def test_decoding_does_not_depend_on_the_order_of_summation():
 def test_small_models_are_not_compressed_unless_asked():
     assert SyncConfig().resolve(Task(500))[:2] == (32, 0)
     assert SyncConfig(bits=4).resolve(Task(500)).bits == 4
-    assert SyncConfig().resolve(Task(10**6)).sparse and SyncConfig(recipe="fixed-2").resolve(Task(10**6)).bits <= 4
+    assert SyncConfig().resolve(Task(10**6)).sparse and SyncConfig(codec="dense").resolve(Task(10**6)).bits <= 4
     assert SyncConfig().resolve(Task(10**6, network=False)) == Sync()
-
-
-def test_format_1_keeps_its_codec_and_its_outer_step():
-    large, usual = (SyncConfig(recipe="fixed-1").resolve(Task(size, embeds=True)) for size in (10**8, 10**6))
-    assert (large, usual) == (Sync(3, 96, 0.0, max_lag=24), Sync(3, 32, 0.5, max_lag=24))
-    assert SyncConfig(momentum=0.5, recipe="fixed-1").resolve(Task(10**8)).momentum == 0.5
 
 
 def test_a_language_model_is_sparse_unless_a_key_of_another_codec_is_set():

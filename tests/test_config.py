@@ -44,7 +44,7 @@ def test_numbers_are_numbers(tmp_path):
         ("model.name=elm sync.bits=4", "break an ELM's K"),
         ("data.drift=virtual", "adds features"),
         ("data.drift=relabel data.validation=0.1", "from before data.drift"),
-        ("format=4", "newer mpifgm"),
+        ("format=5", "newer mpifgm"),
         ("threshold", "not an override"),
     ],
 )

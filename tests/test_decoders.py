@@ -5,7 +5,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from support import SparseCodec
+from support import SparseCodec, sync_for
 
 from mpifgm import serial
 from mpifgm.compression.base import Form
@@ -18,7 +18,6 @@ from mpifgm.errors import ProtocolError
 from mpifgm.protocols.rounds import Drift
 from mpifgm.runtime import messages
 from mpifgm.sync.averager import Averager
-from mpifgm.sync.config import Sync
 from mpifgm.transport.grpc.conduit import HEADER, Conduit
 from mpifgm.transport.memory import instant_network
 from mpifgm.transport.wire import Wire
@@ -64,7 +63,7 @@ def take(frame):
         update = checked(getattr(wire.decode(frame), "update", Update()), dict(enumerate(LAYOUT)))
     except ProtocolError:
         return False
-    averager = Averager(LAYOUT, Sync(density=0.1), {0: np.zeros((24, 20), "f4")})
+    averager = Averager(LAYOUT, sync_for(480, codec="sparse"), {0: np.zeros((24, 20), "f4")})
     averager.add(update, 1)
     averager.step(1, final=False)
     assert np.isfinite(averager.anchor[0]).all()

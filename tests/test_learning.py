@@ -86,7 +86,7 @@ def test_nan_stops_the_run_and_keeps_the_last_checkpoint(out, capsys, protocol):
         "protocol.name=consensus",
         "protocol.name=fda",
     ]
-    + ["format=2"]
+    + ['statistics=["*"]']
     + [f"model.args.dtype={dtype}" for dtype in ("bfloat16", "float64")]
     + ["model.args.dtype=float16 optimizer.name=sgd optimizer.lr=0.1"],
 )

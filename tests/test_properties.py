@@ -77,7 +77,7 @@ def check_every_batch_arrives(out, monkeypatch, name, seed, setup=None):
     folded, fold = np.zeros(16 * 64), Averager.add
 
     def counting(self, drift, *site, **how):
-        folded[:] += drift.payloads()[0].values().ravel() if 0 in drift.tensors else 0
+        folded[:] += drift.tensors[0].values().ravel() if 0 in drift.tensors else 0
         fold(self, drift, *site, **how)
 
     monkeypatch.setattr(Averager, "add", counting)

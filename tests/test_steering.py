@@ -108,7 +108,7 @@ def test_a_link_as_people_write_it(text, bits):
     assert SyncConfig(link=text).link_bits == bits
 
 
-@pytest.mark.parametrize("words", ["sync.link=100MB", "sync.saving=0", "sync.saving=100 sync.density=0.1"])
+@pytest.mark.parametrize("words", ["sync.link=100MB", "sync.saving=0", "sync.saving=100 sync.codec=dense"])
 def test_what_is_unclear_is_refused(words):
     with pytest.raises(mpifgm.Refusal, match="sync."):
         configs.load("demo", words.split())
@@ -171,7 +171,7 @@ def test_a_drift_is_rescaled_to_the_shared_second_moment():
     for _ in range(2):
         for number, site in enumerate(sites):
             site.tensors[0].add_(1.0)
-            sent.append(site.capture(8, Rate(shares_moments=True)).update)
+            sent.append(site.capture(8, Rate(1.0, shares_moments=True)).update)
             merger.add(sent[-1], number, batches=8)
         step = merger.step(2, False, 2)
         for number, site in enumerate(sites):
@@ -212,3 +212,11 @@ def test_like_sites_that_have_learnt_their_rows_are_not_told_that_the_model_may_
     assert Simulator(config, out, 2).run() == 0
     said = capsys.readouterr().err
     assert "agreed at first" in said and "own classes" not in said
+
+
+def test_of_several_caps_the_lowest_holds():
+    alone = [steered(20, **keys).rate(4).bit_rate for keys in ({"saving": 100}, {"density": 0.002})]
+    both = steered(20, saving=100, density=0.002)
+    assert both.rate(4).bit_rate == min(alone) < max(alone) and both.limited_by == "setting"
+    capped = steered(20, saving=100, density=0.1, budget="1GB")
+    assert capped.rate(4, allowance=1000).bit_rate < min(alone) and capped.limited_by == "budget"

@@ -1,63 +1,52 @@
-"""The contract of `sync/`, on the code that a run uses."""
+"""The contract of `sync/`, on the objects that a run builds."""
 
 import numpy as np
 import pytest
 import torch
+from support import Rounds
 from torch import nn
 
-from mpifgm import serial
-from mpifgm.compression.update import Update
 from mpifgm.learning.base import anchor_digest
 from mpifgm.sync import sparse
-from mpifgm.sync.averager import Averager
-from mpifgm.sync.config import Sync
-from mpifgm.sync.replica import TensorReplica
-from mpifgm.tensors.module import Tensors
 
+SHAPE = 60, 40
+# Each has its number of sites and its keys. Above eight sites, the default no longer relays their messages.
 SYNCS = {
-    "exact": Sync(),
-    "quantised": Sync(bits=4),
-    "low_rank": Sync(bits=8, low_rank=2),
-    "relayed": Sync(density=0.1),
-    "summed": Sync(density=0.1, may_relay=False),
+    "default": (3, {}),
+    "default, crowded": (9, {}),
+    "exact": (3, {"bits": 32, "momentum": 0}),
+    "quantised": (3, {"bits": 4, "momentum": 0}),
+    "low_rank": (3, {"bits": 8, "low_rank": 2, "momentum": 0}),
 }
 
 
-class Run:
-    def __init__(self, sync, sites, build=lambda: nn.Linear(40, 30, bias=False)):
-        self.sites = []
-        for _ in range(sites):
-            torch.manual_seed(0)
-            self.sites.append(TensorReplica(Tensors(build())))
-            self.sites[-1].configure(sync)
-        self.start = self.sites[0].copies.anchor[0].clone()
-        anchor = {index: array.copy() for index, array in enumerate(self.sites[0].anchor_arrays())}
-        self.merger = Averager(self.sites[0].layout, sync, anchor)
+def layer():
+    return nn.Linear(*SHAPE[::-1], bias=False)
 
-    def round(self, changes, batches=8):
-        for number, (site, change) in enumerate(zip(self.sites, changes, strict=True), 1):
+
+class Run(Rounds):
+    def __init__(self, sites, keys, build=layer):
+        super().__init__(build, sites, **keys)
+        self._start = self.sites[0].copies.anchor[0].clone()
+
+    def round(self, changes):
+        for site, change in zip(self.sites, changes, strict=True):
             site.tensors[0].add_(change)
-            self.merger.add(over_the_wire(site.capture(batches).update), number)
-        step = self.merger.step(len(self.sites), final=False, sites=len(self.sites))
-        for number, site in enumerate(self.sites, 1):
-            site.apply(over_the_wire(step.for_site(number)))
+        self.exchange()
 
     @property
     def moved(self):
-        return self.sites[0].copies.anchor[0] - self.start
-
-
-def over_the_wire(update):
-    return Update(*serial.loads(serial.dumps(update)))
+        return self.sites[0].copies.anchor[0] - self._start
 
 
 @pytest.mark.parametrize("name", SYNCS)
 def test_after_a_round_every_anchor_has_the_coordinators_bits_and_no_drift_is_left(name):
-    run = Run(SYNCS[name], 3, lambda: nn.Sequential(nn.Linear(40, 30), nn.BatchNorm1d(30)))
+    run = Run(*SYNCS[name], lambda: nn.Sequential(nn.Linear(40, 60), nn.BatchNorm1d(60)))
     for _ in range(3):
         for site in run.sites:
             site.tensors.module(torch.randn(5, 40))
-        run.round(torch.randn(3, 30, 40))
+        run.round(0.01 * torch.randn(len(run.sites), *SHAPE))
+    assert run.sync.sparse == name.startswith("default") and run.moved.any()
     assert len({anchor_digest(site) for site in run.sites}) == 1 and not any(s.drift_norm2() for s in run.sites)
     assert all(map(np.array_equal, run.sites[0].anchor_arrays(), run.merger.anchor.values()))
     assert run.sites[0].tensors.module[1].num_batches_tracked == 3
@@ -65,40 +54,53 @@ def test_after_a_round_every_anchor_has_the_coordinators_bits_and_no_drift_is_le
 
 @pytest.mark.parametrize("name", ["quantised", "low_rank"])
 def test_error_feedback_loses_nothing(name):
-    run, changes = Run(SYNCS[name], 1), torch.randn(20, 1, 30, 40, generator=torch.Generator().manual_seed(0))
+    run, changes = Run(1, SYNCS[name][1]), torch.randn(20, 1, *SHAPE, generator=torch.Generator().manual_seed(0))
     for change in changes:
         run.round(change)
     held_back = run.sites[0].state_dict()["residuals"][0] + torch.from_numpy(run.merger.dense.residuals[0])
     assert torch.allclose(run.moved + held_back, changes.sum((0, 1)), atol=1e-3)
 
 
-def test_every_batch_reaches_the_model_once_under_the_sparse_codec(monkeypatch):
-    """Each batch adds 1 to a weight of its own. With no fading, all of it must arrive, and no more."""
+def test_every_batch_of_a_site_reaches_the_model_once_under_the_default(monkeypatch):
+    """Each batch adds 1 to a weight of its own. With no fading and no whitening, all of it must arrive, and no more."""
     monkeypatch.setattr(sparse, "FADING", 1.0)
-    run, marks = Run(Sync(density=0.02), 3), torch.eye(1200)[:900].view(10, 3, 30, 30, 40).sum(2)
-    for changes in [*marks, *torch.zeros(60, 3, 30, 40)]:
+    monkeypatch.setattr(sparse, "whiten", lambda matrices: None)
+    run, marks = Run(1, {"density": 0.01}), torch.eye(2400)[:900].view(10, 1, 90, *SHAPE).sum(2)
+    for changes in [*marks, *torch.zeros(150, 1, *SHAPE)]:
         run.round(changes)
     assert torch.allclose(run.moved, marks.sum((0, 1)), atol=1e-2)
 
 
-@pytest.mark.parametrize("name", ["exact", "relayed", "summed"])
-def test_a_mean_divides_by_the_weights_of_the_sites_that_are_there(name):
-    sync = SYNCS[name]._replace(density=1.0) if name != "exact" else SYNCS[name]
-    run = Run(sync, 2)
-    run.merger.ranks = {1: 8, 2: 1, 3: 64}
-    run.start = run.sites[0].copies.anchor[0].clone()
-    run.round(torch.ones(2, 30, 40))
-    assert torch.allclose(run.moved, torch.tensor(1.0), atol=0.01)
+@pytest.mark.parametrize("name", ["default", "exact"])
+def test_a_step_does_not_shrink_for_a_large_site_that_is_not_there(name):
+    moves = []
+    for ranks in ({1: 8, 2: 1}, {1: 8, 2: 1, 3: 64}):
+        run = Run(2, SYNCS[name][1])
+        run.merger.ranks = ranks
+        run.round(torch.randn(2, *SHAPE, generator=torch.Generator().manual_seed(0)) / 100)
+        moves.append(run.moved)
+    assert moves[0].any() and torch.allclose(*moves)
 
 
-def test_a_bf16_site_keeps_a_residual_that_its_weights_are_too_coarse_for():
+def test_a_bf16_site_keeps_a_residual_that_its_weights_are_too_coarse_for(monkeypatch):
     def build():
-        model = nn.Linear(40, 30, bias=False).bfloat16()
+        model = layer().bfloat16()
         nn.init.constant_(model.weight, 1.0)
         return model
 
-    run, change = Run(Sync(density=0.001), 1, build), torch.full((1, 30, 40), 2**-7)
-    for changes in [change, *torch.zeros(30, 1, 30, 40)]:
+    monkeypatch.setattr(sparse, "whiten", lambda matrices: None)
+    run, change = Run(1, {"density": 0.001}, build), torch.full((1, *SHAPE), 2**-7)
+    for changes in [change, *torch.zeros(30, 1, *SHAPE)]:
         run.round(changes)
-    sent = run.moved[run.moved != 0].sort(descending=True).values
-    assert sent[-1] == pytest.approx(2**-7 * sparse.FADING**30, rel=0.02) and len(sent) == 62
+    assert run.moved[run.moved != 0].min() == pytest.approx(2**-7 * sparse.FADING**30, rel=0.02)
+
+
+@pytest.mark.parametrize("name", SYNCS)
+def test_weights_that_a_site_has_loaded_reach_every_site_whole(name):
+    run, loaded = Run(*SYNCS[name]), torch.randn(SHAPE)
+    run.round(0.01 * torch.randn(len(run.sites), *SHAPE))
+    for site in run.sites[:2]:  # They load in different rounds, and the others never do.
+        site.tensors[0].copy_(loaded)
+        site.is_loaded = True
+        run.exchange()
+    assert all(torch.allclose(site.tensors[0], loaded, atol=1e-5) for site in run.sites)

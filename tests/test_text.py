@@ -7,7 +7,7 @@ import tarfile
 import numpy as np
 import pytest
 import torch
-from support import same_model, simulate, simulator
+from support import simulate, simulator
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 import mpifgm
@@ -15,7 +15,6 @@ from mpifgm import config as configs
 from mpifgm.data.base import Reader
 from mpifgm.data.config import DataConfig
 from mpifgm.data.source import Source
-from mpifgm.migrations import recipes
 from mpifgm.runtime.drivers.simulator import Simulator
 
 WORDS = ["the", "café", "opens", "at", "noon", "and", "closes", "late"]
@@ -105,33 +104,3 @@ def test_the_preset_learns_on_a_thousandth_of_ddps_bytes_if_asked(book, out, sit
     summary = mpifgm.Run(out).summary()
     assert summary["metrics"]["perplexity"] == pytest.approx(math.exp(summary["loss"])) and summary["loss"] < 1
     assert 1000 * (summary["bytes_up"] + summary["bytes_down"]) < 4 * (sites - 1) * summary["parameters"] * 100
-
-
-def test_a_run_begun_in_format_1_goes_on_in_it_under_the_same_command(tmp_path):
-    for name, later in (("same", ""), ("named", "format=1")):
-        simulate(tmp_path / name, "timing=lockstep format=1 stop.batches=60")
-        run = simulate(tmp_path / name, f"timing=lockstep {later}")
-    assert same_model(tmp_path / "same", tmp_path / "named") and not run.about()["sync"]["cautious"]
-
-
-def test_a_small_models_sparse_rounds_are_longer():
-    rounds = [recipes.rate(1 / 1200, 4, True, size)[1] for size in (10, 135_000, 280_000, 10**9)]
-    assert rounds == [32, 16, 8, 8]
-
-
-def test_under_format_2_a_pretrained_model_is_not_given_the_sparse_codec_but_one_that_was_warmed_up_is(book, tmp_path):
-    (tmp_path / "own.py").write_text("""
-import torch
-from torch import nn
-def model(trained):
-    built = nn.Sequential(nn.Embedding(256, 256), nn.LayerNorm(256), nn.Linear(256, 256))
-    built[1].weight.data += (0.02 + trained) * torch.rand(256)
-    return built
-""")
-    for trained in (0, 1):
-        words = f"data.path={book} model.name={tmp_path}/own.py:model model.args.trained={trained} stop.batches=4"
-        assert (
-            Simulator(configs.load("gpt", ["format=2", *words.split()]), out := tmp_path / str(trained), 2).run() == 0
-        )
-        sync = mpifgm.Run(out).about()["sync"]
-        assert (bool(sync["share"]), bool(sync["low_rank"])) == (not trained, trained)

@@ -9,7 +9,7 @@ from mpifgm.api.metrics import Metrics
 from mpifgm.api.saved import RandomState
 from mpifgm.api.showing import adapters_apart, showing_shared
 from mpifgm.errors import RunError
-from mpifgm.learning.scoring import Score
+from mpifgm.learning.score import Score
 from mpifgm.runtime import signals
 from mpifgm.runtime.site.group.collectives import SiteGroup
 from mpifgm.runtime.site.group.follower import Exit, Follower

@@ -55,16 +55,16 @@ class _Summary:
 
     def apply(self, step: Update) -> None:
         if not step.is_empty:
-            self.anchor = self.anchor + step.payloads()[0].values() / self._sites
+            self.anchor = self.anchor + step.tensors[0].values() / self._sites
 
     def add(self, update: Update, site: int = 0, late: bool = False, batches: int = 1) -> None:
-        self.offset += update.payloads()[0].values()
+        self.offset += update.tensors[0].values()
 
     def step(self, contributors: int, final: bool, sites: int = 1) -> SharedStep:
         self.apply(total := self._take())
         return SharedStep(total)
 
-    def rate(self, sites: int) -> Rate:
+    def rate(self, sites: int, allowance: float = math.inf) -> Rate:
         return Rate()
 
     def threshold_unit(self) -> float:

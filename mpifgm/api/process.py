@@ -214,7 +214,7 @@ def _invited(path: Path, device: str, wants_a_group: bool) -> _Process:
         count, told, threads = place.sites, place.served_config, place.threads
         node.tell_followers(count, told)
         node.about |= {"host": placement.arrival().host, "threads": threads}
-        connection = Connection(rank, node, place.local_rank, place.default_out)
+        connection = Connection(rank, node, place.local_rank, "runs/site")
     placement.use_threads(None, threads)
     index, (member, ranks, gpu) = (
         invitation.site - 1,

@@ -23,7 +23,6 @@ from mpifgm.api.saved import RandomState, check_storable
 from mpifgm.errors import Refusal
 from mpifgm.learning.base import Saveable, SiteModel
 from mpifgm.learning.init import load_into
-from mpifgm.records.files import last_about
 from mpifgm.runtime import placement, signals
 from mpifgm.runtime.messages import Restoring
 from mpifgm.runtime.site.checkpointing import saved_names
@@ -113,7 +112,7 @@ class Script:
 
     def _join_the_others(self, connection: process.Connection) -> Boundary:
         node, out = connection.node, Path(self.out or connection.default_out).resolve()
-        node.configure(self._read_config().settled(last_about(out, node.number).get("config")))
+        node.configure(self._read_config())
         if node.config.threads:
             node.about["threads"] = placement.use_threads(node.config.threads, 1)
         order = saved_names(out, node.rank) if self.restoring is Restoring.CHECKPOINT else None
@@ -125,7 +124,7 @@ class Script:
             replica = Mirrored(tensors, node.site_group)
         else:
             replica = TensorReplica(tensors)
-        node.tell_followers(str(out), order, node.config.settled_keys())
+        node.tell_followers(str(out), order)
         node.about["device"] = str(replica.copies.device)
         workload = self._workload(out, replica, node.ranks, random := RandomState())
         if node.config.save == "trained":
@@ -137,8 +136,8 @@ class Script:
     def _follow(self, link: process.FollowerLink) -> Following:
         site_group, config = link.site_group, self._read_config()
         placement.use_threads(config.threads, site_group.info.threads)
-        out, order, keys = site_group.hear()
-        tensors = self._tensors(site_group, order, config.with_keys(keys))
+        out, order = site_group.hear()
+        tensors = self._tensors(site_group, order, config)
         replica = parallel.own_shard(tensors, site_group, config) if tensors.are_sharded else TensorReplica(tensors)
         follower = Follower(
             site_group, self._workload(Path(out), replica, site_group.size, random := RandomState()), link.exit

@@ -35,8 +35,8 @@ def main(options: argparse.Namespace) -> int:
 
     config = configs.for_a_script(configs.overridden({}, dict(map(configs.parse_override, options.overrides))))
     config.check(options.sites)
-    if config.protocol.name != "fgm" or config.sync.recipe != "steered":
-        raise Refusal("mpifgm plan knows the default protocol and recipe only. Remove protocol.name and sync.recipe.")
+    if config.protocol.name != "fgm":
+        raise Refusal("mpifgm plan knows the default protocol only. Remove protocol.name.")
     steps = max(1, (config.stop.batches or _USUAL_STEPS * options.sites) // options.sites)
     sync = config.sync.resolve(Task(options.parameters, rebalances=config.rebalances))
     sync = within_budget(sync, config.sync.budget_bytes, steps * options.sites, options.sites, options.parameters)

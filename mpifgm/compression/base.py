@@ -14,7 +14,13 @@ Array = Any  # of numpy or of torch, as its `Backend` says
 class Form(IntEnum):
     """A payload's first field. Checkpoints hold these numbers."""
 
-    RAW, QUANTISED, FACTORED, DEFLATED, SPARSE, RELAYED, TILED, SUMMED = range(8)
+    RAW = 0
+    QUANTISED = 1
+    FACTORED = 2
+    DEFLATED = 3
+    SPARSE = 4
+    TILED = 6
+    SUMMED = 7
 
 
 class BadPayload(ProtocolError):
@@ -55,7 +61,7 @@ class Payload(Protocol):
 
 
 class Encoded(NamedTuple):
-    payload: Payload
+    payload: Any  # a `Payload`
     sent: Array  # what the payload stands for, on the device that encoded it
 
 

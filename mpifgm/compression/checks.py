@@ -1,15 +1,14 @@
 """Checking a drift from a site that is not trusted, before any of it is used."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
 
 from mpifgm.compression.base import BadPayload, Payload, require
 from mpifgm.compression.dense import inflate
 from mpifgm.compression.segments import Rule, Segment, offsets
-from mpifgm.compression.sparse import Sparse
-from mpifgm.compression.update import Gauges, Update, typed
+from mpifgm.compression.sparse import Relayed, Sparse
+from mpifgm.compression.update import Update
 
 _LARGEST_VALUE = 1e18  # Beyond it, squares and sums would not be finite.
 _NUMBER_KINDS = {Rule.TRAINED: "f", Rule.STATISTIC: "f", Rule.COUNTER: "i", Rule.SUM: "if"}
@@ -22,7 +21,7 @@ def checked(update: Update, segments: Mapping[int, Segment]) -> Update:
     """
     try:
         with np.errstate(all="ignore"):
-            for index, payload in update.payloads().items():
+            for index, payload in update.tensors.items():
                 _check_tensor(payload, segments[index])
             _check_extras(update, segments)
             return update if update.sparse is None else update._replace(sparse=_checked_sparse(update.sparse, segments))
@@ -32,7 +31,7 @@ def checked(update: Update, segments: Mapping[int, Segment]) -> Update:
 
 def _check_extras(update: Update, segments: Mapping[int, Segment]) -> None:
     if update.gauges is not None:
-        require(all(0 <= value < _LARGEST_VALUE**2 for value in Gauges(*update.gauges)), "a gauge is not finite")
+        require(all(0 <= value < _LARGEST_VALUE**2 for value in update.gauges), "a gauge is not finite")
     if update.moments is not None:
         _, size, data = update.moments
         require(0 <= size <= sum(segment.size + 1 for segment in segments.values()), "its moments do not fit")
@@ -40,16 +39,16 @@ def _check_extras(update: Update, segments: Mapping[int, Segment]) -> None:
 
 
 def _check_tensor(payload: Payload, segment: Segment) -> None:
-    require(_same_shape(payload.shape, segment.shape), f"it does not fit {segment.name}")
+    require(payload.shape == segment.shape, f"it does not fit {segment.name}")
     values = payload.values()
     require(values.dtype.kind in _NUMBER_KINDS.get(segment.rule, ""), "its numbers are of another kind")
     _check_finite(values.astype(np.float64) if values.dtype.kind == "i" or values.itemsize < 4 else values)
 
 
-def _checked_sparse(fields: Sequence[Any], segments: Mapping[int, Segment]) -> Sparse:
+def _checked_sparse(payload: Sparse | Relayed, segments: Mapping[int, Segment]) -> Sparse:
     layout = list(segments.values())
-    payload, starts = typed(fields), offsets(layout)
-    if not isinstance(payload, Sparse) or not _same_shape(payload.shape, (starts[-1],)):
+    starts = offsets(layout)
+    if not isinstance(payload, Sparse) or payload.shape != (starts[-1],):
         raise BadPayload("a sparse payload does not fit the model")
     payload = payload.decoded()
     entries = payload.entries()
@@ -60,7 +59,3 @@ def _checked_sparse(fields: Sequence[Any], segments: Mapping[int, Segment]) -> S
 
 def _check_finite(values: np.ndarray) -> None:
     require(not values.size or np.abs(values).max() < _LARGEST_VALUE, "a value is not finite")
-
-
-def _same_shape(shape: tuple[int, ...], expected: tuple[int, ...]) -> bool:
-    return all(type(side) is int for side in shape) and tuple(shape) == expected

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -12,7 +12,7 @@ BLOCK = 256
 
 
 class Raw(NamedTuple):
-    form: int
+    form: Literal[Form.RAW]
     array: np.ndarray
 
     @property
@@ -33,7 +33,7 @@ class Raw(NamedTuple):
 class Deflated(NamedTuple):
     """Lossless, and small when the values are sparse or are counts."""
 
-    form: int
+    form: Literal[Form.DEFLATED]
     shape: tuple[int, ...]
     data: bytes
 
@@ -51,7 +51,7 @@ class Deflated(NamedTuple):
 class Quantised(NamedTuple):
     """A scale for each block, then the codes, all Huffman-coded."""
 
-    form: int
+    form: Literal[Form.QUANTISED]
     shape: tuple[int, ...]
     bits: int
     data: bytes

@@ -1,12 +1,12 @@
 """The low-rank codec: a matrix goes as two thin factors, wherever that at least halves it."""
 
 import math
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mpifgm.compression.base import HOST, Array, Backend, Encoded, Form, Payload, add_whole, require
-from mpifgm.compression.dense import DenseCodec
+from mpifgm.compression.base import HOST, Array, Backend, Encoded, Form, add_whole, require
+from mpifgm.compression.dense import DenseCodec, Quantised, Raw
 
 _SUBSPACE_STEPS = 3
 _GRID_BITS = 20  # two such integers, multiplied and summed 4,096 times, still fit a float64 exactly
@@ -14,10 +14,10 @@ _PRODUCT_VALUES = 1 << 17
 
 
 class Factored(NamedTuple):
-    form: int
+    form: Literal[Form.FACTORED]
     shape: tuple[int, ...]
-    left: Payload
-    right: Payload
+    left: Raw | Quantised
+    right: Raw | Quantised
 
     @property
     def nbytes(self) -> int:

@@ -6,8 +6,8 @@ A *graded* payload is more exact, and is worth its bytes where many values are s
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -19,7 +19,6 @@ _BITS_BESIDE_POSITION = 2.45  # the sign, and what random gaps cost beyond the l
 _DENSEST, _DENSEST_GRADED = 0.25, 0.5
 _BITS_A_GRADE, _GRADED_RUN = 1.6, 512
 _NEGLIGIBLE = 0.25  # A graded value below this share of the mean is not sent.
-_VECTOR_FAVOUR = 8  # biases and gains are few, and each counts for much
 _BLOCK = 1 << 16  # values coded in one call, during which no other thread runs
 _STRETCH, _SHORTEST_PIECE = 1 << 16, 1 << 10  # entries that are merged at once; and of them, from one part
 _CROWDED = 8  # places for each entry, below which counting them is quicker than sorting
@@ -38,17 +37,7 @@ class Entries(NamedTuple):
     @staticmethod
     def combined(parts: Iterable["Entries"]) -> "Entries":
         """At each place, the sum of the parts that have it. The same parts in order give the same bits."""
-        return _by_stretches(list(parts), None)
-
-    @staticmethod
-    def averaged(parts: Sequence["Entries"], weights: Sequence[float] = ()) -> "Entries":
-        """At each place, the mean of the parts that have it.
-
-        The largest of any `weights` is 1, and no sum is divided by less. So a light site counts for little even where
-        it alone sends a value.
-        """
-        scaled = list(map(Entries.scaled, parts, weights)) if weights else list(parts)
-        return _by_stretches(scaled, np.array(weights or [1.0] * len(parts)))
+        return _by_stretches(list(parts))
 
     def scaled(self, weight: float) -> "Entries":
         return Entries(self.positions, np.float32(weight) * self.values)
@@ -71,7 +60,7 @@ NO_ENTRIES = Entries(np.empty(0, np.int64), np.empty(0, np.float32))
 Selection = Callable[[Entries], Entries]
 
 
-def _by_stretches(parts: list[Entries], weights: np.ndarray | None) -> Entries:
+def _by_stretches(parts: list[Entries]) -> Entries:
     """Works on a stretch of positions at a time, so that the scratch space stays small and in the cache."""
     if not parts:
         return NO_ENTRIES
@@ -82,13 +71,12 @@ def _by_stretches(parts: list[Entries], weights: np.ndarray | None) -> Entries:
     def merged(number: int) -> Entries:
         cuts = [slice(own[number], own[number + 1]) for own in bounds]
         pieces = [Entries(part.positions[cut], part.values[cut]) for part, cut in zip(parts, cuts, strict=True)]
-        each_weight = None if weights is None else np.repeat(weights, [len(piece.values) for piece in pieces])
-        return _merged(Entries.joined(pieces), each_weight)
+        return _merged(Entries.joined(pieces))
 
     return Entries.joined(workers.map(merged, range(len(edges) + 1)))
 
 
-def _merged(unsorted: Entries, weights: np.ndarray | None) -> Entries:
+def _merged(unsorted: Entries) -> Entries:
     positions, values = unsorted
     if not len(positions):
         return unsorted
@@ -99,13 +87,10 @@ def _merged(unsorted: Entries, weights: np.ndarray | None) -> Entries:
         places = first + taken
     else:
         order = np.argsort(positions, kind="stable")
-        positions, values, weights = positions[order], values[order], None if weights is None else weights[order]
+        positions, values = positions[order], values[order]
         is_new = np.diff(positions, prepend=-1) != 0
         slots, taken, places = np.cumsum(is_new) - 1, slice(None), positions[is_new]
-    sums: np.ndarray = np.bincount(slots, values)[taken]
-    if weights is not None:
-        sums = sums / np.maximum(np.bincount(slots, weights)[taken], 1)
-    return Entries(places, sums.astype(np.float32))
+    return Entries(places, np.bincount(slots, values)[taken].astype(np.float32))
 
 
 def everything(entries: Entries) -> Entries:
@@ -146,7 +131,7 @@ class Block(NamedTuple):
 
 
 class Sparse(NamedTuple):
-    form: int
+    form: Literal[Form.SPARSE]
     shape: tuple[int, ...]
     blocks: tuple[Block, ...]
 
@@ -191,14 +176,11 @@ class _Decoded(Sparse):
 
 
 class Relayed(NamedTuple):
-    """The sites' own payloads, passed on. A site is not sent its own, which it has.
+    """The sites' own payloads, which stand for their weighted sum. A site is not sent its own, which it has."""
 
-    In the form `SUMMED` they stand for their weighted sum. In the form `RELAYED` each value is its senders' mean.
-    """
-
-    form: int
+    form: Literal[Form.SUMMED]
     parts: tuple[Sparse | None, ...]
-    weights: tuple[float, ...] = ()  # There are none if the parts weigh alike.
+    weights: tuple[float, ...]
 
     @property
     def nbytes(self) -> int:
@@ -212,10 +194,7 @@ class Relayed(NamedTuple):
         return self._replace(parts=tuple(part and Sparse(*part) for part in self.parts))
 
     def entries(self, own: Entries = NO_ENTRIES, kept: Selection = everything) -> Entries:
-        parts = self.decoded_parts(own, kept)
-        if self.form == Form.SUMMED:
-            return Entries.combined(map(Entries.scaled, parts, self.weights))
-        return Entries.averaged(parts, self.weights)
+        return Entries.combined(map(Entries.scaled, self.decoded_parts(own, kept), self.weights))
 
     def decoded_parts(self, own: Entries = NO_ENTRIES, kept: Selection = everything) -> list[Entries]:
         return [part.entries(kept) if part else own for part in self.parts]
@@ -224,12 +203,6 @@ class Relayed(NamedTuple):
 def largest_size(size: int, count: int) -> int:
     # No gaps cost more than geometric ones, but for the rounding of their lengths.
     return 128 + count // 500 + math.ceil(count * (math.log2(size / count) + 3) / 8) if size else 32
-
-
-def values_sent(shape: tuple[int, ...], density: float) -> int:
-    size = math.prod(shape)
-    more = min(_VECTOR_FAVOUR * density, max(density, _DENSEST)) if len(shape) < 2 else density
-    return min(size, math.ceil(more * size))
 
 
 def signed(chosen: Array, backend: Backend = HOST) -> Array:
@@ -252,9 +225,9 @@ def bits_for(density: float) -> float:
     return density * (math.log2(1 / density) + _BITS_BESIDE_POSITION)
 
 
-def density_for(bits: float, is_graded: bool = False) -> float:
-    """The share of values that about `bits` a value pay for."""
-    density, densest = 0.01, _DENSEST_GRADED if is_graded else _DENSEST
+def density_for(bits: float, is_graded: bool = False, densest: float = 0.0) -> float:
+    """The share of values that about `bits` a value pay for, up to the densest that is asked for or is of use."""
+    density, densest = 0.01, densest or (_DENSEST_GRADED if is_graded else _DENSEST)
     beside_position = _BITS_BESIDE_POSITION + (_BITS_A_GRADE if is_graded else 0)
     for _ in range(8):
         density = min(densest, bits / (math.log2(1 / density) + beside_position))

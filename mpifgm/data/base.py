@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
@@ -65,6 +65,7 @@ class Schema(BaseModel):
     integer_inputs: bool = False
     input_mean: list[float] = [0.0]  # what an embedded data set's raw values were standardised by
     input_scale: list[float] = [1.0]
+    split_by: Literal["content", "position"] = "content"
     # The run held out the rows whose lots lie below this, or 0 if it did not go by lots. See `keys.py`.
     held_out_share: float = 0.0
     unseen_share: float = 1.0  # That was the share of the run that this one starts from, if there is one.

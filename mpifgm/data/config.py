@@ -52,7 +52,6 @@ class DataConfig(Section):
     rates: Annotated[Literal["auto", "uniform", "skewed"], AnyCase] | list[Positive] = "auto"
     drift: Annotated[Literal["none", "virtual", "recurring", "sudden", "hybrid", "relabel"], AnyCase] = "none"
     drift_at: Count | None = None
-    literal: bool = False
 
     @field_validator("encoding")
     @classmethod

@@ -29,6 +29,7 @@ def extended(old: Schema, now: Schema) -> Schema:
     counts = dict(zip(map(key_of, now.classes), now.class_counts, strict=False))
     changes = {
         "columns": columns,
+        "split_by": now.split_by,
         "classes": classes,
         "class_counts": [counts.get(key_of(name), 1) for name in classes] if counts else [],
         "shape": [sum(column.width for column in columns)] if columns else old.shape,

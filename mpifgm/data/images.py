@@ -26,7 +26,7 @@ _SUFFIXES = (
 
 class ImageFolder(Reader):
     def __init__(self, path: Path, config: DataConfig) -> None:
-        self.path, self.size, self._literal = path, config.image_size, config.literal
+        self.path, self.size = path, config.image_size
         self.files = [file for file in find_images(path) if path not in (file, file.parent)]
         if not self.files:
             raise Refusal(f"{path} has no images in sub-folders. Put each class's images in a folder named after it.")
@@ -47,7 +47,7 @@ class ImageFolder(Reader):
 
     def summarize(self, rows: np.ndarray) -> Summary:
         ranges: Ranges = {}
-        for done, row in enumerate(() if self._literal else rows):
+        for done, row in enumerate(rows):
             loading.report(self.path, done / len(rows))
             with _opened(self.files[row]) as image:
                 if kind := _deep_kind(image):

@@ -45,7 +45,7 @@ class Source:
         self._rare_classes: list[str] = []
         self._named_classes: set[str] | None = None  # It is None if no class is kept back.
         self.rows_left_out = 0
-        self.holdout = 0.0
+        self.holdout, self._split_by = 0.0, config.split_by
         if self._reader and not self._has_test_set:
             self.holdout = self._reader.usual_holdout() if config.holdout is None else config.holdout
         self._split()
@@ -61,7 +61,7 @@ class Source:
         """A guarded source names no class that fewer than `data.common` of its rows have."""
         assert self._reader
         summary = self._reader.summarize(self._rows)
-        if isinstance(counts := summary.get("classes"), dict) and not self.config.literal:
+        if isinstance(counts := summary.get("classes"), dict):
             classes.check_spellings(counts)
             if self._is_guarded:
                 where = summary.get("path", self.config.path)
@@ -128,15 +128,15 @@ class Source:
         return Concepts(examples, self.config, schema, self.seed) if len(examples) else None
 
     def _follow(self, schema: Schema) -> None:
-        """The model that this run starts from has trained on all but the rows that its own run held out."""
-        if self.holdout > schema.unseen_share:
-            self.holdout = schema.unseen_share
+        """An earlier start, or the model in `model.init`, has trained on all but the rows that it held out."""
+        if self.holdout > schema.unseen_share or self._split_by != schema.split_by:
+            self.holdout, self._split_by = min(self.holdout, schema.unseen_share), schema.split_by
             self._split()
 
     def _split(self) -> None:
         if not (reader := self._reader):
             return
-        lots = reader.lots() if self.config.split_by == "content" else None
+        lots = reader.lots() if self._split_by == "content" else None
         if lots is None:
             self._rows, self._held_rows = hold_out(len(reader.labels), self.holdout)
         else:

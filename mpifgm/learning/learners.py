@@ -13,7 +13,8 @@ from mpifgm.errors import RunError
 from mpifgm.learning.base import Saveable, SiteModel
 from mpifgm.learning.config import ModelConfig, OptimizerConfig, Span
 from mpifgm.learning.models.networks import autocast, build_optimizer
-from mpifgm.learning.scoring import Loss, Score, Scoring, evaluate, fit_input, loss_for, score
+from mpifgm.learning.score import Score
+from mpifgm.learning.scoring import Loss, Scoring, evaluate, fit_input, loss_for, score
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.tensors.devices import is_accelerator
 from mpifgm.tensors.module import Tensors

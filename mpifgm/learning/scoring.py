@@ -1,7 +1,6 @@
 """Loss and accuracy of a model's outputs."""
 
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,31 +11,12 @@ from mpifgm.data.base import Batch, Schema, class_indices
 from mpifgm.data.config import DataConfig
 from mpifgm.errors import Refusal
 from mpifgm.learning.config import ModelConfig
+from mpifgm.learning.score import Score
 from mpifgm.learning.tally import Tally
 from mpifgm.settings import load_function
 from mpifgm.tensors.devices import OnTheirWay
 
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
-
-
-class Score(NamedTuple):
-    """Sums over examples, so that scores add."""
-
-    examples: int = 0
-    loss: float = 0.0
-    classified: int = 0
-    correct: int = 0
-
-    def plus(self, other: "Score") -> "Score":
-        return Score(*(ours + theirs for ours, theirs in zip(self, other, strict=True)))  # type: ignore[arg-type]
-
-    @property
-    def mean_loss(self) -> float:
-        return self.loss / self.examples if self.examples else float("nan")
-
-    @property
-    def accuracy(self) -> float:
-        return self.correct / self.classified if self.classified else float("nan")
 
 
 def standard_loss(output: torch.Tensor, y: torch.Tensor) -> torch.Tensor:

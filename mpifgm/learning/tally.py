@@ -1,7 +1,7 @@
 """Counts from which a model's metrics follow. They add up over sites, and hold no example."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -43,10 +43,9 @@ class Tally:
     def packed(self) -> tuple[Deflated, ...]:
         return tuple(deflated(counts) for counts in (self._by_class, self._ranks, self._errors))
 
-    def absorb(self, parts: Iterable[Sequence[Sequence[object]]]) -> None:
-        for part in filter(None, parts):
-            for counts, fields in zip((self._by_class, self._ranks, self._errors), part, strict=True):
-                Deflated(*fields).add_to(counts)  # type: ignore[arg-type]
+    def absorb(self, part: Sequence[Deflated]) -> None:
+        for counts, own in zip((self._by_class, self._ranks, self._errors), part, strict=bool(part)):
+            own.add_to(counts)
 
     def metrics(self) -> dict[str, float]:
         """A class's recall is named by its number."""

@@ -1,22 +1,25 @@
-"""Checkpoints of formats 1 and 2, as format 3 has them.
+"""Checkpoints of formats 1 to 3, as format 4 has them.
 
-Those kept a drift or a step as one dict, with the sparse payload under the key −1, and marked a late drift by a
-negative site number. Format 1 differs from format 2 only by lacking some keys.
+Up to format 3, a sparse step could be *relayed* so that each value was the mean of the sites that had sent it.
+Formats 1 and 2 kept a drift or a step as one dict, with the sparse payload under the key −1, and marked a late drift
+by a negative site number. Format 1 differs from format 2 only by lacking some keys.
 """
 
 import math
 from typing import Any
 
+import numpy as np
+
 from mpifgm import serial
 from mpifgm.compression import sparse
 from mpifgm.compression.base import Form
 from mpifgm.compression.segments import Rule
-from mpifgm.compression.sparse import NO_ENTRIES, Entries
+from mpifgm.compression.sparse import NO_ENTRIES, Entries, Relayed, Sparse
 from mpifgm.compression.update import Update
 from mpifgm.migrations import ans
 
 FORMAT = 4
-_OLD_SPARSE_KEY = -1
+_OLD_SPARSE_KEY, _RELAYED = -1, 5
 _ENDS_WITH_AN_UPDATE = ("Drift", "Step", "Violation", "Balanced", "Push")
 
 Stored = dict[str, Any]
@@ -32,6 +35,40 @@ def upgraded(state: Stored) -> Stored:
 
 def _from_format_3(state: Stored) -> None:
     state.get("merger", {}).pop("guard", None)  # Today's guard finds its bearings again in one round.
+    if replica := state.get("replica"):
+        replica["whole"] = False, False
+    if "mail" in state:
+        state["mail"] = [(sender, *_message_of_3(name, fields, replica)) for sender, name, fields in state["mail"]]
+
+
+def _message_of_3(name: str, fields: tuple[Any, ...], replica: Stored | None) -> tuple[str, tuple[Any, ...]]:
+    match name, fields:
+        case "Validate", (batches, *best):
+            return "Assess", (batches, True, *best)
+        case "Validated", (batches, examples, loss):
+            return "Assessed", (batches, (examples, loss), True)
+        case "Begin", ((threshold, patience, rate),):
+            return name, ((threshold, patience, rate or None),)
+        case "Step", (round, (threshold, patience, rate), (tensors, payload, *rest)):
+            if replica and payload and payload[0] == _RELAYED:
+                payload = _summed(payload, serial.loads(replica.get("site_sent") or replica["sent"])[1])
+            return name, (round, (threshold, patience, rate or None), (tensors, payload, *rest))
+    return name, fields
+
+
+def _summed(relayed: tuple[Any, ...], own: tuple[Any, ...]) -> Relayed:
+    """The same step to the bit, as the other ranks have taken it already. A payload keeps 8 of a value's 24 bits."""
+    parts = [serial.as_type(Sparse, part or own).entries() for part in relayed[1]]
+    weights = relayed[2] or [1.0] * len(parts)
+    every = Entries.joined(map(Entries.scaled, parts, weights))
+    places, slots = np.unique(every.positions, return_inverse=True)
+    senders = np.bincount(slots, np.repeat(weights, [len(part.values) for part in parts]))
+    rest, pieces = (np.bincount(slots, every.values) / np.maximum(senders, 1)).astype(np.float32), []
+    while rest.any():
+        piece = (rest.view(np.int32) & -0x10000).view(np.float32)
+        pieces.append(sparse.pack((int(places[-1]) + 1,), Entries(places, piece)))
+        rest = rest - piece
+    return Relayed(Form.SUMMED, tuple(pieces), (1.0,) * len(pieces))
 
 
 def _from_format_2(state: Stored) -> None:
@@ -48,7 +85,7 @@ def _from_format_2(state: Stored) -> None:
 
 
 def _upgrade_coordinator(state: Stored) -> None:
-    state["layout"] = [_segment(*fields) for fields in state["layout"]]
+    state["layout"] = tuple(_segment(*fields) for fields in state["layout"])
     validator = state.get("validator", {"asked_at": 0, "best": (math.inf, 0, None)})
     loss, batches, best = validator["best"]  # Only the mean over the sites was kept, so it stands for each of them.
     sums = dict.fromkeys(state["members"], (1, loss)) if best else {}
@@ -60,7 +97,7 @@ def _upgrade_coordinator(state: Stored) -> None:
     state["merger"] = {
         "anchor": old["anchor"],
         "dense": {name: old[name] for name in ("balance", "velocity", "residuals")},
-        "sparse": {"heard": heard, "unsent": old.get("unsent", NO_ENTRIES)},
+        "sparse": {"heard": tuple(heard), "unsent": old.get("unsent", NO_ENTRIES)},
         "weights": dict.fromkeys(old.get("folded", ()), 1.0),
     }
 
@@ -79,12 +116,16 @@ def _upgrade_machine(machine: Stored) -> None:
 def _upgrade_replica(replica: Stored) -> None:
     if "gram" in replica:  # An ELM's sums are as they were.
         return
+    is_sparse = "own" in replica and not replica["residuals"]
     if "sent" in replica:
         replica["site_sent"] = serial.dumps(_update(serial.loads(bytearray(replica["sent"].numpy()))))
     own = Entries(*(field.numpy() for field in replica["own"])) if "own" in replica else NO_ENTRIES
     payload = sparse.pack((int(own.positions[-1]) + 1,), own) if len(own.values) else None
-    replica |= {"sent": serial.dumps(Update(sparse=payload)), "rounding": {}}
-    replica |= {"own_weight": 1.0, "moments": serial.dumps(None)}
+    replica |= {
+        "sent": serial.dumps(Update(sparse=payload)),
+    }
+    if is_sparse:
+        replica |= {"rounding": {}, "own_weight": 1.0, "moments": serial.dumps(None)}
 
 
 def _message(name: str, fields: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -105,9 +146,9 @@ def _update(old: dict[int, Any]) -> Update:
     return Update(tensors, _sparse(old[_OLD_SPARSE_KEY]) if _OLD_SPARSE_KEY in old else None)
 
 
-def _sparse(old: tuple[Any, ...]) -> tuple[Any, ...]:
-    if old[0] == Form.RELAYED:
-        return Form.RELAYED, tuple(part and _sparse(part) for _, part in old[1]), old[2]
+def _sparse(old: tuple[Any, ...]) -> Any:
+    if old[0] == _RELAYED:
+        return _RELAYED, tuple(part and _sparse(part) for _, part in old[1]), old[2]
     return sparse.pack(old[1], ans.entries_of(old[2]))
 
 

@@ -18,7 +18,8 @@ from mpifgm.errors import Refusal, RunError
 from mpifgm.learning.config import Span
 from mpifgm.learning.learners import NetworkLearner, default_generator
 from mpifgm.learning.models.gpt import GPT
-from mpifgm.learning.scoring import Score, fit_input, score
+from mpifgm.learning.score import Score
+from mpifgm.learning.scoring import fit_input, score
 from mpifgm.privacy.randomness import secret_generator
 from mpifgm.privacy.sensitivity import check_sensitivity
 

@@ -57,7 +57,7 @@ class Replica(Protocol):
         """Encode the drift of that many batches, and move the reference to the weights. Empty if nothing has moved."""
 
     def apply(self, step: Update) -> None:
-        """anchor += step; weights = anchor + drift; reference = anchor."""
+        """The anchor moves by `step`. The weights and the reference follow it, and the drift stays."""
 
 
 class ModelReplica(Replica, Protocol):
@@ -89,7 +89,8 @@ class Merger(Protocol):
     def step(self, contributors: int, final: bool, sites: int = 1) -> SharedStep:
         """Move the anchor by the balance, and return what moves the sites' anchors alike."""
 
-    def rate(self, sites: int) -> Rate: ...
+    def rate(self, sites: int, allowance: float = math.inf) -> Rate:
+        """`allowance` is the bytes that a budget leaves for each batch of the fastest site."""
 
     def threshold_unit(self) -> float:
         """What a configured threshold is multiplied by."""

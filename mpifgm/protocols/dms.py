@@ -60,12 +60,13 @@ class DmsSite(RoundSite):
 class DmsCoordinator(RoundCoordinator):
     saved: ClassVar[tuple[str, ...]] = ("violations", "group", "waiting", "draws", "everyone")
     merger: AveragingMerger
+    waiting: dict[int, tuple[int, float, Update]]
 
     def __init__(self, config: Config, setting: Setting, merger: AveragingMerger) -> None:
         super().__init__(config, setting, merger)
         self.violations = self.draws = 0
         self.group: set[int] = set()
-        self.waiting: dict[int, tuple[int, float, Update]] = {}  # violators that the group has not reached
+        self.waiting = {}  # violators that the group has not reached
         self.everyone = False  # this balancing must end in a full synchronisation
 
     def handle(self, sender: int, message: Message) -> list[Send]:

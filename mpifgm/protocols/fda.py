@@ -41,11 +41,12 @@ def variance_estimate(probes: list[tuple[float, float | np.ndarray]]) -> float:
 class FdaSite(RoundSite):
     saved: ClassVar[tuple[str, ...]] = ("due", "direction")
     replica: ModelReplica
+    direction: Update
 
     def __init__(self, rank: int, config: Config, setting: Setting, replica: ModelReplica) -> None:
         super().__init__(rank, config, setting, replica)
         self.due = 0.0
-        self.direction: Update = Update()  # the last global step
+        self.direction = Update()  # the last global step
 
     def due_for_a_test(self) -> bool:
         return self.threshold < math.inf and self.held_at is None and reached(self.batches, self.due)
@@ -55,7 +56,7 @@ class FdaSite(RoundSite):
         self.monitored = self.replica.drift_norm2()
         summary: float | np.ndarray
         if self.config.estimate == "linear":
-            summary = self.replica.probes.projection(Update(*self.direction))
+            summary = self.replica.probes.projection(self.direction)
         else:
             summary = self.replica.probes.sketch(SKETCH_ROWS, SKETCH_WIDTH, self.setting.seed)
         return [Send(COORDINATOR, Probe(self.round, self.monitored, summary))]

@@ -4,10 +4,9 @@ Rank 0 draws every new weight once. Messages between two ranks keep their order,
 it sees a step of the new shape; a drift of an old shape is padded with zeros.
 """
 
-from typing import Any
-
 import numpy as np
 
+from mpifgm.compression.segments import Segment
 from mpifgm.messages import Message
 
 
@@ -28,7 +27,7 @@ class Growth(Message, kind="model", code=45):
 class Added(Message, kind="model", code=46):
     """Parameters that a site's optimiser has gained, as it asks for them; and as rank 0 then gives them to all."""
 
-    segments: tuple[tuple[Any, ...], ...]
+    segments: tuple[Segment, ...]
     values: tuple[np.ndarray, ...]
 
 

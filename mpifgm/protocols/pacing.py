@@ -1,7 +1,7 @@
 """Choosing each round's threshold: fixed, calibrated from the drift, or steered by a byte budget."""
 
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 from mpifgm.protocols.base import Rate, Setting, Stateful
 
@@ -23,10 +23,10 @@ _CONTROL_MESSAGES = 40  # a site, in one round; kept in hand under a budget
 class Terms(NamedTuple):
     threshold: float  # infinite: do not monitor
     patience: int  # batches after which a site asks for the round's end; 0 for never
-    rate: tuple[Any, ...] = ()  # These are the fields of a `Rate`, if it has any that are set.
+    rate: Rate | None = None
 
     def at(self, rate: Rate) -> "Terms":
-        return self._replace(rate=() if rate._replace(length=0) == Rate() else tuple(rate))
+        return self._replace(rate=None if rate._replace(length=0) == Rate() else rate)
 
 
 UNMONITORED = Terms(math.inf, 0)
@@ -59,19 +59,29 @@ class Pacer(Stateful):
             return UNMONITORED
         if self.fixed is not None:
             return Terms(self.fixed * unit, 0)
-        return Terms(math.inf, round(self.length()) if self.setting.budget else FIRST_ROUND)
+        return Terms(
+            math.inf, round(self.length()) if self.setting.budget and not self.setting.rate.bit_rate else FIRST_ROUND
+        )
 
-    def next(self, measure: float, batches: list[int], unit: float, rate: Rate) -> Terms:
-        """`measure` is the monitored value that the round reached, after `batches` at each site."""
-        longest = max(batches, default=0)
-        self.clock += longest
+    def count_round(self, batches: list[int]) -> None:
+        self.clock += max(batches, default=0)
         self.seen += sum(batches)
         self.round_cost, self.round_began = self.spent - self.round_began, self.spent
+
+    def allowance(self) -> float:
+        """The bytes that the budget leaves for each remaining batch of the fastest site."""
+        if not self.setting.budget:
+            return math.inf
+        return max(1, self._spare() - largest_round(self.setting) / 2) / max(1.0, self._batches_left())
+
+    def next(self, measure: float, longest: int, unit: float, rate: Rate) -> Terms:
+        """`measure` is the monitored value that the round reached, after `longest` batches at the fastest site."""
         if not self.can_afford_a_round():
             return UNMONITORED
         if self.fixed is not None and not self.setting.budget:
             return Terms(self.fixed * unit, 0)
-        is_set_by_codec = rate.length and not self.setting.budget
+        # A codec that has no bit rate can keep a budget only by the length of its rounds.
+        is_set_by_codec = rate.length and (rate.bit_rate or not self.setting.budget)
         length = rate.length if is_set_by_codec else self.length()
         if longest and measure > 0:
             predicted = measure * (length / longest) ** (1 if self.setting.sums else _DRIFT_EXPONENT)

@@ -4,7 +4,6 @@ A subclass decides when. A site may train on meanwhile, until it is `sync.max_la
 """
 
 import math
-from collections.abc import Sequence
 from typing import Annotated, Any, ClassVar, Literal
 
 from mpifgm.compression.update import Update
@@ -53,11 +52,12 @@ MESSAGES = (Begin, Overdue, Collect, Drift, Step)
 class RoundSite(SiteMachine):
     saved: ClassVar[tuple[str, ...]] = ("threshold", "patience", "rate", "began", "captured_at", "held_at", "sent")
     replica: Replica
+    rate: Rate
 
     def __init__(self, rank: int, config: Any, setting: Setting, replica: Replica) -> None:
         super().__init__(rank, config, setting, replica)
         self.threshold = math.nan  # until the first terms arrive
-        self.rate: Sequence[Any] = setting.rate
+        self.rate = setting.rate
         self.patience = self.began = self.captured_at = 0
         self.held_at: int | None = None  # the batch at which an exchange, still under way, began
         self.sent = False  # a drift has gone, and the coordinator has not answered
@@ -73,7 +73,7 @@ class RoundSite(SiteMachine):
 
     @property
     def _max_lag(self) -> int:
-        return 0 if Rate(*self.rate).waits else self.setting.max_lag
+        return 0 if self.rate.waits else self.setting.max_lag
 
     def after_batch(self) -> list[Send]:
         self.batches += 1
@@ -103,6 +103,11 @@ class RoundSite(SiteMachine):
                 return self._enter(terms)
         return super().handle(sender, message)
 
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        if not self.rate.bit_rate:  # The run may have gone over to a codec that needs one.
+            self.rate = self.setting.rate
+
     def begin_round(self) -> list[Send]:
         return []
 
@@ -114,8 +119,7 @@ class RoundSite(SiteMachine):
         batches = self.batches - self.captured_at
         self.sent, self.captured_at = True, self.batches
         self.hold()
-        rate = Rate(*self.rate)
-        capture = self.replica.capture(batches, rate if is_final else rate._replace(flush=0.0))
+        capture = self.replica.capture(batches, self.rate if is_final else self.rate._replace(flush=0.0))
         return [Send(COORDINATOR, Drift(self.round, batches, *capture))]  # type: ignore[arg-type]
 
     def _enter(self, terms: Terms) -> list[Send]:
@@ -138,6 +142,8 @@ class RoundCoordinator(CoordinatorMachine):
         "late",
     )
     merger: Merger
+    arrived: dict[int, Update]
+    late: tuple[tuple[int, Update], ...]
 
     def __init__(self, config: Any, setting: Setting, merger: Merger) -> None:
         super().__init__(config, setting, merger)
@@ -145,11 +151,11 @@ class RoundCoordinator(CoordinatorMachine):
         self.threshold = math.nan
         self.collecting = False
         self.expected: tuple[int, ...] = ()  # the order in which drifts are folded
-        self.arrived: dict[int, Update] = {}  # those that came before their turn
+        self.arrived = {}  # those that came before their turn
         self.contributors: set[int] = set()  # U: sites that have sent a non-zero drift in this round
         self.lengths: dict[int, int] = {}
         self.norms: dict[int, float] = {}
-        self.late: tuple[tuple[int, Update], ...] = ()  # drifts whose rounds ended without them
+        self.late = ()  # drifts whose rounds ended without them
         self.joining: set[int] = set()  # they begin with this round's step
         self._final = False
         self._folded = 0
@@ -209,11 +215,6 @@ class RoundCoordinator(CoordinatorMachine):
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"expected": self.expected[self._folded :]}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        super().load_state_dict(state)
-        self.arrived = {site: Update(*fields) for site, fields in self.arrived.items()}
-        self.late = tuple((site, Update(*fields)) for site, fields in self.late)
-
     # What a protocol may replace.
 
     def monitor(self, sender: int, message: Message) -> list[Send]:
@@ -230,9 +231,9 @@ class RoundCoordinator(CoordinatorMachine):
         return self.pacer.first(self.merger.threshold_unit())
 
     def next_terms(self) -> Terms:
-        rate = self.merger.rate(len(self.live))
-        terms = self.pacer.next(self.measure(), list(self.lengths.values()), self.merger.threshold_unit(), rate)
-        return terms.at(rate)
+        self.pacer.count_round(list(self.lengths.values()))
+        rate, longest = self.merger.rate(len(self.live), self.pacer.allowance()), max(self.lengths.values(), default=0)
+        return self.pacer.next(self.measure(), longest, self.merger.threshold_unit(), rate).at(rate)
 
     def measure(self) -> float:
         """The monitored value at the round's end, in the threshold's units."""

@@ -11,6 +11,7 @@ import h5py
 import numpy as np
 
 from mpifgm.errors import Refusal
+from mpifgm.migrations.logs import upgraded
 from mpifgm.records.schema import FORMAT, find_logs
 
 
@@ -26,7 +27,7 @@ def open_log(path: Path) -> Iterator[h5py.File]:
 
 
 def about(file: h5py.File) -> dict[str, Any]:
-    return json.loads(file.attrs["about"])
+    return upgraded(json.loads(file.attrs["about"]))
 
 
 def last_about(folder: Path, rank: int) -> dict[str, Any]:

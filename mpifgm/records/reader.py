@@ -107,17 +107,14 @@ class Run:
     def _sync(self, batches: int, size: int, sites: int) -> dict[str, Any]:
         about, events = self._abouts[self._attempt], self.table("events")
         sync = about.get("sync", {})
-        codec = (
-            "sparse" if sync.get("density") or sync.get("share") else "low_rank" if sync.get("low_rank") else "dense"
-        )
         # Whichever limit held for the most batches is named.
         limits = events[events["kind"].str.startswith("by ")] if len(events) else events
         held_for = pd.Series(np.diff(limits["batches"], append=batches), limits["kind"]).groupby(level=0).sum()
         fixed = "setting" if self.config.get("sync", {}).get("budget") is None else "budget"
         of_ddp = ddp_bytes(about.get("trained_parameters", about["parameters"]), max(1, sites), batches)
-        is_free = sync.get("steered") and fixed == "setting"
+        is_free = sync.get("round_length") and fixed == "setting"
         return {
-            "codec": sync.get("codec", codec),
+            "codec": sync.get("codec", "dense"),
             "saving": of_ddp / size if of_ddp and size else None,
             "limited_by": str(held_for.idxmax()).removeprefix("by ") if len(limits) else "need" if is_free else fixed,
             "starved": [kind for kind in events["kind"] if kind in ("starved", "fed")][-1:] == ["starved"],

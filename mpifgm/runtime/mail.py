@@ -10,7 +10,7 @@ from mpifgm.transport.wire import Wire
 
 M = TypeVar("M", bound=Message)
 
-_BY_NAME = {cls.__name__: cls for cls in MAIL}
+_BY_NAME: dict[str, type[Message]] = {cls.__name__: cls for cls in MAIL}
 assert len(_BY_NAME) == len(MAIL), "checkpoints tell held messages apart by name"
 
 
@@ -74,4 +74,4 @@ class Mail:
 
     def load_state_dict(self, held: Iterable[tuple[int, str, tuple[Any, ...]]]) -> None:
         for sender, name, values in held:
-            self._held.setdefault(sender, deque()).append(_BY_NAME[name](*values))
+            self._held.setdefault(sender, deque()).append(_BY_NAME[name].from_fields(values))

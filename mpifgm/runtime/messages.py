@@ -2,16 +2,19 @@
 
 from dataclasses import field
 from enum import IntEnum
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from pydantic import Strict
 
-from mpifgm.compression.segments import State
+from mpifgm.compression.dense import Deflated
+from mpifgm.compression.segments import Segment, State
+from mpifgm.compression.update import Update
+from mpifgm.learning.score import Score
 from mpifgm.messages import Message
 from mpifgm.protocols import PROTOCOLS, growth
+from mpifgm.protocols.base import Rate
 from mpifgm.sync.config import Sync
-
-Values = tuple[Any, ...]  # a named tuple, which arrives as a plain one
 
 
 class Restoring(IntEnum):
@@ -39,7 +42,7 @@ class Arrival(Message, kind="runtime", code=1):
 class Placement(Message, kind="runtime", code=2):
     local_rank: int
     threads: int
-    keys: dict[str, Any]  # These are config keys that rank 0 has taken from the run's folder.
+    drift_at: int | None  # Rank 0 may have taken it from the run's folder.
     default_out: str
     sites: int
     served_config: str  # A site that dials in is given the config, or what overrides its script's.
@@ -54,16 +57,15 @@ class Agreement(Message, kind="runtime", code=4):
 
 
 class Ready(Message, kind="runtime", code=5):
-    layout: tuple[Values, ...]
+    layout: tuple[Segment, ...]
     fingerprint: tuple[bytes, bytes]
     checkpoints: tuple[int, ...]
     config: str | None  # from site 1 of a user's loop, where rank 0 has none of its own
     out: str | None
-    restoring: int  # a `Restoring`
+    restoring: Annotated[Restoring, Strict(False)]
     validates: bool
     ranks: int
     number: int  # of the log of the rank that speaks for the site
-    pretrained: bool
     examples: int  # This and the next are 0 if they are not known.
     total_steps: int
     gpu: str = ""  # This is its UUID. A site that dials in does not tell.
@@ -72,9 +74,9 @@ class Ready(Message, kind="runtime", code=5):
 class Start(Message, kind="runtime", code=6):
     attempt: int
     token: str
-    keys: dict[str, Any]
+    site_timeout: float
     sync: Sync
-    rate: Values  # These are the fields of a `Rate`.
+    rate: Rate
     share: float  # This is the site's share of all batches.
     checkpoint: int | None
     whole: bool  # everything is restored from it; otherwise only the shared model
@@ -104,12 +106,23 @@ class Weights(Message, kind="model", code=9):
 
 
 class Missed(Message, kind="model", code=102):
-    steps: tuple[Values, ...]
+    steps: tuple[Update, ...]
+
+
+class Quota(Message, kind="control", code=103):
+    """Sites have come or gone, so the remaining batches are dealt anew.
+
+    The run had come `progress` of its way when the site had trained `since` batches, which places its schedule.
+    """
+
+    batches: int
+    since: int = 0
+    progress: float = 0.0
 
 
 class Go(Message, kind="runtime", code=10):
     round: int
-    quota: Values | None  # These are the fields of a `Quota`.
+    quota: Quota | None
 
 
 # Training.
@@ -133,8 +146,8 @@ class Progress(Message, kind="runtime", code=13):
 
     batches: int
     round: int
-    own: Values
-    shared: Values
+    own: Score | None
+    shared: Score | None
     peer_bytes: int
     peer_control_bytes: int
     metrics: dict[str, float]  # the latest value of each name that was logged meanwhile
@@ -162,45 +175,24 @@ class Stop(Message, kind="control", code=18):
     pass
 
 
-class Quota(Message, kind="control", code=103):
-    """Sites have come or gone, so the remaining batches are dealt anew.
-
-    The run had come `progress` of its way when the site had trained `since` batches, which places its schedule.
-    """
-
-    batches: int
-    since: int = 0
-    progress: float = 0.0
-
-
-class Validate(Message, kind="runtime", code=104):
-    """It follows a step, and asks for the shared model's loss on the site's validation rows."""
-
-    batches: int
-    best: int = 0  # The best model so far is of this batch.
-
-
 class Assess(Message, kind="runtime", code=106):
-    """It asks for the shared model's score on the site's held-out rows."""
+    """It asks for the shared model's score on the site's held-out rows, or on those set aside for validation."""
 
     batches: int
+    validation: bool = False
+    best: int = 0  # The best model so far is of this batch.
 
 
 class Assessed(Message, kind="runtime", code=107):
     batches: int
-    score: Values
+    score: Score | None
+    validation: bool = False
 
 
 class Limit(Message, kind="control", code=108):
     """The site is ahead of the others, and is to pause once it has trained this many batches. Zero lifts that."""
 
     batches: int
-
-
-class Validated(Message, kind="runtime", code=105):
-    batches: int
-    examples: int
-    loss: float
 
 
 class Share(Message, kind="control", code=19):
@@ -271,15 +263,7 @@ class Adopt(Message, kind="runtime", code=40):
 class Adopted(Message, kind="runtime", code=41):
     digest: bytes
     unregistered: dict[str, bytes]  # digests of tensors that the model gained and no optimiser was given
-
-
-class ValidateLast(Message, kind="runtime", code=100):
-    """`Validate`, for the last model."""
-
-
-class LastValidated(Message, kind="runtime", code=101):
-    examples: int
-    loss: float
+    validation: Score | None
 
 
 class KeepBest(Message, kind="runtime", code=109):
@@ -294,8 +278,8 @@ class ScoreModel(Message, kind="runtime", code=110):
 
 
 class Scored(Message, kind="runtime", code=111):
-    score: Values
-    tally: Values
+    score: Score | None
+    tally: tuple[Deflated, ...]
     results: dict[str, float]
     epsilon: float | None
 
@@ -320,7 +304,7 @@ class FinalModel(Message, kind="runtime", code=112):
     """It takes the place of `Start` for a site that comes when the run has finished."""
 
     file: np.ndarray
-    finish: Values
+    finish: Finish
 
 
 class Farewell(Message, kind="runtime", code=33):
@@ -357,8 +341,6 @@ MAIL = tuple(
             Resting,
             Stop,
             Quota,
-            Validate,
-            Validated,
             Assess,
             Assessed,
             Limit,

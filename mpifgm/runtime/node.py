@@ -166,7 +166,7 @@ def fingerprint(config: RunConfig) -> tuple[bytes, bytes]:
 
     Its second part is of the keys that may change from one start to the next.
     """
-    own = (*PATH_KEYS, "device", "threads", *config.settled_keys())
+    own = (*PATH_KEYS, "device", "threads", "data.drift_at")
     parts: tuple[list[Any], list[Any]] = [], []
     for key, value in sorted(flatten(config.table())):
         if key not in own or key.startswith("protocol."):

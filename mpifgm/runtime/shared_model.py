@@ -15,7 +15,8 @@ from mpifgm.learning.base import SharedState
 from mpifgm.learning.build import build_learner
 from mpifgm.learning.elm.exact import SumReplica
 from mpifgm.learning.init import load_into
-from mpifgm.learning.scoring import Score, evaluate, loss_for
+from mpifgm.learning.score import Score
+from mpifgm.learning.scoring import evaluate, loss_for
 from mpifgm.learning.storage import LEFT_OUT, digest_of_tensors, left_out, write_model
 from mpifgm.learning.tally import Tally
 from mpifgm.runtime.initial import initial_module

@@ -1,20 +1,18 @@
 """The shared model at the coordinator. It weighs each site's drift, and hands it to the merges."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 
 from mpifgm.compression.dense import raw
 from mpifgm.compression.segments import Layout, Segment, State, trained_size
-from mpifgm.compression.sparse import largest_size
+from mpifgm.compression.sparse import NO_ENTRIES, largest_size
 from mpifgm.compression.update import SharedStep, Update, joined
-from mpifgm.migrations import recipes
 from mpifgm.protocols.base import Note, Rate, Stateful
 from mpifgm.sync import moments
 from mpifgm.sync.base import Contribution, Merge, Round
-from mpifgm.sync.config import SPARSE_ROUND, Sync
+from mpifgm.sync.config import Sync
 from mpifgm.sync.dense import DenseMerge, codec_for
 from mpifgm.sync.guard import Guard, Length, length_of_a_new_model
 from mpifgm.sync.rate import Allotment, messages_a_site
@@ -27,7 +25,9 @@ _SMALL_FIELDS = 64  # A sparse update's gauges and weights take no more bytes th
 class Averager(Stateful):
     """`anchor` is None where the coordinator was never given the weights, as most protocols need only drifts."""
 
-    saved: ClassVar[tuple[str, ...]] = ("anchor", "dense", "sparse", "weights", "guard", "steering", "waiting")
+    saved: ClassVar[tuple[str, ...]] = ("anchor", "dense", "sparse", "weights", "guard", "steering", "waiting", "loads")
+    waiting: tuple[Contribution, ...]
+    loads: tuple[Update, ...]
 
     def __init__(self, layout: Layout, sync: Sync, anchor: State | None) -> None:
         self.layout, self.sync, self.anchor = layout, sync, anchor
@@ -37,7 +37,8 @@ class Averager(Stateful):
         self._merges: tuple[Merge, ...] = self.dense, self.sparse
         self.ranks: dict[int, int] = {}  # A site of several ranks trains on that many times the examples.
         self.weights: dict[int, float] = {}  # These are the weights of the sites that this round has heard.
-        self.waiting: Sequence[Sequence[Any]] = ()  # The guard compares a round's contributions once all have come.
+        self.waiting = ()  # The guard compares a round's contributions once all have come.
+        self.loads = ()
 
     @property
     def sent_segments(self) -> dict[int, Segment]:
@@ -46,12 +47,16 @@ class Averager(Stateful):
     def add(self, update: Update, site: int = 0, late: bool = False, batches: int = 1) -> None:
         weight = self.ranks[site] / max(self.ranks.values()) if site in self.ranks else 1.0
         contribution = Contribution(update, site, weight, late, batches)
-        if self.sync.guard:
+        if update.is_loaded:
+            self.loads = (*self.loads, update)
+        elif self.sync.guard:
             self.waiting = (*self.waiting, contribution)
         else:
             self._merge(contribution)
 
     def step(self, contributors: int, final: bool, sites: int = 1) -> SharedStep:
+        if self.loads:
+            return self._step_to_the_loaded_weights()
         contributors -= self._let_through()
         # Some protocols count sites that have not moved, and those weigh as the others do on average.
         total_weight = max(1, contributors) * float(np.mean([*self.weights.values()] or 1))
@@ -62,14 +67,8 @@ class Averager(Stateful):
         own_parts = {site: part for step in steps for site, part in step.own_parts.items()}
         return SharedStep(joined([step.update for step in steps]), own_parts)
 
-    def rate(self, sites: int) -> Rate:
-        if self.sync.steered:
-            return self.steering.rate(sites) if self.sync.sparse else Rate(length=SPARSE_ROUND)
-        if not self.sync.sparse:
-            return Rate()
-        if self.sync.density:
-            return Rate(0.0, SPARSE_ROUND)
-        return Rate(*recipes.rate(self.sync.share, sites, self.sync.relays(sites), trained_size(self.layout)))
+    def rate(self, sites: int, allowance: float = math.inf) -> Rate:
+        return self.steering.rate(sites, allowance) if self.sync.sparse else Rate(length=self.sync.round_length)
 
     def threshold_unit(self) -> float:
         return 1.0
@@ -94,9 +93,18 @@ class Averager(Stateful):
         self.dense.reshape(layout)
 
     def forget_round(self) -> None:
-        self.weights, self.waiting = {}, ()
+        self.weights, self.waiting, self.loads = {}, (), ()
         for merge in self._merges:
             merge.forget_round()
+
+    def _step_to_the_loaded_weights(self) -> SharedStep:
+        """What the other sites have sent, and what was held back, belongs to the weights that are being replaced."""
+        exact, count = DenseMerge(Sync()), len(self.loads)
+        for update in self.loads:
+            exact.add(Contribution(update, 0, 1.0), self.layout)
+        self.forget_round()
+        self.dense.velocity, self.dense.residuals, self.sparse.unsent = {}, {}, NO_ENTRIES
+        return exact.finish(Round(self.layout, self.anchor, count, count, final=True))
 
     def _merge(self, contribution: Contribution) -> None:
         self.weights[contribution.site] = contribution.weight
@@ -105,7 +113,7 @@ class Averager(Stateful):
 
     def _let_through(self) -> int:
         """Returns how many sites the guard has left out."""
-        waiting, self.waiting = [Contribution(Update(*update), *rest) for update, *rest in self.waiting], ()
+        waiting, self.waiting = self.waiting, ()
         lengths: dict[int, Length] = {}
         for each in waiting:  # A site that was late has two.
             length = each.update.length(self.layout)
@@ -126,9 +134,7 @@ def largest_message(layout: Layout, sync: Sync, sites: int) -> int:
     if not sync.density:
         return size
     trained = [index for index in moving if layout[index].is_trained]
-    allotment = Allotment(layout, trained, sync.density, is_even=not sync.steered)
+    allotment = Allotment(layout, trained, sync.density)
     one = sum(largest_size(layout[i].size, allotment.count(layout[i], layout[i].shape)) for i in trained)
-    if not sync.steered:
-        return size + (one * max(2, sites) // 2 if sync.relays(sites) else one)
     summary = math.ceil(1.01 * moments.starts_in([layout[index] for index in trained])[-1]) + _SMALL_FIELDS
     return size + math.ceil(one * max(2, messages_a_site(sync, sites)) / 2) + summary

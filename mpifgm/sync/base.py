@@ -1,6 +1,6 @@
 """The two contracts that every way of synchronising keeps: one for a site, and one for the coordinator."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from mpifgm.compression.segments import Layout, State
@@ -59,10 +59,3 @@ class Merge(Protocol):
     def finish(self, round: Round) -> SharedStep: ...
 
     def forget_round(self) -> None: ...
-
-
-def weights_of(contributions: Sequence[Contribution]) -> tuple[float, ...]:
-    """Each as a share of the largest, or none if they are all equal."""
-    largest = max(each.weight for each in contributions)
-    weights = tuple(each.weight / largest for each in contributions)
-    return weights if min(weights) < 1 else ()

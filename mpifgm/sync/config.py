@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import ByteSize, Field, TypeAdapter, ValidationError, field_validator, model_validator
 
-from mpifgm.migrations import recipes
 from mpifgm.settings import AnyCase, Natural, Section
 
 SPARSE_ROUND = 8  # A round of the sparse codec lasts this many batches.
@@ -13,6 +12,7 @@ _MOST_RELAYED = 8  # With more sites than this, the coordinator sends the larges
 
 
 _WORTH_COMPRESSING = 2048  # A network with fewer parameters than this is sent whole.
+_WORTH_QUANTISING, _WORTH_FACTORING, _SHORT_OF_MEMORY, _LARGE = 4_096, 100_000, 10_000_000, 50_000_000
 _PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 
 
@@ -32,7 +32,7 @@ class Task(NamedTuple):
     embeds: bool = False  # the model looks tokens up in a table
     rebalances: bool = False
     may_relay: bool = True
-    pretrained: bool = False
+    was_sparse: bool = False  # An earlier start has left residuals that only the sparse codec can send.
     may_guard: bool = False
 
 
@@ -46,20 +46,15 @@ class Sync(NamedTuple):
     max_lag: int = 0
     cautious: bool = False  # the momentum backs off where it does harm
     residual_bits: int = 32
-    density: float = 0.0  # A sparse message has this share of the values,
-    share: float = 0.0  # or, under a fixed recipe, the run sends this share of DDP's bytes.
+    sparse: bool = False
+    round_length: int = 0  # Zero leaves that to the protocol.
     may_relay: bool = True
-    steered: bool = False  # The rate follows `steering.py`, and the step `outer_step.py`.
-    is_sparse: bool = False
+    density: float = 0.0  # No sparse message has more than this share of the values.
     saving: float = 0.0
     spends_link: bool = False
     has_budget: bool = False
     may_wait: bool = False  # Nobody has set `max_lag`, so sites whose data is unlike may wait for each step.
     guard: bool = False
-
-    @property
-    def sparse(self) -> bool:
-        return bool(self.is_sparse or self.density or self.share)
 
     @property
     def codec(self) -> str:
@@ -84,7 +79,6 @@ class SyncConfig(Section):
     saving: Annotated[Literal["auto"], AnyCase] | Annotated[float, Field(ge=1, le=1e6)] = "auto"
     link: str | None = None
     guard: bool = True
-    recipe: Literal["steered", "fixed-1", "fixed-2"] = "steered"
 
     @field_validator("link")
     @classmethod
@@ -115,8 +109,6 @@ class SyncConfig(Section):
     def _consistent(self) -> Self:
         if self.density != "auto" and self.codec not in ("auto", "sparse"):
             raise ValueError('sync.density is for sync.codec = "sparse"; remove one of the two')
-        if self.saving != "auto" and (self.density != "auto" or self.budget is not None):
-            raise ValueError("sync.saving, sync.density and sync.budget each say how much to send; keep one")
         if self.asks_for_steering and (self.codec not in ("auto", "sparse") or self._rules_out_sparse):
             raise ValueError("sync.saving and sync.link steer the sparse codec; remove sync.codec, bits and low_rank")
         if self.asks_for_sparse and self._rules_out_sparse:
@@ -144,28 +136,22 @@ class SyncConfig(Section):
 
     def resolve(self, task: Task) -> Sync:
         is_free = self.codec == "auto" and task.network and not (self._rules_out_sparse or task.rebalances)
-        if self.recipe == "steered":
-            automatic = self._steered(task, is_free)
-        elif self.asks_for_sparse or (
-            is_free and recipes.is_sparse(self.recipe, task.parameters, task.embeds, task.pretrained)
-        ):
-            automatic = Sync(max_lag=SPARSE_ROUND, share=recipes.SHARE_OF_DDP, may_relay=task.may_relay)
+        is_worth_it = task.parameters >= _WORTH_COMPRESSING or self.saving != "auto" or task.was_sparse
+        if self.asks_for_sparse or (is_free and is_worth_it):
+            automatic = self._sparse(task)
         else:
-            automatic = self._dense(task)
+            automatic = self._dense(task)._replace(round_length=SPARSE_ROUND if is_free else 0)
         chosen = self.model_dump(include=set(Sync._fields))
-        chosen["saving"] = self.saving if automatic.is_sparse else 0.0
+        chosen["saving"] = self.saving if automatic.sparse else 0.0
         chosen["guard"] = self.guard and task.may_guard
         return automatic._replace(**{key: value for key, value in chosen.items() if value != "auto"})
 
-    def _steered(self, task: Task, is_free: bool) -> Sync:
-        is_worth_it = task.parameters >= _WORTH_COMPRESSING or self.saving != "auto"
-        if not (self.asks_for_sparse or (is_free and is_worth_it)):
-            return self._dense(task)._replace(steered=is_free)
+    def _sparse(self, task: Task) -> Sync:
         return Sync(
+            sparse=True,
             max_lag=SPARSE_ROUND,
+            round_length=SPARSE_ROUND,
             may_relay=task.may_relay,
-            steered=True,
-            is_sparse=True,
             spends_link=self.link is not None,
             has_budget=self.budget is not None,
             may_wait=self.max_lag == "auto",
@@ -174,9 +160,16 @@ class SyncConfig(Section):
     def _dense(self, task: Task) -> Sync:
         if not task.network:
             return Sync(max_lag=16 if task.sums else 0)  # A sum loses nothing by being late.
-        sync = Sync(
-            **recipes.dense_network(task.parameters) | recipes.caution(self.recipe, task.parameters, task.embeds)
-        )
+        if task.parameters >= _LARGE:
+            sync = Sync(bits=3, low_rank=96, max_lag=24)
+        elif task.parameters >= _WORTH_FACTORING:
+            sync = Sync(bits=3, low_rank=32, momentum=0.5, max_lag=24)
+        else:
+            sync = Sync(bits=8 if task.parameters >= _WORTH_QUANTISING else 32, momentum=0.5, max_lag=2)
         if self.codec != "auto":
             sync = sync._replace(low_rank=(sync.low_rank or 32) if self.codec == "low_rank" else 0)
-        return sync._replace(cautious=sync.cautious and self.momentum == "auto")
+        return sync._replace(
+            momentum=0.0 if task.embeds else sync.momentum,
+            cautious=self.momentum == "auto",
+            residual_bits=16 if task.parameters >= _SHORT_OF_MEMORY else 32,
+        )

@@ -17,7 +17,7 @@ from mpifgm.compression.base import HOST, Array, Backend, Codec, Payload, requir
 from mpifgm.compression.dense import DenseCodec, raw
 from mpifgm.compression.low_rank import LowRankCodec
 from mpifgm.compression.segments import Layout, Rule, Segment, State, padded
-from mpifgm.compression.update import SharedStep, Update
+from mpifgm.compression.update import AnyPayload, SharedStep, Update
 from mpifgm.errors import RunError
 from mpifgm.protocols.base import Rate, Stateful
 from mpifgm.sync.base import Contribution, Round
@@ -43,7 +43,9 @@ def _is_exact(segment: Segment, sync: Sync) -> bool:
     return is_plain or segment.rule == Rule.COUNTER
 
 
-def _with_feedback(codec: Codec, values: Array, residuals: dict[int, Array], index: int, on: Backend = HOST) -> Payload:
+def _with_feedback(
+    codec: Codec, values: Array, residuals: dict[int, Array], index: int, on: Backend = HOST
+) -> AnyPayload:
     """Takes `values` over, as the new residual."""
     if index in residuals:
         earlier = residuals.pop(index)
@@ -83,7 +85,8 @@ class DenseSite:
         return pack
 
     def decode(self, step: Update, sent: Update) -> tuple[Mapping[int, Payload], Collection[int]]:
-        return step.payloads(), step.tensors.keys()
+        moved = {index: payload for index, payload in step.tensors.items() if self._copies.layout[index].is_exchanged}
+        return moved, moved.keys()
 
     def move_anchor(self, delta: Mapping[int, Payload]) -> None:
         copies = self._copies
@@ -130,12 +133,12 @@ class DenseSite:
             self._copies.reference[index].copy_(self._copies.tensors[index])
             yield index, drift
 
-    def _exact_payloads(self, buckets: list[Bucket], flats: list[np.ndarray]) -> dict[int, Payload]:
+    def _exact_payloads(self, buckets: list[Bucket], flats: list[np.ndarray]) -> dict[int, AnyPayload]:
         pieces: dict[int, dict[int, np.ndarray]] = {}
         for bucket, flat in zip(buckets, flats, strict=True):
             for part, start in zip(bucket.parts, bucket.starts, strict=False):
                 pieces.setdefault(part.segment, {})[part.position] = flat[start : start + part.size]
-        payloads: dict[int, Payload] = {}
+        payloads: dict[int, AnyPayload] = {}
         for index in sorted(pieces):
             segment, own = self._copies.layout[index], [piece for _, piece in sorted(pieces[index].items())]
             values = own[0] if len(own) == 1 else np.concatenate(own)
@@ -145,7 +148,7 @@ class DenseSite:
                 payloads[index] = raw(values.reshape(segment.shape))
         return payloads
 
-    def _lossy_payload(self, index: int, values: torch.Tensor) -> Payload:
+    def _lossy_payload(self, index: int, values: torch.Tensor) -> AnyPayload:
         segment, cut = self._copies.layout[index], self._copies.shard.cuts.get(index)
         check_finite(segment.name, values.sum().item())
         codec = codec_for(segment, self._sync)
@@ -169,7 +172,7 @@ class DenseMerge(Stateful):
         self.residuals: State = {}
 
     def add(self, contribution: Contribution, layout: Layout) -> None:
-        for index, payload in contribution.update.payloads().items():
+        for index, payload in contribution.update.tensors.items():
             segment = layout[index]
             require(len(payload.shape) == len(segment.shape), f"it does not fit {segment.name}")
             require(all(map(operator.le, payload.shape, segment.shape)), f"it is larger than {segment.name}")
@@ -185,13 +188,19 @@ class DenseMerge(Stateful):
 
     def finish(self, round: Round) -> SharedStep:
         trust, payloads = self._trust(), {}
+        for index in [index for index in self.residuals if _is_exact(round.layout[index], self._sync)]:
+            # An earlier start had a lossy codec, and this is what it has yet to send.
+            self.balance[index] = self.balance.get(index, 0) + round.total_weight * self.residuals.pop(index)
         for index in sorted(self.balance):
             segment = round.layout[index]
+            if not segment.is_exchanged:  # It was, under the config of an earlier start.
+                del self.balance[index]
+                continue
             change = self.take_mean(index, segment, round.total_weight)
             if segment.is_trained and not round.final:
                 self._accelerate(index, change, trust)
             if _is_exact(segment, self._sync):
-                payload: Payload = raw(change)
+                payload: AnyPayload = raw(change)
             else:
                 payload = _with_feedback(codec_for(segment, self._sync), change, self.residuals, index)
             if round.anchor is not None:

@@ -10,13 +10,13 @@ itself is only read.
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from mpifgm.compression.dense import inflate
 from mpifgm.compression.segments import Layout
+from mpifgm.compression.update import SecondMoments
 from mpifgm.tensors.buckets import Bucket, Part
 from mpifgm.tensors.copies import Copies
 from mpifgm.tensors.devices import to_device
@@ -27,32 +27,25 @@ _TINY = 2.0**-100
 _STEPS_AN_OCTAVE = 2
 
 
-class Moments(NamedTuple):
-    """For each tensor of the layout, the means of its rows and then of its columns, as coded logarithms."""
+def coded(values: np.ndarray, sites: int = 1) -> SecondMoments:
+    codes = np.rint(_STEPS_AN_OCTAVE * np.log2(np.nan_to_num(values) / _TINY + 1)).clip(0, 255).astype(np.uint8)
+    return SecondMoments(sites, len(codes), zlib.compress(np.diff(codes, prepend=np.uint8(0)).data, 9, -15))
 
-    sites: int
-    size: int
-    data: bytes
 
-    @staticmethod
-    def of(values: np.ndarray, sites: int = 1) -> "Moments":
-        codes = np.rint(_STEPS_AN_OCTAVE * np.log2(np.nan_to_num(values) / _TINY + 1)).clip(0, 255).astype(np.uint8)
-        return Moments(sites, len(codes), zlib.compress(np.diff(codes, prepend=np.uint8(0)).data, 9, -15))
-
-    def values(self, size: int) -> np.ndarray:
-        """The model may have grown since, or be about to."""
-        codes = np.frombuffer(inflate(self.data, self.size, -15), np.uint8).cumsum(dtype=np.uint8)[:size]
-        return _TINY * np.exp2(np.pad(codes, (0, size - len(codes))) / _STEPS_AN_OCTAVE)
+def decoded(moments: SecondMoments, size: int) -> np.ndarray:
+    """The model may have grown since, or be about to."""
+    codes = np.frombuffer(inflate(moments.data, moments.size, -15), np.uint8).cumsum(dtype=np.uint8)[:size]
+    return _TINY * np.exp2(np.pad(codes, (0, size - len(codes))) / _STEPS_AN_OCTAVE)
 
 
 def starts_in(layout: Layout) -> np.ndarray:
     return np.cumsum([0, *(sum(_sides(segment.shape)) if segment.is_trained else 0 for segment in layout)])
 
 
-def summed(parts: Sequence[Sequence[Any]], weights: Sequence[float], sites: int) -> Moments:
-    size = max(Moments(*part).size for part in parts)
-    values = sum(weight * Moments(*part).values(size) for part, weight in zip(parts, weights, strict=True))
-    return Moments.of(np.asarray(values), sites)
+def summed(parts: Sequence[SecondMoments], weights: Sequence[float], sites: int) -> SecondMoments:
+    size = max(part.size for part in parts)
+    values = sum(weight * decoded(part, size) for part, weight in zip(parts, weights, strict=True))
+    return coded(np.asarray(values), sites)
 
 
 def _sides(shape: tuple[int, ...]) -> tuple[int, int]:
@@ -62,11 +55,11 @@ def _sides(shape: tuple[int, ...]) -> tuple[int, int]:
 class SiteMoments:
     def __init__(self, copies: Copies) -> None:
         self._copies = copies
-        self.agreed: tuple[Moments, Moments] | None = None  # This site's own, and the shared ones of the same round.
+        self.agreed: tuple[SecondMoments, SecondMoments] | None = None  # Its own, and the shared ones of that round.
         self._prepared: dict[tuple[int, ...], list[torch.Tensor]] = {}
 
-    def agree(self, own: Sequence[Any], shared: Sequence[Any]) -> None:
-        self.agreed, self._prepared = (Moments(*own), Moments(*shared)), {}
+    def agree(self, own: SecondMoments, shared: SecondMoments) -> None:
+        self.agreed, self._prepared = (own, shared), {}
 
     def found(self) -> dict[int, torch.Tensor]:
         """The second moment of each tensor that has one."""
@@ -102,7 +95,7 @@ class SiteMoments:
                     drifts.view(shape).mul_(ratios.clamp_(max=self.agreed[1].sites).sqrt_())
         return torch.cat(means)
 
-    def packed(self, buckets: list[Bucket], means: list[np.ndarray]) -> Moments:
+    def packed(self, buckets: list[Bucket], means: list[np.ndarray]) -> SecondMoments:
         starts = starts_in(self._copies.shard.whole_layout)
         values = np.zeros(starts[-1])
         for bucket, flat in zip(buckets, means, strict=True):
@@ -114,14 +107,14 @@ class SiteMoments:
                     if place := self._place_of(part, starts):
                         values[place[0]] = row
                         values[place[1]] += column * place[2]
-        return Moments.of(values)
+        return coded(values)
 
     def _shared_in(self, bucket: Bucket) -> list[torch.Tensor]:
         """For each stack, what the rows and then the columns are divided by, once their own level is taken out."""
         if (key := tuple(part.position for part in bucket.parts)) not in self._prepared:
             assert self.agreed
             starts = starts_in(self._copies.shard.whole_layout)
-            own, shared = (moments.values(starts[-1]) for moments in self.agreed)
+            own, shared = (decoded(moments, starts[-1]) for moments in self.agreed)
             pieces = []
             for stack in bucket.stacks:
                 rows, columns = (np.ones((len(stack), side)) for side in _sides(stack[0].shape))

@@ -23,7 +23,7 @@ class Probes:
 
     def projection(self, direction: Update) -> float:
         along = length2 = 0.0
-        dense, entries, starts = direction.payloads(), direction.entries(), offsets(self._copies.layout)
+        dense, entries, starts = direction.tensors, direction.entries(), offsets(self._copies.layout)
         with self._copies.workplace():
             for index, moved in self._drifts(self._copies.trained()):
                 if index in dense:

@@ -4,13 +4,13 @@ import math
 from collections.abc import Sequence
 
 from mpifgm.compression.segments import Layout, Segment
-from mpifgm.compression.sparse import density_for, values_sent
-from mpifgm.migrations import recipes
+from mpifgm.compression.sparse import density_for
 from mpifgm.sync.config import SPARSE_ROUND, Sync
 
 DOWN_MESSAGES = 3  # A step that is not relayed has this many times the values of one site's message.
 _GRADED_MESSAGES = 2.4  # Graded messages overlap so much that their sum is sent, and is not much longer.
 _DENSEST_TENSOR, _LEAST_DENSITY = 0.5, 0.002
+_HEADROOM = 1.3
 _PAYLOAD_SHARE, _SET_ASIDE = 0.9, 30_000  # These leave room for headers, and for each site's start and end.
 
 
@@ -22,15 +22,12 @@ def messages_a_site(sync: Sync, sites: int, is_graded: bool = False) -> float:
 
 
 def within_budget(sync: Sync, budget: int | None, batches: int, sites: int, parameters: int) -> Sync:
-    """A budget steers the length of the rounds, so it needs a fixed density: one at which they are of usual length."""
-    if not (sync.sparse and budget) or sync.density:
+    """A budget keeps the last round's bytes in hand, so it needs a bound on a message: a little above the mean."""
+    if not (sync.sparse and budget):
         return sync
-    if not sync.steered:
-        bit_rate = recipes.rate(sync.share, sites, sync.relays(sites), parameters)[0]
-        return sync._replace(density=recipes.density_after(bit_rate, SPARSE_ROUND, parameters))
     messages = (2 + batches / sites / SPARSE_ROUND) * sites * messages_a_site(sync, sites)
     bits = 8 * _PAYLOAD_SHARE * max(1, budget - _SET_ASIDE * sites) / messages / max(1, parameters)
-    return sync._replace(density=max(_LEAST_DENSITY, density_for(bits)))
+    return sync._replace(density=min(sync.density or 1.0, max(_LEAST_DENSITY, density_for(_HEADROOM * bits))))
 
 
 class Allotment:
@@ -39,14 +36,12 @@ class Allotment:
     A small tensor's values each count for more, so its density is higher, by the root of how much smaller it is.
     """
 
-    def __init__(self, layout: Layout, indices: Sequence[int], density: float, is_even: bool = False) -> None:
-        self._density, self._is_even = density, is_even
+    def __init__(self, layout: Layout, indices: Sequence[int], density: float) -> None:
+        self._density = density
         sizes = [layout[index].size for index in indices]
         self._scale = density * sum(sizes) / max(1.0, sum(map(math.sqrt, sizes)))
 
     def count(self, segment: Segment, shape: tuple[int, ...]) -> int:
         """For a part of that shape."""
-        if self._is_even:
-            return values_sent(shape, self._density)
         density = min(1.0, max(_DENSEST_TENSOR, 2 * self._density), self._scale / math.sqrt(max(1, segment.size)))
         return math.ceil(math.prod(shape) * (1.0 if self._density == 1 else density))

@@ -3,6 +3,9 @@
 The work is done by one `SiteSync` for each kind of tensor. This module decides only when it is done. Beside an
 accelerator, packing and unpacking run on another thread, so that training never waits for them. While the user's
 loop is away, a step moves the anchor alone, and the weights follow on its return.
+
+One drift may go *whole*, which is exactly, whatever the codec. That is for weights that the script has loaded, and for
+a run that goes over to the sparse codec, whose residuals cannot take the place of a dense codec's.
 """
 
 import math
@@ -46,6 +49,7 @@ class TensorReplica:
         self._backlog: list[Decoded] = []  # These steps need a frozen tensor's values, so they wait for the loop.
         self._weights_lag = False
         self._placed = Update()
+        self.is_loaded = self._changes_codec = False
 
     @property
     def layout(self) -> list[Segment]:
@@ -80,7 +84,8 @@ class TensorReplica:
             self._meter.reset()
             if not self._helper:
                 _finite(measured())
-            packers = [half.encode(batches, rate) for half in self._halves]
+            goes_whole = self.is_loaded or self._changes_codec
+            packers = [self._encode_whole()] if goes_whole else [half.encode(batches, rate) for half in self._halves]
         if not self._helper:
             update = self._pack(packers)
             self._sent = lambda: update
@@ -140,6 +145,7 @@ class TensorReplica:
         """Also forgets whatever was held back or under way, which may have been sent since."""
         self.settle()
         self._sent, self._decoding = Update, None
+        self.is_loaded = self._changes_codec = False
         for half in self._halves:
             half.forget()
 
@@ -164,15 +170,31 @@ class TensorReplica:
         state: dict[str, Any] = {"sent": serial.dumps(self._sent()._replace(tensors={}))}
         for half in self._halves:
             state |= half.state_dict()
-        return state | self.copies.state_dict()
+        return state | self.copies.state_dict() | {"whole": (self.is_loaded, self._changes_codec)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        with self.copies.workplace():
-            self.copies.load_state_dict(state)
-            for half in self._halves:
+        copies, was_dense = self.copies, self.sync.sparse and "own_weight" not in state
+        self.is_loaded, self._changes_codec = state["whole"]
+        with copies.workplace():
+            copies.load_state_dict(state)
+            for half in self._halves[:1] if was_dense else self._halves:
                 half.load_state_dict(state)
-        sent = Update(*serial.loads(state["sent"]))
+            if was_dense:
+                self._changes_codec = True
+                for index, unsent in copies.on_their_devices(state["residuals"]).items():
+                    copies.reference[index] -= unsent
+        sent = serial.as_type(Update, serial.loads(state["sent"]))
         self._sent = lambda: sent
+
+    def _encode_whole(self) -> Callable[[], Update]:
+        copies, is_loaded = self.copies, self.is_loaded
+        self.is_loaded = self._changes_codec = False
+        for index in copies.shared() if is_loaded else ():
+            copies.reference[index].copy_(copies.anchor[index])
+        for half in self._halves:
+            half.forget()
+        pack = DenseSite(copies, Sync(), lambda _: True, self._helper is not None).encode(1, AS_IT_WAS)
+        return lambda: pack()._replace(is_loaded=is_loaded)
 
     def _measure(self) -> Callable[[], float]:
         return drift.start_measuring(self.copies)
@@ -206,7 +228,7 @@ class TensorReplica:
     def _shift(self, drift: Update, start: Tensors | dict[int, torch.Tensor]) -> None:
         """The weights become `start` plus `drift`."""
         with self.copies.workplace():
-            for index, payload in drift.payloads().items():
+            for index, payload in drift.tensors.items():
                 if index not in self.copies.reshaped:
                     self.tensors[index].copy_(start[index] + to_device(payload.values(), start[index].device))
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from mpifgm.compression import sparse
 from mpifgm.compression.segments import State, offsets
-from mpifgm.compression.sparse import Entries
-from mpifgm.compression.update import Tiled, Update
+from mpifgm.compression.sparse import Entries, Sparse
+from mpifgm.compression.update import Gauges, Tiled, Update
 from mpifgm.protocols.base import Rate
 from mpifgm.sync import moments
 from mpifgm.sync.config import Sync
@@ -26,27 +26,27 @@ class ShardReplica(TensorReplica):
         self._kept: State = {}
 
     def configure(self, sync: Sync, may_lag: bool = False, takes_newcomers: bool = True) -> None:
-        super().configure(Sync(*sync), may_lag)
-
-    def apply(self, step: Update) -> None:
-        super().apply(Update(*step))
+        super().configure(sync, may_lag)
 
     def monitored_drift(self) -> float:
         return self.drift_norm2() if self._monitors else 0.0
 
-    def capture_tiles(self, batches: int, rate: Rate) -> list[Any]:
-        return [field.result() if isinstance(field, Future) else field for field in self.capture(batches, Rate(*rate))]
+    def capture_tiles(self, batches: int, rate: Rate, is_loaded: bool) -> list[Any]:
+        self.is_loaded = is_loaded
+        return [field.result() if isinstance(field, Future) else field for field in self.capture(batches, rate)]
 
     def joined(self, parts: Sequence[Update]) -> Update:
         """One drift from those of the site's ranks."""
         payloads: dict[int, Any] = {}
         for part in parts:
-            for index, payload in part.payloads().items():
+            for index, payload in part.tensors.items():
                 if index in payloads and isinstance(payload, Tiled):
                     payload = payload._replace(tiles=(*payloads[index].tiles, *payload.tiles))
                 payloads[index] = payload
         entries, starts = Entries.combined(part.entries() for part in parts), offsets(self.shard.whole_layout)
-        is_graded = any(sparse.Block(*block).grades for part in parts if part.sparse for block in part.sparse[2])
+        is_graded = any(
+            block.grades for part in parts if isinstance(part.sparse, Sparse) for block in part.sparse.blocks
+        )
         for index in (index for index, cut in self.shard.cuts.items() if cut.side and not is_graded):
             # Such shards alternate within each row, and so would their magnitudes, at three bytes a change.
             if len(values := entries.within(starts[index], starts[index + 1]).values):
@@ -57,8 +57,9 @@ class ShardReplica(TensorReplica):
         return Update(
             payloads,
             packed,
-            tuple(np.sum(gauges, 0).tolist()) if gauges else None,
+            Gauges(*np.sum(gauges, 0).tolist()) if gauges else None,
             moments.summed(summaries, [1.0] * len(summaries), 1) if summaries else None,
+            parts[0].is_loaded,
         )
 
     def anchor_shard(self, index: int) -> np.ndarray:

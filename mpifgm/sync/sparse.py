@@ -7,11 +7,11 @@ residual back.
 
 The step is the sum of the sites' messages, scaled as `outer_step.py` says. With few sites the coordinator *relays*
 the messages, and each site works the step out for itself. With more it sends the largest values of the step, and keeps
-the rest. Under a fixed recipe, each value moves by the mean of the sites that sent it instead.
+the rest.
 """
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -22,14 +22,13 @@ from mpifgm.compression import sparse, workers
 from mpifgm.compression.base import HOST, Form
 from mpifgm.compression.segments import Layout, offsets, trained_size
 from mpifgm.compression.sparse import NO_ENTRIES, Entries, Relayed, Sparse
-from mpifgm.compression.update import Gauges, SharedStep, Update, typed_sparse
+from mpifgm.compression.update import Gauges, SecondMoments, SharedStep, Update
 from mpifgm.errors import NOT_FINITE, RunError
-from mpifgm.migrations import recipes
 from mpifgm.protocols.base import Rate, Stateful
 from mpifgm.sync import outer_step
-from mpifgm.sync.base import Contribution, Round, weights_of
+from mpifgm.sync.base import Contribution, Round
 from mpifgm.sync.config import SPARSE_ROUND, Sync
-from mpifgm.sync.moments import Moments, SiteMoments, summed
+from mpifgm.sync.moments import SiteMoments, summed
 from mpifgm.sync.rate import DOWN_MESSAGES, Allotment
 from mpifgm.sync.steering import Observation, Steering
 from mpifgm.sync.whitening import whiten
@@ -42,7 +41,6 @@ FADING = 0.95  # The residual keeps this share over SPARSE_ROUND batches.
 LOOKAHEAD = 0.7
 _MOST_MISSED = 16  # After this many steps, an absent site's residual is stale and is dropped.
 _UNSENT_MESSAGES = 32  # The coordinator keeps this many messages' worth of what it has not sent.
-_FULL_WEIGHT_SITES = 4  # Payloads seldom overlap, so more of them than this would add up to too long a step.
 
 
 class SparseDelta(NamedTuple):
@@ -50,13 +48,15 @@ class SparseDelta(NamedTuple):
 
     entries: Entries
     others: Entries
-    moments: tuple[Any, Any] | None
+    moments: tuple[SecondMoments, SecondMoments] | None
+    is_whole: bool  # The step has exact values of trained tensors, which take the place of all that was held back.
 
 
 class SparseSite:
     def __init__(self, copies: Copies, sync: Sync) -> None:
         self._copies, self._sync = copies, sync
         self._missed: list[Entries] = []
+        self._is_stale = False
         # A 16-bit reference would round the residual away, so what it loses is kept here.
         self._rounding: dict[int, torch.Tensor] = {}
         self._moments = SiteMoments(copies)
@@ -66,7 +66,7 @@ class SparseSite:
         if not (batches or rate.flush):
             return Update
         buckets, counts = self._buckets(), self._counts(batches, rate)
-        found = self._moments.found() if self._sync.steered else {}
+        found = self._moments.found()
         self._own_weight = rate.own_weight
         # These are made first. Among the buckets' scratch space, they would keep a host's heap from using that again.
         outputs = [_room_for(bucket, counts) for bucket in buckets]
@@ -76,7 +76,7 @@ class SparseSite:
             if found and (rate.shares_moments or self._moments.agreed):
                 means.append(self._moments.rescale(bucket, drift, found))
             if rate.whitens:
-                _whiten(bucket, drift, 1.0 if self._sync.steered else recipes.WHITENED_GAIN)
+                _whiten(bucket, drift)
             lengths += self._choose(bucket, drift, counts, FADING ** (batches / SPARSE_ROUND), output)
             del drift
         adaptive = sum(moment.numel() for moment in found.values())
@@ -86,8 +86,8 @@ class SparseSite:
 
         def pack() -> Update:
             payload = self._pack(buckets, counts, arriving.arrays())
-            if not (payload.blocks and self._sync.steered):
-                return Update(sparse=payload) if payload.blocks else Update()
+            if not payload.blocks:
+                return Update()
             drift2, before2 = np.square(gauged.arrays()[0].reshape(-1, 2), dtype=np.float64).sum(0).tolist()
             if not math.isfinite(drift2 + before2):
                 raise RunError(NOT_FINITE)
@@ -103,19 +103,23 @@ class SparseSite:
         positions, values = Entries.combined([entries, own.scaled(-self._own_weight)])
         others = Entries(positions[values != 0], values[values != 0])
         moments = (sent.moments, step.moments) if sent.moments and step.moments else None
-        return SparseDelta(entries, others, moments), entries.segments(offsets(self._copies.layout))
+        layout = self._copies.layout
+        is_whole = any(layout[index].is_trained for index in step.tensors)
+        return SparseDelta(entries, others, moments, is_whole), entries.segments(offsets(layout))
 
     def move_anchor(self, delta: SparseDelta) -> None:
         for bucket in self._buckets():
             if (change := _spread(bucket, delta.entries)) is not None:
                 torch._foreach_add_(bucket.of(self._copies.anchor.__getitem__), bucket.views(change))
-        self._missed = [*self._missed[:_MOST_MISSED], delta.others]
+        self._is_stale |= delta.is_whole or len(self._missed) >= _MOST_MISSED
+        self._missed = [] if self._is_stale else [*self._missed, delta.others]
         if delta.moments:
             self._moments.agree(*delta.moments)
 
     def move_weights(self) -> None:
         copies, missed, self._missed = self._copies, self._missed, []
-        if len(missed) > _MOST_MISSED:
+        if self._is_stale:
+            self._is_stale = False
             copies.rebase(copies.trained())
             self.forget()
             return
@@ -143,7 +147,7 @@ class SparseSite:
         self._rounding = self._copies.on_their_devices(state["rounding"])
         self._own_weight = state["own_weight"]
         if agreed := serial.loads(state["moments"]):
-            self._moments.agree(*agreed)
+            self._moments.agree(*serial.as_type(tuple[SecondMoments, SecondMoments], agreed))
 
     def _buckets(self) -> list[Bucket]:
         return self._copies.buckets(self._copies.trained())
@@ -151,11 +155,8 @@ class SparseSite:
     def _counts(self, batches: int, rate: Rate) -> "_Counts":
         """The density follows the batches since the last message, so that a run's bytes do not depend on its timing."""
         sync, whole, trained = self._sync, self._copies.shard.whole_layout, self._copies.trained()
-        if sync.steered:
-            density = sync.density or sparse.density_for(rate.bit_rate * batches + rate.flush, rate.is_graded)
-        else:
-            density = sync.density or recipes.density_after(rate.bit_rate, batches, sum(whole[i].size for i in trained))
-        allotment = Allotment(whole, trained, density, is_even=not sync.steered)
+        density = sparse.density_for(rate.bit_rate * batches + rate.flush, rate.is_graded, sync.density)
+        allotment = Allotment(whole, trained, density)
         return _Counts(allotment, whole, rate.is_graded)
 
     def _choose(
@@ -226,11 +227,11 @@ class _Counts(NamedTuple):
         )
 
 
-def _whiten(bucket: Bucket, drift: torch.Tensor, gain: float) -> None:
+def _whiten(bucket: Bucket, drift: torch.Tensor) -> None:
     for (part, *_), rows in zip(bucket.stacks, bucket.stacked(drift), strict=True):
         if part.inputs is not Inputs.NONE:
             matrices = rows.unflatten(1, (part.shape[0], -1))
-            whiten(matrices if part.inputs is Inputs.COLUMNS else matrices.mT, gain)
+            whiten(matrices if part.inputs is Inputs.COLUMNS else matrices.mT)
 
 
 def _room_for(bucket: Bucket, counts: _Counts) -> list[torch.Tensor]:
@@ -249,37 +250,36 @@ def _spread(bucket: Bucket, entries: Entries) -> torch.Tensor | None:
     return change
 
 
-def _mean_moments(heard: list[Contribution]) -> Moments | None:
+def _mean_moments(heard: list[Contribution]) -> SecondMoments | None:
     telling = [each for each in heard if each.update.moments and each.batches]
     if not telling:
         return None
     weights = np.array([each.weight * each.batches for each in telling])
-    return summed([each.update.moments or () for each in telling], (weights / weights.sum()).tolist(), len(telling))
+    summaries = [each.update.moments for each in telling if each.update.moments]
+    return summed(summaries, (weights / weights.sum()).tolist(), len(telling))
 
 
 class SparseMerge(Stateful):
     """Its cost follows the payloads, and not the model."""
 
     saved: ClassVar[tuple[str, ...]] = ("heard", "unsent")
+    heard: tuple[Contribution, ...]
+    unsent: Entries
 
     def __init__(self, sync: Sync, steering: Steering) -> None:
         self._sync, self._steering = sync, steering
-        self.heard: Sequence[Sequence[Any]] = ()  # These are contributions, which a checkpoint gives back as tuples.
-        self.unsent: Sequence[np.ndarray] = NO_ENTRIES
+        self.heard, self.unsent = (), NO_ENTRIES
 
     def add(self, contribution: Contribution, layout: Layout) -> None:
         if contribution.update.sparse is not None:
             self.heard = (*self.heard, contribution._replace(update=contribution.update._replace(tensors={})))
 
     def finish(self, round: Round) -> SharedStep:
-        heard, self.heard = [Contribution(Update(*update), *rest) for update, *rest in self.heard], ()
+        heard, self.heard = list(self.heard), ()
         if not heard:
             return SharedStep(Update())
-        relayed = typed_sparse((Form.RELAYED, [each.update.sparse for each in heard], weights_of(heard)))
-        assert isinstance(relayed, Relayed)
-        seen = None
-        if self._sync.steered:
-            relayed, seen = self._summed(relayed, heard, round)
+        sent = [each.update.sparse.decoded() for each in heard if isinstance(each.update.sparse, Sparse)]
+        relayed, seen = self._summed(sent, heard, round)
         starts = offsets(round.layout)
         is_relayed = self._sync.relays(round.sites) and not self._steering.is_graded
         payload = relayed if is_relayed else self._largest_of(relayed, starts)
@@ -291,17 +291,16 @@ class SparseMerge(Stateful):
         if isinstance(payload, Relayed):  # A late site has forgotten what it sent, so it is sent that too.
             own_parts = {each.site: number for number, each in enumerate(heard) if not each.late}
             step = SharedStep(step.update._replace(sparse=payload.coded()), own_parts)
-        if seen and not round.final:
-            own = sum(typed_sparse(heard[number].update.sparse or ()).nbytes for number in step.own_parts.values())
+        if not round.final:
+            own = sum(sent[number].nbytes for number in step.own_parts.values())
             size = sum(each.update.nbytes for each in heard) + round.sites * step.update.nbytes - own
-            summary = len(step.update.moments[-1]) if step.update.moments else 0
+            summary = len(step.update.moments.data) if step.update.moments else 0
             self._steering.observe(seen._replace(payload_bytes=size + round.other_bytes, moment_bytes=summary))
         return step
 
-    def _summed(self, relayed: Relayed, heard: list[Contribution], round: Round) -> tuple[Relayed, Observation]:
-        relayed = relayed._replace(form=Form.SUMMED, parts=tuple(part and part.decoded() for part in relayed.parts))
-        weights = np.array(relayed.weights or [1.0] * len(heard))
-        parts, norms2 = relayed.decoded_parts(), weights**2 * [part.norm2() for part in relayed.parts if part]
+    def _summed(self, sent: list[Sparse], heard: list[Contribution], round: Round) -> tuple[Relayed, Observation]:
+        weights = np.array([each.weight for each in heard]) / max(each.weight for each in heard)
+        parts, norms2 = [part.entries() for part in sent], weights**2 * [part.norm2() for part in sent]
         batches = np.array([each.batches for each in heard])
         gauges = Gauges(*(weights @ [each.update.gauges or (0.0, 0.0, 0.0) for each in heard]))
         overlap = outer_step.overlap(parts, weights.tolist())
@@ -324,7 +323,7 @@ class SparseMerge(Stateful):
             head_agreement=head_agreement,
             growth=float(factor),
         )
-        return relayed._replace(weights=tuple((factor * weights).tolist())), seen
+        return Relayed(Form.SUMMED, tuple(sent), tuple((factor * weights).tolist())), seen
 
     def forget_round(self) -> None:
         self.heard = ()
@@ -333,20 +332,15 @@ class SparseMerge(Stateful):
         """A few times as many of each tensor's values as one site sent. The next largest wait for later rounds."""
         parts = relayed.decoded_parts()
         counts = np.max([np.diff(np.searchsorted(part.positions, starts)) for part in parts], 0)
-        scale = min(1.0, math.sqrt(_FULL_WEIGHT_SITES / len(parts)))
         is_graded = self._steering.is_graded
 
         def split(index: int) -> tuple[Entries, Entries]:
             start, stop, count = starts[index], starts[index + 1], counts[index]
             own = [part.within(start, stop) for part in parts]
-            if relayed.form == Form.SUMMED:
-                new = Entries.combined(map(Entries.scaled, own, relayed.weights))
-            else:
-                new = Entries.averaged(own, relayed.weights).scaled(scale)
-            places, values = Entries.combined([new, Entries(*self.unsent).within(start, stop).scaled(FADING)])
-            if relayed.form == Form.SUMMED:
-                most = stop - start if is_graded else max(count, (stop - start) // 2)
-                count = min(len(values), DOWN_MESSAGES * count, most)
+            new = Entries.combined(map(Entries.scaled, own, relayed.weights))
+            places, values = Entries.combined([new, self.unsent.within(start, stop).scaled(FADING)])
+            most = stop - start if is_graded else max(count, (stop - start) // 2)
+            count = min(len(values), DOWN_MESSAGES * count, most)
             chosen = HOST.largest(np.abs(values), count)
             sent = np.zeros(len(values), np.float32)
             sent[chosen] = (sparse.graded if is_graded else sparse.signed)(values[chosen])

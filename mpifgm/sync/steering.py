@@ -2,14 +2,15 @@
 
 A site holds back most of each drift in its residual. Its *backlog* is the length of that residual, counted in the
 batches that it takes to drift so far. Training needs the backlog to be short beside the run so far, so the bit rate
-starts high and falls, and it is raised whenever the backlog passes its bound. That rate is the *need*. The user's
-saving or the link may allow less, and a run whose backlog then grows far past the bound is *starved*.
+starts high and falls, and it is raised whenever the backlog passes its bound. That rate is the *need*. A saving, a
+density, a budget and the link are each a cap on the same rate, and the lowest holds. A run that is capped so low that
+its backlog grows far past the bound is *starved*.
 
 Only numbers from the sites' messages are used, and the link if the runtime gives one. So a deterministic run stays so.
 """
 
 import math
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -67,7 +68,7 @@ class Steering(Stateful):
     saved: ClassVar[tuple[str, ...]] = (
         "batches", "rounds", "boost", "usual_drift2", "backlog", "credit", "bits_sent", "bit_rate", "limited_by",
         "agreement", "first_agreements", "are_opposed", "is_graded", "own_weight", "moment_bytes", "hungry_rounds",
-        "is_starved", "head_alone_agrees",
+        "is_starved", "head_alone_agrees", "saving",
     )  # fmt: skip
 
     def __init__(self, sync: Sync, parameters: int) -> None:
@@ -79,11 +80,17 @@ class Steering(Stateful):
         self.moment_bytes = self.batches = self.rounds = self.hungry_rounds = 0
         self.boost, self.usual_drift2, self.backlog = 1.0, 0.0, 0.0
         self.credit = 0.0  # These are bytes that the saving allowed, and that were not sent.
+        self.saving = sync.saving
         self.bit_rate = self.bits_sent = self.own_weight = 0.0
         self.agreement, self.are_opposed = (0.0, 0.0), False  # The first is a sum over rounds, and their number.
         self.first_agreements: tuple[tuple[float, float], ...] = ()  # These are of the whole model and its head.
         self.limited_by, self.is_starved, self.is_graded = "", False, False
         self.head_alone_agrees = False  # It is so from the first round where a pretrained body has a new head.
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        if state.get("saving") != self._sync.saving:  # What another saving left unspent is not this one's to spend.
+            self.credit, self.saving = 0.0, self._sync.saving
 
     @property
     def flushes(self) -> bool:
@@ -97,14 +104,15 @@ class Steering(Stateful):
             return True
         return bool(self.first_agreements) and bool(np.mean(self.first_agreements, 0)[0] < _NOISY)
 
-    def rate(self, sites: int) -> Rate:
+    def rate(self, sites: int, allowance: float = math.inf) -> Rate:
+        """`allowance` is the bytes that a budget leaves for each batch of the fastest site."""
         # What opposed sites agree on is a small sum of large pulls, which signs alone would drown.
         self.is_graded = self.are_opposed and not self._sync.density
         self._crowding = 1.0 if self._sync.relays(sites) else _CROWDED_NEED
-        self.bit_rate, limited_by = self._choose(sites)
+        self.bit_rate, limited_by = self._choose(sites, allowance)
         if self.is_graded and self.bit_rate < _LEAST_GRADED:
             self.is_graded = False
-            self.bit_rate, limited_by = self._choose(sites)
+            self.bit_rate, limited_by = self._choose(sites, allowance)
         if limited_by != self.limited_by:
             self.limited_by = limited_by
             self.notes.append(Note(f"by {limited_by}"))
@@ -159,7 +167,7 @@ class Steering(Stateful):
             self.credit -= _START_OVERHEAD * seen.sites
         self.credit += allowed / (self._sync.saving or _LEAST_SAVING) - sent
         self.batches, self.rounds = self.batches + seen.batches, self.rounds + 1
-        self.bits_sent += self.bit_rate * (SPARSE_ROUND if self._sync.density else seen.batches)
+        self.bits_sent += self.bit_rate * seen.batches
         self.own_weight, self.moment_bytes = seen.growth, seen.moment_bytes or self.moment_bytes
         self._watch_the_backlog(seen)
         self._watch_the_agreement(seen)
@@ -173,25 +181,30 @@ class Steering(Stateful):
         on_a_link = self.bit_rate * self._length() * self._parameters * messages_a_site(self._sync, sites) / 8
         return max(usual, math.ceil(2 * self.moment_bytes / (_MOMENTS_SHARE * on_a_link)))
 
-    def _choose(self, sites: int) -> tuple[float, str]:
-        sync, for_each_bit = self._sync, self._parameters * messages_a_site(self._sync, sites, self.is_graded)
-        if sync.density:
-            return bits_for(sync.density) / SPARSE_ROUND, "budget" if sync.has_budget else "setting"
-        chosen = self._need(), "need"
+    def _choose(self, sites: int, allowance: float) -> tuple[float, str]:
+        """The lowest cap, and its name. The need is the cap only where the user has set none."""
+        sync, caps = self._sync, dict[str, float]()
         if sync.saving:
-            chosen = min(self._densest(), self._at_saving(sync.saving, sites)), "saving"
-        elif self._parameters >= _LARGE_MODEL and sites > 1:
-            chosen = min(chosen[0], self._at_saving(_LEAST_SAVING, sites)), "need"
-        if self.link_bits is None:
-            return chosen
-        if (
-            sync.spends_link
-            and not sync.saving
-            and (more := _LINK_TO_SPEND * self.link_bits / for_each_bit) > chosen[0]
-        ):
-            return (more, "link") if more < self._densest() else (self._densest(), "need")
-        most = LINK_TO_STAY_UNDER * self.link_bits / for_each_bit
-        return (most, "link") if most < chosen[0] else chosen
+            caps["saving"] = min(self._densest(), self._at_saving(sync.saving, sites))
+        if sync.density:
+            caps["budget" if sync.has_budget else "setting"] = bits_for(sync.density) / SPARSE_ROUND
+        if allowance < math.inf:
+            for_payloads = max(allowance / 2, allowance - sites * _ROUND_OVERHEAD / self._length())
+            caps["budget"] = min(caps["budget"], self._bit_rate_of(for_payloads, sites))
+        link = math.inf if self.link_bits is None else self._bit_rate_of(sites * self.link_bits / 8, sites)
+        if not caps:
+            caps["need"] = self._need()
+            if self._parameters >= _LARGE_MODEL and sites > 1:
+                caps["need"] = min(caps["need"], self._at_saving(_LEAST_SAVING, sites))
+            if sync.spends_link and caps["need"] < _LINK_TO_SPEND * link < math.inf:
+                caps = {"need": self._densest(), "link": _LINK_TO_SPEND * link}
+        caps.setdefault("link", LINK_TO_STAY_UNDER * link)
+        lowest = min(caps, key=caps.__getitem__)
+        return caps[lowest], lowest
+
+    def _bit_rate_of(self, size: float, sites: int) -> float:
+        """`size` is the bytes on all links together, while each site trains one batch."""
+        return 8 * size / (sites * messages_a_site(self._sync, sites, self.is_graded) * self._parameters)
 
     def _need(self) -> float:
         factor = _OPPOSED_NEED if self.are_opposed else self.boost
@@ -211,13 +224,11 @@ class Steering(Stateful):
         """Whatever was sent beyond the saving, or short of it, is made up for over the next few rounds."""
         a_batch = ddp_bytes(self._parameters, max(2, sites), sites) / saving
         correction = np.clip(1 + self.credit / (3 * self._length() * a_batch), 0.2, 3 if self._sync.saving else 1)
-        return float(
-            8 * a_batch * correction / (sites * messages_a_site(self._sync, sites, self.is_graded) * self._parameters)
-        )
+        return self._bit_rate_of(float(a_batch * correction), sites)
 
     def _length(self) -> int:
         """Where very little may be sent, rounds are made longer, so that headers do not take all of it."""
-        if self.limited_by not in ("saving", "link"):
+        if self.limited_by not in ("saving", "link", "budget"):
             return SPARSE_ROUND
         length = math.ceil(8 * _ROUND_OVERHEAD / (_HEADER_SHARE * self.bit_rate * self._parameters))
         return min(_LONGEST_ROUND, max(SPARSE_ROUND, length))

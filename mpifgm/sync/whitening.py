@@ -20,8 +20,8 @@ def _tile_width(inputs: int) -> int:
     return next((width for width in range(min(inputs, _WIDEST_TILE), _NARROWEST_TILE - 1, -1) if not inputs % width), 0)
 
 
-def whiten(matrices: torch.Tensor, gain: float) -> None:
-    """In place, on (matrices, outputs, inputs). Each ends `gain` times as long as it was."""
+def whiten(matrices: torch.Tensor) -> None:
+    """In place, on (matrices, outputs, inputs). Each ends as long as it was."""
     if not (width := _tile_width(matrices.shape[2])):
         return
     lengths = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
@@ -31,7 +31,7 @@ def whiten(matrices: torch.Tensor, gain: float) -> None:
     gram /= gram.diagonal(dim1=1, dim2=2).mean(1).clamp(min=1e-30)[:, None, None]
     shifts, weights = _poles(width, matrices.device, matrices.dtype)
     tiled.copy_(torch.bmm(tiles, (_inverses(gram + shifts) * weights).sum(0)).view(tiled.shape))
-    matrices *= gain * lengths / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-30)
+    matrices *= lengths / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-30)
 
 
 def _inverses(positive: torch.Tensor) -> torch.Tensor:

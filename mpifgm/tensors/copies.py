@@ -179,7 +179,9 @@ class Copies:
     def load_state_dict(self, state: dict[str, dict[int, torch.Tensor]]) -> None:
         for index, weights in state["weights"].items():
             self.tensors.write(index, weights)
-        self.anchor, self.reference = self.on_their_devices(state["anchor"]), self.on_their_devices(state["reference"])
+        for name in ("anchor", "reference"):
+            exchanged = {index: values for index, values in state[name].items() if self.layout[index].is_exchanged}
+            setattr(self, name, self.on_their_devices(exchanged))
         self._plans = {}
 
     def on_their_devices(self, stored: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:

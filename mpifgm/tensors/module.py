@@ -14,8 +14,6 @@ from mpifgm.errors import Refusal
 from mpifgm.tensors.devices import to_device, to_host
 from mpifgm.tensors.rules import Rules
 
-_TRAINED_SPREAD = 0.25  # far more than a few warm-up steps before `join` bring about
-
 
 class Inputs(Enum):
     """Along which side of a hidden layer's weights its inputs lie."""
@@ -62,11 +60,6 @@ class Tensors:
     @property
     def are_sharded(self) -> bool:
         return any(is_sharded(slot.tensor) for slot in self._slots)
-
-    def look_pretrained(self) -> bool:
-        """Only a fixed recipe asks. A normalisation layer's weights all start alike, and long training parts them."""
-        norms = (local(p.tensor) for p in self._slots if not p.buffer and "Norm" in type(p.owner).__name__)
-        return any(weights.numel() and bool(weights.max() - weights.min() > _TRAINED_SPREAD) for weights in norms)
 
     def reshard(self) -> None:
         """FSDP keeps the weights that it gathered for a forward pass, and would not see the shards change."""

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mpifgm.compression.base import Form, Payload
+from mpifgm.compression.base import Form
 from mpifgm.compression.segments import Layout, offsets
 from mpifgm.compression.sparse import Entries
 from mpifgm.compression.update import Tiled
@@ -60,7 +60,7 @@ class Shard:
     def own_part(self, index: int, whole: np.ndarray) -> np.ndarray:
         return self.cuts[index].of(whole) if index in self.cuts else whole
 
-    def as_tiles(self, payloads: dict[int, Payload]) -> dict[int, Payload]:
+    def as_tiles(self, payloads: dict[int, Any]) -> dict[int, Any]:
         """What this rank sends of its own payloads."""
         tiles = {}
         for index, payload in payloads.items():

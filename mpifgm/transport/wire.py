@@ -1,21 +1,17 @@
 """Framing, and the one place where bytes are counted."""
 
-import functools
 import threading
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from typing import Any, get_type_hints
-
-from pydantic import ConfigDict, TypeAdapter, ValidationError
 
 from mpifgm import serial
 from mpifgm.errors import REFUSED, ProtocolError, Refusal
 from mpifgm.messages import COORDINATOR, Message, Send
 from mpifgm.transport.base import Transport
 
-VERSION = 3  # rises whenever a message or a payload changes
+VERSION = 4  # rises whenever a message or a payload changes
 
 
 class Hello(Message, kind="runtime", code=24):
@@ -106,9 +102,7 @@ class Wire:
     def decode(self, frame: bytearray) -> Message:
         match serial.loads(frame):
             case int(code), *values if code in self._types and len(values) == len(self._types[code].__match_args__):
-                if self.on_bad_frame:
-                    _check_types(self._types[code], values)
-                return self._types[code](*values)
+                return self._types[code].from_fields(values)
         raise ProtocolError("a frame holds no known message")
 
     def rows(self) -> list[tuple[int, bool, str, str, int, int]]:
@@ -157,17 +151,3 @@ class Wire:
             self.totals[column] += size
             if sent and peer != COORDINATOR:
                 self.to_sites[column] += size
-
-
-def _check_types(cls: Any, values: Sequence[Any]) -> None:
-    try:
-        _fields_of(cls).validate_python(tuple(values))
-    except ValidationError as error:
-        raise ProtocolError(f"a {cls.__name__} has a field of the wrong type") from error
-
-
-@functools.cache
-def _fields_of(cls: Any) -> TypeAdapter[Any]:
-    hints = get_type_hints(cls)
-    fields: Any = tuple.__class_getitem__(tuple(hints[name] for name in cls.__match_args__))
-    return TypeAdapter(fields, config=ConfigDict(strict=True, arbitrary_types_allowed=True))

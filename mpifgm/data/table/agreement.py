@@ -73,14 +73,21 @@ def agreed_schema(parts: list[Summary], config: DataConfig) -> Schema:
 def _agree_label(parts: list[Summary]) -> dict[str, Any]:
     where = f"{parts[0]['path']}: column {parts[0]['label']!r}"
     if any(part["classes"] is None for part in parts):
-        if not all(part["target"] for part in parts):
-            raise Refusal(f"{where} holds text at one site but numbers at another. Correct it, or set data.task.")
-        target = Moments.of([part["target"] for part in parts])
+        try:
+            told = [[part["target"]] if part["target"] else _as_moments(part["classes"]) for part in parts]
+        except ValueError:
+            fault = "holds text at one site but numbers at another"
+            raise Refusal(f"{where} {fault}. Correct it, or set data.task.") from None
+        target = Moments.of([moments for own in told for moments in own])
         return {"target_mean": target.mean, "target_scale": target.scale}
     classes = class_names(name for part in parts for name in part["classes"])
     if len(classes) < 2:
         raise Refusal(f"{where} holds a single class. Name the label's column in data.label.")
     return {"classes": classes, "class_counts": class_counts(classes, parts)}
+
+
+def _as_moments(counts: dict[str, int]) -> list[tuple[int, float, float]]:
+    return [(count, float(name), 0.0) for name, count in counts.items()]
 
 
 def _check_same_columns(first: Summary, other: Summary) -> None:
@@ -109,7 +116,7 @@ def _agree_column(name: str, found: list[Summary], parts: list[Summary], config:
         raise Refusal(f"Column {name!r} holds {first} but {second}. Correct it, or list it in data.categorical.")
     found = [own for own, _ in filled]
     if "word" in kinds:
-        return _agree_words(name, found, config)
+        return _agree_words(name, found)
     if "time" in kinds:
         return _agree_times(name, found, config)
     moments = Moments.of([own["moments"] for own in found])
@@ -117,10 +124,8 @@ def _agree_column(name: str, found: list[Summary], parts: list[Summary], config:
     return None if identifies else Column(name=name, mean=moments.mean, scale=moments.scale)
 
 
-def _agree_words(name: str, found: list[Summary], config: DataConfig) -> Column | None:
+def _agree_words(name: str, found: list[Summary]) -> Column | None:
     counts = sum((Counter(own["counts"]) for own in found), Counter[str]())
-    if config.literal and len(counts) > MAX_CATEGORIES:
-        raise Refusal(f"Column {name!r} has over {MAX_CATEGORIES:,} categories in all. List it in data.ignore.")
     kept = sorted(counts, key=lambda word: (-counts[word], word))[:MAX_CATEGORIES]
     rows = counts.total() + sum(own["rest"] for own in found)
     return (

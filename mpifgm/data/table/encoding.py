@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from mpifgm.data import base
-from mpifgm.data.base import Column, Schema
-from mpifgm.data.config import DataConfig
+from mpifgm.data.base import Column, Schema, key_of
 from mpifgm.data.table.file import Batch, TableFile
 from mpifgm.data.table.values import DAY, MISSING, Words, category_key
 
@@ -44,10 +43,8 @@ class TableRows:
 class Encoder:
     """`orders` has what the file's own dates show of whether the day comes first."""
 
-    def __init__(
-        self, file: TableFile, schema: Schema, config: DataConfig, orders: Mapping[int, set[bool | None]]
-    ) -> None:
-        self._file, self._orders, self._exact = file, orders, config.literal
+    def __init__(self, file: TableFile, schema: Schema, orders: Mapping[int, set[bool | None]]) -> None:
+        self._file, self._orders = file, orders
         self._columns = {file.position(column.name, "the training data"): column for column in schema.columns}
         self._codes = {
             p: {word: code for code, word in enumerate(c.categories or ())} for p, c in self._columns.items()
@@ -91,7 +88,7 @@ class Encoder:
 
     def _category_codes(self, words: Words, position: int, column: Column) -> np.ndarray:
         known, other = self._codes[position], len(self._codes[position]) if column.pooled else _NONE
-        keys = [category_key(word, self._exact) for word in words.distinct]
+        keys = [key if (key := key_of(word)) in known else category_key(word) for word in words.distinct]
         for key, count in zip(keys, words.counts().tolist(), strict=True):
             self._filled[position] += count * (key not in MISSING)
             self._unseen[position] += count * (key not in MISSING and key not in known)

@@ -9,27 +9,22 @@ from mpifgm.data.base import MAX_CLASSES, check_class_count, key_of
 from mpifgm.data.config import DataConfig
 from mpifgm.data.table.file import Batch, TableFile
 from mpifgm.data.table.survey import Kind, Survey
-from mpifgm.data.table.values import MISSING, Words, numbers, without_zero_decimals
+from mpifgm.data.table.values import MISSING, Words, without_zero_decimals
 from mpifgm.errors import Refusal
 
 _MOST_NUMBERED_CLASSES = 100  # more whole-number labels than this could as well be a quantity
 
 
-def label_words(file: TableFile, batch: Batch, position: int, literal: bool) -> Words:
-    """1 and 1.0 are one class. Under data.literal, any two equal numbers are, and they are rewritten."""
+def label_words(batch: Batch, position: int) -> Words:
+    """1 and 1.0 are one class."""
     words = Words.of(batch.columns[position])
-    if not literal:
-        return words._replace(distinct=list(map(without_zero_decimals, words.distinct)))
-    first_rows = np.unique(words.codes, return_index=True)[1]
-    values = numbers(batch.columns[position].take(first_rows), file.decimal, grouped=False).values
-    pairs = zip(words.distinct, values, strict=True)
-    return words._replace(distinct=[text if np.isnan(value) else f"{value:.15g}" for text, value in pairs])
+    return words._replace(distinct=list(map(without_zero_decimals, words.distinct)))
 
 
 class Labels:
     def __init__(self, file: TableFile, position: int, kind: Kind | None, config: DataConfig) -> None:
         self._file, self._position, self._config = file, position, config
-        self.survey = Survey(file, position, "word" if config.task == "classification" else kind, literal=True)
+        self.survey = Survey(file, position, "word" if config.task == "classification" else kind, reads_dates=False)
         self._spellings: dict[str, tuple[int, str]] = {}
         self._counts: Counter[str] = Counter()
         self._parts: list[np.ndarray] = []
@@ -41,7 +36,7 @@ class Labels:
         if parsed is not None:
             empty = np.setdiff1d(np.flatnonzero(np.isnan(parsed.values)), parsed.odd)
         if parsed is None or not (self._has_fractions or self._config.task == "regression"):
-            words = label_words(self._file, batch, self._position, self._config.literal)
+            words = label_words(batch, self._position)
             codes = words.mapped(self._codes(words))
         if parsed is None:
             cells = [cell for cell in words.distinct if cell.lower() not in MISSING]
@@ -60,8 +55,8 @@ class Labels:
     def summary(self) -> dict[str, Any]:
         if self._is_regression():
             return {"classes": None, "target": self.survey.summary(1)["moments"]}
-        target = self.survey.summary(1)["moments"] if self.survey.kind == "number" else None
-        return {"classes": {text: self._counts[key] for key, (_, text) in self._spellings.items()}, "target": target}
+        # The mean of numbered classes is not told, as it would show the rare ones.
+        return {"classes": {text: self._counts[key] for key, (_, text) in self._spellings.items()}, "target": None}
 
     def _codes(self, words: Words) -> list[int]:
         codes = []

@@ -26,8 +26,9 @@ _VALIDATION = 0.12
 class Table(Reader):
     def __init__(self, path: Path, config: DataConfig) -> None:
         self.file, self.config = TableFile(path, config), config
-        hidden = set() if config.literal else self.file.indices
-        named = [position for position, name in enumerate(self.file.names) if name and position not in hidden]
+        named = [
+            position for position, name in enumerate(self.file.names) if name and position not in self.file.indices
+        ]
         self._label = self._find(config.label, "data.label") if config.label else max(named, default=0)
         ignored = {self._find(name, "data.ignore") for name in config.ignore}
         self._inputs = [position for position in named if position not in (self._label, *ignored)]
@@ -50,11 +51,11 @@ class Table(Reader):
         return classes.doubts(self._labels.summary()["classes"] or {})
 
     def usual_validation(self) -> float:
-        return 0.0 if self.config.literal else _VALIDATION
+        return _VALIDATION
 
     def summarize(self, rows: np.ndarray) -> Summary:
         """Of the whole file, so that sites which share one agree at once."""
-        names, least_rows = self.file.names, 1 if self.config.literal else self.config.common
+        names, least_rows = self.file.names, self.config.common
         columns = {names[position]: survey.summary(least_rows) for position, survey in self._surveys.items()}
         described = {"path": str(self.file.path), "header": self.file.has_header, "decimal": self.file.decimal}
         return described | {"columns": columns, "label": names[self._label]} | self._labels.summary()
@@ -68,7 +69,7 @@ class Table(Reader):
         self._check_consent(schema)
         if self.is_private:
             orders = self._public_orders(schema)
-        encoder, file = Encoder(self.file, schema, self.config, orders), self.file
+        encoder, file = Encoder(self.file, schema, orders), self.file
         values = np.empty((len(rows), len(encoder.widths)), np.float32)
         y = np.empty(len(rows), np.int64 if schema.classes else np.float32)
         label, start = file.position(str(schema.label), "the training data"), 0
@@ -76,7 +77,7 @@ class Table(Reader):
             part = slice(start, start := start + len(batch.rows))
             encoder.encode(batch, values[part])
             if schema.classes:
-                words = label_words(file, batch, label, self.config.literal)
+                words = label_words(batch, label)
                 y[part] = words.mapped(class_indices(words.distinct, schema, file.path))
             else:
                 y[part] = (file.plain_numbers(batch, label) - schema.target_mean) / schema.target_scale
@@ -120,7 +121,7 @@ class Table(Reader):
     def _survey(self, kinds: dict[int, Kind]) -> dict[int, Kind]:
         """Returns the true kinds of the columns whose first cells were misleading."""
         file, config = self.file, self.config
-        self._surveys = {p: Survey(file, p, kinds.get(p), config.literal) for p in self._inputs}
+        self._surveys = {p: Survey(file, p, kinds.get(p)) for p in self._inputs}
         self._labels, empty = Labels(file, self._label, kinds.get(self._label), config), True
         self._keys: list[np.ndarray] = []
         # Each column has a factor from its name, so that the order of the columns does not matter.
@@ -158,15 +159,15 @@ class Unlabelled:
         if not schema.header and len(file.names) == len(inputs):  # the label's column is absent
             file.rename(inputs)
         self._carried = None if id_column is None else file.position(id_column, "--id")
-        _again_if_tidied(lambda: self._read(schema, config))
+        _again_if_tidied(lambda: self._read(schema))
 
-    def _read(self, schema: Schema, config: DataConfig) -> None:
+    def _read(self, schema: Schema) -> None:
         dated = [self.file.position(column.name, "the training data") for column in schema.columns if column.time]
         orders: dict[int, set[bool | None]] = {position: set() for position in dated}
         for batch in self.file.batches() if dated else ():
             for position in dated:
                 orders[position] |= day_orders(batch.columns[position])
-        encoder = Encoder(self.file, schema, config, orders)
+        encoder = Encoder(self.file, schema, orders)
         parts, self.ids = [np.empty((0, len(encoder.widths)), np.float32)], []
         for batch in self.file.batches():
             parts.append(encoder.encode(batch, np.empty((len(batch.rows), len(encoder.widths)), np.float32)))

@@ -35,8 +35,8 @@ _NAMED_LIKE_AN_ID = re.compile(r"(?i:^(.*[ _.-])?id$)|[a-z]I[dD]$")
 class Survey:
     """Its `kind` is a guess from the first cells. If `verdict` differs, the column must be surveyed again as that."""
 
-    def __init__(self, file: TableFile, position: int, kind: Kind | None, literal: bool) -> None:
-        self._file, self._position, self.kind, self._literal = file, position, kind, literal
+    def __init__(self, file: TableFile, position: int, kind: Kind | None, reads_dates: bool = True) -> None:
+        self._file, self._position, self.kind, self._reads_dates = file, position, kind, reads_dates
         self._is_settled = kind is not None
         self._found: Counter[Kind] = Counter()
         self._oddity: tuple[int, str] | None = None
@@ -61,7 +61,7 @@ class Survey:
             self._note(batch, parsed := self._file.numbers(batch, self._position), False)
             self.is_plain &= parsed.is_plain
             if self._numbers_rows is None:
-                named = _NAMED_LIKE_AN_ID.search(self._file.names[self._position]) and not self._literal
+                named = _NAMED_LIKE_AN_ID.search(self._file.names[self._position])
                 self._numbers_rows = bool(named) and len(np.unique(parsed.values.round())) == len(column) > 10
             return parsed
         elif column.null_count < len(column):
@@ -88,11 +88,6 @@ class Survey:
             raise (file.not_a_date if self.kind == "time" else file.not_a_number)(self._position, *self._oddity)
         if {True, False} <= self.orders:
             raise Refusal(f"{file.path}: column {name!r} has dates with the day first and last. Write all one way.")
-        if self._literal and len(self._words) > MAX_CATEGORIES:
-            raise Refusal(
-                f"{file.path}: column {name!r} has over {MAX_CATEGORIES:,} categories, the limit under data.literal. "
-                "If it is an identifier or free text, list it in data.ignore."
-            )
 
     def summary(self, least_rows: int) -> dict[str, Any]:
         """It names no word that fewer than `least_rows` rows have."""
@@ -110,7 +105,7 @@ class Survey:
         return {"kind": "number", "moments": moments[0], "identifies": bool(self._numbers_rows)}
 
     def _guess(self, column: pa.Array) -> Kind | None:
-        if not self._literal and (pa.types.is_timestamp(column.type) or pa.types.is_date(column.type)):
+        if self._reads_dates and (pa.types.is_timestamp(column.type) or pa.types.is_date(column.type)):
             return "time"
         for part in (column.slice(0, _FIRST_CELLS), column):
             if kinds := Counter(map(self._kind_of, (cell for cell in Words.of(part).distinct if _is_filled(cell)))):
@@ -118,7 +113,7 @@ class Survey:
         return None
 
     def _kind_of(self, cell: str) -> Kind:
-        if looks_like_a_date(cell) and not self._literal:
+        if looks_like_a_date(cell) and self._reads_dates:
             return "time"
         return "number" if looks_like_a_number(cell) else "word"
 
@@ -134,7 +129,7 @@ class Survey:
         if not self._is_settled:
             self._tally(cells)
         for cell, count in cells:
-            if (key := category_key(cell, self._literal)) in self._words or len(self._words) < _MOST_TRACKED:
+            if (key := category_key(cell)) in self._words or len(self._words) < _MOST_TRACKED:
                 self._words[key] += count
 
     def _is_identifier(self) -> bool:

@@ -44,8 +44,8 @@ def without_zero_decimals(text: str) -> str:
     return match[1] if (match := _WHOLE.fullmatch(text)) else text
 
 
-def category_key(text: str, exact: bool) -> str:
-    return key_of(text) if exact else without_zero_decimals(key_of(text))
+def category_key(text: str) -> str:
+    return without_zero_decimals(key_of(text))
 
 
 class Words(NamedTuple):

@@ -92,7 +92,7 @@ class SumReplica:
         return Update({GRAM: raw(triangle), MOMENT: raw(to_host(moment)), EXAMPLES: raw(np.array(examples))})
 
     def apply(self, step: Update) -> None:
-        self.adopt({index: payload.values() for index, payload in step.payloads().items()})
+        self.adopt({index: payload.values() for index, payload in step.tensors.items()})
 
     def adopt(self, state: State) -> None:
         self.tensors.load(state)
@@ -168,7 +168,7 @@ class Solver:
         self.balance = {index: np.zeros_like(values) for index, values in self.balance.items()}
 
     def add(self, update: Update, site: int = 0, late: bool = False, batches: int = 1) -> None:
-        for index, payload in update.payloads().items():
+        for index, payload in update.tensors.items():
             self.balance[index] += padded(payload.values(), self.balance[index].shape)
 
     def step(self, contributors: int, final: bool, sites: int = 1) -> SharedStep:
@@ -182,7 +182,7 @@ class Solver:
         self.anchor[BETA] = np.linalg.solve(self.gram(), self.sums[MOMENT]).astype(np.float32)
         return SharedStep(Update({BETA: raw(self.anchor[BETA].copy())}))
 
-    def rate(self, sites: int) -> Rate:
+    def rate(self, sites: int, allowance: float = math.inf) -> Rate:
         return Rate()
 
     def gram(self) -> np.ndarray:

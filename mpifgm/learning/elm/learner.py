@@ -10,7 +10,8 @@ from mpifgm.learning.config import Span
 from mpifgm.learning.elm.exact import SumReplica
 from mpifgm.learning.elm.model import ELM
 from mpifgm.learning.learners import Learner
-from mpifgm.learning.scoring import Score, one_hot_score
+from mpifgm.learning.score import Score
+from mpifgm.learning.scoring import one_hot_score
 from mpifgm.tensors.devices import to_host
 
 

@@ -16,7 +16,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from mpifgm.compression.segments import Layout, Segment, State, common_segments, first_difference, model_digests
+from mpifgm.compression.segments import Layout, State, common_segments, first_difference, model_digests
 from mpifgm.errors import FINISHED, ProtocolError, Refusal
 from mpifgm.messages import Message, Send
 from mpifgm.protocols.rounds import RoundCoordinator
@@ -89,7 +89,7 @@ class Admission:
 
     def check(self, site: int, ready: m.Ready, layout: Layout, owner: str) -> None:
         """`owner` is whose `layout` it is."""
-        if difference := first_difference(layout, [Segment(*values) for values in ready.layout], rules_too=True):
+        if difference := first_difference(layout, ready.layout, rules_too=True):
             raise Refusal(
                 f"The models differ: {owner} has {difference[0]} where rank {site} has {difference[1]}. "
                 "Build the same model on every rank."
@@ -229,7 +229,7 @@ class Admission:
             hub.members.mark(site, Status.TRAINING)
         parts.machine.live = set(hub.live)
         for site, quota in parts.quotas.dealt().items():
-            hub.send(site, m.Go(0, quota.fields() if quota else None))
+            hub.send(site, m.Go(0, quota))
 
 
 def _fits(state: State, layout: Layout) -> bool:

@@ -25,10 +25,10 @@ def opening_line(sync: Sync, config: SyncConfig) -> str:
     if not sync.sparse:
         rank = f" at rank {sync.low_rank}" if sync.low_rank else ""
         how = f"sending whole updates{rank}, in {sync.bits} bits a value"
-    elif sync.saving or sync.share:
-        how = f"sending sparse updates, {sync.saving or 1 / sync.share:,.0f} times fewer bytes than DDP"
+    elif sync.saving:
+        how = f"sending sparse updates, {sync.saving:,.0f} times fewer bytes than DDP"
     elif sync.density:
-        how = f"sending sparse updates of {sync.density:.2%} of the values"
+        how = f"sending sparse updates of up to {sync.density:.2%} of the values"
     elif config.link:
         how = f"sending sparse updates, as large as a link of {config.link} allows"
     else:
@@ -45,7 +45,7 @@ class Alerts:
     def take(self, note: Note) -> None:
         merger = self._parts.merger
         assert isinstance(merger, Averager)
-        if note.kind == "starved" and not self._has_warned:
+        if note.kind == "starved" and merger.steering.is_starved and not self._has_warned:
             limit, self._has_warned = merger.steering.limited_by, True
             unless = "" if merger.steering.planned_batches else ", unless the run lasts for thousands of batches"
             say(

@@ -46,7 +46,7 @@ class Allowance:
         tick = _PER_TICK if hub.mail.scheduled else 0
         start = hub.sites * (_PER_SITE + _PER_SEGMENT * len(self._layout) + (model if config.data.warmup else 0))
         unaccounted = sum(hub.byte_counts()) - self.pacer.spent
-        if not tick and self.pacer.clock and config.sync.recipe == "steered":
+        if not tick and self.pacer.clock:
             # Estimates of small messages are well above their size. The last step may have yet to be counted.
             return reserve + unaccounted + self.pacer.round_cost
         return (

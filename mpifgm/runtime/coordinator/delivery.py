@@ -95,7 +95,7 @@ class Delivery:
         hub.members.mark(site, Status.TRAINING)
         is_stopping = hub.phase.now is RunPhase.STOPPING
         quota = m.Quota(hub.members.site_batches[site]) if is_stopping else self._quotas.dealt()[site]
-        hub.send(site, m.Go(self._machine.round, quota.fields() if quota else None))
+        hub.send(site, m.Go(self._machine.round, quota))
         say(f"{hub.name_of(site)} has joined")
         self.note_joined([site])
         self._quotas.deal_anew()
@@ -114,7 +114,7 @@ class Delivery:
                 case m.Resting(resting, done):
                     hub.members.mark(sender, Status.DONE if done else Status.AWAY if resting else Status.TRAINING)
                     hub.mail.post(machine.rest(sender, resting))
-                case m.Validated():
+                case m.Assessed(validation=True):
                     if note := self._validator.take(sender, message):
                         self._recorder.note(note, message.batches)
                 case m.Assessed():

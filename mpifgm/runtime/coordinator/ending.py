@@ -61,10 +61,10 @@ class Ending:
         if hub.config.checkpoint.every:
             yield from self.checkpointer.save()
         state = (yield from self.evaluator.shared_state()) if model else None
-        yield from self._check_agreement(state)
+        adopted = yield from self._check_agreement(state)
         if not model:
             yield from self._have_a_site_save()
-        elif best := (yield from self.parts.validator.better_than_the_last()):
+        elif best := self.parts.validator.better_than_the_last(adopted):
             state = (state or {}) | self._go_back_to(*best)
         remarks = []
         if model and state is not None:
@@ -114,7 +114,7 @@ class Ending:
             with replacing(self.parts.out / MODEL_FILE) as draft:
                 draft.write_bytes(file.data)
 
-    def _check_agreement(self, state: State | None) -> Work[None]:
+    def _check_agreement(self, state: State | None) -> Work[dict[int, m.Adopted]]:
         """Before any site leaves, so that none goes on with a model that is not the others'."""
         self.hub.broadcast(m.Adopt())
         adopted = yield from self.hub.gather(m.Adopted, "take the final model")
@@ -132,6 +132,7 @@ class Ending:
                 )
         if len({*own, *(reply.digest for reply in replies)}) > 1:
             raise RunError(_COPIES_DIFFER)
+        return adopted
 
     def _dismiss(self, status: str, reason: str) -> Work[None]:
         hub = self.hub

@@ -3,7 +3,7 @@
 from concurrent.futures import Future
 
 from mpifgm.compression.segments import State, common_segments
-from mpifgm.learning.scoring import Score
+from mpifgm.learning.score import Score
 from mpifgm.learning.tally import Tally, doubts
 from mpifgm.messages import Send
 from mpifgm.runtime import messages as m
@@ -44,7 +44,7 @@ class Evaluator:
     def take(self, site: int, answer: m.Assessed) -> None:
         if answer.batches not in self._at_sites:  # It was asked for before a resume.
             return
-        (moment, awaited, so_far), score = self._at_sites.pop(answer.batches), Score(*answer.score)
+        (moment, awaited, so_far), score = self._at_sites.pop(answer.batches), answer.score or Score()
         if score.examples:
             self._recorder.of_site(site, {"accuracy": score.accuracy, "loss": score.mean_loss}, moment.batches)
         if awaited := (awaited - {site}) & self._hub.live:
@@ -70,8 +70,8 @@ class Evaluator:
         for site, reply in replies.items():
             with hub.policy.blame(site, Exception):
                 if not model.held_out:
-                    tally.absorb([reply.tally])
-                    score = score.plus(Score(*reply.score))
+                    tally.absorb(reply.tally)
+                    score = score.plus(reply.score or Score())
                 spent = {} if reply.epsilon is None else {"epsilon": reply.epsilon}
                 self._recorder.of_site(site, reply.results | spent, hub.members.batches)
         remarks += by_site.verdict({hub.name_of(site): reply.results for site, reply in replies.items()})

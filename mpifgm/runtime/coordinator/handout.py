@@ -49,7 +49,7 @@ def hand_out(hub: Hub, admission: Admission, out: Path) -> Work[int]:
 
     def give(site: int) -> m.FinalModel:
         finish = m.Finish("finished", reason, parts.get(site, {}), about_for(site, logged, logged["sites"]))
-        return m.FinalModel(np.fromfile(out / MODEL_FILE, np.uint8), finish.fields())
+        return m.FinalModel(np.fromfile(out / MODEL_FILE, np.uint8), finish)
 
     admission.hand_out, deadline = give, time.monotonic() + hub.config.site_timeout
     say(f"{out} has finished; waiting for {', '.join(map(hub.name_of, sorted(waiting)))} to fetch the final model")

@@ -39,12 +39,12 @@ class History:
         self.attempt = next_attempt(out, self.last_logged)
         self.progress: dict[str, Any] = {}
         self.schema: str | None = None
-        self.pretrained: bool | None = None  # as the first start found, so that a run keeps its codec
+        self.codec: str | None = None
         earlier, outcome = None, {}
         for attempt in sorted(logs):
             with open_log(logs[attempt]) as file:
                 earlier, outcome = about(file)["config"], last_row(file, "outcome")
-                self.schema, self.pretrained = map(about(file).get, ("schema", "pretrained"))
+                self.schema, self.codec = about(file).get("schema"), about(file).get("sync", {}).get("codec")
                 self.progress = last_row(file, "progress") or self.progress
         self.config, self.finished = config.settled(earlier), outcome.get("status") == "finished"
         if earlier is None:

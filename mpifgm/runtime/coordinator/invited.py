@@ -17,7 +17,6 @@ from mpifgm.compression.segments import Layout, Segment
 from mpifgm.config import PATH_KEYS, RunConfig
 from mpifgm.data.config import SITE_MARK
 from mpifgm.errors import FAILED, INTERRUPTED, REFUSED, ProtocolError, Refusal, RunError
-from mpifgm.learning.scoring import Score
 from mpifgm.messages import Message
 from mpifgm.protocols import growth
 from mpifgm.runtime import messages as m
@@ -73,7 +72,7 @@ class InvitedRoster(Roster):
         self._count_invitations()
         hub, cores = self.hub, len(arrivals[site].cores)
         settings = dict(flatten(hub.config.table())) if self._overrides is None else self._overrides
-        return m.Placement(0, cores, hub.config.settled_keys(), "runs/site", hub.sites, _for_the_sites(settings))
+        return m.Placement(0, cores, None, "", hub.sites, _for_the_sites(settings))
 
     def scripts_config(self, ready: m.Ready) -> RunConfig:
         """A site may name no code that the coordinator's own command line does not."""
@@ -115,10 +114,6 @@ class InvitedRoster(Roster):
             raise RunError("a model cannot grow while sites come and go; add its parameters before join")
         if isinstance(message, m.Trouble) or (isinstance(message, m.Request) and message.interrupt):
             raise ProtocolError("only the coordinator halts or interrupts the run")
-        if isinstance(message, m.Progress):
-            Score(*map(float, message.own)), Score(*map(float, message.shared))  # type: ignore[arg-type]
-        if isinstance(message, m.Assessed | m.Scored):
-            Score(*map(float, message.score))  # type: ignore[arg-type]
         if isinstance(message, m.Digest):  # It answers the last step of the handshake, and is not read.
             return message
         counts = [value for value in message.fields() if isinstance(value, int)]

@@ -4,6 +4,7 @@ import importlib.util
 from pathlib import Path
 from typing import Any
 
+from mpifgm import serial
 from mpifgm.compression.segments import Layout, Segment, first_difference, trained_size
 from mpifgm.config import RunConfig
 from mpifgm.data import classes
@@ -54,13 +55,13 @@ def open_run(roster: Roster, admission: Admission, config: RunConfig | None, out
     else:
         yield from roster.gather(admission.readies, "call mpifgm.join", one_will_do=True)
         first = admission.readies[min(admission.readies)]
-        restoring = m.Restoring.CHECKPOINT if out else m.Restoring(first.restoring)
+        restoring = m.Restoring.CHECKPOINT if out else first.restoring
         history = _read_history(roster, roster.scripts_config(first), out or Path(str(first.out)), restoring)
     yield from roster.gather(admission.readies, "build the model")
     forget_files()
     readies = dict(sorted(admission.readies.items()))
     owner = 0 if model else min(readies)
-    layout = model.tensors.layout if model else [Segment(*values) for values in readies[owner].layout]
+    layout = model.tensors.layout if model else list(readies[owner].layout)
     for site, ready in readies.items():  # A refusal must come before the folder is touched.
         with roster.blame(site, Exception):
             admission.check(site, ready, layout, f"rank {owner}")
@@ -123,9 +124,8 @@ def _schema_from(summaries: dict[int, Summary], source: Source) -> Schema:
             )
         summaries = {0: public} | {site: summary for site, summary in summaries.items() if summary}
     schema = reader_class(config).agree(summaries, config)
-    if not config.literal:
-        classes.check_spellings(schema.classes)
-    return schema
+    classes.check_spellings(schema.classes)
+    return schema.model_copy(update={"split_by": config.split_by})
 
 
 def _with_init(found: Schema, config: RunConfig, summaries: dict[int, Summary]) -> Schema:
@@ -158,8 +158,7 @@ def _set_up(
         quotas.enrol(site, ready)
     if config.stop.accuracy and not (model and (model.held_out or config.sites_score) and model.schema.classes):
         raise Refusal("stop.accuracy needs classes and held-out data. Set data.test_path, or remove it.")
-    hub.about["pretrained"] = readies[min(readies)].pretrained if history.pretrained is None else history.pretrained
-    sync, anchor = _choose_sync(hub, layout, quotas.total()), model.state() if model else None
+    sync, anchor = _choose_sync(hub, layout, quotas.total(), history), model.state() if model else None
     merger: Averager | Solver = Averager(layout, sync, anchor)
     if isinstance(merger, Averager) and (total := quotas.total()):
         merger.steering.planned_batches = total * max(quotas.shares())
@@ -167,21 +166,21 @@ def _set_up(
         merger = Solver(config.model, hub.sites, layout, anchor)
     largest = largest_message(list(merger.sent_segments.values()), sync, hub.sites)
     allowance = Allowance(hub, layout, largest, sends_model_file=model is None, batches=quotas.total())
+    if resume:
+        _restore_model(resume, merger, model, history.out)
+    elif model:
+        model.warm_up(merger)
     setting = Setting(
         shares=quotas.shares(),
         seed=config.seed,
         max_lag=sync.max_lag,
-        batches=quotas.total() if config.sync.recipe == "steered" else config.stop.batches,
+        batches=quotas.total(),
         sums=config.model.sums_exactly,
         budget=allowance.budget,
         rate=merger.rate(len(readies)),
         quorum=config.sync.quorum,
     )
     machine = config.definition.coordinator(config.protocol, setting, merger)
-    if resume:
-        _restore_model(resume, merger, model, history.out)
-    elif model:
-        model.warm_up(merger)
     parts = Parts(
         hub=hub,
         out=history.out,
@@ -218,8 +217,8 @@ def _set_up(
         "served": roster.sites_return,
     }
     _claim(hub, history, resume)
-    needs_more = config.sync.saving != "auto" or (config.sync.link and not sync.steered)
-    if needs_more and not sync.is_sparse:
+    needs_more = config.sync.saving != "auto" or (config.sync.link and not sync.round_length)
+    if needs_more and not sync.sparse:
         say("sync.saving and sync.link steer only the sparse codec, which this run cannot use, so they are left out")
     if config.definition.cheap_sync and config.model.is_network:
         say(opening_line(sync, config.sync))
@@ -230,7 +229,7 @@ def _set_up(
     return parts, allowance
 
 
-def _choose_sync(hub: Hub, layout: Layout, batches: int | None) -> Sync:
+def _choose_sync(hub: Hub, layout: Layout, batches: int | None, history: History) -> Sync:
     config = hub.config
     if not config.definition.cheap_sync:
         if config.sync.asks_for_lossy or config.sync.max_lag not in ("auto", 0):
@@ -243,14 +242,14 @@ def _choose_sync(hub: Hub, layout: Layout, batches: int | None) -> Sync:
         embeds=any(segment.embedding for segment in layout),
         rebalances=config.rebalances,
         may_relay=config.protocol.name != "fda",  # Its sites need one direction.
-        pretrained=hub.about["pretrained"],
+        was_sparse=history.codec == "sparse",
         may_guard=not config.rebalances,  # Rebalancing looks at the drifts' sum while the round goes on.
     )
     return within_budget(config.sync.resolve(task), config.sync.budget_bytes, batches or 1, hub.sites, task.parameters)
 
 
 def _restore_model(resume: Resume, merger: SharedState, model: SharedModel | None, out: Path) -> None:
-    saved = [Segment(*values) for values in resume.state["layout"]]
+    saved = serial.as_type(tuple[Segment, ...], resume.state["layout"])
     grows = model and model.config.model.grows
     if not grows and (difference := first_difference(saved, merger.layout)):
         raise Refusal(

@@ -50,7 +50,7 @@ class Parts:
         return m.Start(
             attempt=self.attempt,
             token=hub.claim.token,
-            keys=hub.config.settled_keys() | {"site_timeout": hub.config.site_timeout},
+            site_timeout=hub.config.site_timeout,
             sync=self.sync,
             rate=self.machine.setting.rate,
             share=self.quotas.shares()[site - 1],

@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from mpifgm.learning.scoring import Score
+from mpifgm import serial
+from mpifgm.learning.score import Score
 from mpifgm.protocols.base import CoordinatorMachine, Note
 from mpifgm.records.schema import LONGEST_METRIC_NAME
 from mpifgm.runtime import messages as m
@@ -125,7 +126,7 @@ class Recorder:
     def load_state_dict(self, state: dict[str, Any], whole: bool) -> None:
         self._began -= state["train_seconds"]
         self._earlier = state["earlier" if whole else "counters"]
-        self._own, self._shared = Score(*state["own"]), Score(*state["shared"])
+        self._own, self._shared = serial.as_type(tuple[Score, Score], (state["own"], state["shared"]))
         self._site_round = state["site_round"] if whole else 0
 
     def carry_on(self, progress: dict[str, Any]) -> None:
@@ -138,7 +139,8 @@ class Recorder:
         if not hub.mail.scheduled:  # the scheduler counts each batch itself
             hub.members.count_batches(site, progress.batches)
         self._site_round = max(self._site_round, progress.round)
-        self._own, self._shared = self._own.plus(Score(*progress.own)), self._shared.plus(Score(*progress.shared))
+        self._own = self._own.plus(progress.own or Score())
+        self._shared = self._shared.plus(progress.shared or Score())
         for name, value in progress.metrics.items():
             self._add("metrics", hub.seconds, hub.members.batches, site, name.encode(), value)
             self._metrics.setdefault(name, {})[site] = value

@@ -102,7 +102,7 @@ class FixedRoster(Roster):
             self._places = placement.share_hosts({0: placement.arrival()} | dict(sorted(arrivals.items())))
             hub.about["threads"] = placement.use_threads(hub.config.threads, self._places[0][1])
             workers.use(hub.about["threads"])
-        return m.Placement(*self._places[site], hub.config.settled_keys(), self._default_out, hub.sites, "")
+        return m.Placement(*self._places[site], hub.config.data.drift_at, self._default_out, hub.sites, "")
 
     def scripts_config(self, ready: m.Ready) -> RunConfig:
         return configs.validate(tomllib.loads(str(ready.config)))

@@ -5,15 +5,16 @@ always look the best.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from mpifgm.compression.segments import State
 from mpifgm.learning.base import SharedState
+from mpifgm.learning.score import Score
 from mpifgm.protocols.base import Note
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.hub import Hub
-from mpifgm.runtime.node import Work, say
+from mpifgm.runtime.node import say
 
 _VALIDATIONS = 50  # A run has no more than this many.
 _OPEN_ENDED = 40  # A run of unknown length has this many batches between them.
@@ -31,21 +32,21 @@ class Validator:
         self._pending: dict[int, tuple[State, set[int], Sums]] = {}  # The set has those that have yet to answer.
         self._best: tuple[Sums, int, State | None] = {}, 0, None
 
-    def after_round(self) -> m.Validate | None:
+    def after_round(self) -> m.Assess | None:
         batches, anchor = self._hub.members.batches, self._merger.anchor
         if not (self._active and anchor and batches >= self._asked_at + self._every):
             return None
         self._asked_at = batches
         self._pending = dict(list(self._pending.items())[1 - _MOST_PENDING :])
         self._pending[batches] = {index: values.copy() for index, values in anchor.items()}, set(self._hub.live), {}
-        return m.Validate(batches, self._best[1])
+        return m.Assess(batches, True, self._best[1])
 
-    def take(self, site: int, answer: m.Validated) -> Note | None:
+    def take(self, site: int, answer: m.Assessed) -> Note | None:
         """Returns the loss, once every site has answered."""
         if answer.batches not in self._pending:
             return None
         state, awaited, sums = self._pending.pop(answer.batches)
-        sums = sums | {site: (answer.examples, answer.loss)}
+        sums = sums | {site: (answer.score or Score())[:2]}
         if awaited := (awaited - {site}) & self._hub.live:
             self._pending[answer.batches] = state, awaited, sums
             return None
@@ -53,14 +54,12 @@ class Validator:
             self._best = sums, answer.batches, state
         return Note("validation", loss) if loss < math.inf else None
 
-    def better_than_the_last(self) -> Work[tuple[int, State] | None]:
+    def better_than_the_last(self, adopted: Mapping[int, m.Adopted]) -> tuple[int, State] | None:
         sums, batches, state = self._best
         if state is None:
             return None
-        self._hub.broadcast(m.ValidateLast())
-        answers = yield from self._hub.gather(m.LastValidated, "validate the last model")
-        loss = _mean_loss(sums, answers)
-        last = _mean_loss({site: (answer.examples, answer.loss) for site, answer in answers.items()}, answers)
+        loss = _mean_loss(sums, adopted)
+        last = _mean_loss({site: (reply.validation or Score())[:2] for site, reply in adopted.items()}, adopted)
         if not loss < _CLEARLY_BETTER * last:
             return None
         say(f"keeping the model of batch {batches:,}, with a validation loss of {loss:.4g}; the last has {last:.4g}")

@@ -81,7 +81,7 @@ def dry_run(invitation: Invitation, own: Mapping[str, Any], out: Path | None) ->
     epsilon = (ledger_of(node, config, out).limits if out else config.privacy).epsilon
     node.gate.epsilon = epsilon
     offer = node.gate(offer_of(open_source(config, node.rank, sites, dials_in=True), bool(epsilon)))
-    print(printable("\n".join(in_words(cast(m.Offer, offer).summary, epsilon, config.trains_alone))))
+    print(printable("\n".join(in_words(cast(m.Offer, offer).summary, epsilon))))
     return FINISHED
 
 

@@ -35,8 +35,8 @@ class SiteAdditions:
 
     def take(self, answer: Message) -> None:
         assert isinstance(answer, Added)
-        for fields, values in zip(answer.segments, answer.values, strict=True):
-            self._replica.extend(segment := Segment(*fields), values)
+        for segment, values in zip(answer.segments, answer.values, strict=True):
+            self._replica.extend(segment, values)
             self._names.discard(segment.name)
         self.wanted = (len(self._names),) if self._names else None
 
@@ -51,7 +51,7 @@ class SharedAdditions:
         assert isinstance(request, Added)
         merger, known = self._merger, {segment.name: segment for segment in self._merger.layout}
         new = []
-        for segment, values in zip((Segment(*fields) for fields in request.segments), request.values, strict=True):
+        for segment, values in zip(request.segments, request.values, strict=True):
             if segment.name not in known:
                 new.append((segment, values))
             elif segment.shape != known[segment.name].shape:

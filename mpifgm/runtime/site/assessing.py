@@ -10,7 +10,8 @@ import torch
 from mpifgm.compression.segments import Rule
 from mpifgm.data.stream import Concepts, ShardStream, held_out_batches
 from mpifgm.learning.learners import Learner
-from mpifgm.learning.scoring import Score, evaluate
+from mpifgm.learning.score import Score
+from mpifgm.learning.scoring import evaluate
 from mpifgm.learning.tally import Tally
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.site.node import SiteNode
@@ -33,23 +34,27 @@ class Assessor:
     def validates(self) -> bool:
         return self._validation is not None
 
-    def validate(self, request: m.Validate | None) -> Score:
-        """If the run ends with an earlier model, that needs the local tensors of its own time."""
-        if request and self._local:
+    def answer(self, request: m.Assess) -> Score | None:
+        if not request.validation:
+            return self._assess(request.batches)
+        if self._local:  # If the run ends with an earlier model, that needs the local tensors of its own time.
             wanted = {request.best, *sorted(self._kept)[1 - _KEPT :]}
             self._kept = {batches: kept for batches, kept in self._kept.items() if batches in wanted}
             self._kept[request.batches] = {index: self._learner.replica.tensors[index].clone() for index in self._local}
+        return self.validate()
+
+    def validate(self) -> Score | None:
         if not self._validation:
-            return Score()
+            return None
         return self._learner.score_shared(held_out_batches(self._validation, 0), self._learner.trained_loss)
 
     def go_back_to(self, batches: int) -> None:
         for index, values in self._kept.get(batches, {}).items():
             self._learner.replica.tensors.write(index, values)
 
-    def assess(self, batches: int) -> Score:
+    def _assess(self, batches: int) -> Score | None:
         if not self._held_out:
-            return Score()
+            return None
         score = self._learner.score_shared(held_out_batches(self._held_out, batches), self._learner.loss)
         self._log(batches, {"accuracy": score.accuracy, "loss": score.mean_loss})
         return score
@@ -64,7 +69,7 @@ class Assessor:
             results |= {f"alone.{name}": value for name, value in alone.items()}
         epsilon = self.epsilon()
         self._log(batches, results | ({} if epsilon is None else {"epsilon": epsilon}))
-        return m.Scored(tuple(score) if tally else (), tally.packed() if tally else (), results, epsilon)
+        return m.Scored(score if tally else None, tally.packed() if tally else (), results, epsilon)
 
     def state_dict(self) -> dict[str, Any]:
         return {"kept": self._kept}

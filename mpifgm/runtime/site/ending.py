@@ -32,11 +32,13 @@ class Ending:
     def adopt(self) -> None:
         replica = self._workload.replica
         replica.settle()
-        self._node.send(COORDINATOR, m.Adopted(anchor_digest(replica), replica.tensors.unregistered()))
+        assessor = self._workload.assessor
+        validation = assessor.validate() if assessor else None
+        self._node.send(COORDINATOR, m.Adopted(anchor_digest(replica), replica.tensors.unregistered(), validation))
 
     def score(self, batches: int) -> None:
         assessor = self._workload.assessor
-        self._node.send(COORDINATOR, assessor.score_the_end(batches) if assessor else m.Scored((), (), {}, None))
+        self._node.send(COORDINATOR, assessor.score_the_end(batches) if assessor else m.Scored(None, (), {}, None))
 
     def save_model(self, shares_folder: bool) -> None:
         """This is the run's own file, so it lacks the tensors that stay at the sites."""
@@ -92,7 +94,7 @@ def take_the_final_model(node: SiteNode, workload: Workload, final: m.FinalModel
     workload.out.mkdir(parents=True, exist_ok=True)
     with replacing(workload.out / MODEL_FILE) as draft:
         write_model(own | shared, draft, **({"schema": workload.schema} if workload.schema else {}))
-    describe_the_run(node, workload, m.Finish(*final.finish))
+    describe_the_run(node, workload, final.finish)
 
 
 def describe_the_run(node: SiteNode, workload: Workload, finish: m.Finish) -> None:

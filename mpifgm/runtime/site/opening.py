@@ -5,10 +5,9 @@ from typing import NoReturn, cast
 import torch
 
 from mpifgm.compression.segments import common_segments, local_segments, model_digests
-from mpifgm.compression.update import Update
 from mpifgm.errors import FINISHED, Refusal
 from mpifgm.messages import COORDINATOR, Message
-from mpifgm.protocols.base import Rate, Setting, SiteMachine
+from mpifgm.protocols.base import Setting, SiteMachine
 from mpifgm.protocols.rounds import Drift, RoundSite
 from mpifgm.records.claim import is_shared
 from mpifgm.records.schema import log_path
@@ -80,11 +79,10 @@ class Session:
             checkpoints=self._found,
             config=config,
             out=out,
-            restoring=int(workload.restoring),
+            restoring=workload.restoring,
             validates=bool(workload.assessor and workload.assessor.validates),
             ranks=node.ranks,
             number=node.number,
-            pretrained=node.config.sync.recipe != "steered" and workload.replica.tensors.look_pretrained(),
             examples=0 if workload.own_loop or workload.examples == 1 else workload.examples,
             total_steps=workload.total_steps,
             gpu="" if node.dials_in or node.simulated else gpus.uuid_of(torch.device(node.about.get("device", "cpu"))),
@@ -92,7 +90,7 @@ class Session:
 
     def _for_rank_0(self) -> tuple[str | None, str | None]:
         """A script's config and folder, which rank 0 does not have."""
-        return (self.node.config.toml(as_given=True), str(self.workload.out)) if self.node.rank == 1 else (None, None)
+        return (self.node.config.toml(), str(self.workload.out)) if self.node.rank == 1 else (None, None)
 
     def _enter(self) -> Work[tuple[SiteMachine, m.Start, m.Go]]:
         node, replica = self.node, self.workload.replica
@@ -110,7 +108,7 @@ class Session:
                     replica.adopt(state)
                 case m.Missed(steps):
                     for step in steps:
-                        replica.apply(Update(*step))
+                        replica.apply(step)
             node.send(COORDINATOR, self._weights() if isinstance(order, m.SendWeights) else self._digest(start))
             order = yield from node.expect(m.Start, m.Weights, m.Missed, m.SendWeights, m.Go)
         node.attempt = start.attempt
@@ -144,21 +142,21 @@ class Session:
 
     def _build_machine(self, start: m.Start) -> SiteMachine:
         node, workload = self.node, self.workload
-        node.config = config = node.config.with_keys(start.keys)
+        node.config = config = node.config.with_keys({"site_timeout": start.site_timeout})
         takes_newcomers = issubclass(config.definition.site, RoundSite)
         workload.replica.configure(start.sync, node.may_lag, takes_newcomers)
         node.share, shares = start.share, config.data.shares(node.sites)
         if config.data.rates == "auto" and start.share != shares[0]:  # A site is told only its own share.
             shares = [(1 - start.share) / max(1, node.sites - 1)] * node.sites
             shares[node.rank - 1] = start.share
-        node.wire.timed = (Drift,) if start.sync.is_sparse and node.may_lag and not start.sync.density else ()
+        node.wire.timed = (Drift,) if start.sync.sparse and node.may_lag else ()
         setting = Setting(
             shares=shares,
             seed=config.seed,
             max_lag=start.sync.max_lag,
             sums=config.model.sums_exactly,
             examples=workload.examples,
-            rate=Rate(*start.rate),
+            rate=start.rate,
         )
         return config.definition.site(node.rank, config.protocol, setting, workload.replica)
 

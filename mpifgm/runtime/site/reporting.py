@@ -4,7 +4,7 @@ import math
 import time
 from collections import Counter
 
-from mpifgm.learning.scoring import Score
+from mpifgm.learning.score import Score
 from mpifgm.messages import COORDINATOR
 from mpifgm.protocols.base import SiteMachine
 from mpifgm.runtime import messages as m
@@ -64,7 +64,7 @@ class Reporter:
         node = self._node
         new = node.wire.to_sites - self._reported
         self._reported += new
-        own, shared = (tuple(score) if score.examples else () for score in (self._own, self._shared))
+        own, shared = (score if score.examples else None for score in (self._own, self._shared))
         sizes = new["bytes_peer"], new["bytes_control"]
         node.send(COORDINATOR, m.Progress(node.batches, self.machine.round, own, shared, *sizes, self._metrics))
         self._own, self._shared, self._metrics, self._reported_at = Score(), Score(), {}, time.monotonic()

@@ -13,8 +13,9 @@ something else, a background thread calls `leave` and `serve`, so that the site 
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+from mpifgm.compression.segments import common_segments
 from mpifgm.errors import ProtocolError
-from mpifgm.learning.scoring import Score
+from mpifgm.learning.score import Score
 from mpifgm.messages import COORDINATOR, Message, Send
 from mpifgm.protocols import growth
 from mpifgm.protocols.base import SiteMachine
@@ -49,12 +50,12 @@ class Stay(Protocol):
 
 
 class SiteRunner:
-    def __init__(self, session: Stay, machine: SiteMachine, quota: m.Values | None) -> None:
+    def __init__(self, session: Stay, machine: SiteMachine, quota: m.Quota | None) -> None:
         self.node: SiteNode = session.node
         self.session, self.workload, self.machine = session, session.workload, machine
         self._mail, self._phase, self._replica = self.node.mail, self.node.phase, self.workload.replica
         self._checkpointer = session.checkpointer
-        self._dealt = m.Quota(*quota) if quota else None
+        self._dealt = quota
         self.reporter = Reporter(self.node, machine, self.quota or self.workload.total_steps)
         self.uncounted = self._limit = 0
         self.mean: tuple[float, ...] | None = ()  # It is None while the site waits for one.
@@ -81,10 +82,10 @@ class SiteRunner:
         if (was_done, self.machine.resting) != (self.node.done, self.node.done):
             self._announce()
 
-    def begin_again(self, machine: SiteMachine, quota: m.Values | None) -> None:
+    def begin_again(self, machine: SiteMachine, quota: m.Quota | None) -> None:
         self.machine = self.reporter.machine = machine
         self._limit = 0
-        self._dealt = m.Quota(*quota) if quota else None
+        self._dealt = quota
         SiteRunner.begin(self, anew=True, was_done=False)
 
     @property
@@ -239,11 +240,9 @@ class SiteRunner:
                     self._check_quota()
                 case m.Limit(batches):
                     self._limit = batches
-                case m.Validate(batches):
-                    self._mail.post([Send(COORDINATOR, m.Validated(batches, *self.workload.validation_sums(message)))])
-                case m.Assess(batches):
-                    score = self.workload.assessor.assess(batches) if self.workload.assessor else ()
-                    self._mail.post([Send(COORDINATOR, m.Assessed(batches, score))])
+                case m.Assess(batches, validation):
+                    score = self.workload.assessor.answer(message) if self.workload.assessor else None
+                    self._mail.post([Send(COORDINATOR, m.Assessed(batches, score, validation))])
                 case m.Mean(values):
                     self.mean = values
                 case _ if self.workload.growth and isinstance(message, growth.MESSAGES):
@@ -275,6 +274,8 @@ class SiteRunner:
             case m.Prune(keep):
                 self._checkpointer.keep_only(keep)
             case m.Fetch(segments):
+                if not set(segments) <= set(common_segments(self._replica.layout)):
+                    raise ProtocolError("rank 0 asks for a tensor that is to stay at the site")
                 arrays = self._replica.anchor_arrays(segments)
                 node.send(COORDINATOR, m.Snapshot(dict(zip(segments, arrays, strict=True))))
             case m.Compare():
@@ -283,8 +284,6 @@ class SiteRunner:
                 self._replica.adopt(state)
             case m.Adopt():
                 self.ending.adopt()
-            case m.ValidateLast():
-                node.send(COORDINATOR, m.LastValidated(*self.workload.validation_sums()))
             case m.KeepBest(batches, state):
                 self._replica.adopt(state)
                 if self.workload.assessor:

@@ -18,7 +18,8 @@ from mpifgm.errors import FINISHED, INTERRUPTED, Refusal
 from mpifgm.learning.build import build_learner
 from mpifgm.learning.elm.learner import ElmLearner
 from mpifgm.learning.learners import Learner, NetworkLearner
-from mpifgm.learning.scoring import Score, weighted_loss
+from mpifgm.learning.score import Score
+from mpifgm.learning.scoring import weighted_loss
 from mpifgm.privacy.ledger import Ledger, marker_of
 from mpifgm.records.files import last_about
 from mpifgm.runtime import messages as m
@@ -131,7 +132,7 @@ def offer_of(source: Source, is_private: bool) -> m.Offer:
 def _agree(node: SiteNode, config: RunConfig, out: Path) -> Work[tuple[RunConfig, Source, Schema]]:
     node.configure(config)
     place = yield from node.arrive()
-    node.configure(config := config.with_keys(place.keys))
+    node.configure(config := config.with_keys({"data.drift_at": place.drift_at}))
     device = placement.choose_device(config.device, place.local_rank)
     threads = placement.use_threads(config.threads, place.threads)
     node.about |= {"host": placement.arrival().host, "device": str(device), "threads": threads}

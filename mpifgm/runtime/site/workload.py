@@ -6,9 +6,8 @@ from pathlib import Path
 
 from mpifgm.compression.segments import State
 from mpifgm.learning.base import Saveable, SiteModel
-from mpifgm.learning.scoring import Score
 from mpifgm.runtime.growth.base import SiteGrowth
-from mpifgm.runtime.messages import Restoring, Validate
+from mpifgm.runtime.messages import Restoring
 from mpifgm.runtime.site.assessing import Assessor
 
 
@@ -27,7 +26,3 @@ class Workload:
     untouched: Callable[[], set[int]] = set  # the frozen segments that are as the script handed them over
     # These replace the shared model's at the end, such as weights that the loop loaded as its last act.
     final_values: Callable[[], State] = dict
-
-    def validation_sums(self, request: Validate | None = None) -> tuple[int, float]:
-        score = self.assessor.validate(request) if self.assessor else Score()
-        return score.examples, score.loss

@@ -67,7 +67,7 @@ class DiallingSession(Session):
             self._save(machine)
 
     def _for_rank_0(self) -> tuple[str | None, str | None]:
-        return self.node.config.toml(as_given=True), None
+        return self.node.config.toml(), None
 
     def _restore(self, start: m.Start, machine: SiteMachine) -> None:
         """The site goes on from its own newest checkpoint, and is then sent what it lacks."""

@@ -9,8 +9,9 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+from mpifgm import serial
 from mpifgm.errors import FAILED, FINISHED, INTERRUPTED, Refusal
-from mpifgm.learning.scoring import Score
+from mpifgm.learning.score import Score
 from mpifgm.records.checkpoints import Checkpoints
 from mpifgm.records.writer import Log
 from mpifgm.runtime import placement, signals
@@ -113,7 +114,8 @@ class Follower:
             case "shard", method, arguments:
                 if not self._shard:
                     raise Refusal("The model is sharded at only some of a site's ranks. Call fully_shard at each.")
-                site_group.answer(getattr(self._shard, method)(*arguments))
+                function = getattr(self._shard, method)
+                site_group.answer(function(*serial.as_arguments(function.__func__, arguments)))
             case "mirror", weights, anchor:
                 site_group.mirror(mirrored(self._replica.copies, weights, anchor))
             case "sample", index:

@@ -6,7 +6,7 @@ the batch before it, so all ranks act at the same batch, and no other boundary w
 
 from collections.abc import Sequence
 
-from mpifgm.learning.scoring import Score
+from mpifgm.learning.score import Score
 from mpifgm.protocols.base import SiteMachine
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.node import Work
@@ -17,7 +17,7 @@ from mpifgm.runtime.site.runner import SiteRunner, Stay
 
 
 class Leader(SiteRunner):
-    def __init__(self, session: Stay, machine: SiteMachine, quota: m.Values | None) -> None:
+    def __init__(self, session: Stay, machine: SiteMachine, quota: m.Quota | None) -> None:
         super().__init__(session, machine, quota)
         assert self.node.site_group and isinstance(self.workload.replica, GroupModel)
         self._site_group, self._model = self.node.site_group, self.workload.replica

@@ -136,7 +136,7 @@ class Sharded(GroupModel):
         self._missed: IO[bytes] = io.BytesIO()
         self._missed_sizes: list[int] = []
         self._set_aside: State = {}
-        self._sent = Update()
+        self._sent, self.is_loaded = Update(), False
 
     def begin_meeting(self) -> None:
         self._own.attach()
@@ -160,8 +160,9 @@ class Sharded(GroupModel):
     def capture(self, batches: int = 1, rate: Rate = AS_IT_WAS) -> Capture:
         if not self.absence.can_give():
             return Capture(0.0, Update())
-        norms, parts = zip(*self._everywhere("capture_tiles", batches, rate), strict=True)
-        self._sent = self._own.joined([Update(*part) for part in parts])
+        own, *others = self._everywhere("capture_tiles", batches, rate, self.is_loaded)
+        norms, parts = zip(own, *serial.as_type(tuple[tuple[float, Update], ...], tuple(others)), strict=True)
+        self._sent, self.is_loaded = self._own.joined(parts), False
         return Capture(math.fsum(norms), self._sent)
 
     def ready_for(self, step: Update) -> bool:
@@ -183,7 +184,7 @@ class Sharded(GroupModel):
             with self._missed as file:
                 file.seek(0)
                 for size in sizes:
-                    self.apply(Update(*serial.loads(bytearray(file.read(size)))))
+                    self.apply(serial.as_type(Update, serial.loads(bytearray(file.read(size)))))
 
     def adopt(self, state: State) -> None:
         if state and state is self._set_aside:
@@ -226,7 +227,7 @@ class Sharded(GroupModel):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._own.load_state_dict(state)
-        self._sent = Update(*serial.loads(state["site_sent"]))
+        self._sent = serial.as_type(Update, serial.loads(state["site_sent"]))
 
     def reshape(self) -> NoReturn:
         raise RunError("a sharded model cannot grow.")
