@@ -14,14 +14,21 @@ from test_consortium import patients, tables
 from test_serving import cluster  # noqa: F401
 
 import mpifgm
+from mpifgm import config as configs
 from mpifgm import serial
 from mpifgm.config import PrivacyConfig
 from mpifgm.data.config import DataConfig
 from mpifgm.data.table.reader import Table
+from mpifgm.errors import ProtocolError
 from mpifgm.privacy.ledger import Ledger
 from mpifgm.privacy.training import PrivateTraining
-from mpifgm.runtime.messages import Progress
+from mpifgm.protocols import PROTOCOLS
+from mpifgm.runtime.messages import Fetch, Progress
 from mpifgm.runtime.site.dialling import consent
+from mpifgm.runtime.site.disclosure import Gate, in_words
+from mpifgm.runtime.site.runner import SiteRunner
+from mpifgm.runtime.site.topics import TOPICS
+from mpifgm.settings import flatten
 from mpifgm.transport.memory import MemoryTransport
 
 MARK = "zqxmark"
@@ -116,7 +123,7 @@ def test_under_privacy_the_model_learns_and_nothing_else_leaves(tmp_path, out, f
     assert all(site["epsilon"] == 4 and site["loss"] is site["examples"] is None for site in summary["by_site"])
     assert not any(b"ward" in frame for frame in frames)
     assert json.loads((out / "site-1/disclosed.json").read_text())["data"] == {}
-    assert {fields[3] for fields in map(serial.loads, frames) if fields[0] == Progress.code} == {()}
+    assert {fields[3] for fields in map(serial.loads, frames) if fields[0] == Progress.code} == {None}
 
 
 def test_the_noise_does_not_come_from_the_seed(tmp_path):
@@ -241,3 +248,39 @@ def test_a_column_that_the_site_ignores_is_not_read_on_the_coordinators_word(tmp
     whole, own = (Table(path, DataConfig(name="table", path=str(path), ignore=names)) for names in ([], ["u"]))
     with pytest.raises(mpifgm.Refusal, match="would use the column 'u'"):
         own.load(np.arange(50), Table.agree({1: whole.summarize(np.arange(50))}, whole.config))
+
+
+def test_every_config_key_has_been_thought_about_and_any_other_is_refused():
+    for name in set(PROTOCOLS) - {"consensus"}:
+        config = configs.validate({"protocol": {"name": name}})
+        assert all(consent.is_listed(key) for key, _ in flatten(config.model_dump()))
+    for key in ("data.literal = true", "protocol.graph = '/etc/passwd'", "sync.tomorrows_key = 1"):
+        with pytest.raises(mpifgm.Refusal, match="which a site does not take"):
+            consent.for_a_worker(f'model.name = "mlp"\n{key}', {}, 1, 2)
+
+
+def test_the_coordinator_names_no_file_and_uncovers_no_local_tensor():
+    served = 'model = {name = "mlp", init = "/x", args = {width = 3}}\ndata = {public_path = "/x", common = 1.0}'
+    config = consent.for_a_worker(served, {}, 1, 2)
+    assert (config.model.init, config.data.public_path, config.data.common) == (None, None, 5)
+    with pytest.raises(mpifgm.Refusal, match="model.args.weights"):
+        consent.for_a_worker(served.replace("width = 3", 'weights = "/x"'), {}, 1, 2)
+    assert consent.for_a_script('local = []\nmodel.init = "/x"', {"local": ["head"]}) == {"local": ["head"]}
+
+
+def test_a_local_tensor_is_not_sent_when_it_is_asked_for(tmp_path, out, capsys, monkeypatch):
+    begin = SiteRunner.begin
+    monkeypatch.setattr(
+        SiteRunner, "begin", lambda runner, **how: (begin(runner, **how), runner.node.orders.append(Fetch((3,))))
+    )
+    assert simulator(out, f'{tables(tmp_path, patients(100, 1))} local=["fc2"]', 1).run() == 1
+    assert "is to stay at the site" in capsys.readouterr().err
+
+
+def test_a_dry_run_shows_all_that_is_told_and_an_unlisted_message_cannot_leave(tmp_path, out):
+    assert Churn(out, f"{tables(tmp_path, patients(300, 1), patients(300, 2))} model.hidden=512", 2).run() == 0
+    told = json.loads((out / "site-1/disclosed.json").read_text())
+    shown = "\n".join(in_words(told["data"], None))
+    assert "optimiser_moments" in told and all(TOPICS[name].words in shown for name in told)
+    with pytest.raises(ProtocolError, match="no dry run would have shown"):
+        Gate(1, hides_paths=True)(Fetch((0,)))

@@ -1,21 +1,38 @@
 """The one gate that every message from a site passes.
 
-It keeps a record of all that the site tells about its data, other than the model's updates. Under differential
-privacy it lets none of that through.
+It lets through only what `topics.py` lists, and keeps a record of what has gone. Under differential privacy it lets
+nothing about the data through, other than what follows from the noisy updates.
 """
 
 import dataclasses
+import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
+
+from mpifgm.compression.update import Update
 from mpifgm.data.base import Summary
+from mpifgm.errors import ProtocolError
+from mpifgm.learning.score import Score
 from mpifgm.messages import Message
 from mpifgm.records.files import replacing
 from mpifgm.runtime import messages as m
+from mpifgm.runtime.site.topics import BEFORE_TRAINING, IN_TRAINING, TOPIC_OF, TOPICS
+from mpifgm.serial import hints_of
 
 _SET_BY_THE_CONFIG = ("shape", "vocabulary", "integer_inputs")  # A text's summary has only these.
+_SENTENCES = {
+    "path": "That its data is called {!r}.",
+    "shape": "The shape of an example: {}.",
+    "header": "Whether the file has a header: {}.",
+    "decimal": "That the file has the decimal mark {!r}.",
+    "label": "The label is the column {!r}.",
+    "held_out_share": "That it holds out about {:.0%} of its rows.",
+    "ranges": "The darkest and brightest levels of its images: {}.",
+}
 _TYPES = {"number": "numbers", "word": "categories", "time": "dates or times"}
 
 
@@ -32,38 +49,18 @@ class Gate:
 
     def __call__(self, message: Message) -> Message:
         """Returns what may be sent of the message."""
-        match message:
-            case m.Arrival(host, cores):
-                self._note(host_name=host, cores=len(cores))
-            case m.Offer(summary):
-                message = m.Offer(self._allowed(summary))
-                self._note(data=message.summary)
-            case m.Ready():
-                message = dataclasses.replace(message, examples=0) if self.is_private else message
-                self._note(training_examples=message.examples or None, model_tensors=len(message.layout))
-            case m.Progress() if self.is_private:
-                return dataclasses.replace(message, own=(), shared=(), metrics={})
-            case m.Progress():
-                if message.own:
-                    self._note(training_scores="the loss and accuracy of its batches, summed between reports")
-                if message.metrics:
-                    self._note(logged_values=sorted({*self.told.get("logged_values", ()), *message.metrics}))
-            case m.Validated() | m.LastValidated() if self.is_private:
-                return dataclasses.replace(message, examples=0, loss=0.0)
-            case m.Validated() | m.LastValidated():
-                self._note(validation_scores="the shared model's loss, summed over the rows set aside for validation")
-            case m.Assessed() if self.is_private:
-                return dataclasses.replace(message, score=())
-            case m.Assessed():
-                self._note(held_out_scores="the shared model's loss and accuracy, summed over the held-out rows")
-            case m.Scored():
-                message = m.Scored((), (), {}, self.epsilon) if self.is_private else message
-                histograms = "counts of the held-out rows by class and by score" if message.tally else None
-                self._note(final_scores=message.results or None, score_histograms=histograms, epsilon=message.epsilon)
-            case m.Share():
-                self._note(means="the values and weights that the script gave to site.mean")
-            case m.Trouble(_, text) | m.Leaving(text):
-                self._note(last_words=text)
+        topics = _topics_of(cast(Any, type(message)))
+        if isinstance(message, m.Offer):
+            message = m.Offer(self._allowed(message.summary))
+        elif self.is_private:
+            secret = [field for field, name in topics if not TOPICS[name].under_privacy]
+            changes: dict[str, Any] = {field: _emptied(getattr(message, field)) for field in secret}
+            if isinstance(message, m.Scored):  # The exact figure would give the number of examples away.
+                changes["epsilon"] = self.epsilon
+            message = dataclasses.replace(message, **changes)  # type: ignore[type-var]
+        for field, name in topics:
+            if (record := TOPICS[name].record) or name not in self.told:
+                self._note(name, message, getattr(message, field), record)
         return message
 
     def keep_record_in(self, file: Path) -> None:
@@ -76,10 +73,15 @@ class Gate:
             return {key: summary[key] for key in _SET_BY_THE_CONFIG} | {"classes": []} if is_text else {}
         return summary | {"path": f"site {self._site}'s data"} if self._hides_paths and "path" in summary else summary
 
-    def _note(self, **told: Any) -> None:
+    def _note(self, name: str, message: Message, value: Any, record: Callable[[Any], Any] | None) -> None:
         """The record is written before the message goes."""
-        if new := {key: value for key, value in told.items() if value is not None and self.told.get(key) != value}:
-            self.told |= new
+        if not (isinstance(value, np.ndarray) or value or isinstance(message, m.Offer)):
+            return
+        told = record(message) if record else TOPICS[name].words
+        if name == "logged_values":
+            told = sorted({*self.told.get(name, ()), *told})
+        if self.told.get(name) != told:
+            self.told[name] = told
             self._write()
 
     def _write(self) -> None:
@@ -99,47 +101,48 @@ class Gate:
             draft.write_text(json.dumps(record, indent=2, ensure_ascii=False), "utf-8")
 
 
-def in_words(summary: Summary, epsilon: float | None, trains_alone: bool) -> Iterator[str]:
+@functools.cache
+def _topics_of(kind: Any) -> list[tuple[str, str]]:
+    """Each field with its topic. An update may still be on a GPU, so it counts as telling all that one can."""
+    hints = hints_of(kind)
+    fields = [(field, f"{kind.__name__}.{field}") for field in kind.__match_args__]
+    fields += [(field, f"Update.{part}") for field, _ in fields if hints[field] is Update for part in Update._fields]
+    for name in [name for _, name in fields] or [kind.__name__]:
+        if name not in TOPIC_OF:
+            raise ProtocolError(f"it may not send {name}, which no dry run would have shown")
+    return [(field, TOPIC_OF[name]) for field, name in fields]
+
+
+def _emptied(value: Any) -> Any:
+    return None if value is None or isinstance(value, Score) else type(value)()
+
+
+def in_words(summary: Summary, epsilon: float | None) -> Iterator[str]:
     """All that a site with this summary would tell, for someone who has to approve it."""
-    yield "This site would tell the coordinator the following, and nothing else about its data. No row would be sent."
-    yield "\nBefore training"
-    yield "  This computer's name and number of cores, and the names and shapes of the model's tensors."
+    yield "This site would tell the coordinator the following, and nothing else. No row would be sent."
+    for heading, topics in (("Before training", BEFORE_TRAINING), ("During training and at its end", IN_TRAINING)):
+        yield f"\n{heading}"
+        for name, topic in topics.items():
+            if topic.under_privacy or not epsilon:
+                yield f"  {topic.words}"
+                yield from (f"    {line}" for line in _summary_in_words(summary) if name == "data")
     if epsilon:
-        yield "  Nothing about the data: no column, category, class or count."
-    else:
-        yield "  The number of examples that it trains on."
-        yield from (f"  {line}" for line in _summary_in_words(summary))
-    yield "\nDuring training and at its end"
-    yield "  The number of batches trained, the time that they took, and the status with which the site ends."
-    if epsilon:
-        yield f"  Updates of the model, with noise that keeps each example private at epsilon = {epsilon:g}."
-        yield "  The epsilon spent so far. Losses and scores stay in this site's own folder."
-        return
-    yield "  Updates of the model, and their sizes. Without privacy.epsilon, these may reveal something of examples."
-    yield "  The model's loss and accuracy, summed over training, validation and held-out rows."
-    yield "  The final model's scores on the held-out rows, and counts of those rows by class and by score."
-    if trains_alone:
-        yield "  The same scores for a model that this site trains alone. That model is not sent."
+        yield f"\nAll updates have noise that keeps each example private at epsilon = {epsilon:g}."
+        yield "Nothing about the data is told: no column, category, class, count, loss or score."
 
 
 def _summary_in_words(summary: Summary) -> Iterator[str]:
-    if "shape" in summary:
-        yield f"The shape of an example: {list(summary['shape'])}."
-    if "decimal" in summary:
-        header = "a" if summary["header"] else "no"
-        yield f"That the file has {header} header, and the decimal mark {summary['decimal']!r}."
-    for name, column in summary.get("columns", {}).items():
-        yield f"The column {name!r} holds {_TYPES[column['kind']]}: {_column_in_words(column)}."
-    if "label" in summary:
-        yield f"The label is the column {summary['label']!r}."
-    if summary.get("target"):
-        yield f"Of the label: {_moments_in_words(summary['target'])}."
-    if classes := summary.get("classes"):
-        yield f"The classes: {_counts_in_words(classes) if isinstance(classes, dict) else ', '.join(classes)}."
-    if "held_out_share" in summary:
-        yield f"That it holds out about {summary['held_out_share']:.0%} of its rows."
-    if summary.get("ranges"):
-        yield f"The darkest and brightest levels of its images: {summary['ranges']}."
+    """A key that has no sentence of its own is shown as it is sent."""
+    for key, value in summary.items():
+        if key == "columns":
+            for name, column in value.items():
+                yield f"The column {name!r} holds {_TYPES[column['kind']]}: {_column_in_words(column)}."
+        elif key == "target" and value:
+            yield f"Of the label: {_moments_in_words(value)}."
+        elif key == "classes" and value:
+            yield f"The classes: {_counts_in_words(value) if isinstance(value, dict) else ', '.join(value)}."
+        elif value not in (None, [], {}):
+            yield _SENTENCES.get(key, f"{key}: {{!r}}.").format(value)
 
 
 def _column_in_words(column: Summary) -> str:
@@ -148,7 +151,7 @@ def _column_in_words(column: Summary) -> str:
         return f"{named}; {column['rest']:,} rows have others, which are not named"
     if column["kind"] == "time":
         return f"{_moments_in_words(max(column['moments']))}, in seconds since 1970; and how they are written"
-    return _moments_in_words(column["moments"])
+    return _moments_in_words(column["moments"]) + "; and that it only numbers the rows" * column["identifies"]
 
 
 def _moments_in_words(moments: tuple[int, float, float]) -> str:

@@ -1,4 +1,8 @@
-"""What a site takes from its coordinator's config. Files are read, and code is imported, only on its own word."""
+"""What a site takes from its coordinator's config. Files are read, and code is imported, only on its own word.
+
+Every setting from outside passes `_allowed`. A key that none of the lists below has is refused, so a new one cannot
+reach a site until someone has thought about what it could make the site read, run or tell.
+"""
 
 import tomllib
 from collections.abc import Mapping
@@ -13,10 +17,35 @@ from mpifgm.privacy.ledger import tightest
 from mpifgm.runtime.node import say
 from mpifgm.settings import EXTERNAL, flatten
 
-_CODE = ("data.name", "model.name", "model.loss", "protocol.safe_function")
-_ITS_OWN = ("data.", "device", "threads", "checkpoint.every", "privacy.", "model.init", *_CODE)
-# The coordinator has no say in these, as they decide what leaves the site or which of its files are read.
-_NOT_TAKEN = ("data.literal", "data.public_path", "model.init")
+# These are taken as they come. A name that ends with a dot stands for a table whose keys are free.
+TAKEN = {
+    "": "format seed timing site_timeout fault_tolerance save tensorboard ranks_per_site local statistics",
+    "data.": """split split_by holdout label task header decimal encoding day_first common validation class_weights
+        class_weights. categorical ignore image_size context vocabulary token_bits text_column batched batch_size
+        augment augmented_test warmup partition alpha rates drift drift_at""",
+    "model.": "hidden depth heads precision aggressiveness merge features ridge forget grow_at",
+    "optimizer.": "name lr schedule warmup decay clip args.",
+    "protocol.": "name threshold check_every rebalance cutoff period estimate",
+    "sync.": """codec density bits low_rank residual_bits momentum outer_lr max_lag budget quorum grace saving link
+        guard""",
+    "network.": "delay",
+    "stop.": "batches accuracy seconds",
+    "checkpoint.": "every",
+    "evaluation.": "every shared_prequential alone",
+    "privacy.": "epsilon delta clip",
+}
+# These may name code or a file. Where they do, the site must give a value of its own, which then stands.
+CODE = ("data.name", "model.name", "model.loss", "protocol.safe_function")
+MAY_NAME_A_FILE = ("data.path", "data.test_path", "data.tokenizer", "data.args.", "model.args.")
+# These are about the coordinator's own computer.
+PASSED_OVER = ("data.public_path", "model.init", "device", "threads")
+_ITS_OWN = ("data.", "model.args.", "device", "threads", "checkpoint.every", "privacy.", "model.init", *CODE)
+
+
+def is_listed(key: str) -> bool:
+    taken = (section + name for section, names in TAKEN.items() for name in names.split())
+    listed = (*taken, *CODE, *MAY_NAME_A_FILE, *PASSED_OVER)
+    return any(key == name or (name.endswith(".") and key.startswith(name)) for name in listed)
 
 
 def read_settings(served_config: str, for_a_script: bool) -> dict[str, Any]:
@@ -30,17 +59,40 @@ def read_settings(served_config: str, for_a_script: bool) -> dict[str, Any]:
         raise Refusal("This coordinator is for scripts that call mpifgm.join. Run yours with MPIFGM_INVITE set.")
     if "consensus" in str(offered.get("protocol.name")).lower():
         raise Refusal("Sites that dial in cannot reach each other, as consensus needs. Ask for another protocol.")
-    return {key: value for key, value in offered.items() if key not in _NOT_TAKEN}
+    for key in offered:
+        if not is_listed(key):
+            raise Refusal(f"The coordinator sets {key[:80]!r}, which a site does not take. Ask for it to be removed.")
+    return offered
+
+
+def _allowed(offered: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Any]:
+    reads_files = str(own.get("data.name", offered.get("data.name"))).strip().lower() in FILES
+    allowed = {}
+    for key, value in offered.items():
+        if key in CODE and (":" in str(value) or key == "model.loss"):
+            if key not in own:
+                raise Refusal(f"The coordinator names the code {value!r}. To run it, add {key}=YOUR_FILE.py:FUNCTION.")
+        elif _names_a_file(key, value, reads_files):
+            if key not in own:
+                raise Refusal(f"The coordinator's config needs {key}, which each site sets itself. Add {key}=VALUE.")
+        elif key == "data.test_path":  # The site reads none, and only learns that the coordinator has one.
+            allowed[key] = "the coordinator's"
+        elif key not in (*PASSED_OVER, "data.path"):
+            allowed[key] = value
+    return allowed
 
 
 def for_a_script(served_config: str, own: Table) -> Table:
     offered, named = read_settings(served_config, for_a_script=True), dict(flatten(own))
-    key = "protocol.safe_function"
-    if ":" in str(offered.get(key)) and ":" not in str(named.get(key)):
-        raise Refusal(f"The coordinator names the code {offered[key]!r}. To run it, give join that {key}.")
-    if ":" in str(offered.get(key)):
-        del offered[key]
-    return configs.overridden(own, {key: value for key, value in offered.items() if not key.startswith("data.")})
+    offered = {key: value for key, value in offered.items() if not key.startswith("data.") or key == "data.rates"}
+    if ":" not in str(named.get("protocol.safe_function")):
+        named.pop("protocol.safe_function", None)
+    allowed = _allowed(offered, named)
+    if isinstance(allowed.get("local"), list) and isinstance(named.get("local"), list):
+        allowed["local"] = [*allowed["local"], *(name for name in named["local"] if name not in allowed["local"])]
+    elif "local" in named:
+        allowed.pop("local", None)
+    return configs.overridden(own, allowed)
 
 
 def check_own_keys(own: Mapping[str, Any]) -> None:
@@ -53,25 +105,18 @@ def check_own_keys(own: Mapping[str, Any]) -> None:
 
 def for_a_worker(served_config: str, own: Mapping[str, Any], site: int, sites: int) -> RunConfig:
     offered = read_settings(served_config, for_a_script=False)
-    reads_files = str(offered.get("data.name")).strip().lower() in FILES
-    for key, value in offered.items():
-        names_code = key in _CODE and (":" in str(value) or key == "model.loss")
-        if names_code and key not in own:
-            raise Refusal(f"The coordinator names the code {value!r}. To run it, add {key}=YOUR_FILE.py:FUNCTION.")
-        if _names_a_file(key, value, reads_files) and key not in own:
-            raise Refusal(f"The coordinator's config needs {key}, which each site sets for itself. Add {key}=VALUE.")
+    whole = SITE_MARK in str(offered.get("data.path")) or offered.get("data.split") is False
+    offered = _allowed(offered, own) | {"data.split": not whole}
     if "data.test_path" in own and SITE_MARK not in own["data.test_path"]:
         raise Refusal(f"A site's own data.test_path needs {SITE_MARK} in it. Without it, the coordinator's is meant.")
-    whole = SITE_MARK in str(offered.pop("data.path", "")) or offered.get("data.split") is False
-    offered |= {"device": "auto", "threads": None, "data.split": not whole}
-    if isinstance(offered.get("data.common"), int):
-        offered["data.common"] = max(offered["data.common"], DataConfig().common)
+    if isinstance(common := offered.get("data.common"), int | float):
+        offered["data.common"] = max(common, DataConfig().common)
     asked, wanted = (_privacy(keys) for keys in (offered, own))
     table = configs.overridden({}, offered | dict(own))
     config = configs.validate(table | {"privacy": tightest(wanted, asked).model_dump(exclude_none=True)})
     if config.data.name == "table" and config.data.header and "data.header" not in own:
         _check_the_header(config.data, site)
-    if reads_files and not config.data.per_site and sites > 1:
+    if config.data.name in FILES and not config.data.per_site and sites > 1:
         say(f"training on share {site} of {sites} of {config.data.path}; data.split=false takes all of it")
     return config
 
@@ -109,7 +154,8 @@ def _privacy(keys: Mapping[str, Any]) -> PrivacyConfig:
 
 def _names_a_file(key: str, value: Any, reads_files: bool) -> bool:
     return (
-        key.startswith("data.args")
+        key.startswith("data.args.")
+        or (key.startswith("model.args.") and not isinstance(value, int | float))
         or (key == "data.path" and reads_files)
         or (key == "data.test_path" and SITE_MARK in str(value))
         or (key == "data.tokenizer" and value != BYTE_TOKENS)
