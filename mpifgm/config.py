@@ -215,7 +215,7 @@ class RunConfig(Section):
 
     @property
     def can_validate(self) -> bool:
-        return self.protocol.name not in ("async", "consensus") and not self.model.grows
+        return self.definition.has_rounds and not self.model.grows
 
     @property
     def definition(self) -> Definition:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from support import configure
+from support import at_each_turn, configure
 
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.invited import InvitedRoster
@@ -42,8 +42,7 @@ class Churn(Simulator):
         self.running = {0: coordinate(roster, self.config, self.out)}
         for site in first:
             self.start(site)
-        serve = self.hub.serve
-        self.hub.serve = lambda: self._let_things_happen() or serve()
+        at_each_turn(self, self._let_things_happen)
 
     def start(self, site):
         self._drop_frames(site)
@@ -60,7 +59,7 @@ class Churn(Simulator):
             self.running.pop(site).close()
             self.sites[site - 1].close("failed", "killed")
             self._drop_frames(site)
-            self.hub.lose(site, "is disconnected")
+            self.hub.drop(site, "is disconnected")
 
     def signal(self, site):
         self.sites[site - 1].request_end("SIGUSR1", interrupt=True)

@@ -145,6 +145,12 @@ def together(out, sites, steps, conditions=None, **keys):
     return sites[0][0]
 
 
+def at_each_turn(sim, function):
+    """Calls `function` whenever rank 0's loop is about to look for events."""
+    poll = sim.hub.poll
+    sim.hub.poll = lambda: (function(), poll())[1]
+
+
 def weights(out):
     return load_file(Path(out, "model.safetensors"))
 

@@ -4,7 +4,7 @@ import socket
 import threading
 
 import pytest
-from support import PROTOCOLS, TOYS, same_model, simulate, simulator
+from support import PROTOCOLS, TOYS, at_each_turn, same_model, simulate, simulator
 from test_properties import rough_conditions
 
 import mpifgm
@@ -172,16 +172,14 @@ def test_a_full_disk_leaves_readable_logs(out, monkeypatch, capsys, run_until):
 def test_a_site_may_be_lost_at_any_moment(out, name, seed):
     words, _, conditions = rough_conditions(seed + len(name))
     sim = simulator(out, f"{PROTOCOLS[name]} {words} data.rates=uniform fault_tolerance=true", 4, conditions)
-    serve = sim.hub.serve
 
-    def serve_and_lose():
+    def lose_one():
         if 2 in sim.running and sim.sites[1].batches >= 3 + 9 * seed:
             sim.running.pop(2).close()
             sim.sites[1].close("failed", "killed")
-            sim.hub.lose(2, "has died")
-        serve()
+            sim.hub.drop(2, "has died")
 
-    sim.hub.serve = serve_and_lose
+    at_each_turn(sim, lose_one)
     assert sim.run() == 0
     assert mpifgm.Run(out).summary()["lost_sites"] == [2] and [site.batches for site in sim.sites[::2]] == [
         30,

@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 import torch
 from churn import Churn
-from support import TOYS, cli, simulate, simulator, wait_until, weights
+from support import TOYS, at_each_turn, cli, simulate, simulator, together, wait_until, weights
+from test_guard import digits_site, hits
 from test_serving import cluster  # noqa: F401
 
 import mpifgm
@@ -87,19 +88,25 @@ def test_a_label_with_a_stray_mark_is_refused(tmp_path, out, capsys, slip, in_on
     assert simulator(out, words, 2).run() == 2 and "differ only in punctuation" in capsys.readouterr().err
 
 
-def test_a_fast_site_with_little_data_waits_for_the_others(tmp_path, out):
-    sim = simulator(
-        out, f"{tables(tmp_path, patients(1000, 1), patients(250, 2))} stop.batches=500", 2, Conditions(lambda _: 1)
-    )
-    serve, behind = sim.hub.serve, []
-    sim.hub.serve = lambda: sim.sites[1].done and behind.append(sim.sites[0].batches) or serve()
+@pytest.mark.parametrize("rates", ["auto", "uniform"])
+def test_a_fast_site_with_little_data_waits_for_the_others(tmp_path, out, rates):
+    words = f"{tables(tmp_path, patients(1000, 1), patients(250, 2))} stop.batches=500 data.rates={rates}"
+    sim = simulator(out, words, 2, Conditions(lambda site: 3 - site))
+    behind = []
+    at_each_turn(sim, lambda: sim.sites[1].done and behind.append(sim.sites[0].batches))
     assert sim.run() == 0 and behind[0] > 0.85 * sim.sites[0].batches
 
 
 def test_a_site_that_finishes_early_all_the_same_is_named(tmp_path, out, capsys):
-    words = f"{tables(tmp_path, patients(200, 1), patients(200, 2))} stop.batches=400 data.rates=uniform"
+    words = f"{tables(tmp_path, patients(200, 1), patients(200, 2))} stop.batches=400 sync.quorum=0.5"
     simulate(out, words, 2, Conditions(lambda site: site**2))
     assert "site 1 finished after 200 batches" in capsys.readouterr().err
+
+
+def test_a_fast_script_of_unknown_length_is_not_forgotten_where_the_sites_data_is_unlike(out, capsys):
+    sites = [digits_site(0, digits=lambda _: range(5)), digits_site(1, digits=lambda _: range(5, 10))]
+    assert hits(together(out, sites, 400, Conditions(lambda number: 3**number))).mean() > 0.8
+    assert "finished after" not in capsys.readouterr().err
 
 
 def test_every_site_ends_with_a_folder_that_is_a_run_and_one_that_was_away_fetches_it(tmp_path, out):
@@ -136,14 +143,12 @@ def test_the_best_model_is_not_one_from_before_a_hard_site_joined(tmp_path, out)
 def test_pacing_goes_on_when_one_site_has_finished_and_another_is_lost(tmp_path, out, runners):
     words = f"{tables(tmp_path, *(patients(300, site) for site in range(4)))} stop.batches=600"
     sim = Churn(out, words, 4, [(120, "kill", 3)])
-    serve = sim.hub.serve
 
     def end_one():
         if sim.hub.members.batches > 40 and sim.sites[0].phase.allows("run out"):
             runners[1]._run_out()
-        serve()
 
-    sim.hub.serve = end_one
+    at_each_turn(sim, end_one)
     assert sim.run() == 0 and mpifgm.Run(out).summary()["batches"] == 600
 
 

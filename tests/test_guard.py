@@ -14,13 +14,13 @@ X = X.float() / 16
 MODEL_LENGTH = 10
 
 
-def site(number, rate=5e-3, digits=lambda batch: 10):
+def digits_site(number, rate=5e-3, digits=lambda batch: range(10)):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(64, 64), nn.ReLU(), nn.Linear(64, 10))
     optimizer, generator = torch.optim.Adam(model.parameters(), rate), torch.Generator().manual_seed(number)
 
     def train(batch):
-        own = (Y[:1500] < digits(batch)).nonzero().flatten()
+        own = torch.isin(Y[:1500], torch.tensor(digits(batch))).nonzero().flatten()
         rows = own[torch.randint(len(own), (32,), generator=generator)]
         optimizer.zero_grad()
         nn.functional.cross_entropy(model(X[rows]), Y[rows]).backward()
@@ -38,12 +38,12 @@ def trust(guard, *lengths):
 
 
 def test_a_site_that_begins_to_see_new_classes_is_heard(out):
-    sites = [site(n, digits=lambda batch, n=n: 10 if n == 2 and batch >= 400 else 8) for n in range(3)]
+    sites = [digits_site(n, digits=lambda batch, n=n: range(10 if n == 2 and batch >= 400 else 8)) for n in range(3)]
     assert hits(together(out, sites, 650))[Y[1500:] >= 8].mean() > 0.5
 
 
 def test_of_two_sites_the_one_that_learns_is_not_blamed(out, capsys):
-    assert hits(together(out, [site(0, 5e-5), site(1)], 150)).mean() > 0.85
+    assert hits(together(out, [digits_site(0, 5e-5), digits_site(1)], 150)).mean() > 0.85
     assert "far larger" not in capsys.readouterr().err
 
 

@@ -6,7 +6,7 @@ The pairs with sites of several ranks need real processes, and are in test_group
 import pytest
 from allpairspy import AllPairs
 from churn import Churn
-from support import TOYS, simulator
+from support import TOYS, at_each_turn, simulator
 from test_churn import CODECS, same_at_all_sites
 
 import mpifgm
@@ -46,16 +46,13 @@ def test_a_run_learns_and_ends_with_one_model(out, runners, monkeypatch, event, 
             sim.hub.request = mpifgm.runtime.messages.Request("SIGUSR1", True)
         after_batch(runner, *scores)
 
-    serve = sim.hub.serve
-
-    def serve_and_lose():
+    def lose_one():
         if event == "lost" and 2 in sim.running and sim.sites[1].batches >= 20:
             sim.running.pop(2).close()
             sim.sites[1].close("failed", "killed")
-            sim.hub.lose(2, "has died")
-        serve()
+            sim.hub.drop(2, "has died")
 
-    sim.hub.serve = serve_and_lose
+    at_each_turn(sim, lose_one)
     with monkeypatch.context() as patch:
         patch.setattr(SiteRunner, "after_batch", watched)
         assert sim.run() == (75 if event == "resume" else 0)

@@ -6,7 +6,7 @@ from collections import Counter
 from random import Random
 
 import pytest
-from support import ROOT, TOYS, configure, simulator
+from support import ROOT, TOYS, at_each_turn, configure, simulator
 from test_properties import check_every_batch_arrives
 
 from mpifgm import Refusal, serial
@@ -14,7 +14,7 @@ from mpifgm.errors import RunError
 from mpifgm.messages import Send
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import phases
-from mpifgm.runtime.coordinator import slowness
+from mpifgm.runtime.coordinator.observers import slowness
 from mpifgm.runtime.coordinator.stalls import StallWatch
 from mpifgm.runtime.drivers.simulator import Conditions
 from mpifgm.runtime.node import Node, fingerprint
@@ -61,8 +61,7 @@ def straggling(out, words):
     """How many ticks three fast sites take beside one that is ten times slower."""
     conditions = Conditions(lambda site: 10.0 if site == 4 else 1.0, lambda _, to: 0.01)
     sim, done_at = simulator(out, f"{words} stop.batches=240 checkpoint.every=0", 4, conditions), []
-    serve = sim.hub.serve
-    sim.hub.serve = lambda: (sim.sites[0].batches == 60 and done_at.append(sim.now)) or serve()
+    at_each_turn(sim, lambda: sim.sites[0].batches == 60 and done_at.append(sim.now))
     assert sim.run() == 0
     return done_at[0]
 
@@ -124,13 +123,11 @@ def test_the_docs_show_every_move_between_phases():
 
 def test_a_folder_that_is_moved_under_a_run_is_called_so(tmp_path, capsys):
     sim = simulator(out := tmp_path / "run")
-    serve = sim.hub.serve
 
-    def move_and_serve():
+    def move():
         if sim.hub.members.batches > 30 and out.exists():
             out.rename(tmp_path / "elsewhere")
             sim.hub.claim.renew()
-        serve()
 
-    sim.hub.serve = move_and_serve
+    at_each_turn(sim, move)
     assert sim.run() == 1 and "has been moved" in capsys.readouterr().err

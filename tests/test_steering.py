@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from support import TOYS, same_model, simulate, simulator
+from support import TOYS, at_each_turn, same_model, simulate, simulator
 from torch import nn
 
 import mpifgm
@@ -93,13 +93,13 @@ def test_the_link_is_measured_from_the_gap_between_two_frames(out, monkeypatch, 
     sim, now = simulator(out), [0.0]
     monkeypatch.setattr(link.time, "monotonic", lambda: now[0])
     sim.hub.members.live, sim.hub.simulated = {1, 2}, False
-    watch = link.LinkWatch(sim.hub, steering := steered(0))
+    watch, steering = link.LinkWatch(sim.hub), steered(0)
     for _ in range(4):
-        sim.hub.wire.on_timed_frame(125_000, 1.004)
+        watch.timed(125_000, 1.004)
         now[0] += seconds_apart
-        sim.hub.wire.on_timed_frame(125_000, 1.004)
+        watch.timed(125_000, 1.004)
         now[0], steering.batches = now[0] + 4 - seconds_apart, steering.batches + 8
-        watch.after_round()
+        watch.after_round(steering)
     assert steering.link_bits == pytest.approx(bits_a_second / 2)
 
 
@@ -138,8 +138,7 @@ def test_sites_with_their_own_classes_learn_with_nothing_set_and_resume_to_the_b
     assert simulate(tmp_path / "whole", words, 5).summary()["accuracy"] > 0.9
     assert "own classes" in capsys.readouterr().err
     sim = simulator(tmp_path / "broken", words, 5)
-    serve = sim.hub.serve
-    sim.hub.serve = lambda: sim.hub.members.batches > 400 and sim.sites[0].request_end("a test", True) or serve()
+    at_each_turn(sim, lambda: sim.hub.members.batches > 400 and sim.sites[0].request_end("a test", True))
     assert sim.run() == 75
     simulate(tmp_path / "broken", words, 5)
     assert same_model(tmp_path / "whole", tmp_path / "broken")

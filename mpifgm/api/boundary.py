@@ -209,7 +209,7 @@ class Boundary:
     def _answer(self, may_leave: bool) -> None:
         """Under a deterministic timing, the clock decides nothing."""
         self._node.listen()
-        if not self._node.mail.scheduled:
+        if self._node.turns.goes_by_the_clock:
             usual = max(_AWAY_SECONDS, _AWAY_BATCHES * statistics.median(self._gaps))
             if may_leave and time.monotonic() - self._crossed_at > usual:
                 self._runner.leave()
@@ -220,15 +220,14 @@ class Boundary:
         runner, mail = self._runner, self._node.mail
         runner.mean = None
         mail.post([Send(COORDINATOR, share)])
-        if mail.scheduled:
-            runner.leave()
         while True:
-            if mail.scheduled:
-                runner.serve()
-            else:
+            if self._node.turns.goes_by_the_clock:
                 self._answer(may_leave=True)
                 for _, answer in mail.pluck(m.Mean):
                     runner.mean = answer.values
+            else:
+                runner.leave()
+                runner.serve()
             if runner.is_cut_off:  # nobody will answer
                 runner.mean = share.values
             if runner.mean is not None:

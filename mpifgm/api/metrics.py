@@ -28,12 +28,12 @@ def _is_one_number(value: object) -> bool:
     return hasattr(value, "__float__") and not getattr(value, "ndim", 0)
 
 
-class Reporter(Protocol):
+class MetricSink(Protocol):
     def metric(self, name: str, value: float, batch: int) -> None: ...
 
 
 class Metrics:
-    def __init__(self, reporter: Reporter) -> None:
+    def __init__(self, reporter: MetricSink) -> None:
         self._reporter = reporter
         self._held: deque[tuple[int, list[str], OnTheirWay]] = deque()
         self._losses: dict[str, tuple[list[float], deque[float]]] = {}

@@ -122,7 +122,7 @@ class Arrays:
 
 
 @dataclass
-class Part:
+class Subset:
     whole: Examples
     rows: np.ndarray
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from mpifgm.data import classes, embedded
-from mpifgm.data.base import Examples, Part, Reader, Schema, Summary, key_of
+from mpifgm.data.base import Examples, Reader, Schema, Subset, Summary, key_of
 from mpifgm.data.config import EMBEDDED, SITE_MARK, DataConfig
 from mpifgm.data.partition import hold_out, partition
 from mpifgm.data.stream import Concepts, ShardStream, Stream
@@ -100,14 +100,14 @@ class Source:
         self.rows_left_out = int((~usable).sum())
         self._validating = self._validating[usable[self._validating]]
         usable[self._validating] = False
-        examples = self._loaded if usable.all() else Part(self._loaded, np.flatnonzero(usable))
+        examples = self._loaded if usable.all() else Subset(self._loaded, np.flatnonzero(usable))
         return ShardStream(Concepts(examples, self.config, schema, self.seed), self.rank, share, member, ranks)
 
     def validation(self, schema: Schema) -> Concepts | None:
         """The part of the site's shard that `stream`, which must come first, has left out."""
         if not (self._loaded and len(self._validating)):
             return None
-        return Concepts(Part(self._loaded, self._validating), self.config, schema, self.seed)
+        return Concepts(Subset(self._loaded, self._validating), self.config, schema, self.seed)
 
     def held_out(self, schema: Schema) -> Concepts | None:
         """The held-out examples. They are the site's own, or else common to every rank that can read them."""
@@ -124,7 +124,7 @@ class Source:
         if self._named_classes is not None and schema.classes:  # Scores by class would tell which others it has.
             named = [index for index, name in enumerate(schema.classes) if key_of(name) in self._named_classes]
             usable &= np.isin(_labels_of(examples), named)
-        examples = examples if usable.all() else Part(examples, np.flatnonzero(usable))
+        examples = examples if usable.all() else Subset(examples, np.flatnonzero(usable))
         return Concepts(examples, self.config, schema, self.seed) if len(examples) else None
 
     def _follow(self, schema: Schema) -> None:

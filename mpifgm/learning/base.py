@@ -8,8 +8,10 @@ import torch
 
 from mpifgm.compression.segments import Layout, Segment, State, common_segments, digest
 from mpifgm.compression.update import SharedStep, Update
+from mpifgm.protocols.base import Note
 from mpifgm.sync.absence import Absence
 from mpifgm.sync.config import Sync
+from mpifgm.sync.steering import Steering
 from mpifgm.tensors.module import Tensors
 
 
@@ -56,6 +58,11 @@ class SharedState(Saveable, Protocol):
 
     layout: Layout
     anchor: State | None
+    ranks: dict[int, int]
+    notes: list[Note]
+
+    @property
+    def steering(self) -> Steering | None: ...
 
     @property
     def sent_segments(self) -> dict[int, Segment]:

@@ -206,6 +206,7 @@ class SiteMachine(Machine):
 class CoordinatorMachine(Machine):
     saved: ClassVar[tuple[str, ...]] = ("round", "subrounds", "rebalances", "resting")
     rank = 0
+    pacer: Any = None  # A protocol that has rounds sets their length with it.
 
     def __init__(self, config: Any, setting: Setting, merger: Any) -> None:
         self.config, self.setting, self.merger = config, setting, merger
@@ -267,4 +268,6 @@ class Definition(NamedTuple):
     messages: tuple[type[Message], ...]
     cheap_sync: bool = True  # takes the [sync] table
     keeps_anchor: bool = True  # rank 0 knows the shared model; otherwise site 1's stands for it
+    has_rounds: bool = True  # All sites take each step together.
+    needs_equal_sites: bool = False  # It cannot weigh a site by its ranks.
     can_be_paced: bool = False  # A site may pause between batches, and the rounds go on without it.

@@ -205,4 +205,5 @@ DEFINITION = Definition(
     (Mix, Wake, Settle, Reached, Last, Agreed),
     cheap_sync=False,
     keeps_anchor=False,
+    has_rounds=False,
 )

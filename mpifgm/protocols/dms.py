@@ -125,5 +125,11 @@ class DmsCoordinator(RoundCoordinator):
 
 
 DEFINITION = Definition(
-    Config, DmsSite, DmsCoordinator, (*rounds.MESSAGES, Violation, Balanced), cheap_sync=False, can_be_paced=True
+    Config,
+    DmsSite,
+    DmsCoordinator,
+    (*rounds.MESSAGES, Violation, Balanced),
+    cheap_sync=False,
+    can_be_paced=True,
+    needs_equal_sites=True,
 )

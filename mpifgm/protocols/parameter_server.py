@@ -108,4 +108,6 @@ class AsyncCoordinator(base.CoordinatorMachine):
         return Pull(self.round, {index: anchor[index].copy() for index in moving})
 
 
-DEFINITION = Definition(Config, AsyncSite, AsyncCoordinator, (Push, Pull, Flush), cheap_sync=False)
+DEFINITION = Definition(
+    Config, AsyncSite, AsyncCoordinator, (Push, Pull, Flush), cheap_sync=False, has_rounds=False, needs_equal_sites=True
+)

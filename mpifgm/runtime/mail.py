@@ -20,14 +20,14 @@ class Mail:
         self._held: dict[int, deque[Message]] = {}
         self.sent: Counter[int] = Counter()
         self.received = 0
-        self.scheduled = False  # under a deterministic timing, rank 0 must learn of every message
+        self.notes_receivers = False  # Under a deterministic timing, rank 0 must learn of every message.
         self.unreported: list[int] = []
 
     def post(self, sends: list[Send]) -> None:
         if sends:
             self._wire.send(sends)
             self.sent.update(send.to for send in sends)
-            if self.scheduled:
+            if self.notes_receivers:
                 self.unreported += [send.to for send in sends]
 
     def report(self) -> tuple[int, ...]:

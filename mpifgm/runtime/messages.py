@@ -324,6 +324,10 @@ class Leaving(Message, kind="runtime", code=43):
     means_to_return: bool = False
 
 
+class WriteStacks(Message, kind="runtime", code=113):
+    why: str
+
+
 class Halt(Message, kind="runtime", code=35):
     exit_status: int
     text: str

@@ -5,6 +5,7 @@ True after training a batch, and False when it can do nothing until a message ar
 """
 
 import contextlib
+import faulthandler
 import functools
 import hashlib
 import json
@@ -42,6 +43,10 @@ class Ended(BaseException):
         self.exit_status, self.text, self.is_said_elsewhere = exit_status, text, is_said_elsewhere
 
 
+def is_mail(message: Message) -> bool:
+    return type(message) in _MAIL
+
+
 def say(text: str) -> None:
     sys.stderr.write(f"mpifgm: {printable(text)}\n")  # one write, so that ranks' lines do not interleave
     sys.stderr.flush()
@@ -55,6 +60,7 @@ class Node:
         self.mail = Mail(self.wire)
         self.config = RunConfig()  # until the run's own is known
         self.log: Log | None = None
+        self._folder: Path | None = None
         self.about: dict[str, Any] = {}
         self.born = self.active_at = time.monotonic()  # `born` moves back by the length of earlier attempts
         self._heard: dict[int, tuple[int, float]] = {}  # pieces from each rank, and when that number last rose
@@ -64,7 +70,7 @@ class Node:
 
     def configure(self, config: RunConfig) -> None:
         self.config = config
-        self.mail.scheduled = config.timing != "free"
+        self.mail.notes_receivers = config.timing != "free"
         self._heard = {}
 
     @property
@@ -78,26 +84,12 @@ class Node:
     def send(self, to: int, message: Message) -> None:
         self.wire.send([Send(to, message)])
 
-    def take_in(self) -> None:
-        self.active_at = time.monotonic()
-        for sender, message in self.wire.receive():
-            self.sort(sender, message)
-
-    def sort(self, sender: int, message: Message) -> None:
-        if type(message) in _MAIL:
-            self.mail.hold(sender, message)
-        else:
-            self.react(sender, message)
-
     def silence(self, rank: int) -> float:
         """Seconds since any part of a frame came from `rank`, as closely as this is asked."""
         pieces, now = self.wire.transport.pieces_from[rank], time.monotonic()
         if self._heard.get(rank, (None,))[0] != pieces:
             self._heard[rank] = pieces, now
         return now - self._heard[rank][1]
-
-    def react(self, sender: int, message: Message) -> None:
-        raise NotImplementedError
 
     def keep_alive(self) -> None:
         """Called a few times a second from another thread, under MPI."""
@@ -128,8 +120,21 @@ class Node:
         compute, transfer = self.times["compute"], self.times["transfer"]
         return compute, transfer, max(0.0, elapsed - compute - transfer)
 
-    def open_log(self, folder: Path, attempt: int, **about: Any) -> None:
-        about |= {"config": self.config.table(), "sites": self.sites, "simulated": self.simulated}
+    def write_stacks(self, why: str) -> None:
+        """For whoever has to find out afterwards why the run stood still."""
+        if self._folder:
+            with contextlib.suppress(OSError), (self._folder / f"hang-rank-{self.number}.txt").open("a") as file:
+                when = time.strftime("%Y-%m-%d %H:%M:%S")
+                print(f"{when}: {printable(why)}\nRank {self.number} is {self.standing()}.", file=file, flush=True)
+                faulthandler.dump_traceback(file)
+
+    def standing(self) -> str:
+        """Its phase, and what it waits for."""
+        raise NotImplementedError
+
+    def open_log(self, folder: Path, attempt: int) -> None:
+        self._folder = folder
+        about = {"config": self.config.table(), "sites": self.sites, "simulated": self.simulated}
         self.log = Log(folder, self.number, attempt, self.about | about | {"versions": _versions()})
 
     def close(self, status: str, reason: str) -> None:

@@ -15,7 +15,7 @@ from mpifgm.tensors.copies import Copies
 from mpifgm.tensors.devices import to_device, to_host
 
 
-class Probes:
+class DriftProbes:
     """A site that is away has no drift to show."""
 
     def __init__(self, copies: Copies, is_present: Callable[[], bool]) -> None:

@@ -26,7 +26,7 @@ from mpifgm.sync.absence import Absence
 from mpifgm.sync.base import SiteSync
 from mpifgm.sync.config import Sync
 from mpifgm.sync.dense import DenseSite
-from mpifgm.sync.probes import Probes
+from mpifgm.sync.probes import DriftProbes
 from mpifgm.sync.sparse import SparseSite
 from mpifgm.tensors.copies import Copies
 from mpifgm.tensors.devices import is_accelerator, to_device
@@ -39,7 +39,7 @@ Decoded = list[tuple[Any, Collection[int]]]  # It has each SiteSync's delta, and
 class TensorReplica:
     def __init__(self, tensors: Tensors, shard: Shard | None = None) -> None:
         self.tensors, self.copies, self.absence = tensors, Copies(tensors, shard), Absence()
-        self.probes = Probes(self.copies, lambda: not self.absence.is_away)
+        self.probes = DriftProbes(self.copies, lambda: not self.absence.is_away)
         self.sync = Sync()
         self._halves: list[SiteSync[Any]] = [DenseSite(self.copies, self.sync, lambda _: True, False)]
         self._helper: ThreadPoolExecutor | None = None

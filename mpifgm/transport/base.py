@@ -36,7 +36,7 @@ class Link(Transport, Protocol):
     def abort(self, status: int) -> NoReturn: ...
 
 
-class Trouble(NamedTuple):
+class Fault(NamedTuple):
     """Why a site that has dialled in cannot go on."""
 
     why: str
@@ -53,5 +53,5 @@ class Listener(Protocol):
     def limit_frames(self, size: int) -> None: ...
     def hang_up(self, site: int) -> None: ...
 
-    def trouble(self, site: int, patience: float) -> Trouble | None:
+    def trouble(self, site: int, patience: float) -> Fault | None:
         """Why the site cannot go on, such as that it has been disconnected for `patience` seconds."""

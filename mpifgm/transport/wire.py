@@ -49,10 +49,10 @@ class Wire:
         self.totals: Counter[str] = Counter()  # by summary column, in both directions
         self.to_sites: Counter[str] = Counter()  # the part sent to sites
         self._outbox: deque[Send] = deque()
-        self.on_bad_frame: Callable[[int, Exception], None] | None = None  # set where the senders are not trusted
+        self.on_bad_frame: Callable[[int, Exception], None] | None = None  # Without it, the error is raised.
         self.gate: Callable[[Message], Message] = lambda message: message  # All that is sent passes through it.
         self.timed: tuple[type[Message], ...] = ()
-        self.on_timed_frame: Callable[[int, float], None] = lambda size, seconds: None
+        self.on_timed_frame: Callable[[int, int, float], None] = lambda sender, size, seconds: None
         self._marked_at: dict[int, float] = {}
         self.lock = threading.RLock()  # heartbeats are sent from another thread
 
@@ -118,7 +118,7 @@ class Wire:
             self._check_greeting(sender, frame)
             return None
         if sender in self._marked_at:
-            self.on_timed_frame(len(frame), time.monotonic() - self._marked_at.pop(sender))
+            self.on_timed_frame(sender, len(frame), time.monotonic() - self._marked_at.pop(sender))
         message = self.decode(frame)
         self._count(sender, False, message, len(frame))
         if isinstance(message, Mark):

@@ -9,7 +9,7 @@ import torch
 
 from mpifgm.data import base
 from mpifgm.data.base import Column, Schema, key_of
-from mpifgm.data.table.file import Batch, TableFile
+from mpifgm.data.table.file import Chunk, TableFile
 from mpifgm.data.table.values import DAY, MISSING, Words, category_key
 
 _YEAR = 365.2425 * DAY
@@ -52,7 +52,7 @@ class Encoder:
         self._filled, self._unseen = Counter[int](), Counter[int]()
         self.widths = [width for column in schema.columns for width in column.widths]
 
-    def encode(self, batch: Batch, into: np.ndarray) -> np.ndarray:
+    def encode(self, batch: Chunk, into: np.ndarray) -> np.ndarray:
         stored = (values for position, column in self._columns.items() for values in self._of(batch, position, column))
         by_column = np.empty(into.shape[::-1], np.float32)
         with np.errstate(over="ignore"):  # a prediction that is not finite is refused
@@ -69,7 +69,7 @@ class Encoder:
             if self._unseen[position] / max(1, filled) > (1 + self._columns[position].pooled) / 2
         ]
 
-    def _of(self, batch: Batch, position: int, column: Column) -> Iterator[np.ndarray]:
+    def _of(self, batch: Chunk, position: int, column: Column) -> Iterator[np.ndarray]:
         """An empty cell counts as the mean."""
         if column.categories is not None:
             yield self._category_codes(Words.of(batch.columns[position]), position, column)

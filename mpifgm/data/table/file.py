@@ -28,14 +28,14 @@ _BATCH_CELLS = 2_000_000
 _LEAST_BATCH_ROWS = 2_000  # of a wide table, so that the calls for each column are worth making
 
 
-class Batch(NamedTuple):
+class Chunk(NamedTuple):
     columns: list[pa.Array]
     rows: np.ndarray  # their numbers in the file, from 0
 
-    def take(self, places: np.ndarray) -> "Batch":
+    def take(self, places: np.ndarray) -> "Chunk":
         if len(places) == len(self.rows):
             return self
-        return Batch([column.take(pa.array(places)) for column in self.columns], self.rows[places])
+        return Chunk([column.take(pa.array(places)) for column in self.columns], self.rows[places])
 
 
 class Untidy(Exception):
@@ -79,18 +79,18 @@ class TableFile:
             raise Refusal(f"{self.path} has no column {name!r}, which {wanted_by} names. Its nearest is {nearest!r}.")
         return self._positions[key_of(name)]
 
-    def batches(self, plain: Sequence[int] = ()) -> Iterator[Batch]:
+    def batches(self, plain: Sequence[int] = ()) -> Iterator[Chunk]:
         """A whole pass that raises `Untidy` once at most. An earlier one has found plain numbers in `plain`."""
         start, plain = 0, () if self._has_blank_rows else plain
         for table, share in self._text_batches(self._dialect, plain) if self._dialect else self._parquet_batches():
             loading.report(self.path, share)
             columns = [column.combine_chunks() for column in table.columns[: len(self.names)]]
-            batch = Batch(columns, np.arange(start, start := start + len(table)))
+            batch = Chunk(columns, np.arange(start, start := start + len(table)))
             if len((batch := batch if self._every_row else batch.take(_filled(columns))).rows):
                 yield batch
             self._has_blank_rows |= len(batch.rows) < len(table)
 
-    def numbers(self, batch: Batch, position: int) -> Parsed:
+    def numbers(self, batch: Chunk, position: int) -> Parsed:
         column, dialect = batch.columns[position], self._dialect
         parsed = numbers(column, self.decimal, grouped=bool(dialect and dialect.is_grouped))
         if dialect and not dialect.is_grouped and len(parsed.odd):  # The first rows may have had only small numbers.
@@ -103,19 +103,19 @@ class TableFile:
         large = np.abs(parsed.values) > LARGEST_NUMBER
         return Parsed(np.where(large, np.nan, parsed.values), np.union1d(parsed.odd, np.flatnonzero(large)))
 
-    def plain_numbers(self, batch: Batch, position: int) -> np.ndarray:
+    def plain_numbers(self, batch: Chunk, position: int) -> np.ndarray:
         parsed = self.numbers(batch, position)
         if len(parsed.odd):
             raise self.not_a_number(position, *self.first_odd(batch, position, parsed))
         return parsed.values
 
-    def seconds(self, batch: Batch, position: int, day_first: bool) -> np.ndarray:
+    def seconds(self, batch: Chunk, position: int, day_first: bool) -> np.ndarray:
         parsed = moments_in_time(batch.columns[position], day_first)
         if len(parsed.odd):
             raise self.not_a_date(position, *self.first_odd(batch, position, parsed))
         return parsed.values
 
-    def first_odd(self, batch: Batch, position: int, parsed: Parsed) -> tuple[int, str]:
+    def first_odd(self, batch: Chunk, position: int, parsed: Parsed) -> tuple[int, str]:
         return batch.rows[parsed.odd[0]], Words.of(batch.columns[position].take(parsed.odd[:1])).distinct[0]
 
     def not_a_number(self, position: int, row: int, cell: str) -> Refusal:

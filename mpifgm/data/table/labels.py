@@ -7,7 +7,7 @@ import numpy as np
 
 from mpifgm.data.base import MAX_CLASSES, check_class_count, key_of
 from mpifgm.data.config import DataConfig
-from mpifgm.data.table.file import Batch, TableFile
+from mpifgm.data.table.file import Chunk, TableFile
 from mpifgm.data.table.survey import Kind, Survey
 from mpifgm.data.table.values import MISSING, Words, without_zero_decimals
 from mpifgm.errors import Refusal
@@ -15,7 +15,7 @@ from mpifgm.errors import Refusal
 _MOST_NUMBERED_CLASSES = 100  # more whole-number labels than this could as well be a quantity
 
 
-def label_words(batch: Batch, position: int) -> Words:
+def label_words(batch: Chunk, position: int) -> Words:
     """1 and 1.0 are one class."""
     words = Words.of(batch.columns[position])
     return words._replace(distinct=list(map(without_zero_decimals, words.distinct)))
@@ -30,7 +30,7 @@ class Labels:
         self._parts: list[np.ndarray] = []
         self._has_fractions = False
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: Chunk) -> None:
         parsed = None if self._config.task == "classification" else self.survey.add(batch)
         self._has_fractions |= parsed is not None and bool(np.nan_to_num(parsed.values % 1).any())
         if parsed is not None:

@@ -12,7 +12,7 @@ from mpifgm.data.base import Reader, Schema, Summary, class_indices, key_of
 from mpifgm.data.config import DataConfig
 from mpifgm.data.table.agreement import agreed_schema
 from mpifgm.data.table.encoding import Encoder, TableRows
-from mpifgm.data.table.file import Batch, TableFile, Untidy
+from mpifgm.data.table.file import Chunk, TableFile, Untidy
 from mpifgm.data.table.labels import Labels, label_words
 from mpifgm.data.table.survey import Kind, Survey
 from mpifgm.data.table.values import Words, day_orders
@@ -138,7 +138,7 @@ class Table(Reader):
         surveys = self._surveys | {self._label: self._labels.survey}
         return {p: survey.verdict() for p, survey in surveys.items() if survey.kind not in (None, survey.verdict())}
 
-    def _own(self, rows: np.ndarray) -> Iterator[Batch]:
+    def _own(self, rows: np.ndarray) -> Iterator[Chunk]:
         start = 0
         for batch in self.file.batches([position for position, survey in self._surveys.items() if survey.is_plain]):
             low, high = np.searchsorted(rows, (start, start + len(batch.rows)))

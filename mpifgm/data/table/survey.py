@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from mpifgm.data.table.agreement import MAX_CATEGORIES, Moments
-from mpifgm.data.table.file import Batch, TableFile
+from mpifgm.data.table.file import Chunk, TableFile
 from mpifgm.data.table.values import (
     DAY,
     MISSING,
@@ -48,7 +48,7 @@ class Survey:
         self._has_days = self._has_clock = False
         self._numbers_rows: bool | None = None  # its name says id, and no number comes twice
 
-    def add(self, batch: Batch) -> Parsed | None:
+    def add(self, batch: Chunk) -> Parsed | None:
         column = batch.columns[self._position]
         self._rows += len(column)
         self.kind = self.kind or self._guess(column)
@@ -68,7 +68,7 @@ class Survey:
             self._count(Words.of(column))  # all empty so far, which is a category if the column turns out to be words
         return None
 
-    def keys(self, batch: Batch, parsed: Parsed | None) -> np.ndarray | None:
+    def keys(self, batch: Chunk, parsed: Parsed | None) -> np.ndarray | None:
         """A hash of each cell, however it is written. An empty cell's is 0. Dates and ids have none."""
         if _NAMED_LIKE_AN_ID.search(self._file.names[self._position]):  # An export may number its rows anew.
             return None
@@ -135,7 +135,7 @@ class Survey:
     def _is_identifier(self) -> bool:
         return 2 * len(self._words) > self._words.total()
 
-    def _note(self, batch: Batch, parsed: Parsed, order: bool) -> None:
+    def _note(self, batch: Chunk, parsed: Parsed, order: bool) -> None:
         assert self.kind
         self._found[self.kind] += self.moments[order].add(parsed.values)
         if len(parsed.odd):
@@ -143,7 +143,7 @@ class Survey:
             odd = Words.of(batch.columns[self._position].take(parsed.odd))
             self._tally(zip(odd.distinct, odd.counts().tolist(), strict=True))
 
-    def _add_times(self, batch: Batch, column: pa.Array) -> None:
+    def _add_times(self, batch: Chunk, column: pa.Array) -> None:
         self.orders |= (orders := day_orders(column))
         self._note(batch, parsed := moments_in_time(column, day_first=True in orders), True in orders)
         undecided = None in orders and not {True, False} & orders

@@ -33,7 +33,7 @@ class Bytes:
         return np.frombuffer(data, np.uint8, np.frombuffer(offsets, np.int64)[len(texts)])
 
 
-class Trained:
+class HuggingFace:
     """A document ends with the tokenizer's own token for that, or else with an empty line."""
 
     def __init__(self, tokenizer: Any) -> None:
@@ -53,7 +53,7 @@ class Trained:
 
 
 @functools.cache
-def named(name: str) -> Bytes | Trained:
+def named(name: str) -> Bytes | HuggingFace:
     if name == BYTE_TOKENS:
         return Bytes()
     if not Path(name).is_file():
@@ -66,4 +66,4 @@ def named(name: str) -> Bytes | Trained:
         tokenizer = Tokenizer.from_file(name)
     except Exception as error:  # The library raises nothing narrower.
         raise Refusal(f"data.tokenizer: {name} is not a readable tokenizer.json ({error}). Fetch it again.") from error
-    return Trained(tokenizer)
+    return HuggingFace(tokenizer)

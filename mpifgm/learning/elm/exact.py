@@ -14,7 +14,7 @@ from mpifgm.compression.update import Capture, SharedStep, Update
 from mpifgm.errors import RunError
 from mpifgm.learning.config import ModelConfig
 from mpifgm.learning.elm.model import ELM
-from mpifgm.protocols.base import AS_IT_WAS, Rate
+from mpifgm.protocols.base import AS_IT_WAS, Note, Rate
 from mpifgm.sync.absence import Absence
 from mpifgm.sync.config import Sync
 from mpifgm.tensors.devices import to_host
@@ -147,9 +147,12 @@ class Solver:
     """The coordinator's side. The ridge is added at each solve, so forgetting never touches it."""
 
     anchor: Any  # a `State`, and never None
+    steering = None
 
     def __init__(self, config: ModelConfig, sites: int, layout: Layout, anchor: State) -> None:
         self.config, self.sites = config, sites
+        self.ranks: dict[int, int] = {}
+        self.notes: list[Note] = []
         self.sums: State = {}
         self.balance: State = {}
         self.reshape(layout, anchor)

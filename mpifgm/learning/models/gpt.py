@@ -5,7 +5,7 @@ from torch import nn
 from torch.nn import functional
 
 
-class Block(nn.Module):
+class Layer(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -28,7 +28,7 @@ class GPT(nn.Module):
     def __init__(self, vocabulary: int, context: int, width: int, depth: int, heads: int) -> None:
         super().__init__()
         self.tokens, self.places = nn.Embedding(vocabulary, width), nn.Embedding(context, width)
-        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(depth)))
+        self.blocks = nn.Sequential(*(Layer(width, heads) for _ in range(depth)))
         self.norm, self.head = nn.LayerNorm(width, bias=False), nn.Linear(width, vocabulary, False)
         for embedding in (self.tokens, self.places):
             nn.init.normal_(embedding.weight, std=0.1)

@@ -11,15 +11,14 @@ generators wait at each stage for what `opening.py` makes of the first sites' me
 """
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TypeVar
 
 import numpy as np
 
 from mpifgm.compression.segments import Layout, State, common_segments, first_difference, model_digests
-from mpifgm.errors import FINISHED, ProtocolError, Refusal
+from mpifgm.errors import INTERRUPTED, ProtocolError, Refusal
 from mpifgm.messages import Message, Send
-from mpifgm.protocols.rounds import RoundCoordinator
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.membership import Status
 from mpifgm.runtime.coordinator.parts import Parts
@@ -48,15 +47,15 @@ class Admission:
         # The opening sets these, in this order.
         self.parts: Parts | None = None
         self.may_catch_up = False
-        self.join_in: Callable[[int], None] | None = None
+        self.is_under_way = False
         self.hand_out: Callable[[int], m.FinalModel] | None = None  # It is set if the run has finished.
         self.served: set[int] = set()
         self._handshakes: dict[int, tuple[Work[None], deque[Message]]] = {}
         self._has_moved = False
+        self._late: list[int] = []
         self._source: tuple[int, m.Digest] | None = None
         self._digest_at: tuple[int, tuple[bytes, bytes]] | None = None
         self._owed_weights: dict[bool, list[int]] = {}
-        self._hub.entrance = self
         for site in self._hub.members.those(Status.JOINING):
             self.begin(site)
 
@@ -76,8 +75,11 @@ class Admission:
         if self._source and self._source[0] == site:
             self._source = None
 
-    def advance(self) -> None:
-        """One site's step may be what another waits for, so this goes round until none has moved."""
+    def advance(self) -> Iterator[int]:
+        """Yields each site that has caught up with a run that is under way, which must take it in at once.
+
+        One site's step may be what another waits for, so this goes round until none has moved.
+        """
         self._has_moved = bool(self._handshakes)
         while self._has_moved:
             self._has_moved = False
@@ -85,6 +87,8 @@ class Admission:
                 with self._roster.blame(site, Exception):
                     if site in self._handshakes and next(work, None) is None:
                         self.abandon(site)
+                while self._late:
+                    yield self._late.pop()
             self._send_owed_weights()
 
     def check(self, site: int, ready: m.Ready, layout: Layout, owner: str) -> None:
@@ -107,12 +111,14 @@ class Admission:
             self.offers[site] = yield from self._hear(site, m.Offer)
             hub.send(site, m.Agreement((yield from self._until(lambda: hub.about.get("schema")))))
         self.readies[site] = ready = yield from self._hear(site, m.Ready)
+        yield from self._until(lambda: self.hand_out or self.parts)
         if self.hand_out:
             hub.send(site, self.hand_out(site))
             yield from self._hear(site, m.Farewell)
             self.served.add(site)
             return
-        parts = yield from self._until(lambda: self.parts)
+        parts = self.parts
+        assert parts
         self.check(site, ready, parts.layout, "the run")
         parts.enrol(site, ready)
         hub.send(site, parts.start_for(site))
@@ -123,15 +129,15 @@ class Admission:
             yield from self._find_the_model(site, parts)
             yield from self._catch_up(site, report, parts)
         hub.members.count_batches(site, max(0, report.batches))
-        if not hub.live and not self.join_in:
+        if not hub.live and not self.is_under_way:
             self.caught_up.add(site)
             yield from self._until(lambda: site in hub.live)
-        elif not self.join_in or hub.mail.scheduled:
+        elif not self.is_under_way or hub.config.timing != "free":
             raise Refusal(f'Under timing = "{hub.config.timing}" no site can join a run that has begun.')
         elif hub.phase.now not in (RunPhase.TRAINING, RunPhase.STOPPING):
-            raise m.TurnedAway(FINISHED, "the run has finished training; start both sides again for the final model")
+            raise m.TurnedAway(INTERRUPTED, "the run has finished training; start both sides again for the final model")
         else:
-            self.join_in(site)
+            self._late.append(site)
 
     def _check_position(self, site: int, report: m.Digest, parts: Parts) -> None:
         is_from_another_start = not parts.resume and 0 <= report.attempt != parts.attempt and report.round
@@ -174,7 +180,7 @@ class Admission:
         is_sure = report.agrees_with(self._model_digests(parts))
         has_round = machine.round if is_sure else report.round if counts_as_we_do else None
         for tries in range(_MOST_TRIES + 1):
-            if is_sure and (has_round == machine.round or not isinstance(machine, RoundCoordinator)):
+            if is_sure and (has_round == machine.round or not self._hub.config.definition.has_rounds):
                 return
             missed = None if has_round is None else machine.journal.since(has_round)
             is_near = tries == _MOST_TRIES or (is_sure and missed is not None and len(missed) <= _FEW_STEPS)
@@ -183,7 +189,7 @@ class Admission:
                 self._hub.send(site, m.Missed(missed or ()))
             else:
                 self._owed_weights.setdefault(report.keeps_state, []).append(site)
-            if self._hub.live or self.join_in:  # The model may move at any moment.
+            if self._hub.live or self.is_under_way:  # The model may move at any moment.
                 self._send_owed_weights()
             if is_near:
                 return

@@ -43,7 +43,7 @@ class Allowance:
         model = sum(segment.size * (4 if segment.anchor_dtype == "float32" else 8) for segment in self._layout)
         reserve = int(_MARGIN * self.budget.bytes) + hub.sites * _PER_SITE
         reserve += 2 * model if self.sends_model_file and hub.log else 0  # tied tensors are stored twice
-        tick = _PER_TICK if hub.mail.scheduled else 0
+        tick = _PER_TICK if config.timing != "free" else 0
         start = hub.sites * (_PER_SITE + _PER_SEGMENT * len(self._layout) + (model if config.data.warmup else 0))
         unaccounted = sum(hub.byte_counts()) - self.pacer.spent
         if not tick and self.pacer.clock:

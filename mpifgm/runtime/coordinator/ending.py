@@ -2,7 +2,6 @@
 
 import functools
 import math
-from dataclasses import dataclass
 
 from mpifgm.compression.segments import State, digest_of
 from mpifgm.errors import FINISHED, INTERRUPTED, ProtocolError, RunError
@@ -12,142 +11,135 @@ from mpifgm.records import excerpts
 from mpifgm.records.files import replacing
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator import handout
-from mpifgm.runtime.coordinator.checkpointing import Checkpointer
-from mpifgm.runtime.coordinator.delivery import Delivery
-from mpifgm.runtime.coordinator.evaluation import Evaluator
-from mpifgm.runtime.coordinator.hub import Hub
-from mpifgm.runtime.coordinator.parts import Parts
 from mpifgm.runtime.coordinator.reconciling import reconcile
-from mpifgm.runtime.coordinator.recording import Recorder
 from mpifgm.runtime.coordinator.stalls import sites_named
+from mpifgm.runtime.coordinator.training import Training
 from mpifgm.runtime.node import Work, say
 
 _COPIES_DIFFER = "the ranks' copies of the shared model differ. Please report this, with the config."
 
 
-@dataclass
-class Ending:
-    hub: Hub
-    parts: Parts
-    delivery: Delivery
-    checkpointer: Checkpointer
-    recorder: Recorder
-    evaluator: Evaluator
+def interrupt(run: Training, cause: str) -> Work[int]:
+    """The sites are paused; or they have dialled in, and will wait for the next start."""
+    run.evaluator.finish()
+    yield from run.saver.save()
+    if run.hub.phase.allows("close"):
+        yield from _dismiss(run, "interrupted", cause)
+    _close(run, "interrupted", cause)
+    say(f"stopped by {cause} at batch {run.hub.members.batches:,}; run the same command again to resume")
+    return INTERRUPTED
 
-    def interrupt(self, cause: str) -> Work[int]:
-        """The sites are paused; or they have dialled in, and will wait for the next start."""
-        self.evaluator.finish()
-        yield from self.checkpointer.save()
-        if self.hub.phase.allows("close"):
-            yield from self._dismiss("interrupted", cause)
-        self._close("interrupted", cause)
-        say(f"stopped by {cause} at batch {self.hub.members.batches:,}; run the same command again to resume")
-        return INTERRUPTED
 
-    def finish(self, reason: str | None) -> Work[int]:
-        hub, machine, model = self.hub, self.parts.machine, self.parts.model
-        hub.phase.move("conclude")
-        hub.mail.post(machine.conclude())
-        yield from self.delivery.flush()
-        yield from hub.wait(lambda: machine.concluded or not hub.live)
-        if not machine.concluded:
-            raise RunError("every site left before the last round. Run the same command again.")
-        yield from self.checkpointer.pause(urgent=True)  # their answers show that the last step has reached the sites
-        self.recorder.stop_clock()
-        self.evaluator.finish()
-        hub.broadcast(m.Compare())
-        marks = yield from hub.gather(m.Digests, "compare its tensors")
-        yield from reconcile(hub, self.parts.merger, {site: mark.digests for site, mark in marks.items()})
-        if hub.config.checkpoint.every:
-            yield from self.checkpointer.save()
-        state = (yield from self.evaluator.shared_state()) if model else None
-        adopted = yield from self._check_agreement(state)
-        if not model:
-            yield from self._have_a_site_save()
-        elif best := self.parts.validator.better_than_the_last(adopted):
-            state = (state or {}) | self._go_back_to(*best)
-        remarks = []
-        if model and state is not None:
-            with replacing(self.parts.out / MODEL_FILE) as draft:
-                model.save(state, draft)
-            remarks = yield from self.evaluator.conclude(state)
-        reason = reason or self._why_it_ended()
-        self.recorder.count_by_site(self.parts.quotas.examples)
-        advice = (
-            None
-            if hub.simulated or not marks
-            else self.recorder.waiting({site: mark.seconds for site, mark in marks.items()})
-        )
-        if hub.about["served"]:
-            handout.note_owed(self.parts.out, absent := hub.members.site_batches.keys() - hub.live - hub.members.barred)
-            if absent:
-                remarks.append(f"run the same command again to let {sites_named(absent)} fetch the final model")
-        yield from self._dismiss("finished", reason)
-        self._close("finished", reason)
-        for line in filter(None, (advice, *remarks)):
-            say(line)
-        return FINISHED
+def finish(run: Training, reason: str | None) -> Work[int]:
+    hub, machine, model = run.hub, run.parts.machine, run.parts.model
+    hub.phase.move("conclude")
+    hub.mail.post(machine.conclude())
+    yield from run.timing.flush()
+    yield from hub.wait(lambda: machine.concluded or not hub.live)
+    if not machine.concluded:
+        raise RunError("every site left before the last round. Run the same command again.")
+    yield from run.saver.pause(urgent=True)  # their answers show that the last step has reached the sites
+    run.recorder.stop_clock()
+    run.evaluator.finish()
+    hub.broadcast(m.Compare())
+    marks = yield from hub.gather(m.Digests, "compare its tensors")
+    yield from reconcile(hub, run.parts.merger, {site: mark.digests for site, mark in marks.items()})
+    if hub.config.checkpoint.every:
+        yield from run.saver.save()
+    state = (yield from run.evaluator.shared_state()) if model else None
+    adopted = yield from _check_agreement(run, state)
+    if not model:
+        yield from _have_a_site_save(run)
+    elif best := run.parts.validator.better_than_the_last(adopted):
+        state = (state or {}) | _go_back_to(run, *best)
+    remarks = []
+    if model and state is not None:
+        with replacing(run.parts.out / MODEL_FILE) as draft:
+            model.save(state, draft)
+        remarks = yield from run.evaluator.conclude(state)
+    reason = reason or _why_it_ended(run)
+    run.recorder.count_by_site(run.parts.quotas.examples)
+    advice = (
+        None
+        if hub.simulated or not marks
+        else run.recorder.waiting({site: mark.seconds for site, mark in marks.items()})
+    )
+    if hub.about["served"]:
+        handout.note_owed(run.parts.out, absent := hub.members.site_batches.keys() - hub.live - hub.members.barred)
+        if absent:
+            remarks.append(f"run the same command again to let {sites_named(absent)} fetch the final model")
+    yield from _dismiss(run, "finished", reason)
+    _close(run, "finished", reason)
+    for line in filter(None, (advice, *remarks)):
+        say(line)
+    return FINISHED
 
-    def _go_back_to(self, batches: int, best: State) -> State:
-        hub, layout = self.hub, self.parts.merger.layout
-        trained = {index: best[index] for index, segment in enumerate(layout) if segment.is_exchanged}
-        self.recorder.note(Note("kept"), batches)
-        hub.broadcast(m.KeepBest(batches, trained if hub.config.sites_score or hub.about["served"] else {}))
-        return trained
 
-    def _why_it_ended(self) -> str:
-        hub = self.hub
-        if hub.request and not hub.request.interrupt:
-            return hub.request.reason
-        quota_met = hub.members.batches >= (hub.config.stop.batches or math.inf)
-        return "batches" if quota_met or (hub.config.stop.batches and len(hub.live) < hub.sites) else "end of data"
+def _go_back_to(run: Training, batches: int, best: State) -> State:
+    hub, layout = run.hub, run.parts.merger.layout
+    trained = {index: best[index] for index, segment in enumerate(layout) if segment.is_exchanged}
+    run.recorder.note(Note("kept"), batches)
+    hub.broadcast(m.KeepBest(batches, trained if hub.config.sites_score or hub.about["served"] else {}))
+    return trained
 
-    def _have_a_site_save(self) -> Work[None]:
-        """If that site is lost meanwhile, the next one does."""
-        replies: dict[int, m.ModelSaved] = {}
-        while not replies:
-            if not self.hub.live:
-                raise RunError("every site left before the model was saved. Run the same command again.")
-            self.hub.send(site := min(self.hub.live), m.SaveModel())
-            replies = yield from self.hub.gather(m.ModelSaved, "save the model", [site])
-        if (file := replies[site].file) is not None:
-            with replacing(self.parts.out / MODEL_FILE) as draft:
-                draft.write_bytes(file.data)
 
-    def _check_agreement(self, state: State | None) -> Work[dict[int, m.Adopted]]:
-        """Before any site leaves, so that none goes on with a model that is not the others'."""
-        self.hub.broadcast(m.Adopt())
-        adopted = yield from self.hub.gather(m.Adopted, "take the final model")
-        own = [] if state is None else [digest_of(state, self.parts.merger.layout)]
-        for site in [site for site, reply in adopted.items() if own and reply.digest not in own]:
-            with self.hub.policy.blame(site, ProtocolError):  # One that dials in cannot deny the others their model.
-                raise ProtocolError(_COPIES_DIFFER)
-            del adopted[site]
-        replies = adopted.values()
-        for name in sorted({name for reply in replies for name in reply.unregistered}):
-            if len({reply.unregistered.get(name) for reply in replies}) > 1:
-                raise RunError(
-                    f"the sites ended with different values of {name}, which the model gained after join. Create it "
-                    "before join, or give that parameter to the optimiser that join has."
-                )
-        if len({*own, *(reply.digest for reply in replies)}) > 1:
-            raise RunError(_COPIES_DIFFER)
-        return adopted
+def _why_it_ended(run: Training) -> str:
+    hub = run.hub
+    if hub.request and not hub.request.interrupt:
+        return hub.request.reason
+    quota_met = hub.members.batches >= (hub.config.stop.batches or math.inf)
+    return "batches" if quota_met or (hub.config.stop.batches and len(hub.live) < hub.sites) else "end of data"
 
-    def _dismiss(self, status: str, reason: str) -> Work[None]:
-        hub = self.hub
-        hub.phase.move("close")
-        hub.fall_quiet()
-        if status == "finished" and hub.about["served"] and hub.log:
-            self.recorder.row()
-            tables = functools.cache(hub.log.rows)
-            for site in sorted(hub.live):
-                about = handout.about_for(site, hub.about, hub.sites)
-                hub.send(site, m.Finish(status, reason, excerpts.excerpt_for(site, tables), about))
-        else:
-            hub.broadcast(m.Finish(status, reason))
-        yield from hub.gather(m.Farewell, "save the model and end")
 
-    def _close(self, status: str, reason: str) -> None:
-        self.recorder.close()
-        self.hub.close(status, reason)
+def _have_a_site_save(run: Training) -> Work[None]:
+    """If that site is lost meanwhile, the next one does."""
+    replies: dict[int, m.ModelSaved] = {}
+    while not replies:
+        if not run.hub.live:
+            raise RunError("every site left before the model was saved. Run the same command again.")
+        run.hub.send(site := min(run.hub.live), m.SaveModel())
+        replies = yield from run.hub.gather(m.ModelSaved, "save the model", [site])
+    if (file := replies[site].file) is not None:
+        with replacing(run.parts.out / MODEL_FILE) as draft:
+            draft.write_bytes(file.data)
+
+
+def _check_agreement(run: Training, state: State | None) -> Work[dict[int, m.Adopted]]:
+    """Before any site leaves, so that none goes on with a model that is not the others'."""
+    run.hub.broadcast(m.Adopt())
+    adopted = yield from run.hub.gather(m.Adopted, "take the final model")
+    own = [] if state is None else [digest_of(state, run.parts.merger.layout)]
+    for site in [site for site, reply in adopted.items() if own and reply.digest not in own]:
+        with run.roster.blame(site, ProtocolError):  # One that dials in cannot deny the others their model.
+            raise ProtocolError(_COPIES_DIFFER)
+        del adopted[site]
+    replies = adopted.values()
+    for name in sorted({name for reply in replies for name in reply.unregistered}):
+        if len({reply.unregistered.get(name) for reply in replies}) > 1:
+            raise RunError(
+                f"the sites ended with different values of {name}, which the model gained after join. Create it "
+                "before join, or give that parameter to the optimiser that join has."
+            )
+    if len({*own, *(reply.digest for reply in replies)}) > 1:
+        raise RunError(_COPIES_DIFFER)
+    return adopted
+
+
+def _dismiss(run: Training, status: str, reason: str) -> Work[None]:
+    hub = run.hub
+    hub.phase.move("close")
+    hub.fall_quiet()
+    if status == "finished" and hub.about["served"] and hub.log:
+        run.recorder.row()
+        tables = functools.cache(hub.log.rows)
+        for site in sorted(hub.live):
+            about = handout.about_for(site, hub.about, hub.sites)
+            hub.send(site, m.Finish(status, reason, excerpts.excerpt_for(site, tables), about))
+    else:
+        hub.broadcast(m.Finish(status, reason))
+    yield from hub.gather(m.Farewell, "save the model and end")
+
+
+def _close(run: Training, status: str, reason: str) -> None:
+    run.recorder.close()
+    run.hub.close(status, reason)

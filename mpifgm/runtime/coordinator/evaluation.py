@@ -7,10 +7,10 @@ from mpifgm.learning.score import Score
 from mpifgm.learning.tally import Tally, doubts
 from mpifgm.messages import Send
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.coordinator import by_site
-from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.coordinator.observers import by_site
+from mpifgm.runtime.coordinator.observers.recording import Moment, Recorder
 from mpifgm.runtime.coordinator.parts import Parts
-from mpifgm.runtime.coordinator.recording import Moment, Recorder
+from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.node import Work
 
 _EVALUATIONS = 10
@@ -18,7 +18,8 @@ _OPEN_ENDED_EVALUATION = 200
 
 
 class Evaluator:
-    def __init__(self, hub: Hub, parts: Parts, recorder: Recorder) -> None:
+    def __init__(self, roster: Roster, parts: Parts, recorder: Recorder) -> None:
+        hub, self._roster = roster.hub, roster
         self._hub, self._model, self._merger, self._recorder = hub, parts.model, parts.merger, recorder
         total, every = hub.config.stop.batches, hub.config.evaluation.every
         usual = max(1, total // _EVALUATIONS) if total else _OPEN_ENDED_EVALUATION
@@ -33,7 +34,7 @@ class Evaluator:
             self.last, moment = (hub.members.batches // self._every, recorder.counters()[0]), recorder.moment()
             if self._model.held_out:
                 state = yield from self.shared_state()
-                in_background = not (hub.simulated or hub.mail.scheduled)
+                in_background = not (hub.simulated or hub.config.timing != "free")
                 self._running = moment, self._model.evaluate(state, self._position(), in_background)
             elif hub.config.sites_score:
                 self._at_sites[moment.batches] = moment, set(hub.live), Score()
@@ -68,7 +69,7 @@ class Evaluator:
                 score = model.evaluate(state, self._position(), False, tally).result()
         replies = yield from hub.gather(m.Scored, "score the final model")
         for site, reply in replies.items():
-            with hub.policy.blame(site, Exception):
+            with self._roster.blame(site, Exception):
                 if not model.held_out:
                     tally.absorb(reply.tally)
                     score = score.plus(reply.score or Score())

@@ -1,4 +1,4 @@
-"""Giving the final model of a finished run to the sites that were away when it ended."""
+"""Giving the final model of a finished run to the sites that were away when it ended, or whose script is run again."""
 
 import json
 import time
@@ -15,7 +15,9 @@ from mpifgm.records.schema import find_logs
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
 from mpifgm.runtime.coordinator.admission import Admission
-from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.coordinator.history import HasFinished
+from mpifgm.runtime.coordinator.roster import Roster
+from mpifgm.runtime.coordinator.stalls import sites_named
 from mpifgm.runtime.node import Work, say
 
 _OWED_FILE = "awaiting-the-model.json"
@@ -39,9 +41,14 @@ def note_owed(out: Path, sites: set[int]) -> None:
     return None
 
 
-def hand_out(hub: Hub, admission: Admission, out: Path) -> Work[int]:
+def hand_out(roster: Roster, admission: Admission, finished: HasFinished) -> Work[int]:
     """It ends when every such site has come, or after `site_timeout`."""
-    logs, waiting = find_logs(out)[0], owed(out)
+    hub, out = roster.hub, finished.out
+    logs, waiting = find_logs(out)[0], owed(out) if roster.sites_return else set()
+    if hub.config.is_for_a_script:  # What follows its block has yet to run, and needs the model.
+        waiting = (waiting or set(range(1, hub.sites + 1))) | admission.readies.keys()
+    if not (waiting and (out / MODEL_FILE).exists()):
+        raise finished
     with open_log(logs[max(logs)]) as log:
         logged, reason = about(log), log["outcome"][-1]["reason"].decode(errors="replace")
         parts = {site: excerpts.excerpt_for(site, lambda name: log[name][:]) for site in range(1, hub.sites + 1)}
@@ -52,9 +59,9 @@ def hand_out(hub: Hub, admission: Admission, out: Path) -> Work[int]:
         return m.FinalModel(np.fromfile(out / MODEL_FILE, np.uint8), finish)
 
     admission.hand_out, deadline = give, time.monotonic() + hub.config.site_timeout
-    say(f"{out} has finished; waiting for {', '.join(map(hub.name_of, sorted(waiting)))} to fetch the final model")
+    say(f"{out} has finished already; {sites_named(waiting)} may fetch its final model")
     yield from hub.wait(lambda: waiting <= admission.served or signals.received or time.monotonic() > deadline)
-    note_owed(out, waiting - admission.served)
-    for site in sorted(waiting):
-        say(f"{hub.name_of(site)} has {'fetched' if site in admission.served else 'yet to fetch'} the final model")
+    note_owed(out, owed(out) - admission.served)
+    if missing := waiting - admission.served:
+        say(f"the final model has not been fetched by {sites_named(missing)}")
     return FINISHED

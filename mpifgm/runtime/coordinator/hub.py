@@ -1,14 +1,10 @@
-"""Rank 0's end of the wire: its phase, the sites' replies, and noticing when a site or the whole run falls silent.
-
-Every site comes in by the same handshake (`admission.py`). A `Roster` says only what the transport decides: whether
-sites may come and go, and how far they are trusted.
-"""
+"""Rank 0's end of the wire. It turns what arrives, and what fails to arrive, into events for the loop in `run.py`."""
 
 import contextlib
 import time
-from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterable
-from typing import Any, Protocol, TypeVar
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, TypeVar
 
 from mpifgm.errors import FOLDER_MOVED, RunError
 from mpifgm.messages import Message, Send
@@ -17,69 +13,57 @@ from mpifgm.records.schema import BYTE_COLUMNS
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.membership import Membership, Status
 from mpifgm.runtime.coordinator.stalls import StallWatch, sites_named
-from mpifgm.runtime.coordinator.status import StatusFile
 from mpifgm.runtime.node import Ended, Node, Work, say
 from mpifgm.runtime.phases import RUN_MOVES, Phases
 from mpifgm.transport.base import Transport
-from mpifgm.transport.wire import Anew
 
 M = TypeVar("M", bound=Message)
 
-_WATCH_SECONDS = 0.2
-_LONGEST_TEXT = 500
+
+class Heard(NamedTuple):
+    site: int
+    message: Message
 
 
-class SiteLost(RunError):
-    pass
+class Unreadable(NamedTuple):
+    site: int
+    error: Exception
 
 
-class SitePolicy(Protocol):
-    """The part of a `Roster` that the hub asks."""
+class Timed(NamedTuple):
+    """A frame of this size took this long to cross a site's link."""
 
-    def checked(self, message: Message) -> Message: ...
-
-    def blame(self, site: int, faults: type[Exception]) -> contextlib.AbstractContextManager[None]:
-        """Surrounds the handling of a site's message. `faults` are the errors that may be the site's doing."""
-
-    def lose(self, site: int, why: str, hang_up: bool = True) -> None: ...
-
-    def watch(self) -> Collection[int]:
-        """Drops the sites that the transport has given up on. Returns those that must not be silent."""
-
-    def awaited_at_a_halt(self) -> set[int]: ...
+    site: int
+    size: int
+    seconds: float
 
 
-class Entrance(Protocol):
-    """The part of `Admission` that the hub asks."""
+class Lost(NamedTuple):
+    site: int
+    why: str
+    was_live: bool
+    hang_up: bool
 
-    def begin(self, site: int) -> None: ...
 
-    def take(self, site: int, message: Message) -> None: ...
-
-    def abandon(self, site: int) -> None: ...
-
-    def advance(self) -> None: ...
+Event = Heard | Unreadable | Timed | Lost
 
 
 class Hub(Node):
     def __init__(self, transport: Transport, simulated: bool = False) -> None:
         super().__init__(transport, simulated)
-        self.phase, self.members = Phases(RUN_MOVES), Membership()
-        self.policy: SitePolicy
-        self.entrance: Entrance
+        self.phase, self.members, self.stalls = Phases(RUN_MOVES), Membership(), StallWatch()
         self.claim: Claim | None = None
         self.request: m.Request | None = None
-        self.on_mail: Callable[[], None] = lambda: None
-        self.on_loss: Callable[[int], None] | None = None  # It is set once the run can go on without a site.
-        self.on_progress: Callable[[int, m.Progress], None] = lambda site, progress: None
-        self.doing: Callable[[], str] = lambda: "the run is starting"
-        self.status, self.stalls = StatusFile(), StallWatch()
         self.unseen_bytes: Counter[str] = Counter()  # These went between sites, or in earlier attempts.
         self.seconds_given_up = 0.0  # They were spent waiting for sites that never answered.
+        self._events: deque[Event] = deque()
+        self._doings: list[Callable[[], str]] = []
         self._replies: dict[type, dict[int, Any]] = defaultdict(dict)
         self._pending: dict[type, set[int]] = {}
         self._named: set[int] = set()
-        self._watched_at = self._renewed_at = time.monotonic()
+        self._renewed_at = time.monotonic()
+        self.wire.on_bad_frame = lambda *fields: self._events.append(Unreadable(*fields))
+        self.wire.on_timed_frame = lambda *fields: self._events.append(Timed(*fields))
 
     @property
     def live(self) -> set[int]:
@@ -90,32 +74,65 @@ class Hub(Node):
         """The sites that are in the run or on their way in, and have not said farewell."""
         return (self.live | self.members.those(Status.JOINING)) - self._replies[m.Farewell].keys()
 
-    def explain(self, error: BaseException) -> Ended:
-        if isinstance(error, FileNotFoundError) and self.claim and not self.claim.is_in_place:
-            error = RunError(FOLDER_MOVED.format(self.claim.folder))
-        return super().explain(error)
+    # What the loop calls.
 
-    def broadcast(self, message: Message) -> None:
-        self.wire.send(Send(site, message) for site in sorted(self.live))
+    def poll(self) -> Iterator[Event]:
+        yield from self.raised()
+        for site, message in self.wire.receive():
+            yield from self.raised()
+            self.stalls.heard(site, message)
+            yield Heard(site, message)
+        yield from self.raised()
 
-    def halt(self, message: m.Halt) -> None:
-        self.wire.send(Send(site, message) for site in sorted(self.live | self.present))
+    def raised(self) -> Iterator[Event]:
+        """The events that rank 0's own work has led to."""
+        while self._events:
+            yield self._events.popleft()
 
-    def serve(self) -> None:
-        self.take_in()
-        self.on_mail()
-        self.entrance.advance()
-        if not self.simulated and time.monotonic() - self._watched_at > _WATCH_SECONDS:
-            self._watch()
+    def drop(self, site: int, why: str, hang_up: bool = True) -> None:
+        """The site is out at once. The rest of the run hears of that as an event."""
+        if site in self.present:
+            self._events.append(Lost(site, why, site in self.live, hang_up))
+            self.members.mark(site, Status.LOST)
+            self.mail.discard(site)
+            for pending in self._pending.values():
+                pending.discard(site)
+
+    def drop_the_silent(self, sites: Iterable[int]) -> None:
+        timeout = self.config.site_timeout
+        for site in sorted(sites):
+            silence = self.silence(site)
+            if site in self.wire.transport.lost:
+                self.drop(site, "has died")
+            elif silence > timeout:
+                self.seconds_given_up += silence
+                self.explain_the_hang(why := f"has been silent for {silence:.0f} s (site_timeout = {timeout:g})", site)
+                self.drop(site, why)
+            elif silence < 2 * self.heartbeat_seconds:
+                self._named.discard(site)
+            elif site not in self._named:
+                self._named.add(site)
+                say(f"waiting for site {site}, which has been silent for {silence:.0f} s")
+        if stall := self.stalls.look(timeout, bool(self.live), self.wire.transport.pieces_from, self.doing):
+            self.explain_the_hang(stall)
+            raise RunError(stall)
+
+    def explain_the_hang(self, why: str, site: int = 0) -> None:
+        why = f"site {site} {why}" if site else why
+        self.write_stacks(why)
+        self.wire.send(Send(other, m.WriteStacks(why)) for other in sorted(self.present - {site}))
+
+    def keep_reply(self, site: int, message: Message) -> None:
+        self._replies[type(message)][site] = message
+        self._pending.get(type(message), set()).discard(site)
+
+    # What the stages of a run call. A stage yields True for one more turn of the loop, and False when it must wait.
 
     def wait(self, until: Callable[[], object], doing: Callable[[], str] | None = None) -> Work[None]:
-        """`doing` says what is waited for, to `mpifgm status` and to whoever reads why the run has stalled."""
-        before, self.doing = self.doing, doing or self.doing
-        self.serve()
-        while not until():
-            yield False
-            self.serve()
-        self.doing = before
+        with self.described_as(doing) if doing else contextlib.nullcontext():
+            yield True
+            while not until():
+                yield False
 
     def gather(self, kind: type[M], act: str, sites: Iterable[int] | None = None) -> Work[dict[int, M]]:
         """One reply from each site, in rank order. A site that is lost meanwhile is left out."""
@@ -123,57 +140,40 @@ class Hub(Node):
         yield from self.wait(lambda: not pending, lambda: f"the run waits for {sites_named(pending)} to {act}")
         return {site: reply for site, reply in sorted(self._replies.pop(kind, {}).items()) if site in self.live}
 
+    @contextlib.contextmanager
+    def described_as(self, doing: Callable[[], str]) -> Iterator[None]:
+        """`doing` says what is waited for, to `mpifgm status` and to whoever reads why the run has stalled."""
+        self._doings.append(doing)
+        try:
+            yield
+        finally:
+            self._doings.pop()
+
+    def doing(self) -> str:
+        return self._doings[-1]() if self._doings else "the run is starting"
+
+    def broadcast(self, message: Message) -> None:
+        self.wire.send(Send(site, message) for site in sorted(self.live))
+
+    def halt(self, message: m.Halt) -> None:
+        self.wire.send(Send(site, message) for site in sorted(self.live | self.present))
+
     def byte_counts(self) -> list[int]:
         """Rank 0 sends or receives every message, except those between sites, which they report."""
         return [self.wire.totals[column] + self.unseen_bytes[column] for column in BYTE_COLUMNS]
 
-    def sort(self, sender: int, message: Message) -> None:
-        self.stalls.heard(sender, message)
-        with self.policy.blame(sender, Exception):
-            if isinstance(message, Anew):
-                self.policy.lose(sender, "has started again", hang_up=False)
-                self.members.mark(sender, Status.JOINING)
-                self.entrance.begin(sender)
-            elif isinstance(message, m.Leaving):
-                self.members.note_leaving(sender, message.means_to_return, message.means_to_return)
-                self.lose(sender, _plain(message.why))
-            elif sender in self.live:
-                super().sort(sender, self.policy.checked(message))
-            elif sender in self.members.those(Status.JOINING):
-                self.react(sender, self.policy.checked(message) if isinstance(message, m.Trouble) else message)
-
-    def react(self, sender: int, message: Message) -> None:
-        match message:
-            case m.Heartbeat():
-                pass
-            case m.Trouble():
-                raise Ended(*message.fields())
-            case _ if sender not in self.live:
-                self.entrance.take(sender, message)
-            case m.Request():
-                self.request = self.request or message
-            case m.Progress():
-                self.unseen_bytes.update(bytes_peer=message.peer_bytes, bytes_control=message.peer_control_bytes)
-                self.on_progress(sender, message)
-            case _:
-                self._replies[type(message)][sender] = message
-                self._pending.get(type(message), set()).discard(sender)
-
-    def lose(self, site: int, why: str) -> None:
-        self.policy.lose(site, why)
-
-    def forget(self, site: int) -> None:
-        was_live = site in self.live
-        self.members.mark(site, Status.LOST)
-        self.entrance.abandon(site)
-        self.mail.discard(site)
-        for pending in self._pending.values():
-            pending.discard(site)
-        if was_live and self.on_loss:
-            self.on_loss(site)
-
     def name_of(self, site: int) -> str:
-        return f"site {site} ({self.status.names[site]})" if site in self.status.names else f"site {site}"
+        return f"site {site} ({self.members.names[site]})" if site in self.members.names else f"site {site}"
+
+    # What every rank has.
+
+    def explain(self, error: BaseException) -> Ended:
+        if isinstance(error, FileNotFoundError) and self.claim and not self.claim.is_in_place:
+            error = RunError(FOLDER_MOVED.format(self.claim.folder))
+        return super().explain(error)
+
+    def standing(self) -> str:
+        return f"in the phase {self.phase.now.name}, and {self.doing()}"
 
     def listeners(self, last_beat: float) -> list[int]:
         return sorted(self.live | self.members.those(Status.JOINING))
@@ -186,32 +186,8 @@ class Hub(Node):
 
     def close(self, status: str, reason: str) -> None:
         claim, self.claim = self.claim, None
-        self.status.remove()
         try:
             super().close(status, reason)
         finally:
             if claim:
                 claim.release()
-
-    def _watch(self) -> None:
-        self._watched_at = time.monotonic()
-        self.status.update(self.members, self.silence, self.doing)
-        timeout = self.config.site_timeout
-        for site in sorted(self.policy.watch()):
-            silence = self.silence(site)
-            if site in self.wire.transport.lost:
-                self.lose(site, "has died")
-            elif silence > timeout:
-                self.seconds_given_up += silence
-                self.lose(site, f"has been silent for {silence:.0f} s (site_timeout = {timeout:g})")
-            elif silence < 2 * self.heartbeat_seconds:
-                self._named.discard(site)
-            elif site not in self._named:
-                self._named.add(site)
-                say(f"waiting for site {site}, which has been silent for {silence:.0f} s")
-        self.stalls.look(timeout, bool(self.live), self.wire.transport.pieces_from, self.doing)
-
-
-def _plain(text: str) -> str:
-    """A site's words are kept to one line, so that they cannot pass for the coordinator's."""
-    return " ".join(text[:_LONGEST_TEXT].split()).rstrip(".")

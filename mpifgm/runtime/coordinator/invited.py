@@ -5,7 +5,7 @@ import dataclasses
 import math
 import time
 import tomllib
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -21,8 +21,7 @@ from mpifgm.messages import Message
 from mpifgm.protocols import growth
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement, signals
-from mpifgm.runtime.coordinator.history import History, Resume
-from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.coordinator.hub import Hub, Lost
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.node import Ended, Work, fingerprint, portable, say
 from mpifgm.settings import flatten
@@ -54,10 +53,9 @@ class InvitedRoster(Roster):
         super().__init__(hub)
         self._listener, self._wanted, self._overrides = listener, wanted, overrides
         self._segments: Mapping[int, Segment] = {}
-        self._resume: Resume | None = None
+        self._expected: set[int] | None = None
         self._first_back_at: float | None = None
         hub.sites = wanted
-        hub.wire.on_bad_frame = lambda site, error: self._expel(site, f"sent what cannot be taken ({error})")
         self._count_invitations()
 
     def gather(self, present: Collection[int], act: str, one_will_do: bool = False) -> Work[None]:
@@ -91,21 +89,13 @@ class InvitedRoster(Roster):
         """A site that waited through a restart still has the old values of the keys that may change."""
         return self._overrides is None or ready.fingerprint[0] == fingerprint(self.hub.config)[0]
 
-    def learn_history(self, history: History) -> None:
-        self.hub.about["threads"] = placement.use_threads(self.hub.config.threads, 1)
-        workers.use(self.hub.config.threads or len(placement.arrival().cores))
-        self._resume = history.resume_alone()
-        if self._resume:
-            self._wanted = len(self._resume.state["members"]) or 1
-
-    def resume(self, history: History, readies: Mapping[int, m.Ready]) -> Resume | None:
-        return self._resume
-
-    def first_batches(self, history: History, resume: Resume | None, shares: Sequence[float]) -> Mapping[int, int]:
-        return resume.state["site_batches"] if resume else {}
+    def expect(self, sites: Collection[int]) -> None:
+        self._expected, self._wanted = set(sites), len(sites) or 1
 
     def learn_model(self, layout: Layout, sent: Mapping[int, Segment]) -> None:
         self._segments = sent
+        self.hub.about["threads"] = placement.use_threads(self.hub.config.threads, 1)
+        workers.use(self.hub.config.threads or len(placement.arrival().cores))
         largest = max(sum(s.size * np.dtype(s.anchor_dtype).itemsize for s in each) for each in (layout, sent.values()))
         self._listener.limit_frames(_FRAME_COPIES * largest + _FRAME_SLACK + 10 * len(self.hub.about.get("schema", "")))
 
@@ -114,7 +104,7 @@ class InvitedRoster(Roster):
             raise RunError("a model cannot grow while sites come and go; add its parameters before join")
         if isinstance(message, m.Trouble) or (isinstance(message, m.Request) and message.interrupt):
             raise ProtocolError("only the coordinator halts or interrupts the run")
-        if isinstance(message, m.Digest):  # It answers the last step of the handshake, and is not read.
+        if isinstance(message, m.Digest | m.Leaving):  # The first answers the last step of the handshake.
             return message
         counts = [value for value in message.fields() if isinstance(value, int)]
         if not 0 <= getattr(message, "norm2", 0) < math.inf or not all(0 <= n < _LARGEST_NUMBER for n in counts):
@@ -138,48 +128,52 @@ class InvitedRoster(Roster):
                 cause = str(error) if isinstance(error, RunError) else type(error).__name__
                 self._expel(site, f"sent what cannot be taken ({cause})")
 
-    def lose(self, site: int, why: str, hang_up: bool = True) -> None:
+    def let_go(self, lost: Lost, has_begun: bool) -> None:
         """The site may come again, and does so by itself if it still runs."""
-        if hang_up:
-            self._listener.hang_up(site)
-        if site in self.hub.present:
-            going_on = "; going on without it" if self.hub.live else ""
-            say(f"{self.hub.name_of(site)} {why}{going_on}")
-            self.hub.forget(site)
+        if lost.hang_up:
+            self._listener.hang_up(lost.site)
+        going_on = "; going on without it" if self.hub.live or lost.was_live else ""
+        say(f"{self.hub.name_of(lost.site)} {lost.why}{going_on}")
 
     def watch(self) -> Collection[int]:
         hub = self.hub
         self._count_invitations()
         # Under a deterministic timing, losing a site costs more than waiting for it.
-        patience = hub.config.site_timeout if hub.mail.scheduled else _RECONNECTING_SECONDS
+        patience = hub.config.site_timeout if hub.config.timing != "free" else _RECONNECTING_SECONDS
         for site in sorted(hub.present):
             if trouble := self._listener.trouble(site, patience):
                 hub.members.note_leaving(site, means_to_return=False, may_return=trouble.may_return)
                 hub.members.barred |= set() if trouble.may_return else {site}
-                (self._expel if trouble.is_its_fault else self.lose)(site, trouble.why)
+                (self._expel if trouble.is_its_fault else hub.drop)(site, trouble.why)
         return hub.present & hub.live
 
     def _are_enough(self, present: Collection[int], one_will_do: bool) -> bool:
         if one_will_do or not present:
             return bool(present)
-        if not self._resume:
+        if self._expected is None:
             return len(present) >= self._wanted
         self._first_back_at = self._first_back_at or time.monotonic()
         waited = time.monotonic() - self._first_back_at
-        return set(self._resume.state["members"]) <= set(present) or waited > _RETURNING_SECONDS
+        return self._expected <= set(present) or waited > _RETURNING_SECONDS
 
     def _expel(self, site: int, why: str) -> None:
         self.hub.members.barred.add(site)
         self.hub.send(site, m.Halt(FAILED, f"the coordinator has dropped this site: it {why}"))
-        self.lose(site, why)
+        self._drop(site, why)
 
     def _turn_away(self, site: int, exit_status: int, text: str) -> None:
         self.hub.send(site, m.Halt(exit_status, text))
-        self.lose(site, f"is turned away: {text.rstrip('.')}")
+        self._drop(site, f"is turned away: {text.rstrip('.')}")
+
+    def _drop(self, site: int, why: str) -> None:
+        if site in self.hub.present:
+            self.hub.drop(site, why)
+        else:
+            self._listener.hang_up(site)
 
     def _count_invitations(self) -> None:
-        self.hub.status.names = self.hub.about["names"] = self._listener.names()
-        self.hub.sites = max(self.hub.sites, len(self.hub.status.names))
+        self.hub.members.names = self.hub.about["names"] = self._listener.names()
+        self.hub.sites = max(self.hub.sites, len(self.hub.members.names))
 
 
 def _for_the_sites(settings: Mapping[str, Any]) -> str:

@@ -25,16 +25,15 @@ class _Crossing(NamedTuple):
 
 
 class LinkWatch:
-    def __init__(self, hub: Hub, steering: Steering) -> None:
-        self._hub, self._steering = hub, steering
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
         self._crossings: list[_Crossing] = []
         self._seconds_a_bit: deque[float] = deque(maxlen=_WINDOW)
         self._seconds_a_batch: deque[float] = deque(maxlen=_WINDOW)
         self._last: tuple[float, int] | None = None
-        hub.wire.on_timed_frame = self._timed
 
-    def after_round(self) -> None:
-        now, batches = time.monotonic(), self._steering.batches
+    def after_round(self, steering: Steering) -> None:
+        now, batches = time.monotonic(), steering.batches
         if self._last and batches > self._last[1]:
             turns = len(self._hub.live) if self._hub.simulated else 1  # Simulated sites train one after another.
             self._seconds_a_batch.append((now - self._last[0]) / (batches - self._last[1]) / max(1, turns))
@@ -46,9 +45,9 @@ class LinkWatch:
         measured = median(self._seconds_a_bit) if len(self._seconds_a_bit) > 2 else 0.0
         slowest = max(1 / given if given else 0.0, measured)
         is_known = slowest and self._seconds_a_batch
-        self._steering.link_bits = median(self._seconds_a_batch) / slowest if is_known else None
+        steering.link_bits = median(self._seconds_a_batch) / slowest if is_known else None
 
-    def _timed(self, size: int, seconds: float) -> None:
+    def timed(self, size: int, seconds: float) -> None:
         now = time.monotonic()
         self._crossings.append(_Crossing(now - max(0.0, seconds - _JITTER_SECONDS), now, 8 * size))
 

@@ -1,4 +1,4 @@
-"""Who is in the run. The hub changes it, and the protocol is told of each change."""
+"""Who is in the run. The protocol is told of each change."""
 
 from enum import Enum, auto
 
@@ -18,6 +18,7 @@ class Membership:
         self.live: set[int] = set()  # A site is live once it has caught up.
         self.site_batches: dict[int, int] = {}
         self.batches = 0
+        self.names: dict[int, str] = {}  # These are of the sites that have been invited.
         self.returning: dict[int, bool] = {}  # These left unfinished and may come back. True if they said so.
         self.barred: set[int] = set()  # These were expelled, or their invitations were revoked.
         self._by_status: dict[Status, set[int]] = {status: set() for status in Status}

@@ -2,10 +2,8 @@
 
 import importlib.util
 from pathlib import Path
-from typing import Any
 
-from mpifgm import serial
-from mpifgm.compression.segments import Layout, Segment, first_difference, trained_size
+from mpifgm.compression.segments import Layout, trained_size
 from mpifgm.config import RunConfig
 from mpifgm.data import classes
 from mpifgm.data.base import Schema, Summary
@@ -14,22 +12,21 @@ from mpifgm.data.continuation import extended
 from mpifgm.data.embedded import fetch_mnist, forget_files
 from mpifgm.data.source import Source, reader_class
 from mpifgm.errors import Refusal
-from mpifgm.learning.base import SharedState
 from mpifgm.learning.elm.exact import Solver
 from mpifgm.learning.init import saved_schema
 from mpifgm.protocols.base import Setting
-from mpifgm.protocols.rounds import RoundCoordinator
 from mpifgm.records.claim import Claim
 from mpifgm.records.files import replacing
-from mpifgm.records.schema import BYTE_COLUMNS, CONFIG_FILE
+from mpifgm.records.schema import CONFIG_FILE
 from mpifgm.runtime import gpus, placement
 from mpifgm.runtime import messages as m
+from mpifgm.runtime.coordinator import restoring
 from mpifgm.runtime.coordinator.admission import Admission
-from mpifgm.runtime.coordinator.alerts import opening_line
 from mpifgm.runtime.coordinator.budget import Allowance
-from mpifgm.runtime.coordinator.history import History, Resume
+from mpifgm.runtime.coordinator.history import History
 from mpifgm.runtime.coordinator.hub import Hub
-from mpifgm.runtime.coordinator.parts import Parts
+from mpifgm.runtime.coordinator.observers.alerts import opening_line
+from mpifgm.runtime.coordinator.parts import Parts, Resume
 from mpifgm.runtime.coordinator.quotas import Quotas
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.stalls import sites_named
@@ -51,12 +48,16 @@ def open_run(roster: Roster, admission: Admission, config: RunConfig | None, out
     hub.about |= {"host": placement.arrival().host, "device": "cpu"}
     if config and out:
         history = _read_history(roster, config, out, m.Restoring.CHECKPOINT)
-        model = yield from _agree_on_data(roster, admission, history)
     else:
         yield from roster.gather(admission.readies, "call mpifgm.join", one_will_do=True)
         first = admission.readies[min(admission.readies)]
-        restoring = m.Restoring.CHECKPOINT if out else first.restoring
-        history = _read_history(roster, roster.scripts_config(first), out or Path(str(first.out)), restoring)
+        how = m.Restoring.CHECKPOINT if out else first.restoring
+        history = _read_history(roster, roster.scripts_config(first), out or Path(str(first.out)), how)
+    resume = restoring.newest_at_rank_0(history) if roster.sites_return else None
+    if resume:
+        roster.expect(resume.state["members"])
+    if config:
+        model = yield from _agree_on_data(roster, admission, history)
     yield from roster.gather(admission.readies, "build the model")
     forget_files()
     readies = dict(sorted(admission.readies.items()))
@@ -65,7 +66,9 @@ def open_run(roster: Roster, admission: Admission, config: RunConfig | None, out
     for site, ready in readies.items():  # A refusal must come before the folder is touched.
         with roster.blame(site, Exception):
             admission.check(site, ready, layout, f"rank {owner}")
-    admission.parts, allowance = _set_up(roster, history, model, layout, readies)
+    if not roster.sites_return:
+        resume = restoring.newest_at_every_rank(history, {site: ready.checkpoints for site, ready in readies.items()})
+    admission.parts, allowance = _set_up(roster, history, resume, model, layout, readies)
     yield from roster.gather(admission.digests, "load its checkpoint")
     allowance.sends_model_file &= not admission.digests[min(admission.digests)].shares_folder
     admission.may_catch_up = True
@@ -76,15 +79,14 @@ def open_run(roster: Roster, admission: Admission, config: RunConfig | None, out
     return admission.parts
 
 
-def _read_history(roster: Roster, config: RunConfig, out: Path, restoring: m.Restoring) -> History:
+def _read_history(roster: Roster, config: RunConfig, out: Path, how: m.Restoring) -> History:
     hub = roster.hub
     hub.configure(config)
     config.check(hub.sites)
     if config.tensorboard and not importlib.util.find_spec("tensorboard"):
         raise Refusal("tensorboard = true needs TensorBoard on rank 0. Run: pip install tensorboard")
-    history = History(out, config, restoring)
+    history = History(out, config, how)
     hub.configure(history.config)
-    roster.learn_history(history)
     return history
 
 
@@ -94,7 +96,7 @@ def _agree_on_data(roster: Roster, admission: Admission, history: History) -> Wo
     if config.data.name == "mnist":
         fetch_mnist(config.data)
     yield from roster.gather(admission.arrivals, "start", one_will_do=True)  # The sites then read while rank 0 does.
-    with attentively(hub, speaks=False):
+    with attentively(lambda: None, speaks=False):
         source = Source(config.data, config.seed, 0, hub.sites)
     if (roster.sites_return or config.privacy.epsilon) and config.data.name in FILES and not config.data.per_site:
         source.allow_unknown_classes()  # The sites leave out rare classes, though rank 0 has the same file.
@@ -108,8 +110,8 @@ def _agree_on_data(roster: Roster, admission: Admission, history: History) -> Wo
         schema = schema.continued_by(found) if schema else _with_init(found, config, summaries)
     assert schema
     hub.about["schema"] = schema.model_dump_json(exclude_defaults=True)
-    hub.serve()
-    with attentively(hub, speaks=False):
+    yield True  # The sites are told the schema before rank 0 reads its own rows.
+    with attentively(lambda: None, speaks=False):
         return SharedModel(config, schema, source)
 
 
@@ -149,25 +151,30 @@ def _with_init(found: Schema, config: RunConfig, summaries: dict[int, Summary]) 
 
 
 def _set_up(
-    roster: Roster, history: History, model: SharedModel | None, layout: Layout, readies: dict[int, m.Ready]
+    roster: Roster,
+    history: History,
+    resume: Resume | None,
+    model: SharedModel | None,
+    layout: Layout,
+    readies: dict[int, m.Ready],
 ) -> tuple[Parts, Allowance]:
     """Builds rank 0's side of the protocol, and claims the folder."""
     hub, config = roster.hub, roster.hub.config
-    resume, quotas = roster.resume(history, readies), Quotas(hub, roster.sites_return)
+    quotas = Quotas(hub, roster.sites_return)
     for site, ready in readies.items():
         quotas.enrol(site, ready)
     if config.stop.accuracy and not (model and (model.held_out or config.sites_score) and model.schema.classes):
         raise Refusal("stop.accuracy needs classes and held-out data. Set data.test_path, or remove it.")
     sync, anchor = _choose_sync(hub, layout, quotas.total(), history), model.state() if model else None
     merger: Averager | Solver = Averager(layout, sync, anchor)
-    if isinstance(merger, Averager) and (total := quotas.total()):
+    if merger.steering and (total := quotas.total()):
         merger.steering.planned_batches = total * max(quotas.shares())
     if config.model.sums_exactly and anchor:
         merger = Solver(config.model, hub.sites, layout, anchor)
     largest = largest_message(list(merger.sent_segments.values()), sync, hub.sites)
     allowance = Allowance(hub, layout, largest, sends_model_file=model is None, batches=quotas.total())
     if resume:
-        _restore_model(resume, merger, model, history.out)
+        restoring.restore_model(resume, merger, model, history)
     elif model:
         model.warm_up(merger)
     setting = Setting(
@@ -200,10 +207,8 @@ def _set_up(
     for site, ready in readies.items():
         with roster.blame(site, Refusal):
             parts.enrol(site, ready)
-    for site, batches in roster.first_batches(history, resume, setting.shares).items():
-        hub.members.count_batches(site, batches)
-    hub.unseen_bytes.update(_earlier_bytes(history, resume))
-    allowance.pacer = machine.pacer if isinstance(machine, RoundCoordinator) else None
+    restoring.restore_counts(parts, history, roster.sites_return)
+    allowance.pacer = machine.pacer
     if history.finished or not (resume and resume.whole):  # Otherwise the last round's bytes are set aside already.
         allowance.check()
     roster.learn_model(merger.layout, merger.sent_segments)
@@ -216,7 +221,7 @@ def _set_up(
         "speakers": None if roster.sites_return else [ready.number for ready in readies.values()],
         "served": roster.sites_return,
     }
-    _claim(hub, history, resume)
+    _claim(hub, history)
     needs_more = config.sync.saving != "auto" or (config.sync.link and not sync.round_length)
     if needs_more and not sync.sparse:
         say("sync.saving and sync.link steer only the sparse codec, which this run cannot use, so they are left out")
@@ -248,38 +253,8 @@ def _choose_sync(hub: Hub, layout: Layout, batches: int | None, history: History
     return within_budget(config.sync.resolve(task), config.sync.budget_bytes, batches or 1, hub.sites, task.parameters)
 
 
-def _restore_model(resume: Resume, merger: SharedState, model: SharedModel | None, out: Path) -> None:
-    saved = serial.as_type(tuple[Segment, ...], resume.state["layout"])
-    grows = model and model.config.model.grows
-    if not grows and (difference := first_difference(saved, merger.layout)):
-        raise Refusal(
-            f"{out} was trained with {difference[0]}, not {difference[1]}. Build the model as it was then, with any "
-            "parameters that it had gained, or choose another --out."
-        )
-    merger.load_state_dict(resume.state["merger"])
-    if not resume.whole:
-        merger.forget_round()  # Nobody knows any more how many sites it came from.
-    if model and merger.anchor:
-        model.show(merger.anchor)
-        merger.reshape(model.tensors.layout, merger.anchor)
-
-
-def _earlier_bytes(history: History, resume: Resume | None) -> dict[str, int]:
-    """Work that was lost after the checkpoint is done again, but its bytes were sent all the same."""
-    sizes = resume.state["bytes"] if resume else [history.carried.get(column, 0) for column in BYTE_COLUMNS]
-    saved = zip(BYTE_COLUMNS, sizes, strict=True) if resume or history.carried else ()
-    return {column: max(size, history.progress.get(column, 0)) for column, size in saved}
-
-
-def _claim(hub: Hub, history: History, resume: Resume | None) -> None:
-    hub.claim, hub.status.folder = Claim(history.out, history.attempt), history.out
+def _claim(hub: Hub, history: History) -> None:
+    hub.claim = Claim(history.out, history.attempt)
     with replacing(history.out / CONFIG_FILE) as draft:
         draft.write_text(hub.config.toml(), "utf-8")
-    about: dict[str, Any] = {}
-    if resume:
-        hub.born -= resume.state["seconds"]
-        about["continues"] = {"attempt": resume.state["attempt"], "rows": resume.state["rows"]}
-    elif history.carried:
-        hub.born -= history.carried["seconds"]
-        about["continues"] = {"attempt": history.last_logged}
-    hub.open_log(history.out, history.attempt, **about)
+    hub.open_log(history.out, history.attempt)

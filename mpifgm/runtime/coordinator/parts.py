@@ -9,14 +9,20 @@ from mpifgm.errors import Refusal
 from mpifgm.learning.base import SharedState
 from mpifgm.protocols.base import CoordinatorMachine
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.coordinator.history import Resume
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.quotas import Quotas
 from mpifgm.runtime.coordinator.validation import Validator
 from mpifgm.runtime.growth.base import SharedGrowth
 from mpifgm.runtime.shared_model import SharedModel
-from mpifgm.sync.averager import Averager
 from mpifgm.sync.config import Sync
+
+
+@dataclass
+class Resume:
+    number: int
+    state: dict[str, Any]
+    whole: bool
+    source: int = 1  # Where rank 0 has no model, this site's counts.
 
 
 @dataclass
@@ -38,11 +44,10 @@ class Parts:
 
     def enrol(self, site: int, ready: m.Ready) -> None:
         self.quotas.enrol(site, ready)
-        if isinstance(self.merger, Averager):
-            protocol = self.hub.config.protocol.name
-            if protocol in ("dms", "async") and set(self.merger.ranks.values()) - {ready.ranks}:
-                raise Refusal(f"{protocol} cannot weigh sites of different sizes. Use fgm, or equal sites.")
-            self.merger.ranks[site] = ready.ranks
+        config = self.hub.config
+        if config.definition.needs_equal_sites and set(self.merger.ranks.values()) - {ready.ranks}:
+            raise Refusal(f"{config.protocol.name} cannot weigh sites of different sizes. Use fgm, or equal sites.")
+        self.merger.ranks[site] = ready.ranks
 
     def start_for(self, site: int) -> m.Start:
         hub, resume = self.hub, self.resume

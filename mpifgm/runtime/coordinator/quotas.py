@@ -16,6 +16,7 @@ class Quotas:
 
     def __init__(self, hub: Hub, redeals: bool) -> None:
         self._hub, self._redeals = hub, redeals
+        self._follows_churn = redeals and hub.config.timing == "free"
         self.current: dict[int, int] = {}
         self._waiting_since: float | None = None
         self.examples: dict[int, int] = {}
@@ -71,7 +72,7 @@ class Quotas:
 
     def deal_anew(self) -> None:
         hub = self._hub
-        if self._redeals and hub.phase.now is RunPhase.TRAINING and not hub.mail.scheduled:
+        if self._follows_churn and hub.phase.now is RunPhase.TRAINING:
             hub.mail.post([Send(site, quota) for site, quota in self.dealt().items() if quota])
 
     def is_over(self) -> bool:
@@ -80,7 +81,7 @@ class Quotas:
     def awaited(self) -> set[int]:
         """The sites that have gone with batches that nobody else will train, and that may yet come back."""
         hub, members, total = self._hub, self._hub.members, self._hub.config.stop.batches
-        if not self._redeals or hub.mail.scheduled or hub.phase.now is not RunPhase.TRAINING:
+        if not self._follows_churn or hub.phase.now is not RunPhase.TRAINING:
             return set()
         if total and members.batches >= total:
             return set()

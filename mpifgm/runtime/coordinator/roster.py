@@ -4,32 +4,34 @@ import contextlib
 import time
 import tomllib
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 
 from mpifgm import config as configs
 from mpifgm.compression import workers
 from mpifgm.compression.segments import Layout, Segment
 from mpifgm.config import RunConfig
-from mpifgm.data.config import deal
-from mpifgm.errors import FAILED
+from mpifgm.errors import FAILED, RunError
 from mpifgm.messages import Message
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
-from mpifgm.runtime.coordinator.history import History, Resume
-from mpifgm.runtime.coordinator.hub import Hub, SiteLost
+from mpifgm.runtime.coordinator.hub import Hub, Lost
 from mpifgm.runtime.coordinator.membership import Status
 from mpifgm.runtime.coordinator.stalls import sites_named
 from mpifgm.runtime.node import Work, fingerprint, say
 
 
+class SiteLost(RunError):
+    pass
+
+
 class Roster(ABC):
-    """It adds to the hub's `SitePolicy` what the handshake and the opening must know."""
+    """It says only what the transport decides: whether sites may come and go, and how far they are trusted."""
 
     # Where sites may come again, rank 0 keeps the model for them, and deals the batches of one that leaves anew.
     sites_return: bool
 
     def __init__(self, hub: Hub) -> None:
-        self.hub, hub.policy = hub, self
+        self.hub = hub
 
     @abstractmethod
     def gather(self, present: Collection[int], act: str, one_will_do: bool = False) -> Work[None]:
@@ -46,29 +48,22 @@ class Roster(ABC):
     def has_our_config(self, ready: m.Ready) -> bool: ...
 
     @abstractmethod
-    def resume(self, history: History, readies: Mapping[int, m.Ready]) -> Resume | None: ...
-
-    @abstractmethod
-    def first_batches(self, history: History, resume: Resume | None, shares: Sequence[float]) -> Mapping[int, int]:
-        """The batches that each site counts as trained already."""
-
-    @abstractmethod
     def checked(self, message: Message) -> Message: ...
 
     @abstractmethod
-    def blame(self, site: int, faults: type[Exception]) -> contextlib.AbstractContextManager[None]: ...
+    def blame(self, site: int, faults: type[Exception]) -> contextlib.AbstractContextManager[None]:
+        """Surrounds the handling of a site's message. `faults` are the errors that may be the site's doing."""
 
     @abstractmethod
-    def lose(self, site: int, why: str, hang_up: bool = True) -> None: ...
+    def let_go(self, lost: Lost, has_begun: bool) -> None:
+        """Raises `SiteLost` if the run cannot go on without the site."""
 
     @abstractmethod
-    def watch(self) -> Collection[int]: ...
+    def watch(self) -> Collection[int]:
+        """Drops the sites that the transport has given up on. Returns those that must not be silent."""
 
-    def awaited_at_a_halt(self) -> set[int]:
-        return set()
-
-    def learn_history(self, history: History) -> None:  # noqa: B027
-        """The folder has been read, and no site has been waited for yet."""
+    def expect(self, sites: Collection[int]) -> None:  # noqa: B027
+        """These sites were in the run that is being resumed."""
 
     def learn_model(self, layout: Layout, sent: Mapping[int, Segment]) -> None:  # noqa: B027
         """`sent` is what a site's drift may hold."""
@@ -110,35 +105,20 @@ class FixedRoster(Roster):
     def has_our_config(self, ready: m.Ready) -> bool:
         return ready.fingerprint == fingerprint(self.hub.config)
 
-    def resume(self, history: History, readies: Mapping[int, m.Ready]) -> Resume | None:
-        return history.resume({site: ready.checkpoints for site, ready in readies.items()})
-
-    def first_batches(self, history: History, resume: Resume | None, shares: Sequence[float]) -> Mapping[int, int]:
-        if resume and resume.whole:
-            return resume.state["site_batches"]
-        total = resume.state["batches"] if resume else history.carried.get("batches", 0)
-        return dict(enumerate(deal(total, shares), 1))
-
     def checked(self, message: Message) -> Message:
         return message
 
     def blame(self, site: int, faults: type[Exception]) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
-    def lose(self, site: int, why: str, hang_up: bool = True) -> None:
-        hub = self.hub
-        if site not in hub.present:
-            return
-        if not (hub.on_loss and hub.config.fault_tolerance and len(hub.live) > 1):
-            raise SiteLost(f"site {site} {why}. Run the same command again to resume.")
-        say(f"site {site} {why}; going on without it, and without what it learnt since its last round")
+    def let_go(self, lost: Lost, has_begun: bool) -> None:
+        hub, site = self.hub, lost.site
+        if not (has_begun and hub.config.fault_tolerance and hub.live):
+            hub.members.mark(site, Status.JOINING)  # It may still be alive, and must hear that the run has halted.
+            raise SiteLost(f"site {site} {lost.why}. Run the same command again to resume.")
+        say(f"site {site} {lost.why}; going on without it, and without what it learnt since its last round")
         hub.send(site, m.Halt(FAILED, "rank 0 gave up waiting for this site"))
         hub.wire.transport.lost.add(site)
-        hub.forget(site)
 
     def watch(self) -> Collection[int]:
         return self.hub.present
-
-    def awaited_at_a_halt(self) -> set[int]:
-        """MPI can finalise only when every rank has stopped."""
-        return set(self._sites) - self.hub.wire.transport.lost

@@ -1,92 +1,186 @@
-"""Rank 0's part in a run, from its start until it is to end."""
+"""Rank 0's one loop. It takes the hub's events, hands each to whoever it concerns, and lets the run go one step on.
+
+The run itself is a generator, `_life`: it opens, trains and ends. It never reads the wire, and only waits for what
+this loop has stored.
+"""
 
 import contextlib
+import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from mpifgm.config import RunConfig
-from mpifgm.messages import Send
+from mpifgm.errors import ProtocolError
+from mpifgm.messages import Message
+from mpifgm.protocols import growth
+from mpifgm.protocols.base import Note
 from mpifgm.runtime import messages as m
-from mpifgm.runtime import signals
-from mpifgm.runtime.coordinator import handout
+from mpifgm.runtime.coordinator import ending, handout
 from mpifgm.runtime.coordinator.admission import Admission
-from mpifgm.runtime.coordinator.by_site import EarlyFinishers
-from mpifgm.runtime.coordinator.checkpointing import Checkpointer, PausingCheckpointer, SoloCheckpointer
-from mpifgm.runtime.coordinator.delivery import Delivery
-from mpifgm.runtime.coordinator.ending import Ending
-from mpifgm.runtime.coordinator.evaluation import Evaluator
 from mpifgm.runtime.coordinator.history import HasFinished
-from mpifgm.runtime.coordinator.hub import SiteLost
+from mpifgm.runtime.coordinator.hub import Event, Heard, Lost, Timed, Unreadable
+from mpifgm.runtime.coordinator.membership import Status
+from mpifgm.runtime.coordinator.observers.status import StatusFile
 from mpifgm.runtime.coordinator.opening import open_run
-from mpifgm.runtime.coordinator.pace import Pace
-from mpifgm.runtime.coordinator.parts import Parts
-from mpifgm.runtime.coordinator.recording import Recorder
-from mpifgm.runtime.coordinator.roster import Roster
-from mpifgm.runtime.coordinator.stalls import sites_named
-from mpifgm.runtime.node import Work, say
+from mpifgm.runtime.coordinator.roster import Roster, SiteLost
+from mpifgm.runtime.coordinator.training import Training
+from mpifgm.runtime.node import Ended, Work, is_mail, say
+from mpifgm.runtime.phases import RunPhase
+from mpifgm.transport.wire import Anew
+
+_WATCH_SECONDS = 0.2
+_LONGEST_TEXT = 500
 
 
 def coordinate(roster: Roster, config: RunConfig | None, out: Path | None) -> Work[int]:
-    hub, admission = roster.hub, Admission(roster, for_scripts=config is None)
-    try:
-        parts = yield from open_run(roster, admission, config, out)
-    except HasFinished:
-        if out and roster.sites_return and handout.owed(out):
-            return (yield from handout.hand_out(hub, admission, out))
-        raise
-    recorder = Recorder(hub, parts.machine, parts.out)
-    evaluator = Evaluator(hub, parts, recorder)
-    delivery = Delivery(hub, parts, recorder, evaluator.take)
-    pace, early_finishers = Pace(hub, parts.quotas, parts.sync.max_lag), EarlyFinishers(hub)
-    # A site that comes back cannot be taken back to a checkpoint, so there each rank saves alone.
-    kind = SoloCheckpointer if roster.sites_return else PausingCheckpointer
-    checkpointer = kind(hub, parts, delivery, recorder, evaluator)
-    ending = Ending(hub, parts, delivery, checkpointer, recorder, evaluator)
-    try:
-        yield from _begin(parts, delivery, checkpointer, recorder)
-        if roster.sites_return:
-            admission.join_in = delivery.join_in
-            delivery.note_joined(sorted(hub.live))
-        reason = None
-        while not parts.quotas.is_over():
-            yield from delivery.advance()
-            yield from evaluator.look()
-            recorder.update()
-            pace.look()
-            if warning := early_finishers.look():
-                say(f"warning: {warning}")
-            asked = m.Request(signals.received, True) if signals.received else hub.request
-            if parts.quotas.has_waited_in_vain():
-                asked = m.Request(f"the absence of {sites_named(parts.quotas.awaited())}", True)
-            reason = reason or recorder.target_met() or (asked.reason if asked and not asked.interrupt else None)
-            if reason and hub.phase.allows("stop"):
-                hub.phase.move("stop")
-                hub.mail.post([Send(site, m.Stop()) for site in sorted(hub.live)])
-            elif asked and asked.interrupt:
-                if (yield from checkpointer.prepare_to_interrupt()):
-                    return (yield from ending.interrupt(asked.reason))
-            elif not reason:
-                yield from checkpointer.save_if_due()
-        return (yield from ending.finish(reason))
-    except BaseException as error:
-        with contextlib.suppress(OSError):
-            recorder.close()
-            if isinstance(error, SiteLost):
-                checkpointer.rescue()
-        raise
+    return Coordinator(roster, config, out).run()
 
 
-def _begin(parts: Parts, delivery: Delivery, checkpointer: Checkpointer, recorder: Recorder) -> Work[None]:
-    hub = parts.hub
-    if not (parts.resume and parts.resume.whole):
-        hub.mail.post(parts.machine.start())
-    if parts.carried:
-        recorder.carry_on(parts.carried)
-    recorder.row()
-    if hub.log:  # A start that is killed at once must still count.
-        hub.log.flush()
-    if delivery.scheduler:
-        yield from delivery.scheduler.begin()
-    if parts.resume:
-        yield from checkpointer.hear_from_everyone()
-        if hub.members.all_done:
-            yield from delivery.flush()
+class Coordinator:
+    def __init__(self, roster: Roster, config: RunConfig | None, out: Path | None) -> None:
+        self._roster, self._hub, self._config, self._out = roster, roster.hub, config, out
+        self._admission = Admission(roster, for_scripts=config is None)
+        self._status = StatusFile(roster.hub, out if roster.sites_return else None)
+        self._training: Training | None = None
+        self._watched_at = time.monotonic()
+
+    def run(self) -> Work[int]:
+        life = self._life()
+        try:
+            while True:
+                self._serve()
+                if not next(life):
+                    yield False
+        except StopIteration as stop:
+            return stop.value
+        except BaseException as error:
+            if self._training:
+                with contextlib.suppress(OSError):
+                    self._training.recorder.close()
+                    if isinstance(error, SiteLost):
+                        self._training.saver.rescue()
+            raise
+        finally:
+            self._status.remove()
+
+    def _life(self) -> Work[int]:
+        try:
+            parts = yield from open_run(self._roster, self._admission, self._config, self._out)
+        except HasFinished as finished:
+            return (yield from handout.hand_out(self._roster, self._admission, finished))
+        self._training = training = Training(self._roster, parts)
+        yield from training.begin()
+        self._admission.is_under_way = True
+        request = yield from training.until_over()
+        if request and request.interrupt:
+            return (yield from ending.interrupt(training, request.reason))
+        return (yield from ending.finish(training, request.reason if request else None))
+
+    def _serve(self) -> None:
+        hub, training = self._hub, self._training
+        self._handle(hub.poll())
+        if training:
+            for site in training.timing.due():
+                self._deliver(training, site)
+                self._handle(hub.raised())
+            training.after_mail()
+        for site in self._admission.advance():
+            assert training
+            self._join_in(training, site)
+        if not hub.simulated and time.monotonic() - self._watched_at > _WATCH_SECONDS:
+            self._watched_at = time.monotonic()
+            self._status.update(training.recorder.scores if training else {})
+            hub.drop_the_silent(self._roster.watch())
+        self._handle(hub.raised())
+
+    def _handle(self, events: Iterable[Event]) -> None:
+        for event in events:
+            match event:
+                case Heard(site, message):
+                    with self._roster.blame(site, Exception):
+                        self._hear(site, message)
+                    self._handle(self._hub.raised())
+                case Unreadable(site, error):
+                    with self._roster.blame(site, Exception):
+                        raise error
+                case Timed(_, size, seconds) if self._training:
+                    self._training.link.timed(size, seconds)
+                case Lost():
+                    self._lose(event)
+
+    def _hear(self, site: int, message: Message) -> None:
+        hub, status = self._hub, self._hub.members.status(site)
+        if site in hub.live or isinstance(message, m.Trouble):
+            message = self._roster.checked(message)
+        match message:
+            case Anew():
+                hub.drop(site, "has started again", hang_up=False)
+                self._handle(hub.raised())
+                hub.members.mark(site, Status.JOINING)
+                self._admission.begin(site)
+            case m.Leaving(why, means_to_return):
+                hub.members.note_leaving(site, means_to_return, means_to_return)
+                hub.drop(site, " ".join(why[:_LONGEST_TEXT].split()).rstrip("."))
+            case _ if isinstance(message, m.Heartbeat) or status in (None, Status.LOST):
+                pass
+            case m.Trouble(exit_status, text, site_says_why):
+                raise Ended(exit_status, text, site_says_why)
+            case _ if status is Status.JOINING:
+                self._admission.take(site, message)
+            case m.Request():
+                hub.request = hub.request or message
+            case m.Progress():
+                hub.unseen_bytes.update(bytes_peer=message.peer_bytes, bytes_control=message.peer_control_bytes)
+                if training := self._training:
+                    training.timing.count_batches(site, message.batches)
+                    training.recorder.progress(site, message)
+            case _ if is_mail(message):
+                hub.mail.hold(site, message)
+            case _:
+                hub.keep_reply(site, message)
+
+    def _deliver(self, training: Training, site: int) -> None:
+        hub, parts = self._hub, training.parts
+        # The message has been checked, so any other error is the coordinator's own, and ends the run.
+        with self._roster.blame(site, ProtocolError), training.acting():
+            match message := hub.mail.take(site):
+                case m.Resting(resting, done):
+                    hub.members.mark(site, Status.DONE if done else Status.AWAY if resting else Status.TRAINING)
+                    hub.mail.post(parts.machine.rest(site, resting))
+                case m.Assessed(validation=True):
+                    if note := parts.validator.take(site, message):
+                        training.recorder.note(note, message.batches)
+                case m.Assessed():
+                    training.evaluator.take(site, message)
+                case m.Share():
+                    training.means.shares[site] = message
+                case _ if isinstance(message, growth.MESSAGES):
+                    training.announce(parts.growth.grant(message))
+                case _:
+                    hub.mail.post(parts.machine.handle(site, message))
+
+    def _join_in(self, training: Training, site: int) -> None:
+        """The site has caught up with a run that is under way."""
+        hub, parts = self._hub, training.parts
+        hub.members.mark(site, Status.TRAINING)
+        batches = hub.members.site_batches[site]
+        quota = m.Quota(batches) if hub.phase.now is RunPhase.STOPPING else parts.quotas.dealt()[site]
+        hub.send(site, m.Go(parts.machine.round, quota))
+        say(f"{hub.name_of(site)} has joined")
+        training.recorder.note(Note("joined", batches, site=site))
+        parts.quotas.deal_anew()
+        with training.acting():
+            hub.mail.post(parts.machine.admit(site))
+
+    def _lose(self, lost: Lost) -> None:
+        hub, training, site = self._hub, self._training, lost.site
+        self._roster.let_go(lost, has_begun=training is not None)
+        self._admission.abandon(site)
+        if not (training and lost.was_live):
+            return
+        training.recorder.note(Note("lost", hub.members.site_batches[site], site=site))
+        training.means.shares.pop(site, None)
+        with training.acting():
+            if not training.parts.machine.concluded:
+                hub.mail.post(training.parts.machine.lose(site))
+        training.parts.quotas.deal_anew()

@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection
 
-from mpifgm.errors import RunError
 from mpifgm.messages import Message
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.node import say
@@ -34,23 +33,25 @@ class StallWatch:
             self._batches[site] = message.batches
             self._note_progress()
 
-    def look(self, timeout: float, has_sites: bool, pieces: Counter[int], doing: Callable[[], str]) -> None:
+    def look(self, timeout: float, has_sites: bool, pieces: Counter[int], doing: Callable[[], str]) -> str | None:
+        """Returns why the run is to end, if it has stalled for too long."""
         seconds, limit = time.monotonic() - self._progress_at, max(_LEAST_SECONDS, _TIMEOUTS * timeout)
         if seconds < limit / _TIMEOUTS:
-            return
+            return None
         moved = pieces.total() + self._pieces_at_sites.total()
         if self._pieces_before is None:
             self._pieces_before, self._heartbeats = moved, 0
         if not has_sites or moved - self._pieces_before > _PIECES_A_HEARTBEAT * (self._heartbeats + len(pieces)):
             self._note_progress()
         elif seconds > limit:
-            raise RunError(
+            return (
                 f"nothing has moved for {seconds:.0f} s, and {doing()}. See what its rank is doing, or raise "
                 "site_timeout if that is meant to take so long."
             )
         elif seconds > limit / 2 and not self._has_said:
             self._has_said = True
             say(f"nothing has moved for {seconds:.0f} s: {doing()}")
+        return None
 
     def _note_progress(self) -> None:
         self._progress_at, self._has_said = time.monotonic(), False

@@ -43,7 +43,6 @@ def serve(config: RunConfig | None, overrides: Mapping[str, Any], out: Path, add
         )
     server = Server(invitations, address)
     roster = InvitedRoster(hub := Hub(server), server, wanted, None if config else overrides)
-    hub.status.folder = out
     say(f"listening on {address}; training starts when {wanted} sites are there")
     return Rank(hub, server).run(coordinate(roster, config, out))
 
@@ -80,7 +79,7 @@ def dry_run(invitation: Invitation, own: Mapping[str, Any], out: Path | None) ->
         config, sites = consent.without_a_coordinator(own), node.rank
     epsilon = (ledger_of(node, config, out).limits if out else config.privacy).epsilon
     node.gate.epsilon = epsilon
-    offer = node.gate(offer_of(open_source(config, node.rank, sites, dials_in=True), bool(epsilon)))
+    offer = node.gate(offer_of(open_source(config, node.rank, sites, stands_alone=True), bool(epsilon)))
     print(printable("\n".join(in_words(cast(m.Offer, offer).summary, epsilon))))
     return FINISHED
 

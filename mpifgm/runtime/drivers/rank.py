@@ -104,11 +104,13 @@ class Rank:
                 say(ended.text)
             node.halt(m.Halt(ended.exit_status, ended.text))
             self._close(ended)
-            if (awaited := node.policy.awaited_at_a_halt()) and self._await(m.Gone, awaited, grace) is None:
+            # MPI can finalise only when every rank has stopped.
+            awaited = set() if "grpc" in node.about else set(range(1, node.sites + 1)) - self.transport.lost
+            if awaited and self._await(m.Gone, awaited, grace) is None:
                 self._abort(ended.exit_status)
             return ended.exit_status
         self._close(ended)
-        if isinstance(node, SiteNode) and node.dials_in:  # its user sees only this side
+        if isinstance(node, SiteNode) and node.stands_alone:  # its user sees only this side
             say(ended.text)
             if not isinstance(error, Ended) or ended.exit_status == INTERRUPTED:
                 # The cause might quote the site's data.
@@ -196,6 +198,7 @@ class Rank:
         if node.rank == COORDINATOR or node.quiet:
             return
         if COORDINATOR in self.transport.lost or node.silence(COORDINATOR) > 2 * node.config.site_timeout:
+            node.write_stacks("rank 0 has died, or has been silent for twice site_timeout")
             say(f"site {node.rank} has lost the coordinator. Run the same command again to resume.")
             self._abort(FAILED)
 

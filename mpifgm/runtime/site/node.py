@@ -1,17 +1,24 @@
 """A site's end of the wire: its phase, and the orders that it has yet to obey."""
 
 import dataclasses
+import time
 from collections import deque
+from collections.abc import Callable
+from pathlib import Path
 from typing import TypeVar
 
+import torch
+
+from mpifgm.config import RunConfig
 from mpifgm.errors import ProtocolError
 from mpifgm.messages import COORDINATOR, Message
+from mpifgm.runtime import gpus, placement, signals
 from mpifgm.runtime import messages as m
-from mpifgm.runtime import placement, signals
-from mpifgm.runtime.node import Ended, Node, Work
+from mpifgm.runtime.node import Ended, Node, Work, is_mail
 from mpifgm.runtime.phases import SITE_MOVES, Phases, SitePhase
 from mpifgm.runtime.site.disclosure import Gate
 from mpifgm.runtime.site.group.collectives import SiteGroup
+from mpifgm.runtime.site.timing import DealtTurns, OwnTurns
 from mpifgm.transport.base import Transport
 
 M = TypeVar("M", bound=Message)
@@ -22,7 +29,9 @@ _UNHURRIED = (SitePhase.OPENING, SitePhase.PAUSED, SitePhase.DONE_PAUSED, SitePh
 
 
 class SiteNode(Node):
-    dials_in = False
+    """It is of a site that was launched with the others. `DiallingNode` changes what differs for one that dials in."""
+
+    stands_alone = False  # Its user sees its terminal and its folder, and no other rank's.
 
     def __init__(self, transport: Transport, simulated: bool = False, site_group: SiteGroup | None = None) -> None:
         super().__init__(transport, simulated)
@@ -33,13 +42,20 @@ class SiteNode(Node):
         )
         self.about["site"] = self.rank
         self.phase = Phases(SITE_MOVES)
+        self.turns: OwnTurns | DealtTurns = OwnTurns()
+        self.waits_for: Callable[[], str] = lambda: "rank 0"
+        self._has_written_stacks = False
         self.batches = self.batches_alone = 0
         self.share = 0.0
-        self.gate = self.wire.gate = Gate(self.rank, hides_paths=self.dials_in)
+        self.gate = self.wire.gate = Gate(self.rank, hides_paths=self.stands_alone)
         self.orders: deque[Message] = deque()
         self._request: m.Request | None = None
         self._place: m.Placement | None = None
         self.attempt = -1  # the coordinator's, which its rounds are counted in
+
+    def configure(self, config: RunConfig) -> None:
+        super().configure(config)
+        self.turns = OwnTurns() if config.timing == "free" else DealtTurns()
 
     @property
     def done(self) -> bool:
@@ -47,7 +63,7 @@ class SiteNode(Node):
 
     @property
     def may_lag(self) -> bool:
-        return not (self.mail.scheduled or self.simulated)
+        return self.turns.goes_by_the_clock and not self.simulated
 
     def arrive(self) -> Work[m.Placement]:
         if not self._place:
@@ -79,6 +95,14 @@ class SiteNode(Node):
             )
         return order
 
+    def take_in(self) -> None:
+        self.active_at, self._has_written_stacks = time.monotonic(), False
+        for sender, message in self.wire.receive():
+            if is_mail(message):
+                self.mail.hold(sender, message)
+            else:
+                self.react(sender, message)
+
     def listen(self) -> None:
         """Takes in what has arrived and passes a signal on, but acts on nothing."""
         self.take_in()
@@ -93,12 +117,40 @@ class SiteNode(Node):
     def react(self, sender: int, message: Message) -> None:
         if isinstance(message, m.Halt):
             raise Ended(message.exit_status, message.text)
-        if not isinstance(message, m.Heartbeat):
+        if isinstance(message, m.WriteStacks):
+            self.write_stacks(message.why)
+        elif not isinstance(message, m.Heartbeat):
             self.orders.append(message)
 
     def listeners(self, last_beat: float) -> list[int]:
         """A site that is stuck in a batch falls silent, though its process lives."""
         return [COORDINATOR] if self.phase.now in _UNHURRIED or self.active_at > last_beat else []
+
+    def keep_alive(self) -> None:
+        """A site that is stuck hears nothing, so it writes its stacks unasked, shortly before it is given up."""
+        super().keep_alive()
+        stuck = time.monotonic() - self.active_at
+        is_late = stuck > self.config.site_timeout - self.heartbeat_seconds and self.phase.now not in _UNHURRIED
+        if is_late and not (self._has_written_stacks or self.quiet):
+            self._has_written_stacks = True
+            self.write_stacks(f"site {self.rank} has not come to the end of a batch for {stuck:.0f} s")
+
+    def standing(self) -> str:
+        return f"in the phase {self.phase.now.name}, after {self.batches:,} batches, and waits for {self.waits_for()}"
+
+    def own_file(self, out: Path, name: str) -> Path:
+        """The folder may be shared with the other sites."""
+        return out / f"{name}-{self.rank}.json"
+
+    def privacy_marker(self) -> Path | None:
+        return None
+
+    def keep_record_in(self, out: Path) -> None:
+        if self.config.data.is_at_the_sites or self.gate.is_private:
+            self.gate.keep_record_in(self.own_file(out, "disclosed"))
+
+    def gpu_to_tell(self) -> str:
+        return "" if self.simulated else gpus.uuid_of(torch.device(self.about.get("device", "cpu")))
 
     def heartbeat(self) -> m.Heartbeat:
         return m.Heartbeat(self.batches + self.batches_alone, self.wire.transport.pieces_from[COORDINATOR])
@@ -112,7 +164,7 @@ class SiteNode(Node):
     @property
     def tells_the_user(self) -> bool:
         """Whether it says what holds at every site. Sites that are launched together share one terminal."""
-        return self.rank == 1 or self.dials_in
+        return self.rank == 1 or self.stands_alone
 
     def whereabouts(self) -> str:
         return " in set-up" if self.phase.now is SitePhase.OPENING else f" at its batch {self.batches + 1}"

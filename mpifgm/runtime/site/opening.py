@@ -2,20 +2,17 @@
 
 from typing import NoReturn, cast
 
-import torch
-
 from mpifgm.compression.segments import common_segments, local_segments, model_digests
 from mpifgm.errors import FINISHED, Refusal
 from mpifgm.messages import COORDINATOR, Message
 from mpifgm.protocols.base import Setting, SiteMachine
-from mpifgm.protocols.rounds import Drift, RoundSite
+from mpifgm.protocols.rounds import Drift
 from mpifgm.records.claim import is_shared
 from mpifgm.records.schema import log_path
-from mpifgm.runtime import gpus
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.node import Ended, Work, fingerprint, say
 from mpifgm.runtime.site.checkpointing import Checkpointer
-from mpifgm.runtime.site.ending import take_the_final_model
+from mpifgm.runtime.site.closing import take_the_final_model
 from mpifgm.runtime.site.group.leader import Leader
 from mpifgm.runtime.site.group.replicas import GroupModel
 from mpifgm.runtime.site.node import SiteNode
@@ -65,7 +62,7 @@ class Session:
     def _warn_of_muon(self) -> None:
         """Nothing that the sites observe shows this loss, so it goes by the optimiser's name."""
         node, optimizers = self.node, self.workload.replica.tensors.optimizers
-        may_have_peers = node.dials_in or node.sites > 1
+        may_have_peers = node.stands_alone or node.sites > 1
         uses_muon = any("muon" in type(optimizer).__name__.lower() for optimizer in optimizers)
         if uses_muon and may_have_peers and node.tells_the_user:
             say(_UNDER_MUON)
@@ -85,7 +82,7 @@ class Session:
             number=node.number,
             examples=0 if workload.own_loop or workload.examples == 1 else workload.examples,
             total_steps=workload.total_steps,
-            gpu="" if node.dials_in or node.simulated else gpus.uuid_of(torch.device(node.about.get("device", "cpu"))),
+            gpu=node.gpu_to_tell(),
         )
 
     def _for_rank_0(self) -> tuple[str | None, str | None]:
@@ -143,7 +140,7 @@ class Session:
     def _build_machine(self, start: m.Start) -> SiteMachine:
         node, workload = self.node, self.workload
         node.config = config = node.config.with_keys({"site_timeout": start.site_timeout})
-        takes_newcomers = issubclass(config.definition.site, RoundSite)
+        takes_newcomers = config.definition.has_rounds
         workload.replica.configure(start.sync, node.may_lag, takes_newcomers)
         node.share, shares = start.share, config.data.shares(node.sites)
         if config.data.rates == "auto" and start.share != shares[0]:  # A site is told only its own share.
@@ -173,8 +170,5 @@ class Session:
         node, out = self.node, self.workload.out
         out.mkdir(parents=True, exist_ok=True)
         node.open_log(out, attempt)
-        if node.dials_in:
-            node.gate.keep_record_in(out / "disclosed.json")
-        elif node.config.data.is_at_the_sites or node.gate.is_private:
-            node.gate.keep_record_in(out / f"disclosed-{node.rank}.json")
+        node.keep_record_in(out)
         node.tell_followers("log", attempt, node.log and node.log.about, node.seconds)

@@ -23,7 +23,7 @@ class Reporter:
         self._reported: Counter[str] = Counter()
         self._began = self._reported_at = time.monotonic()
         # Under a launcher, rank 0's bar shows the whole run.
-        self._bar = ProgressBar(quota or None, node.batches, launched=False) if node.dials_in else None
+        self._bar = ProgressBar(quota or None, node.batches, launched=False) if node.stands_alone else None
 
     def close(self) -> None:
         if self._bar:

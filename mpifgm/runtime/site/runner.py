@@ -24,7 +24,7 @@ from mpifgm.runtime import messages as m
 from mpifgm.runtime.node import Work
 from mpifgm.runtime.phases import SitePhase
 from mpifgm.runtime.site.checkpointing import Checkpointer
-from mpifgm.runtime.site.ending import Ending
+from mpifgm.runtime.site.closing import Closing
 from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.reporting import Reporter
 from mpifgm.runtime.site.workload import Workload
@@ -54,12 +54,13 @@ class SiteRunner:
         self.node: SiteNode = session.node
         self.session, self.workload, self.machine = session, session.workload, machine
         self._mail, self._phase, self._replica = self.node.mail, self.node.phase, self.workload.replica
-        self._checkpointer = session.checkpointer
+        self._checkpointer, self._turns = session.checkpointer, self.node.turns
+        self.node.waits_for = self._waits_for
         self._dealt = quota
         self.reporter = Reporter(self.node, machine, self.quota or self.workload.total_steps)
         self.uncounted = self._limit = 0
         self.mean: tuple[float, ...] | None = ()  # It is None while the site waits for one.
-        self.ending = Ending(self.node, self.workload, self.reporter)
+        self.closing = Closing(self.node, self.workload, self.reporter)
 
     @property
     def quota(self) -> int | None:
@@ -165,8 +166,8 @@ class SiteRunner:
                 self._run_out()
                 self._end_turn(trained=False)
                 self.serve()
-            if self.ending.finish:
-                return self.ending.finish
+            if self.closing.finish:
+                return self.closing.finish
             yield False
 
     def serve(self) -> None:
@@ -174,7 +175,7 @@ class SiteRunner:
         node, mail = self.node, self._mail
         node.listen()
         while self._may_act():
-            while self._takes_mail() and (sender := mail.next_sender()) is not None:
+            while self._turns.takes_mail(self._phase.now) and (sender := mail.next_sender()) is not None:
                 step = mail.peek(sender)
                 if isinstance(step, Step) and self._able() and not self._replica.ready_for(step.update):
                     break
@@ -186,23 +187,23 @@ class SiteRunner:
             node.log.flush_if_due()
 
     def _may_act(self) -> bool:
-        if self.is_cut_off:
-            return False
-        if self._mail.scheduled and self._phase.now is SitePhase.AWAY:
-            return not self._able()  # anything more would depend on when the loop comes back
-        return self._phase.now not in (SitePhase.GRANTED, SitePhase.ENDED)
+        return not self.is_cut_off and self._turns.may_act(self._phase.now, self._able())
 
-    def _takes_mail(self) -> bool:
-        return not (self._mail.scheduled or self._phase.allows("continue"))
+    def _waits_for(self) -> str:
+        waits = {
+            "the protocol's answer": self.machine.waiting,
+            "a mean": self.mean is None,
+            "the other sites to catch up": self._is_ahead(),
+            "the end of the run": self.node.done,
+        }
+        return next((what for what, holds in waits.items() if holds), "nothing of mpifgm's")
 
     def _able(self) -> bool:
         growing = self.workload.growth and self.workload.growth.wanted
         return not (self.node.done or self.machine.waiting or growing or self.mean is None)
 
     def _has_turn(self) -> bool:
-        if self._mail.scheduled:
-            return self._phase.now is SitePhase.GRANTED
-        return self._phase.now is SitePhase.TRAINING and self._able() and not self._is_ahead()
+        return self._turns.has_turn(self._phase.now, self._able() and not self._is_ahead())
 
     def _is_ahead(self) -> bool:
         return not self.uncounted and 0 < self._limit <= self.node.batches
@@ -210,7 +211,7 @@ class SiteRunner:
     def _end_turn(self, trained: bool) -> None:
         if self._phase.now is SitePhase.GRANTED:
             self._phase.move("report")
-        if self._mail.scheduled:
+        if self._mail.notes_receivers:
             self.node.send(COORDINATOR, m.Report(self._mail.report(), trained, self._able()))
 
     def _quota_met(self) -> bool:
@@ -279,22 +280,22 @@ class SiteRunner:
                 arrays = self._replica.anchor_arrays(segments)
                 node.send(COORDINATOR, m.Snapshot(dict(zip(segments, arrays, strict=True))))
             case m.Compare():
-                self.ending.compare()
+                self.closing.compare()
             case m.Weights(state):
                 self._replica.adopt(state)
             case m.Adopt():
-                self.ending.adopt()
+                self.closing.adopt()
             case m.KeepBest(batches, state):
                 self._replica.adopt(state)
                 if self.workload.assessor:
                     self.workload.assessor.go_back_to(batches)
             case m.ScoreModel(batches):
-                self.ending.score(batches)
+                self.closing.score(batches)
             case m.SaveModel():
-                self.ending.save_model(self.session.shares_folder)
+                self.closing.save_model(self.session.shares_folder)
             case m.Finish():
                 self.session.before_farewell(self.machine)
-                self.ending.say_farewell(order, self.session.shares_folder)
+                self.closing.say_farewell(order, self.session.shares_folder)
             case _:
                 raise ProtocolError(f"it cannot take {type(order).__name__} while the run is going")
         return True

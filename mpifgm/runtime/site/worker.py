@@ -20,7 +20,7 @@ from mpifgm.learning.elm.learner import ElmLearner
 from mpifgm.learning.learners import Learner, NetworkLearner
 from mpifgm.learning.score import Score
 from mpifgm.learning.scoring import weighted_loss
-from mpifgm.privacy.ledger import Ledger, marker_of
+from mpifgm.privacy.ledger import Ledger
 from mpifgm.records.files import last_about
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
@@ -52,7 +52,7 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
                 "Start a new run, with privacy.epsilon from its first batch."
             )
     config, source, schema = yield from _agree(node, config, out)
-    with attentively(node, speaks=node.tells_the_user):
+    with attentively(node.take_in, speaks=node.tells_the_user):
         stream = source.stream(schema, 0, node.ranks)
         held_out = source.held_out(schema) if config.sites_score else None
     if source.rows_left_out:
@@ -76,7 +76,7 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
         step = _plain_step(node, learner, stream)
     runner = yield from open_session(node, workload)
     if ledger.limits.epsilon:  # A launch on other sites deals its batches anew, so there only their sign counts.
-        ledger.check_covers(node.batches if node.dials_in else min(1, node.batches))
+        ledger.check_covers(node.batches if node.stands_alone else min(1, node.batches))
     for remark in remarks:
         say(remark)
 
@@ -95,10 +95,10 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
 
 def assist(site_group: SiteGroup, out: Path, exit: Exit) -> int:
     """The same at a rank that does not speak for its site."""
-    table, agreed, sites, dials_in = site_group.hear()
+    table, agreed, sites, stands_alone = site_group.hear()
     config, schema, info = configs.validate(tomllib.loads(table)), Schema.model_validate_json(agreed), site_group.info
     placement.use_threads(config.threads, info.threads)
-    source = open_source(config, info.site, sites, dials_in)
+    source = open_source(config, info.site, sites, stands_alone)
     source.summary()  # It finds the classes that are too rare to have been named.
     stream = source.stream(schema, site_group.rank, site_group.size)
     learner = _learner(config, schema, info.site, placement.choose_device(config.device, info.gpu), site_group)
@@ -111,15 +111,14 @@ def assist(site_group: SiteGroup, out: Path, exit: Exit) -> int:
 
 
 def ledger_of(node: SiteNode, config: RunConfig, out: Path) -> Ledger:
-    marker = marker_of(node.about["run"], node.rank) if node.dials_in and not node.simulated else None
-    return Ledger(out / ("privacy.json" if node.dials_in else f"privacy-{node.rank}.json"), config.privacy, marker)
+    return Ledger(node.own_file(out, "privacy"), config.privacy, node.privacy_marker())
 
 
-def open_source(config: RunConfig, site: int, sites: int, dials_in: bool = False) -> Source:
+def open_source(config: RunConfig, site: int, sites: int, stands_alone: bool = False) -> Source:
     if config.data.name == "mnist":
         fetch_mnist(config.data)
     validates = config.can_validate and config.data.drift == "none" and not config.privacy.epsilon
-    return Source(config.data, config.seed, site, sites, validates, dials_in and config.data.name in FILES)
+    return Source(config.data, config.seed, site, sites, validates, stands_alone and config.data.name in FILES)
 
 
 def offer_of(source: Source, is_private: bool) -> m.Offer:
@@ -136,14 +135,14 @@ def _agree(node: SiteNode, config: RunConfig, out: Path) -> Work[tuple[RunConfig
     device = placement.choose_device(config.device, place.local_rank)
     threads = placement.use_threads(config.threads, place.threads)
     node.about |= {"host": placement.arrival().host, "device": str(device), "threads": threads}
-    with attentively(node, speaks=node.tells_the_user):
-        source = open_source(config, node.rank, node.sites, node.dials_in)
+    with attentively(node.take_in, speaks=node.tells_the_user):
+        source = open_source(config, node.rank, node.sites, node.stands_alone)
         _refuse_changed_data(node, source, out)
-        if node.dials_in:
-            node.gate.keep_record_in(out / "disclosed.json")
+        if node.stands_alone:  # A folder that is shared is not written to until rank 0 has claimed it.
+            node.keep_record_in(out)
         node.introduce(offer_of(source, node.gate.is_private))
     agreed = (yield from node.expect(m.Agreement)).schema
-    node.tell_followers(config.toml(), agreed, node.sites, node.dials_in)
+    node.tell_followers(config.toml(), agreed, node.sites, node.stands_alone)
     return config, source, Schema.model_validate_json(agreed)
 
 

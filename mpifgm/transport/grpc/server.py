@@ -11,7 +11,7 @@ from typing import Any
 import grpc
 
 from mpifgm.errors import FOLDER_MOVED, ProtocolError, Refusal, RunError
-from mpifgm.transport.base import Trouble
+from mpifgm.transport.base import Fault
 from mpifgm.transport.grpc.conduit import METHOD, OPTIONS, Conduit
 from mpifgm.transport.grpc.ends import End
 from mpifgm.transport.invitations import MOST_SITES, Invitations
@@ -63,20 +63,20 @@ class Server(End):
         for session in list(self._sessions.values()):
             session.conduit.largest_frame = size
 
-    def trouble(self, site: int, patience: float) -> Trouble | None:
+    def trouble(self, site: int, patience: float) -> Fault | None:
         session = self._sessions.get(site)
         if not session or session.conduit is not self._conduits.get(site):
             return None
         broken_at = session.conduit.broken_at
         if not self._invitations.admits(site, session.token):
             self._check_the_folder()
-            return Trouble("has had its invitation revoked")
+            return Fault("has had its invitation revoked")
         if session.conduit.backlog > _BACKLOG_FRAMES * self._largest_frame:
-            return Trouble("does not keep up with what it is sent", may_return=True)
+            return Fault("does not keep up with what it is sent", may_return=True)
         if session.fault:
-            return Trouble(session.fault, is_its_fault=True)
+            return Fault(session.fault, is_its_fault=True)
         is_gone = broken_at and time.monotonic() - broken_at > patience
-        return Trouble("is disconnected", may_return=True) if is_gone else None
+        return Fault("is disconnected", may_return=True) if is_gone else None
 
     def hang_up(self, site: int) -> None:
         """What has been sent still goes, if it can. The site may dial again, as a new session."""

@@ -1,9 +1,11 @@
 """The end of the wire at a site that dials in."""
 
+from pathlib import Path
 from typing import TypeVar
 
 from mpifgm.errors import INTERRUPTED, Refusal, RunError
 from mpifgm.messages import COORDINATOR, Message
+from mpifgm.privacy.ledger import marker_of
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
 from mpifgm.runtime.node import Ended, Work
@@ -18,7 +20,7 @@ M = TypeVar("M", bound=Message)
 class DiallingNode(SiteNode):
     """If the coordinator forgets it, it introduces itself again, and passes over the answers that it has had."""
 
-    dials_in = True
+    stands_alone = True
 
     def __init__(self, transport: Transport, run: str, site_group: SiteGroup | None = None) -> None:
         super().__init__(transport, site_group=site_group)
@@ -28,6 +30,18 @@ class DiallingNode(SiteNode):
         self.leaving: str | None = None
         self._introduction: list[Message] = []
         self._answers: dict[type, Message] = {}
+
+    def own_file(self, out: Path, name: str) -> Path:
+        return out / f"{name}.json"
+
+    def privacy_marker(self) -> Path | None:
+        return None if self.simulated else marker_of(self.about["run"], self.rank)
+
+    def keep_record_in(self, out: Path) -> None:
+        self.gate.keep_record_in(self.own_file(out, "disclosed"))
+
+    def gpu_to_tell(self) -> str:
+        return ""
 
     def introduce(self, message: m.Arrival | m.Offer | m.Ready) -> None:
         self._introduction.append(message)

@@ -53,7 +53,7 @@ class DiallingSession(Session):
         if node.halted:
             raise node.halted
         if node.leaving:
-            runner.ending.depart(node.leaving)
+            runner.closing.depart(node.leaving)
             say(f"stopped by {node.leaving} at batch {node.batches:,}; run the same command again to return")
         elif node.forgotten:
             say("the coordinator has restarted, or gave up waiting; entering the run again")

@@ -89,7 +89,7 @@ class Leader(SiteRunner):
 
     def _propose(self, meet: bool) -> None:
         self._site_group.propose(
-            Agenda(meet or self.node.mail.scheduled, drift_norm2=self._model.own_part_of_the_drift())
+            Agenda(meet or not self.node.turns.goes_by_the_clock, drift_norm2=self._model.own_part_of_the_drift())
         )
 
 

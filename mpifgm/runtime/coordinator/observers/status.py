@@ -3,40 +3,41 @@
 import contextlib
 import json
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 from mpifgm.records.schema import STATUS_FILE
-from mpifgm.runtime.coordinator.membership import Membership
+from mpifgm.runtime.coordinator.hub import Hub
 
 _SECONDS = 1.0
 
 
 class StatusFile:
-    def __init__(self) -> None:
-        self.folder: Path | None = None
-        self.names: dict[int, str] = {}
-        self.scores: dict[int, dict[str, float]] = {}  # These are of the shared model, on each site's held-out data.
+    """With no `folder`, it waits for rank 0 to claim one."""
+
+    def __init__(self, hub: Hub, folder: Path | None) -> None:
+        self._hub, self.folder = hub, folder
         self._written_at = 0.0
 
-    def update(self, members: Membership, silence: Callable[[int], float], doing: Callable[[], str]) -> None:
+    def update(self, scores: dict[int, dict[str, float]]) -> None:
+        hub, members = self._hub, self._hub.members
+        self.folder = hub.claim.folder if hub.claim else self.folder
         if not self.folder or time.monotonic() - self._written_at < _SECONDS:
             return
         self._written_at = time.monotonic()
         sites = [
             {
                 "site": site,
-                "name": self.names.get(site),
+                "name": members.names.get(site),
                 "state": status.name.lower() if (status := members.status(site)) else "not yet come",
                 "batches": members.site_batches.get(site, 0),
-                "silent_seconds": round(silence(site), 1) if status else None,
-                **self.scores.get(site, {}),
+                "silent_seconds": round(hub.silence(site), 1) if status else None,
+                **scores.get(site, {}),
             }
-            for site in sorted(self.names.keys() | members.site_batches.keys())
+            for site in sorted(members.names.keys() | members.site_batches.keys())
         ]
         with contextlib.suppress(OSError):  # the log notices a full disk
             draft = self.folder / f".{STATUS_FILE}"
-            draft.write_text(json.dumps({"written": time.time(), "doing": doing(), "sites": sites}))
+            draft.write_text(json.dumps({"written": time.time(), "doing": hub.doing(), "sites": sites}))
             draft.replace(self.folder / STATUS_FILE)
 
     def remove(self) -> None:

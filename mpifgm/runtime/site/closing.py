@@ -16,7 +16,7 @@ from mpifgm.runtime.site.reporting import Reporter
 from mpifgm.runtime.site.workload import Workload
 
 
-class Ending:
+class Closing:
     def __init__(self, node: SiteNode, workload: Workload, reporter: Reporter) -> None:
         self._node, self._workload, self._reporter = node, workload, reporter
         self.finish: m.Finish | None = None
@@ -52,7 +52,7 @@ class Ending:
     def say_farewell(self, finish: m.Finish, shares_folder: bool) -> None:
         node = self._node
         node.phase.move("close")
-        if finish.status == "finished" and (self._local() or (node.dials_in and not shares_folder)):
+        if finish.status == "finished" and (self._local() or (node.stands_alone and not shares_folder)):
             self._save_own_model(site_model_file(node.rank) if shares_folder else MODEL_FILE)
             if not shares_folder:
                 describe_the_run(node, self._workload, finish)

@@ -12,7 +12,8 @@ from mpifgm.protocols.base import CoordinatorMachine, Note
 from mpifgm.records.schema import LONGEST_METRIC_NAME
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.hub import Hub
-from mpifgm.runtime.coordinator.slowness import Seconds, advice, waiting_share
+from mpifgm.runtime.coordinator.membership import Status
+from mpifgm.runtime.coordinator.observers.slowness import Seconds, advice, waiting_share
 from mpifgm.runtime.display import Board, ProgressBar
 
 _ROW_SECONDS = 1.0
@@ -30,14 +31,14 @@ class Recorder:
         self._hub, self._machine = hub, machine
         self._own, self._shared = Score(), Score()
         self._accuracy = math.nan
-        self._site_round = 0
+        self._site_round, self._is_idle = 0, False
         self._metrics: dict[str, dict[int, float]] = {}  # each site's latest
-        self._began = self._row_at = time.monotonic()
+        self._began = self._row_at = self._updated_at = time.monotonic()
         self._ended_at: float | None = None
         self._earlier = (0, 0, 0)  # rounds, subrounds and rebalances of attempts whose protocol state is gone
         self._bar = ProgressBar(hub.config.stop.batches, hub.members.batches, launched=not hub.simulated)
         self._board = Board(out if hub.config.tensorboard else None, hub.members.batches)
-        hub.on_progress = self._progress
+        self.scores: dict[int, dict[str, float]] = {}  # These are of the shared model, on each site's held-out data.
 
     @property
     def train_seconds(self) -> float:
@@ -68,8 +69,8 @@ class Recorder:
         for name, value in results.items():
             self._add("by_site", hub.seconds, batches, site, name.encode()[:LONGEST_METRIC_NAME], value)
         scores = {name: results[name] for name in ("accuracy", "loss") if not math.isnan(results.get(name, math.nan))}
-        hub.status.scores.setdefault(site, {}).update(scores)
-        label = hub.status.names.get(site, f"site {site}")
+        self.scores.setdefault(site, {}).update(scores)
+        label = hub.members.names.get(site, f"site {site}")
         self._board.plot(batches, {f"held_out_{name}/{label}": value for name, value in scores.items()})
 
     def evaluated(self, score: Score, moment: Moment) -> None:
@@ -100,6 +101,10 @@ class Recorder:
         self._add("progress", hub.seconds, seconds, *counts, *scores, *hub.time_columns(seconds))
 
     def update(self) -> None:
+        now, members = time.monotonic(), self._hub.members
+        if self._is_idle:  # The time in which every site is gone, or has no more to do, is not training.
+            self._began += now - self._updated_at
+        self._updated_at, self._is_idle = now, len(members.those(Status.DONE)) == len(members.live)
         if time.monotonic() - self._row_at > _ROW_SECONDS:
             self.row()
             moment = self.moment()
@@ -134,10 +139,8 @@ class Recorder:
         self._began -= progress["train_seconds"]
         self._earlier = progress["rounds"], progress["subrounds"], progress["rebalances"]
 
-    def _progress(self, site: int, progress: m.Progress) -> None:
+    def progress(self, site: int, progress: m.Progress) -> None:
         hub = self._hub
-        if not hub.mail.scheduled:  # the scheduler counts each batch itself
-            hub.members.count_batches(site, progress.batches)
         self._site_round = max(self._site_round, progress.round)
         self._own = self._own.plus(progress.own or Score())
         self._shared = self._shared.plus(progress.shared or Score())

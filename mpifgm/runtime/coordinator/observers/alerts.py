@@ -8,8 +8,8 @@ from mpifgm.protocols.base import Note
 from mpifgm.records.files import replacing
 from mpifgm.runtime.coordinator.parts import Parts
 from mpifgm.runtime.node import say
-from mpifgm.sync.averager import Averager
 from mpifgm.sync.config import Sync, SyncConfig
+from mpifgm.sync.steering import Steering
 
 GOOD_MODEL_FILE = "last-good-model.safetensors"
 _EARLY_ROUNDS = 16  # Sites that have their own classes show it within this many rounds.
@@ -43,29 +43,29 @@ class Alerts:
         self._held_back: set[int] = set()
 
     def take(self, note: Note) -> None:
-        merger = self._parts.merger
-        assert isinstance(merger, Averager)
-        if note.kind == "starved" and merger.steering.is_starved and not self._has_warned:
-            limit, self._has_warned = merger.steering.limited_by, True
-            unless = "" if merger.steering.planned_batches else ", unless the run lasts for thousands of batches"
+        if not (steering := self._parts.merger.steering):
+            return
+        if note.kind == "starved" and steering.is_starved and not self._has_warned:
+            limit, self._has_warned = steering.limited_by, True
+            unless = "" if steering.planned_batches else ", unless the run lasts for thousands of batches"
             say(
                 f"warning: training is starved by the {limit}. It needs at least {note.value:.0f} times the bytes that "
                 f"it is sent, so the model will probably end well behind DDP's{unless}. To mend that, "
                 f"{_REMEDIES[limit]}"
             )
         elif note.kind == "unlike":
-            self._say_unlike(merger)
+            self._say_unlike(steering)
         elif note.kind == "held back" and note.site not in self._held_back and not note.value:
-            kept = "" if self._held_back else self._keep_the_model(merger)
+            kept = "" if self._held_back else self._keep_the_model()
             self._held_back.add(note.site)
             say(
                 f"warning: the updates of {self._hub.name_of(note.site)} are far larger than any data explains, so "
                 f"they are left out for as long as that lasts. Check its learning rate and its units{kept}"
             )
 
-    def _say_unlike(self, merger: Averager) -> None:
-        waits = ", so they wait for each step (sync.max_lag overrides that)" if merger.sync.may_wait else ""
-        if merger.steering.rounds > _EARLY_ROUNDS:
+    def _say_unlike(self, steering: Steering) -> None:
+        waits = ", so they wait for each step (sync.max_lag overrides that)" if self._parts.sync.may_wait else ""
+        if steering.rounds > _EARLY_ROUNDS:
             say(
                 f"the sites agreed at first, but now pull in different directions{waits}. That is usual once each has "
                 "learnt its own examples by heart. If it is too early for that, check whether their data has changed"
@@ -75,13 +75,14 @@ class Alerts:
             f"warning: the sites pull in different directions, as if each had its own classes{waits}. The model may "
             "end well behind one that is trained on the pooled data, so score it on examples from every site"
         )
-        if any(segment.rule == Rule.STATISTIC and "running_" in segment.name for segment in merger.layout):
+        if any(segment.rule == Rule.STATISTIC and "running_" in segment.name for segment in self._parts.merger.layout):
             say(
                 "warning: BatchNorm normalises by each site's own batches, so on unlike data the shared model may be "
                 "poor. Use GroupNorm or LayerNorm, or list those layers in local"
             )
 
-    def _keep_the_model(self, merger: Averager) -> str:
+    def _keep_the_model(self) -> str:
+        merger = self._parts.merger
         if not merger.anchor:
             return ""
         with replacing(path := self._parts.out / GOOD_MODEL_FILE) as draft:

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from mpifgm.records.gains import gain_of
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.membership import Status
+from mpifgm.runtime.node import say
 
 _MOST_LINES = 20
 _LATE_BATCHES, _LATE_SHARE = 32, 0.25
@@ -32,18 +33,18 @@ class EarlyFinishers:
         self._finished_at: dict[int, int] = {}
         self._named: set[int] = set()
 
-    def look(self) -> str | None:
+    def look(self) -> None:
         config, members = self._hub.config, self._hub.members
         if config.model.sums_exactly or not (config.is_for_a_script or config.data.may_differ_by_site):
-            return None
+            return
         for site in members.those(Status.DONE) - self._named:
             at = self._finished_at.setdefault(site, members.batches)
             if members.batches - at >= max(_LATE_BATCHES, _LATE_SHARE * at):
                 self._named |= members.those(Status.DONE)
-                remedy = "give join total_steps at every site" if config.is_for_a_script else 'set data.rates = "auto"'
-                return (
-                    f"{self._hub.name_of(site)} finished after {members.site_batches[site]:,} batches, and the others "
-                    f"have trained {members.batches - at:,} since. If its data is unlike theirs, the model is "
-                    f"forgetting it; to make the sites finish together, {remedy}"
+                remedy = "give join total_steps" if config.is_for_a_script else "use fgm, with no sync.quorum"
+                say(
+                    f"warning: {self._hub.name_of(site)} finished after {members.site_batches[site]:,} batches, and "
+                    f"the others have trained {members.batches - at:,} since. If its data is unlike theirs, the "
+                    f"model is forgetting it; to make the sites finish together, {remedy}"
                 )
-        return None
+                return

@@ -1,12 +1,13 @@
-"""The deterministic timings. Rank 0 says who trains and when each message is delivered.
+"""When mail is delivered at rank 0, and who trains meanwhile. `site/timing.py` has the sites' halves.
 
-Every site reports whom it has written to, so rank 0 knows of all mail in flight. It is delivered in
-waves, in sender order, which makes the run independent of the network and the same when simulated.
+Under the free timing, mail is delivered as it comes. Under the deterministic ones, rank 0 deals out every turn. Every
+site reports whom it has written to, so rank 0 knows of all mail in flight. It is delivered in waves, in sender order,
+which makes the run independent of the network and the same when simulated.
 """
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -17,16 +18,64 @@ from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.quotas import Quotas
 from mpifgm.runtime.node import Work
+from mpifgm.runtime.phases import RunPhase
 
 
-class Scheduler:
-    def __init__(self, hub: Hub, quotas: Quotas, deliver: Callable[[int], None]) -> None:
-        self.hub, self._deliver = hub, deliver
+class FreeTiming:
+    def __init__(self, hub: Hub) -> None:
+        self.hub = hub
+
+    @property
+    def holds_mail(self) -> bool:
+        return self.hub.phase.now in (RunPhase.PAUSED, RunPhase.CONCLUDED, RunPhase.CLOSING)
+
+    def due(self) -> Iterator[int]:
+        """The sites whose next message is to be delivered now."""
+        while not self.holds_mail and (sender := self.hub.mail.next_sender()) is not None:
+            yield sender
+
+    def count_batches(self, site: int, batches: int) -> None:
+        self.hub.members.count_batches(site, batches)
+
+    def begin(self) -> Work[None]:
+        yield from ()
+
+    def advance(self) -> Work[None]:
+        yield False
+
+    def flush(self) -> Work[None]:
+        """Delivers whatever is still held back."""
+        yield from ()
+
+    def state_dict(self) -> dict[str, Any] | None:
+        return None
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """It has none."""
+
+
+class DealtTiming:
+    holds_mail = False  # It does, but a site's share in a mean must keep its turn like any other.
+
+    def __init__(self, hub: Hub, quotas: Quotas) -> None:
+        self.hub = hub
+        self._due: deque[int] = deque()
         self.tick = 0
         self._in_flight: deque[tuple[int, int, int]] = deque()  # due tick, sender, receiver
         self._ready: set[int] = set()
         self._quotas, self._shares = quotas, quotas.shares()
         self._speeds = [share / max(self._shares) for share in self._shares]
+
+    def due(self) -> Iterator[int]:
+        while self._due:
+            if (sender := self._due.popleft()) in self.hub.live:
+                yield sender
+
+    def count_batches(self, site: int, batches: int) -> None:
+        """Each batch has been counted at its turn."""
+
+    def flush(self) -> Work[None]:
+        yield from self.settle(everything=True)
 
     def begin(self) -> Work[None]:
         yield from self._turns({site: m.Turn((), False) for site in self.hub.live})
@@ -53,9 +102,9 @@ class Scheduler:
             while self._in_flight and self._in_flight[0][0] <= self.tick:
                 _, sender, receiver = self._in_flight.popleft()
                 due[receiver].append(sender)
-            for sender in sorted(due.pop(COORDINATOR, ())):
-                if sender in self.hub.live:
-                    self._deliver(sender)
+            self._due.extend(sorted(due.pop(COORDINATOR, ())))
+            if self._due:
+                yield True
             self._note(COORDINATOR, self.hub.mail.report())
             yield from self._turns({site: m.Turn(tuple(sorted(senders)), False) for site, senders in due.items()})
 
@@ -95,3 +144,6 @@ class Scheduler:
     def _note(self, sender: int, receivers: tuple[int, ...]) -> None:
         due = self.tick + self.hub.config.network.delay
         self._in_flight.extend((due, sender, receiver) for receiver in receivers)
+
+
+Timing = FreeTiming | DealtTiming

@@ -1,20 +1,21 @@
-"""Saving the run. Nothing is delivered for that: mail not yet acted on is saved with the rest."""
+"""Saving the run. Nothing is delivered for that: mail not yet acted on is saved with the rest.
+
+`restoring.py` reads what `_write` has written.
+"""
 
 import math
 import time
 from abc import ABC, abstractmethod
 from collections import Counter
-from typing import Any
 
-from mpifgm.protocols.rounds import RoundCoordinator
 from mpifgm.records.checkpoints import Checkpoints
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.coordinator.delivery import Delivery
 from mpifgm.runtime.coordinator.evaluation import Evaluator
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.membership import Status
+from mpifgm.runtime.coordinator.observers.recording import Recorder
 from mpifgm.runtime.coordinator.parts import Parts
-from mpifgm.runtime.coordinator.recording import Recorder
+from mpifgm.runtime.coordinator.timing import Timing
 from mpifgm.runtime.node import Work
 
 _PER_ATTEMPT = 1_000_000  # checkpoint numbers
@@ -22,17 +23,15 @@ _LEAST_PATIENCE = 60.0  # seconds
 _SHARE_OF_TIME = 0.03
 
 
-class Checkpointer(ABC):
-    def __init__(self, hub: Hub, parts: Parts, delivery: Delivery, recorder: Recorder, evaluator: Evaluator) -> None:
+class Saver(ABC):
+    def __init__(self, hub: Hub, parts: Parts, timing: Timing, recorder: Recorder, evaluator: Evaluator) -> None:
         self._hub, self._parts, self._recorder, self._evaluator = hub, parts, recorder, evaluator
-        self._scheduler = delivery.scheduler
+        self._timing = timing
         self._files = Checkpoints(parts.out, 0)
         self._number = parts.attempt * _PER_ATTEMPT
         self._kept: tuple[int, ...] = (parts.resume.number,) if parts.resume else ()
         self._saved_at = time.monotonic()
         self._mail_to: Counter[int] = Counter()  # from the sites, as of the pause
-        if parts.resume:
-            self._restore(parts.resume.state, parts.resume.whole)
 
     @abstractmethod
     def save_if_due(self) -> Work[None]: ...
@@ -64,7 +63,6 @@ class Checkpointer(ABC):
     def release(self) -> None:
         self._hub.phase.move("continue")
         self._hub.broadcast(m.Continue())
-        self._hub.on_mail()
 
     def rescue(self) -> None:
         """With a site lost and no checkpoint yet, keep at least the shared model."""
@@ -92,31 +90,15 @@ class Checkpointer(ABC):
             "merger": parts.merger.state_dict(),
             "mail": hub.mail.state_dict(),
             "recorder": self._recorder.state_dict() | {"evaluated": self._evaluator.last},
-            "conductor": self._scheduler and self._scheduler.state_dict(),
+            "conductor": self._timing.state_dict(),
         }
         self._files.save(self._number, state)
         self._kept = (self._number, *self._kept[:1])
         self._files.keep_only(self._kept)
         self._saved_at = time.monotonic()
 
-    def _restore(self, state: dict[str, Any], whole: bool) -> None:
-        hub, machine = self._hub, self._parts.machine
-        self._parts.growth.planned_steps = state["grown"]
-        self._recorder.load_state_dict(state["recorder"], whole)
-        self._parts.validator.load_state_dict(state["validator"], whole)
-        self._evaluator.last = state["recorder"]["evaluated"]
-        if whole:
-            for site in state["done"]:
-                hub.members.mark(site, Status.DONE)
-            machine.load_state_dict(state["machine"])
-            hub.mail.load_state_dict(state["mail"])
-            if self._scheduler:
-                self._scheduler.load_state_dict(state["conductor"])
-        elif isinstance(machine, RoundCoordinator):
-            machine.pacer.seen = state["batches"]
 
-
-class PausingCheckpointer(Checkpointer):
+class PausingSaver(Saver):
     """Rank 0 pauses the sites between batches, and all save their parts of one moment."""
 
     def save_if_due(self) -> Work[None]:
@@ -146,7 +128,7 @@ class PausingCheckpointer(Checkpointer):
             self.release()
 
 
-class SoloCheckpointer(Checkpointer):
+class SoloSaver(Saver):
     """Rank 0 saves after every round, if that is cheap. Each site saves on its own, and nobody pauses."""
 
     _saved_round, _cost = -1, 0.0

@@ -1,0 +1,136 @@
+"""The middle of a run at rank 0: from the first batch until it is time to end."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+
+from mpifgm.messages import Message, Send
+from mpifgm.protocols.base import Note
+from mpifgm.runtime import messages as m
+from mpifgm.runtime import signals
+from mpifgm.runtime.coordinator import restoring
+from mpifgm.runtime.coordinator.evaluation import Evaluator
+from mpifgm.runtime.coordinator.link import LinkWatch
+from mpifgm.runtime.coordinator.means import Means
+from mpifgm.runtime.coordinator.membership import Status
+from mpifgm.runtime.coordinator.observers.alerts import Alerts
+from mpifgm.runtime.coordinator.observers.by_site import EarlyFinishers
+from mpifgm.runtime.coordinator.observers.recording import Recorder
+from mpifgm.runtime.coordinator.pace import Pace
+from mpifgm.runtime.coordinator.parts import Parts
+from mpifgm.runtime.coordinator.roster import Roster
+from mpifgm.runtime.coordinator.saving import PausingSaver, SoloSaver
+from mpifgm.runtime.coordinator.stalls import sites_named
+from mpifgm.runtime.coordinator.timing import DealtTiming, FreeTiming
+from mpifgm.runtime.node import Work
+
+
+class Training:
+    def __init__(self, roster: Roster, parts: Parts) -> None:
+        hub = roster.hub
+        self.roster, self.hub, self.parts = roster, hub, parts
+        self.timing = FreeTiming(hub) if hub.config.timing == "free" else DealtTiming(hub, parts.quotas)
+        self.recorder = Recorder(hub, parts.machine, parts.out)
+        self.evaluator, self.means, self.link = Evaluator(roster, parts, self.recorder), Means(hub), LinkWatch(hub)
+        # A site that comes back cannot be taken back to a checkpoint, so there each rank saves alone.
+        saver = SoloSaver if roster.sites_return else PausingSaver
+        self.saver = saver(hub, parts, self.timing, self.recorder, self.evaluator)
+        self._alerts = Alerts(parts)
+        self._quorum: tuple[object, float] = None, 0.0  # It was reached for these answers, and at this time.
+
+    def begin(self) -> Work[None]:
+        hub, parts = self.hub, self.parts
+        restoring.restore_progress(parts, self.timing, self.recorder, self.evaluator)
+        if not (parts.resume and parts.resume.whole):
+            hub.mail.post(parts.machine.start())
+        self.recorder.row()
+        for site in sorted(hub.live) if self.roster.sites_return else ():
+            self.recorder.note(Note("joined", hub.members.site_batches[site], site=site))
+        if hub.log:  # A start that is killed at once must still count.
+            hub.log.flush()
+        yield from self.timing.begin()
+        if parts.resume:
+            yield from self.saver.hear_from_everyone()
+            if hub.members.all_done:
+                yield from self.timing.flush()
+
+    def until_over(self) -> Work[m.Request | None]:
+        """Returns what has ended training early, if anything has."""
+        hub, quotas = self.hub, self.parts.quotas
+        pace, early_finishers, reason = Pace(hub, self.parts), EarlyFinishers(hub), None
+        with hub.described_as(self._doing):
+            while not quotas.is_over():
+                yield from self.timing.advance()
+                yield from self.evaluator.look()
+                self.recorder.update()
+                pace.look()
+                early_finishers.look()
+                asked = m.Request(signals.received, True) if signals.received else hub.request
+                if quotas.has_waited_in_vain():
+                    asked = m.Request(f"the absence of {sites_named(quotas.awaited())}", True)
+                reason = reason or self.recorder.target_met()
+                reason = reason or (asked.reason if asked and not asked.interrupt else None)
+                if reason and hub.phase.allows("stop"):
+                    hub.phase.move("stop")
+                    hub.mail.post([Send(site, m.Stop()) for site in sorted(hub.live)])
+                elif asked and asked.interrupt:
+                    if (yield from self.saver.prepare_to_interrupt()):
+                        return asked
+                elif not reason:
+                    yield from self.saver.save_if_due()
+        return m.Request(reason, False) if reason else None
+
+    def after_mail(self) -> None:
+        if self.timing.holds_mail:  # A site cannot pause until it has its mean.
+            self.means.shares.update(self.hub.mail.pluck(m.Share))
+            self.means.answer()
+        elif self.hub.config.sync.quorum < 1 and self._grace_is_over():
+            with self.acting():
+                self.hub.mail.post(self.parts.machine.go_on())
+
+    @contextlib.contextmanager
+    def acting(self) -> Iterator[None]:
+        """Around anything that the protocol is told, to follow up on what it did."""
+        hub, parts, machine = self.hub, self.parts, self.parts.machine
+        before = machine.round
+        with hub.timed("transfer"):
+            yield
+        self.means.answer()
+        for notes in (machine.notes, parts.merger.notes):
+            while notes:
+                self.recorder.note(note := notes.pop(0))
+                self._alerts.take(note)
+        if machine.round != before:
+            if parts.merger.steering:
+                self.link.after_round(parts.merger.steering)
+            self.recorder.row()
+            if not machine.concluding:
+                if request := parts.validator.after_round():
+                    hub.mail.post([Send(site, request) for site in sorted(machine.live)])
+                self.announce(parts.growth.after_round(hub.members.batches))
+
+    def announce(self, changes: Iterator[tuple[Message, Note]]) -> None:
+        for message, note in changes:
+            self.hub.mail.post(self.parts.machine.broadcast(message))
+            self.recorder.note(note)
+
+    def _grace_is_over(self) -> bool:
+        machine = self.parts.machine
+        if not machine.has_quorum():
+            return False
+        answers = machine.round, machine.subrounds, getattr(machine, "collecting", None)
+        if self._quorum[0] != answers:
+            self._quorum = answers, time.monotonic()
+        return time.monotonic() - self._quorum[1] >= self.hub.config.sync.grace
+
+    def _doing(self) -> str:
+        members = self.hub.members
+        waits = {
+            "to answer": self.parts.machine.awaited(),
+            "to call site.mean": self.means.awaited(),
+            "to train": members.those(Status.TRAINING),
+            "to come back to its loop": members.those(Status.AWAY),
+            "to return to the run": self.parts.quotas.awaited(),
+        }
+        what = next((f"{sites_named(sites)} {act}" for act, sites in waits.items() if sites), "any site to come")
+        return f"round {self.recorder.counters()[0] + 1} waits for {what}"
