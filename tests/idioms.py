@@ -10,6 +10,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -284,7 +285,7 @@ def stranger(me, out):
         model.extra = nn.Parameter(torch.tensor(float(me.index)))
 
 
-@scenario()
+@scenario(status=1)
 def uncounted(me, out):
     model = network()
     optimizer = adam(model)
@@ -498,6 +499,49 @@ def data_parallel(me, out):
         exits.callback(torch.distributed.destroy_process_group)
         model = nn.parallel.DistributedDataParallel(network())
         exits.enter_context(mpifgm.join(model, adam(model), out=out))
+
+
+@scenario(("all",), ("one",))
+def loading_between(me, out, who):
+    """The learning rate is tiny, so the run must end at the weights that are loaded."""
+    good, model = network(), network()
+    optimizer = adam(good)
+    for _, x, y in batches(SimpleNamespace(index=0)):
+        learn(good, optimizer, x, y)
+    save_file(good.state_dict(), out.with_suffix(".safetensors")) if me.index else None
+    optimizer = torch.optim.Adam(model.parameters(), 1e-6)
+    with mpifgm.join(model, optimizer, out=out, sync=SPARSE):
+        for number, x, y in batches(me):
+            if number == 10 + 11 * me.index and (who == "all" or me.index):
+                model.load_state_dict(good.state_dict())
+            learn(model, optimizer, x, y)
+    return model
+
+
+@scenario(status=(0, 0))
+def run_again(me, out):
+    model = network()
+    optimizer = adam(model)
+    with mpifgm.join(model, optimizer, out=out) as site:
+        first = site.steps
+        for _, x, y in batches(me):
+            learn(model, optimizer, x, y)
+    with out.with_suffix(f".steps-{me.index}").open("a") as file:
+        print(first, site.steps, file=file)
+    return model
+
+
+@scenario(status=1)
+def merging_for_good(me, out):
+    model = network()
+    model[0].requires_grad_(False)
+    optimizer = adam(model)
+    with mpifgm.join(model, optimizer, out=out) as site:
+        for _, x, y in batches(me):
+            learn(model, optimizer, x, y)
+            with site.shared():
+                model[0].weight.add_(1.0)
+    return model
 
 
 def name_of(function, case):

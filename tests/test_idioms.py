@@ -28,7 +28,9 @@ PLAIN = [
     "compiled-method",
     "compiled-wrapper",
     "compiled-script",
-    "uncounted",
+    "loading_between-all",
+    "loading_between-one",
+    "run_again",
     "copying",
     "taking_means-free",
     "taking_means-lockstep",
@@ -75,14 +77,14 @@ def test_those_are_the_saved_ones_and_have_learnt(runs, name):
     [
         ("The optimiser Slow keeps a second copy", 1),
         ("different values of extra", 1),
-        ("call site.step()", 2),
+        ("call site.step()", 1),
         ("wrapped in DistributedDataParallel", 1),
         ("has replaced the script's weights", 4),
         ("such as teacher.0.weight", 1),
-        ("changed the weights between two batches", 0),
+        ("has replaced its weights, which go whole", 3),
         ("keeps a constraint on 0.weight, 2.weight", 2),
         ("end with one site's values (the key statistics names buffers to average): 0.weight_mask", 2),
-        ("changed the frozen", 0),
+        ("changed the frozen", 1),
         ("Traceback", 0),
     ],
 )
@@ -168,3 +170,13 @@ def test_a_compiled_model_with_a_frozen_layer_is_saved_under_plain_names_and_loa
     x, y = toys.blobs(9)[:]
     assert weights(out).keys() == {"1.weight", "1.bias"}
     assert (mpifgm.load(out).predict(x.numpy())["prediction"].astype(int) == y.numpy()).mean() > 0.85
+
+
+@pytest.mark.parametrize("who", ["all", "one"])
+def test_weights_that_are_loaded_between_two_batches_become_the_shared_ones(runs, who):
+    loaded, final = load_file(runs / f"loading_between-{who}.safetensors"), weights(runs / f"loading_between-{who}")
+    assert all(torch.allclose(final[name], values, atol=1e-3) for name, values in loaded.items())
+
+
+def test_a_finished_script_goes_on_after_its_block_when_it_is_run_again(runs):
+    assert [(runs / f"run_again.steps-{index}").read_text() for index in range(2)] == ["0 40\n40 40\n"] * 2

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
 
+import torch
 from torch.optim import Optimizer
 
 from mpifgm.api import process
@@ -21,7 +22,7 @@ from mpifgm.api.loop import Number
 from mpifgm.api.metrics import Metrics
 from mpifgm.api.optimizers import refuse_second_copies
 from mpifgm.api.saved import RandomState
-from mpifgm.api.showing import adapters_apart, showing_shared
+from mpifgm.api.showing import Shown, adapters_apart, showing_shared
 from mpifgm.api.watch import Watch
 from mpifgm.errors import FINISHED, INTERRUPTED, Refusal, RunError
 from mpifgm.messages import COORDINATOR, Send
@@ -33,6 +34,7 @@ from mpifgm.runtime.phases import SitePhase
 from mpifgm.runtime.site.group.replicas import GroupModel, Sharded
 from mpifgm.runtime.site.runner import SiteRunner
 from mpifgm.sync.replica import TensorReplica
+from mpifgm.tensors.rules import some_of
 
 # A loop is away once it has been gone for this many of its usual batches, and for at least these seconds.
 _AWAY_BATCHES, _AWAY_SECONDS = 4, 0.5
@@ -57,14 +59,12 @@ class Boundary:
         random: RandomState,
     ) -> None:
         self._rank, self._runner, self._node, self._replica = rank, runner, runner.node, replica
-        self._optimizers, self._random = optimizers, random
+        self._optimizers, self._random, self.out = optimizers, random, runner.workload.out
         self._additions = runner.workload.growth = SiteAdditions(
             replica if isinstance(replica, GroupModel) else replica.copies
         )
-        self._watch, self._metrics = (
-            Watch(replica.tensors, replica.sync.sparse or replica.sync.low_rank > 0),
-            Metrics(runner.reporter),
-        )
+        self._watch, self._metrics = Watch(replica.tensors), Metrics(runner.reporter)
+        self._shown, self._has_loaded = Shown({}, []), False
         self._edits = Edits(replica.tensors)
         self.steps = self._first_step = runner.node.batches
         self._lock = threading.RLock()
@@ -82,12 +82,13 @@ class Boundary:
             return True
         if self._doing is not Doing.BETWEEN_BATCHES:
             self._doing = Doing.IN_A_BATCH
-            self._watch.within_a_batch()
+            if not self.steps:
+                self._watch.within_a_batch()
             return True
         if self._stopping:
             return False
         with self._lock:
-            self._watch.between_batches()
+            self._look_at_the_weights()
             self._edits.before_batch()
             if not self._cross():
                 return False
@@ -103,7 +104,7 @@ class Boundary:
             self.steps += steps
             self._runner.uncounted += steps
             self._doing = Doing.BETWEEN_BATCHES
-            self._watch.remember()
+            self._watch.after_step()
             self._edits.after_step()
         if self.steps - self._first_step in _OPTIMISER_CHECKS:
             refuse_second_copies(self._optimizers)
@@ -120,10 +121,21 @@ class Boundary:
         self.busy_elsewhere()
         self._showing = True
         try:
-            with showing_shared(self._replica.copies, keep_loaded, self._lock):
+            with showing_shared(self._replica.copies, keep_loaded, self._lock) as self._shown:
                 yield
         finally:
-            self._showing = False
+            self._showing, self._shown = False, self._shown._replace(own={})
+
+    def own_weights(self) -> dict[str, torch.Tensor]:
+        """Those that are trained, also while the model shows the shared ones."""
+        tensors, own = self._replica.tensors, self._shown.own
+        return {tensors.layout[i].name: own.get(i, tensors[i]) for i in self._replica.copies.trained()}
+
+    def take_as_drift(self, weights: Mapping[str, torch.Tensor]) -> None:
+        """They become the site's own, as if it had just trained them."""
+        for name, own in self.own_weights().items():
+            own.copy_(weights[name])
+        self._watch.remember()
 
     def log(self, values: Mapping[str, Number]) -> None:
         self._metrics.add(values, self.steps)
@@ -167,7 +179,8 @@ class Boundary:
 
     def _end_the_loop(self) -> LastLook:
         workload, edited = self._runner.workload, self._edits.habitual()
-        self._watch.at_the_end(self.steps - self._first_step)
+        if not self.steps:
+            self._watch.at_the_end()
         was_replaced = self._watch.was_replaced(edited)
         look = LastLook(self._replica, [] if was_replaced else edited, speaks=self._node.tells_the_user)
         if was_replaced:
@@ -186,11 +199,25 @@ class Boundary:
             if self._node.done:
                 return self._node.listen() if self._node.phase.now is SitePhase.DONE else None
             self._replica.copies.workplace.claim_thread()
-            self._watch.from_afar()
+            if not self.steps:
+                self._watch.from_afar()
             if self._doing is not Doing.IN_A_BATCH or self._node.phase.now is SitePhase.AWAY:
                 self._answer(may_leave=self._replica.absence.passed_over < _MOST_PASSED_OVER)
         finally:
             self._lock.release()
+
+    def _look_at_the_weights(self) -> None:
+        if self._shown.changed:
+            raise RunError(
+                f"the script changed the frozen {some_of(self._shown.changed)} inside site.shared(), and would train "
+                "on from that. If it merges an adapter there, it must unmerge that before it leaves the block."
+            )
+        sync = self._replica.sync
+        if self._watch.has_loaded() and (sync.sparse or sync.low_rank):
+            self._replica.is_loaded = True
+            if not self._has_loaded:
+                self._has_loaded = True
+                say(f"site {self._node.rank}'s script has replaced its weights, which go whole to the other sites")
 
     def _cross(self) -> bool:
         """Counts the last batch, acts on the mail, and waits for this site's turn."""

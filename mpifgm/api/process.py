@@ -6,7 +6,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
@@ -87,6 +87,7 @@ class _Process:
     series: "Series | None" = None  # at a site's leader, unless the script brought its own communicator
     site_group: SiteGroup | None = None
     served_config: str | None = None  # what the coordinator sets, where the site has dialled in
+    folders: set[Path] = field(default_factory=set)
 
 
 _process: _Process | None = None
@@ -158,6 +159,14 @@ def take_connection() -> Connection | FollowerLink | None:
             connection = _process.connection = _connect(_process.series.ask_for_another(), _process.site_group)
         connection.joined = True
     return _process.connection
+
+
+def use_once(out: Path) -> None:
+    """A second block would find the first one's run finished, and train nothing."""
+    assert _process
+    if out in _process.folders:
+        raise Refusal(f"An earlier mpifgm.join() of this script has used {out}. Give each block an out of its own.")
+    _process.folders.add(out)
 
 
 def end(rank: Rank, error: BaseException) -> NoReturn:

@@ -2,35 +2,39 @@
 
 import contextlib
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from mpifgm.api.watch import Watch, spread
-from mpifgm.runtime.node import say
 from mpifgm.tensors.copies import Copies
-from mpifgm.tensors.rules import some_of
 
 _SAMPLE = 64
 _ROUNDING = 16  # Folding an adapter in and out again errs by less than this many of the last digit.
 
 
+class Shown(NamedTuple):
+    own: dict[int, torch.Tensor]  # These are the site's weights, which have been set aside.
+    changed: list[str]  # After the block, these are the frozen tensors that the script has changed inside it.
+
+
 @contextlib.contextmanager
 def showing_shared(
     copies: Copies, keep_loaded: bool, lock: contextlib.AbstractContextManager[object] | None = None
-) -> Iterator[None]:
+) -> Iterator[Shown]:
     """With `keep_loaded`, weights that the script loads meanwhile stay."""
     module, lock = copies.tensors.module, lock or contextlib.nullcontext()
     with lock, adapters_apart(module):
-        own, frozen = copies.show_anchor(), _frozen_samples(copies)
-    shown = Watch(copies.tensors, lossy=False) if keep_loaded else None
+        shown, frozen = Shown(copies.show_anchor(), []), _frozen_samples(copies)
+    watch = Watch(copies.tensors) if keep_loaded else None
     try:
-        yield
+        yield shown
     finally:
         with lock, adapters_apart(module):
-            if not (shown and shown.was_replaced()):
-                copies.put_back(own)
-                _warn_of_changes(copies, frozen)
+            if not (watch and watch.was_replaced()):
+                copies.put_back(shown.own)
+                shown.changed.extend(_changed(copies, frozen))
 
 
 @contextlib.contextmanager
@@ -58,14 +62,10 @@ def _frozen_samples(copies: Copies) -> dict[int, torch.Tensor]:
     return {index: spread(copies.tensors[index], _SAMPLE).clone() for index in frozen if copies.layout[index].size}
 
 
-def _warn_of_changes(copies: Copies, before: dict[int, torch.Tensor]) -> None:
+def _changed(copies: Copies, before: dict[int, torch.Tensor]) -> list[str]:
     changed = []
     for index, now in _frozen_samples(copies).items():
         if index in before and now.shape == before[index].shape:
             allowed = _ROUNDING * torch.finfo(now.dtype).eps * now.abs().max()
             changed += [copies.layout[index].name] if (now - before[index]).abs().max() > allowed else []
-    if changed:
-        say(
-            f"warning: the script changed the frozen {some_of(changed)} inside site.shared(). If it merged an adapter, "
-            "it must unmerge that before it leaves the block, or the frozen weights will drift"
-        )
+    return changed

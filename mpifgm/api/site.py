@@ -16,21 +16,24 @@ from torch.optim import Optimizer
 from mpifgm import config as configs
 from mpifgm.api import metrics, optimizers, parallel, process
 from mpifgm.api.boundary import Boundary
+from mpifgm.api.finished import Finished
 from mpifgm.api.following import Following
 from mpifgm.api.hooks import Hooks, Leave
 from mpifgm.api.loop import Alone, Loop, Number
 from mpifgm.api.saved import RandomState, check_storable
-from mpifgm.errors import Refusal
+from mpifgm.errors import FINISHED, Refusal
 from mpifgm.learning.base import Saveable, SiteModel
 from mpifgm.learning.init import load_into
 from mpifgm.runtime import placement, signals
 from mpifgm.runtime.messages import Restoring
+from mpifgm.runtime.node import say
 from mpifgm.runtime.site.checkpointing import saved_names
 from mpifgm.runtime.site.dialling import consent
 from mpifgm.runtime.site.dialling.session import open_session
 from mpifgm.runtime.site.group.collectives import SiteGroup
 from mpifgm.runtime.site.group.follower import Follower
 from mpifgm.runtime.site.group.replicas import Mirrored, Sharded
+from mpifgm.runtime.site.opening import RunIsOver
 from mpifgm.runtime.site.workload import Workload
 from mpifgm.settings import flatten
 from mpifgm.sync.replica import TensorReplica
@@ -110,8 +113,9 @@ class Script:
             raise Refusal(f"total_steps should be a whole number from 1, not {self.total_steps!r}.")
         return configs.for_a_script(table)
 
-    def _join_the_others(self, connection: process.Connection) -> Boundary:
+    def _join_the_others(self, connection: process.Connection) -> Loop:
         node, out = connection.node, Path(self.out or connection.default_out).resolve()
+        process.use_once(out)
         node.configure(self._read_config())
         if node.config.threads:
             node.about["threads"] = placement.use_threads(node.config.threads, 1)
@@ -130,10 +134,20 @@ class Script:
         if node.config.save == "trained":
             first = tensors.frozen_digests()
             workload.untouched = lambda: tensors.still_as(first)
-        runner = connection.rank.drive(open_session(node, workload))
+        try:
+            runner = connection.rank.drive(open_session(node, workload))
+        except RunIsOver as over:
+            finished = Finished(replica.copies, over.final.file, over.final.batches)
+            if node.tells_the_user:
+                say("the run has finished already; the script goes on after its block, with the final model")
+            if node.site_group:
+                node.site_group.tell("over", over.final.file, over.final.batches)
+                node.site_group.watchdog.let_go()
+            connection.rank.leave(FINISHED)
+            return finished
         return Boundary(connection.rank, runner, replica, self.optimizers, random)
 
-    def _follow(self, link: process.FollowerLink) -> Following:
+    def _follow(self, link: process.FollowerLink) -> Loop:
         site_group, config = link.site_group, self._read_config()
         placement.use_threads(config.threads, site_group.info.threads)
         out, order = site_group.hear()
@@ -142,6 +156,9 @@ class Script:
         follower = Follower(
             site_group, self._workload(Path(out), replica, site_group.size, random := RandomState()), link.exit
         )
+        if follower.final:
+            site_group.watchdog.let_go()
+            return Finished(replica.copies, *follower.final)
         return Following(site_group, follower, link.exit, replica, random)
 
     def _tensors(self, site_group: SiteGroup | None, order: Sequence[str] | None, config: configs.RunConfig) -> Tensors:

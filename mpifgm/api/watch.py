@@ -1,35 +1,35 @@
-"""A safety net: noticing weights that change when no batch is counted, or between two batches."""
+"""Noticing weights that the script loads between two batches, or that change when no batch is counted."""
 
 import time
 from collections.abc import Collection
 
 import torch
 
-from mpifgm.runtime.node import say
+from mpifgm.errors import RunError
+from mpifgm.tensors.devices import is_accelerator
 from mpifgm.tensors.module import Tensors, local
 
 _SAMPLE, _SMALL_SAMPLE = 256, 16  # of the largest parameter, and of each other one
-_PATIENCE_SECONDS = 2.0
+_LOOK_SECONDS, _MOST_MOVES = 2.0, 3  # SAM moves the weights twice in one batch.
+_PATIENCE_SECONDS, _MOST_WRITES = 20.0, 8
 _FIRST_BATCHES = 4  # in which a loop shows whether it edits its weights after every step, as by clipping them
 _BEYOND_HABIT = 3  # times such an edit's size
+# An edit of up to a round's steps is sent as training is. One that keeps a constraint may also have a round to undo.
+_BEYOND_TRAINING, _BEYOND_A_CONSTRAINT = 8, 32
 
 _UNCOUNTED = (
-    "the weights change, but no batch is counted, so the sites do not synchronise. Give join every optimiser that "
-    "steps, or give it none and call site.step() after each batch"
-)
-_REPLACED = (
-    "the script changed the weights between two batches. That counts as training, of which a compressed round passes "
-    "on only a part; load weights before join, or as the block's last act"
+    "its weights change, but no batch is counted, so the sites cannot synchronise. Give join every optimiser that "
+    "steps, or give it none and call site.step() after each batch."
 )
 
 
 class Watch:
     """It keeps a sample of the trained parameters. Only `from_afar` may be called from another thread."""
 
-    def __init__(self, tensors: Tensors, lossy: bool) -> None:
-        self._tensors, self._lossy = tensors, lossy
-        self._said: set[str] = set()
-        self._crossings = self._edits = 0
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+        self._crossings = self._edits = self._forwards = 0
+        self._before_the_step: torch.Tensor | None = None
         self._habit = 0.0
         self._choose()
         self.remember()
@@ -37,12 +37,16 @@ class Watch:
     def remember(self) -> None:
         if not self._weights.requires_grad or self._views[:1] and self._views[0].device != self._weights.device:
             self._choose()
-        self._sample, self._version = self._values(), self._weights._version
+        self._sample, self._version = self._values(), self._writes()
         self._looked_at, self._moves = time.monotonic(), 0
         self._versions_seen: set[int] = set()
 
+    def after_step(self) -> None:
+        self._before_the_step = self._sample
+        self.remember()
+
     def after_our_work(self) -> None:
-        if self._weights._version != self._version:
+        if self._writes() != self._version:
             self.remember()
         self._looked_at = time.monotonic()
 
@@ -59,36 +63,48 @@ class Watch:
             )
         return self._differs() if self._edits < 2 else self._distance() > _BEYOND_HABIT * self._habit
 
-    def between_batches(self) -> None:
+    def has_loaded(self) -> bool:
+        """Call this between two batches. It waits for an accelerator only if torch has counted a write."""
         self._crossings += 1
-        if self._crossings <= _FIRST_BATCHES:
-            edited = self._differs()
-            self._edits += edited
-            self._habit = self._distance() if edited else self._habit
-            if edited and self._crossings == 1 and self._lossy:
-                self._say(_REPLACED)
-        elif self._lossy and self._edits < 2 and self._weights._version != self._version and self._differs():
-            self._say(_REPLACED)
+        is_early, is_habit = self._crossings <= _FIRST_BATCHES, self._edits >= 2
+        if not is_early and is_accelerator(self._weights.device) and (is_habit or self._writes() == self._version):
+            return False
+        if not self._differs():
+            return False
+        edit, before = self._distance(), self._before_the_step
+        if is_early:
+            self._edits, self._habit = self._edits + 1, edit
+        is_comparable = before is not None and before.shape == self._sample.shape
+        step = float((self._sample - before.to(self._sample)).norm()) if before is not None and is_comparable else 0.0
+        if is_habit or (is_early and self._edits > 1):
+            return edit > max(_BEYOND_A_CONSTRAINT * step, _BEYOND_HABIT * self._habit)
+        return edit > _BEYOND_TRAINING * step
+
+    # The next three are for a site that has yet to count its first batch.
 
     def within_a_batch(self) -> None:
-        """One move is no fault: SAM makes one in every batch."""
-        if time.monotonic() - self._looked_at > _PATIENCE_SECONDS and _UNCOUNTED not in self._said:
+        self._forwards += 1
+        if time.monotonic() - self._looked_at > _LOOK_SECONDS:
             self._looked_at = time.monotonic()
             self._moves += self._differs()
             self._sample = self._values()
-            if self._moves > 1:
-                self._say(_UNCOUNTED)
+            if self._moves > _MOST_MOVES:
+                raise RunError(_UNCOUNTED)
 
     def from_afar(self) -> None:
         """Reads only torch's count of the writes to the parameter."""
-        if time.monotonic() - self._looked_at > _PATIENCE_SECONDS and _UNCOUNTED not in self._said:
+        if time.monotonic() - self._looked_at > _PATIENCE_SECONDS:
             self._versions_seen.add(self._weights._version)
-            if len(self._versions_seen) > 8:
-                self._say(_UNCOUNTED)
+            if len(self._versions_seen) > _MOST_WRITES:
+                raise RunError(_UNCOUNTED)
 
-    def at_the_end(self, steps: int) -> None:
-        if not steps and (self._moves or self._differs()):
-            self._say(_UNCOUNTED)
+    def at_the_end(self) -> None:
+        has_trained = self._forwards or self._writes() - self._version > _MOST_WRITES * len(self._watched)
+        if has_trained and (self._moves or self._differs()):
+            raise RunError(_UNCOUNTED)
+
+    def _writes(self) -> int:
+        return sum(tensor._version for tensor in self._watched)
 
     def _choose(self) -> None:
         """The largest that is trained; an embedding only if there is nothing else, as most of its rows lie still."""
@@ -100,6 +116,7 @@ class Watch:
         }
         self._weights = held(largest := max(merits, key=merits.__getitem__))
         others = [i for i, merit in merits.items() if merit[0] and merit[2] and held(i).device == self._weights.device]
+        self._watched = [self._weights, *map(held, others)]
         self._indices, self._views = [largest, *others], [spread(self._tensors[i], _SMALL_SAMPLE) for i in others]
 
     def _values(self) -> torch.Tensor:
@@ -110,11 +127,6 @@ class Watch:
 
     def _differs(self) -> bool:
         return not torch.equal(self._values(), self._sample.to(self._weights.device))
-
-    def _say(self, text: str) -> None:
-        if text not in self._said:
-            self._said.add(text)
-            say(f"warning: {text}")
 
 
 def spread(values: torch.Tensor, count: int) -> torch.Tensor:

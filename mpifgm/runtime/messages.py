@@ -304,6 +304,7 @@ class FinalModel(Message, kind="runtime", code=112):
     """It takes the place of `Start` for a site that comes when the run has finished."""
 
     file: np.ndarray
+    batches: int
     finish: Finish
 
 

@@ -57,7 +57,7 @@ class Shard:
             return layout
         return [s._replace(shape=self.cuts[i].shape) if i in self.cuts else s for i, s in enumerate(layout)]
 
-    def own_part(self, index: int, whole: np.ndarray) -> np.ndarray:
+    def own_part(self, index: int, whole: Any) -> Any:
         return self.cuts[index].of(whole) if index in self.cuts else whole
 
     def as_tiles(self, payloads: dict[int, Any]) -> dict[int, Any]:

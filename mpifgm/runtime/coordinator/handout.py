@@ -52,11 +52,13 @@ def hand_out(roster: Roster, admission: Admission, finished: HasFinished) -> Wor
     with open_log(logs[max(logs)]) as log:
         logged, reason = about(log), log["outcome"][-1]["reason"].decode(errors="replace")
         parts = {site: excerpts.excerpt_for(site, lambda name: log[name][:]) for site in range(1, hub.sites + 1)}
+        counts = (row for row in log["by_site"][:] if row["name"] == b"batches") if "by_site" in log else ()
+        batches = {int(row["site"]): int(row["value"]) for row in counts}
     hub.about["schema"] = logged.get("schema")
 
     def give(site: int) -> m.FinalModel:
         finish = m.Finish("finished", reason, parts.get(site, {}), about_for(site, logged, logged["sites"]))
-        return m.FinalModel(np.fromfile(out / MODEL_FILE, np.uint8), finish)
+        return m.FinalModel(np.fromfile(out / MODEL_FILE, np.uint8), batches.get(site, 0), finish)
 
     admission.hand_out, deadline = give, time.monotonic() + hub.config.site_timeout
     say(f"{out} has finished already; {sites_named(waiting)} may fetch its final model")

@@ -8,7 +8,7 @@ from mpifgm.learning.base import anchor_digest
 from mpifgm.learning.storage import MODEL_FILE, model_bytes, site_model_file, write_model
 from mpifgm.messages import COORDINATOR
 from mpifgm.records import excerpts
-from mpifgm.records.files import replacing
+from mpifgm.records.files import last_about, replacing
 from mpifgm.records.schema import CONFIG_FILE
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.site.node import SiteNode
@@ -90,6 +90,9 @@ class Closing:
 
 def take_the_final_model(node: SiteNode, workload: Workload, final: m.FinalModel) -> None:
     """The run finished while this site was away. Its local tensors are as its own checkpoint has them."""
+    rank_0 = last_about(workload.out, COORDINATOR)
+    if not node.stands_alone or (rank_0 and "seen_from" not in rank_0):  # The folder is the coordinator's own.
+        return
     shared, own = load_model_bytes(final.file.tobytes()), workload.replica.for_the_file()
     workload.out.mkdir(parents=True, exist_ok=True)
     with replacing(workload.out / MODEL_FILE) as draft:

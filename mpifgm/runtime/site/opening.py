@@ -1,5 +1,6 @@
 """A site's side of the handshake, once it has a model. `coordinator/admission.py` shows the messages."""
 
+from pathlib import Path
 from typing import NoReturn, cast
 
 from mpifgm.compression.segments import common_segments, local_segments, model_digests
@@ -23,6 +24,14 @@ _UNDER_MUON = (
     "warning: Muon gains most from one large batch, and each site has only its own, so the loss may end a tenth above "
     "DDP's under Muon. Compare it with a run under AdamW"
 )
+
+
+class RunIsOver(Ended):
+    """The site has come to a run that has finished, and has been given its model."""
+
+    def __init__(self, out: Path, final: m.FinalModel) -> None:
+        super().__init__(FINISHED, f"the run has finished; its final model is now in {out}")
+        self.final = final
 
 
 class Session:
@@ -114,16 +123,18 @@ class Session:
         return machine, start, order
 
     def _take_the_final_model(self, final: m.FinalModel) -> NoReturn:
+        node, workload = self.node, self.workload
         if self._found and not self._has_restored:
             self.checkpointer.restore(self._found[0], None)
-        elif not self._has_restored and local_segments(self.workload.replica.layout):
+        elif not self._has_restored and local_segments(workload.replica.layout):
             raise Refusal(
-                f"The run has finished, and {self.workload.out} has no checkpoint with this site's local tensors, so "
+                f"The run has finished, and {workload.out} has no checkpoint with this site's local tensors, so "
                 "it has no model. Take part in a new run that starts from this one, with model.init."
             )
-        take_the_final_model(self.node, self.workload, final)
-        self.node.send(COORDINATOR, m.Farewell())
-        raise Ended(FINISHED, f"the run has finished; its final model is now in {self.workload.out}")
+        take_the_final_model(node, workload, final)
+        node.fall_quiet()
+        node.send(COORDINATOR, m.Farewell())
+        raise RunIsOver(workload.out, final)
 
     def _restore(self, start: m.Start, machine: SiteMachine) -> None:
         node, workload = self.node, self.workload

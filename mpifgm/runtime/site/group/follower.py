@@ -9,6 +9,8 @@ import traceback
 from collections.abc import Callable
 from typing import Any, NoReturn
 
+import numpy as np
+
 from mpifgm import serial
 from mpifgm.errors import FAILED, FINISHED, INTERRUPTED, Refusal
 from mpifgm.learning.score import Score
@@ -70,6 +72,7 @@ class Follower:
         self.schedule: tuple[float, float] | None = None
         self.interrupted = self.wants_to_stop = False
         self._exit_status: int | None = None
+        self.final: tuple[np.ndarray, int] | None = None  # The run had finished, with this file and these batches.
         self._began, self._meeting_seconds = time.monotonic(), 0.0
         site_group.convene()
         self._attend()
@@ -138,6 +141,9 @@ class Follower:
                 self.interrupted, self.batches, self.schedule, self._round = ended, batches, schedule, round
                 self._propose()
                 return going_on
+            case "over", file, batches:
+                self.final = file, batches
+                return False
             case "end", status, reason:
                 self._exit_status, self._exit.log = FINISHED if status == "finished" else INTERRUPTED, None
                 if log:
