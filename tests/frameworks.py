@@ -41,6 +41,22 @@ class Witness(TrainerCallback):
             save_file(trained, ROOT / "unvalidated-step-10.safetensors")
 
 
+class Noting(TrainerCallback):
+    """Saves this site's own weights just after step 20, or as a resumed run begins."""
+
+    def on_optimizer_step(self, args, state, control, model, **_):
+        if state.global_step == 19:
+            self.save(model, "before")
+
+    def on_train_begin(self, args, state, control, model, **_):
+        if state.global_step:
+            self.save(model, "after")
+
+    def save(self, model, when):
+        trained = {name: value.detach() for name, value in model.named_parameters() if value.requires_grad}
+        save_file(trained, ROOT / f"own-{when}-{mpifgm.init().index}.safetensors")
+
+
 def train(name, callbacks=(), **arguments):
     site = SiteCallback(out=ROOT / name, save="trained")
     torch.manual_seed(0)
@@ -64,8 +80,8 @@ if sys.argv[2] == "first":
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}  # the first
     train("early", [EarlyStoppingCallback(2)], **best)
     train("unvalidated", [Witness()], max_steps=12, eval_strategy="no")
-    train("broken", [Killer()])
+    train("broken", [Killer(), Noting()])
 elif sys.argv[2] == "pairs":
     train("pairs", max_steps=20)
 else:
-    train("broken")
+    train("broken", [Noting()])

@@ -58,6 +58,12 @@ def test_a_resumed_trainer_ends_near_an_unbroken_one(trained):
     assert abs(gap) < 0.1 * (losses.iloc[0] - losses.iloc[-1]) and set(broken.table("progress")["attempt"]) == {0, 1}
 
 
+@pytest.mark.parametrize("site", [0, 1])
+def test_a_resumed_site_has_its_own_training_since_the_last_round(trained, site):
+    before, after = (load_file(trained / f"own-{when}-{site}.safetensors") for when in ("before", "after"))
+    assert before and all(torch.equal(before[name], after[name]) for name in before)
+
+
 def test_a_checkpoint_that_is_not_validated_holds_the_newest_weights(trained):
     saved = load_file(trained / "unvalidated/trainer/checkpoint-10/adapter_model.safetensors")
     own = load_file(trained / "unvalidated-step-10.safetensors")

@@ -2,20 +2,26 @@
 
 import contextlib
 import math
+from collections import Counter
 from collections.abc import Iterator, MutableMapping, Sequence
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from mpifgm.api import process
+from mpifgm.api.boundary import Boundary
 from mpifgm.api.loop import Loop
 from mpifgm.api.site import PathLike, Script
 from mpifgm.errors import Refusal, RunError
+from mpifgm.integrations.own_weights import OwnWeights
 from mpifgm.records.schema import LONGEST_METRIC_NAME
 from mpifgm.runtime.messages import Restoring
 from mpifgm.runtime.node import Ended
+
+_fits: Counter[object] = Counter()
 
 
 class FrameworkSite:
@@ -25,21 +31,38 @@ class FrameworkSite:
         )
         self._out, self._config, self._tables = out, config, {"checkpoint": {"every": 0}} | tables
         self._loop: Loop | None = None
+        self._own: OwnWeights | None = None
         self._exits, self._shown = contextlib.ExitStack(), contextlib.ExitStack()
 
     @property
     def writes(self) -> bool:
         return self.me.index == 0
 
-    def open(self, model: nn.Module, optimizers: Sequence[Optimizer], resumed: bool, total_steps: float) -> None:
-        restoring = Restoring.SCRIPT if resumed else Restoring.AFRESH
+    def open(
+        self, model: nn.Module, optimizers: Sequence[Optimizer], resumed_at: int | None, total_steps: float
+    ) -> None:
+        """`resumed_at` is the framework's step, if it has loaded a checkpoint."""
+        restoring = Restoring.AFRESH if resumed_at is None else Restoring.SCRIPT
+        out = Path(self._out).resolve() if self._out else None
+        _fits[out] += 1
+        if out and _fits[out] > 1:  # Each fit is a run of its own.
+            out = out / f"fit-{_fits[out]}"
         tables: dict[str, Any] = dict(self._tables)
         steps = tables.pop("total_steps", int(total_steps) if 1 <= total_steps < math.inf else None)
-        script = Script(model, optimizers, self._out, self._config, tables, restoring, total_steps=steps)
+        script = Script(model, optimizers, out, self._config, tables, restoring, total_steps=steps)
         self._loop = script.open(self._exits)
+        # The ranks of a larger site need not share a disk, and must hold the same weights.
+        is_plain = isinstance(self._loop, Boundary) and self.me.ranks == 1
+        self._own = OwnWeights(cast(Boundary, self._loop), self.me.index + 1) if is_plain else None
+        if self._own:
+            self._own.take_up(-1 if resumed_at is None else resumed_at)
         device = next(model.parameters()).device
         if self.me.count > 1 and device.type == self.me.device.type == "cuda" and device != self.me.device:
             self.refuse(f"The model is on {device}, and this site's GPU is {self.me.device}.")
+
+    def keep_own_weights(self, step: int) -> None:
+        if self._loop and self._own:
+            self._own.keep(step)
 
     def refuse(self, cause: str) -> None:
         remedy = "Create the SiteCallback before anything else, and give it ranks_per_site for a site of several GPUs."

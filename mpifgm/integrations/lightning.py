@@ -46,7 +46,7 @@ class SiteCallback(lightning.Callback):
     def on_train_start(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
         self._steps = trainer.global_step
         total_steps = trainer.estimated_stepping_batches if trainer.max_epochs != -1 else trainer.max_steps
-        self._site.open(pl_module, trainer.optimizers, trainer.ckpt_path is not None, total_steps)
+        self._site.open(pl_module, trainer.optimizers, trainer.global_step if trainer.ckpt_path else None, total_steps)
         if trainer.world_size != self.me.ranks and self.me.shards > 1:
             self._site.refuse(f"Lightning trains on {trainer.world_size} devices, at a site of {self.me.ranks} ranks.")
 
@@ -79,6 +79,9 @@ class SiteCallback(lightning.Callback):
             self._agree(trainer)
 
         pl_module.on_train_epoch_end = then_agree  # type: ignore[method-assign]
+
+    def on_save_checkpoint(self, trainer: lightning.Trainer, *args: Any) -> None:
+        self._site.keep_own_weights(trainer.global_step)
 
     def on_train_end(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
         self._site.close()

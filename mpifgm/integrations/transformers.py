@@ -19,11 +19,13 @@ class SiteCallback(TrainerCallback):
     def __init__(self, out: PathLike | None = None, config: PathLike | None = None, **tables: Any) -> None:
         self._site = FrameworkSite(out, config, tables)
         self.me = self._site.me
+        self._saves = "no"
 
     def on_init_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         """The other sites become what the Trainer calls other processes, which neither write nor report."""
         if args.deepspeed:
             raise Refusal(DEEPSPEED)
+        self._saves = self._saves if args.save_strategy == "no" else args.save_strategy
         if not self._site.writes and args.process_index != self.me.shard:
             indices = dict.fromkeys(("process_index", "local_process_index"), self.me.shard)
             args.__class__ = type(type(args).__name__, (type(args),), indices)
@@ -34,7 +36,7 @@ class SiteCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
     ) -> None:
         self.on_init_end(args, state, control)  # in case it came by add_callback
-        self._site.open(given["model"], [given["optimizer"]], state.global_step > 0, state.max_steps)
+        self._site.open(given["model"], [given["optimizer"]], state.global_step or None, state.max_steps)
         if (devices := max(args.n_gpu, args.world_size)) != self.me.ranks and self.me.shards > 1:
             self._site.refuse(f"The Trainer would use {devices} devices, at a site of {self.me.ranks} ranks.")
 
@@ -46,10 +48,15 @@ class SiteCallback(TrainerCallback):
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
         self._site.end_batch()
-        self.on_epoch_end(args, state, control)
+        self._before_saving(state, control, self._saves == "steps" and state.global_step % state.save_steps == 0)
 
     def on_epoch_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        """A checkpoint that is not validated keeps this site's own weights, which are up to a round newer."""
+        self._before_saving(state, control, self._saves == "epoch")
+
+    def _before_saving(self, state: TrainerState, control: TrainerControl, is_due: bool) -> None:
+        """A checkpoint that is not validated keeps the first site's own weights, which are up to a round newer."""
+        if is_due or (self._saves == "best" and control.should_evaluate):
+            self._site.keep_own_weights(state.global_step)
         if control.should_evaluate:
             self._site.show_shared(keep_loaded=True)  # the best model may be loaded before the next callback
 
