@@ -98,7 +98,9 @@ def test_a_fast_site_with_little_data_waits_for_the_others(tmp_path, out, rates)
 
 
 def test_a_site_that_finishes_early_all_the_same_is_named(tmp_path, out, capsys):
-    words = f"{tables(tmp_path, patients(200, 1), patients(200, 2))} stop.batches=400 sync.quorum=0.5"
+    words = (
+        f"{tables(tmp_path, patients(200, 1), patients(200, 2))} stop.batches=400 sync.quorum=0.5 data.rates=uniform"
+    )
     simulate(out, words, 2, Conditions(lambda site: site**2))
     assert "site 1 finished after 200 batches" in capsys.readouterr().err
 

@@ -86,10 +86,10 @@ def test_a_stopped_site_does_not_keep_the_users_own_mpirun_alive(out):
 
 SAVER_DIES = """
 import os, torch, mpifgm
-from mpifgm.runtime.site.ending import Ending
+from mpifgm.runtime.site.closing import Closing
 me, model = mpifgm.init(device="cpu"), torch.nn.Linear(1, 1)
 if me.index == 0:
-    Ending.save_model = lambda *_: os.kill(os.getpid(), 9)
+    Closing.save_model = lambda *_: os.kill(os.getpid(), 9)
 with mpifgm.join(model, out="run", fault_tolerance=True) as site:
     model.bias.data += 1
     site.step()

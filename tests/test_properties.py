@@ -9,7 +9,7 @@ from mpifgm.learning import build, learners
 from mpifgm.learning.base import anchor_digest
 from mpifgm.protocols import rounds
 from mpifgm.runtime.drivers.simulator import Conditions
-from mpifgm.runtime.site.ending import Ending
+from mpifgm.runtime.site.closing import Closing
 from mpifgm.runtime.site.runner import SiteRunner
 from mpifgm.sync.averager import Averager
 from mpifgm.sync.replica import TensorReplica
@@ -36,7 +36,7 @@ def rough_conditions(seed):
 
 def watch_anchors(monkeypatch):
     """Collects each site's digest as it enters each round, and its drift when the rounds are over."""
-    digests, left, deliver, compare = {}, [], SiteRunner._deliver, Ending.compare
+    digests, left, deliver, compare = {}, [], SiteRunner._deliver, Closing.compare
 
     def watched(runner, sender):
         before = runner.machine.round
@@ -46,7 +46,7 @@ def watch_anchors(monkeypatch):
 
     monkeypatch.setattr(SiteRunner, "_deliver", watched)
     monkeypatch.setattr(
-        Ending, "compare", lambda self: left.append(self._workload.replica.drift_norm2()) or compare(self)
+        Closing, "compare", lambda self: left.append(self._workload.replica.drift_norm2()) or compare(self)
     )
     return digests, left
 

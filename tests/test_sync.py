@@ -103,4 +103,11 @@ def test_weights_that_a_site_has_loaded_reach_every_site_whole(name):
         site.tensors[0].copy_(loaded)
         site.is_loaded = True
         run.exchange()
+    for site in run.sites[:2]:  # The second has loaded, and has yet to say so, when the first one's weights arrive.
+        site.tensors[0].copy_(loaded := -loaded if site is run.sites[0] else loaded)
+        site.is_loaded = True
+    run.sites[1].absence.leave()
+    run.exchange()
+    run.sites[1].attach()
+    run.exchange()
     assert all(torch.allclose(site.tensors[0], loaded, atol=1e-5) for site in run.sites)

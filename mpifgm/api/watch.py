@@ -30,7 +30,7 @@ class Watch:
         self._tensors = tensors
         self._crossings = self._edits = self._forwards = 0
         self._before_the_step: torch.Tensor | None = None
-        self._habit = 0.0
+        self._habit, self._was_large = 0.0, False
         self._choose()
         self.remember()
 
@@ -67,10 +67,11 @@ class Watch:
         """Call this between two batches. It waits for an accelerator only if torch has counted a write."""
         self._crossings += 1
         is_early, is_habit = self._crossings <= _FIRST_BATCHES, self._edits >= 2
+        was_large, self._was_large = self._was_large, False
         if not is_early and is_accelerator(self._weights.device) and (is_habit or self._writes() == self._version):
-            return False
+            return was_large
         if not self._differs():
-            return False
+            return was_large
         edit, before = self._distance(), self._before_the_step
         if is_early:
             self._edits, self._habit = self._edits + 1, edit
@@ -78,6 +79,9 @@ class Watch:
         step = float((self._sample - before.to(self._sample)).norm()) if before is not None and is_comparable else 0.0
         if is_habit or (is_early and self._edits > 1):
             return edit > max(_BEYOND_A_CONSTRAINT * step, _BEYOND_HABIT * self._habit)
+        if is_early and self._crossings > 1:  # The next batch shows whether this was the start of a habit.
+            self._was_large = edit > _BEYOND_TRAINING * step
+            return False
         return edit > _BEYOND_TRAINING * step
 
     # The next three are for a site that has yet to count its first batch.

@@ -217,7 +217,8 @@ class TensorReplica:
                 for half, (delta, _) in zip(self._halves, self._backlog.pop(0), strict=True):
                     half.move_anchor(delta)
             self._weights_lag = True
-        if self._weights_lag and not self.absence.is_away:
+        # Weights that have been loaded stay as they are, until they have been sent.
+        if self._weights_lag and not (self.absence.is_away or self.is_loaded):
             copies.track(self._placed.tensors)
             with copies.workplace():
                 for half in self._halves:

@@ -28,11 +28,13 @@ class ShardReplica(TensorReplica):
     def configure(self, sync: Sync, may_lag: bool = False, takes_newcomers: bool = True) -> None:
         super().configure(sync, may_lag)
 
+    def note_loaded(self) -> None:
+        self.is_loaded = True
+
     def monitored_drift(self) -> float:
         return self.drift_norm2() if self._monitors else 0.0
 
-    def capture_tiles(self, batches: int, rate: Rate, is_loaded: bool) -> list[Any]:
-        self.is_loaded = is_loaded
+    def capture_tiles(self, batches: int, rate: Rate) -> list[Any]:
         return [field.result() if isinstance(field, Future) else field for field in self.capture(batches, rate)]
 
     def joined(self, parts: Sequence[Update]) -> Update:

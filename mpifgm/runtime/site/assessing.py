@@ -2,21 +2,25 @@
 
 import copy
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 
 from mpifgm.compression.segments import Rule
 from mpifgm.data.stream import Concepts, ShardStream, held_out_batches
+from mpifgm.learning.calibration import Calibrated, Calibration, fitted
 from mpifgm.learning.learners import Learner
 from mpifgm.learning.score import Score
 from mpifgm.learning.scoring import evaluate
+from mpifgm.learning.storage import CALIBRATION
 from mpifgm.learning.tally import Tally
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.site.node import SiteNode
 
 _VALIDATIONS = 50  # The model that is trained alone is validated as often as the shared one.
+_MOST_CALIBRATED = 10_000  # rows
 _KEPT = 5  # Local tensors are kept from this many validations, as rank 0 may not yet have heard from every site.
 
 
@@ -26,6 +30,7 @@ class Assessor:
     ) -> None:
         self._node, self._learner, self._held_out, self._validation = node, learner, held_out, validation
         self.alone: tuple[Callable[[], Learner], Concepts] | None = None  # These are a new learner, and its examples.
+        self.calibrates_on: Concepts | None = None
         self.epsilon: Callable[[], float | None] = lambda: None
         self._local = [index for index, segment in enumerate(learner.replica.layout) if segment.rule == Rule.LOCAL]
         self._kept: dict[int, dict[int, torch.Tensor]] = {}
@@ -63,13 +68,23 @@ class Assessor:
         """The model holds the final weights by now."""
         score, tally, results = Score(), None, dict[str, float]()
         if self._held_out:
-            score, tally, results = self._results(self._learner, self._held_out, batches)
+            tally, held_out = Tally(self._held_out.schema, stays_here=False), self._held_out
+            score = evaluate(
+                self._learner.module, self._learner.loss, held_out_batches(held_out, max(0, batches - 1)), tally
+            )
+            results = self._results(self._learner, self._held_out, batches)
         if self._held_out and self.alone:
-            alone = self._results(self._trained_alone(*self.alone), self._held_out, batches)[2]
+            alone = self._results(self._trained_alone(*self.alone), self._held_out, batches)
             results |= {f"alone.{name}": value for name, value in alone.items()}
         epsilon = self.epsilon()
         self._log(batches, results | ({} if epsilon is None else {"epsilon": epsilon}))
         return m.Scored(score if tally else None, tally.packed() if tally else (), results, epsilon)
+
+    def notes_for_the_file(self, weights: Mapping[str, torch.Tensor] | None = None) -> dict[str, str]:
+        """`weights` are the final ones, if the model does not hold them yet."""
+        self._learner.module.load_state_dict(weights or {}, strict=False)
+        calibration = self._calibrated(self._learner)
+        return {CALIBRATION: calibration.model_dump_json()} if calibration else {}
 
     def state_dict(self) -> dict[str, Any]:
         return {"kept": self._kept}
@@ -77,12 +92,21 @@ class Assessor:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._kept = state["kept"]
 
-    def _results(self, learner: Learner, held_out: Concepts, batches: int) -> tuple[Score, Tally, dict[str, float]]:
-        """The site's own metrics come from finer counts than those that it sends."""
-        coarse, fine = Tally(held_out.schema, stays_here=False), Tally(held_out.schema, stays_here=True)
-        score = evaluate(learner.module, learner.loss, held_out_batches(held_out, max(0, batches - 1)), coarse, fine)
-        results = {"rows": score.examples, "accuracy": score.accuracy, "loss": score.mean_loss, **fine.metrics()}
-        return score, coarse, {name: float(value) for name, value in results.items() if not math.isnan(value)}
+    def _calibrated(self, learner: Learner) -> Calibration | None:
+        if not self.calibrates_on:
+            return None
+        examples = self.calibrates_on.source
+        rows = np.random.default_rng(0).permutation(len(examples))[:_MOST_CALIBRATED]
+        batches = map(examples.take, np.array_split(rows, -(-len(rows) // self._node.config.data.batch_size)))
+        return fitted(learner.module, learner.trained_loss, batches)
+
+    def _results(self, learner: Learner, held_out: Concepts, batches: int) -> dict[str, float]:
+        """These are of the model as the site will use it, and come from finer counts than those that it sends."""
+        calibration, tally = self._calibrated(learner), Tally(held_out.schema, stays_here=True)
+        module = Calibrated(learner.module, calibration) if calibration else learner.module
+        score = evaluate(module, learner.loss, held_out_batches(held_out, max(0, batches - 1)), tally)
+        results = {"rows": score.examples, "accuracy": score.accuracy, "loss": score.mean_loss, **tally.metrics()}
+        return {name: float(value) for name, value in results.items() if not math.isnan(value)}
 
     def _trained_alone(self, new_learner: Callable[[], Learner], examples: Concepts) -> Learner:
         """It has the same start, as many batches as this site trained, and the same choice of the best model."""

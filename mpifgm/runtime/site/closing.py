@@ -1,6 +1,7 @@
 """A site's last orders: show what may differ between the sites, save the model, and say farewell."""
 
 import numpy as np
+import torch
 from safetensors.torch import load as load_model_bytes
 
 from mpifgm.compression.segments import common_segments, digest, local_segments
@@ -52,7 +53,7 @@ class Closing:
     def say_farewell(self, finish: m.Finish, shares_folder: bool) -> None:
         node = self._node
         node.phase.move("close")
-        if finish.status == "finished" and (self._local() or (node.stands_alone and not shares_folder)):
+        if finish.status == "finished" and (self._has_its_own_model() or (node.stands_alone and not shares_folder)):
             self._save_own_model(site_model_file(node.rank) if shares_folder else MODEL_FILE)
             if not shares_folder:
                 describe_the_run(node, self._workload, finish)
@@ -75,10 +76,13 @@ class Closing:
         self._node.close(finish.status, finish.reason)
 
     def _save_own_model(self, name: str) -> None:
-        schema = self._workload.schema
         with replacing(self._workload.out / name) as draft:
             tensors = self._workload.replica.for_the_file(self._untrained())
-            write_model(tensors, draft, **({"schema": schema} if schema else {}))
+            write_model(tensors, draft, **_notes(self._workload))
+
+    def _has_its_own_model(self) -> bool:
+        assessor = self._workload.assessor
+        return bool(self._local() or (assessor and assessor.calibrates_on))
 
     def _untrained(self) -> set[int]:
         replica = self._workload.replica
@@ -86,6 +90,12 @@ class Closing:
 
     def _local(self) -> set[int]:
         return local_segments(self._workload.replica.layout)
+
+
+def _notes(workload: Workload, weights: dict[str, torch.Tensor] | None = None) -> dict[str, str]:
+    if not (workload.schema and workload.assessor):
+        return {}
+    return {"schema": workload.schema} | workload.assessor.notes_for_the_file(weights)
 
 
 def take_the_final_model(node: SiteNode, workload: Workload, final: m.FinalModel) -> None:
@@ -96,7 +106,7 @@ def take_the_final_model(node: SiteNode, workload: Workload, final: m.FinalModel
     shared, own = load_model_bytes(final.file.tobytes()), workload.replica.for_the_file()
     workload.out.mkdir(parents=True, exist_ok=True)
     with replacing(workload.out / MODEL_FILE) as draft:
-        write_model(own | shared, draft, **({"schema": workload.schema} if workload.schema else {}))
+        write_model(own | shared, draft, **_notes(workload, shared))
     describe_the_run(node, workload, final.finish)
 
 

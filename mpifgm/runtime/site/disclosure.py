@@ -148,17 +148,22 @@ def _summary_in_words(summary: Summary) -> Iterator[str]:
 def _column_in_words(column: Summary) -> str:
     if column["kind"] == "word":
         named = _counts_in_words(column["counts"]) or "none is common enough to be named"
-        return f"{named}; {column['rest']:,} rows have others, which are not named"
+        doubt = ", and look like dates" * column["may_be_dates"]
+        return f"{named}; {column['rest']:,} rows have others, which are not named{doubt}"
     if column["kind"] == "time":
-        return f"{_moments_in_words(max(column['moments']))}, in seconds since 1970; and how they are written"
-    return _moments_in_words(column["moments"]) + "; and that it only numbers the rows" * column["identifies"]
+        moments = _moments_in_words(column["by_order"][True in column["orders"]])
+        return f"{moments}, in seconds since 1970; and how they are written"
+    return _moments_in_words(column) + "; and that it only numbers the rows" * column["identifies"]
 
 
-def _moments_in_words(moments: tuple[int, float, float]) -> str:
-    count, mean, squares = moments
+def _moments_in_words(spread: Summary) -> str:
+    count, mean, squares = spread["moments"]
     if not count:
         return "too few to be described"
-    return f"{count:,} values, with the mean {mean:.6g} and the standard deviation {(squares / count) ** 0.5:.6g}"
+    return (
+        f"{count:,} values, with the mean {mean:.6g} and the standard deviation {(squares / count) ** 0.5:.6g}, "
+        "nearly all between the rounded bounds {:.6g} and {:.6g}".format(*spread["bounds"])
+    )
 
 
 def _counts_in_words(counts: dict[str, int]) -> str:

@@ -63,13 +63,15 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
         learner.replica = Mirrored(learner.replica.tensors, node.site_group)
     learner.may_lag = node.may_lag
     assessor = Assessor(node, learner, held_out, source.validation(schema))
+    if config.calibrates and schema.classes and not node.gate.is_private:  # It would put rows into the model's file.
+        assessor.calibrates_on = source.trained_or_validated(schema)
     remarks = source.remarks() if node.tells_the_user or config.data.per_site else []
     del source
     if config.trains_alone and not node.gate.is_private and isinstance(stream, ShardStream):
         assessor.alone = lambda: _learner(config, schema, node.rank, device, None, as_if_alone=True), stream.concepts
     elm = SiteElm(learner) if isinstance(learner, ElmLearner) else None
     objects = learner.stateful | ({"assessor": assessor} if config.local else {})
-    workload = Workload(out, learner.replica, objects, stream.examples, elm, assessor, schema.model_dump_json())
+    workload = Workload(out, learner.replica, objects, stream.examples, elm, assessor, schema.as_text())
     if ledger.limits.epsilon:
         step, assessor.epsilon = _private_step(node, learner, stream, ledger), ledger.epsilon
     else:
@@ -96,7 +98,7 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
 def assist(site_group: SiteGroup, out: Path, exit: Exit) -> int:
     """The same at a rank that does not speak for its site."""
     table, agreed, sites, stands_alone = site_group.hear()
-    config, schema, info = configs.validate(tomllib.loads(table)), Schema.model_validate_json(agreed), site_group.info
+    config, schema, info = configs.validate(tomllib.loads(table)), Schema.stored(agreed), site_group.info
     placement.use_threads(config.threads, info.threads)
     source = open_source(config, info.site, sites, stands_alone)
     source.summary()  # It finds the classes that are too rare to have been named.
@@ -143,7 +145,7 @@ def _agree(node: SiteNode, config: RunConfig, out: Path) -> Work[tuple[RunConfig
         node.introduce(offer_of(source, node.gate.is_private))
     agreed = (yield from node.expect(m.Agreement)).schema
     node.tell_followers(config.toml(), agreed, node.sites, node.stands_alone)
-    return config, source, Schema.model_validate_json(agreed)
+    return config, source, Schema.stored(agreed)
 
 
 def _refuse_changed_data(node: SiteNode, source: Source, out: Path) -> None:

@@ -160,9 +160,9 @@ class Sharded(GroupModel):
     def capture(self, batches: int = 1, rate: Rate = AS_IT_WAS) -> Capture:
         if not self.absence.can_give():
             return Capture(0.0, Update())
-        own, *others = self._everywhere("capture_tiles", batches, rate, self.is_loaded)
+        own, *others = self._everywhere("capture_tiles", batches, rate)
         norms, parts = zip(own, *serial.as_type(tuple[tuple[float, Update], ...], tuple(others)), strict=True)
-        self._sent, self.is_loaded = self._own.joined(parts), False
+        self._sent = self._own.joined(parts)
         return Capture(math.fsum(norms), self._sent)
 
     def ready_for(self, step: Update) -> bool:
@@ -236,5 +236,8 @@ class Sharded(GroupModel):
         raise RunError("a safe function of your own needs the whole model, which no rank of a sharded site has.")
 
     def _everywhere(self, method: str, *arguments: Any) -> list[Any]:
+        if self.is_loaded:  # The leader alone has noticed, and this is the first that the others can be told.
+            self.is_loaded = False
+            self._everywhere("note_loaded")
         self._site_group.tell("shard", method, arguments)
         return [getattr(self._own, method)(*arguments), *self._site_group.answers()]
