@@ -3,17 +3,20 @@
 import gzip
 import io
 import json
+import os
 import random
+import resource
 import tarfile
 
 import numpy as np
 import pyarrow as pa
 import pytest
 from pyarrow import feather, ipc, parquet
+from tokenizers import Tokenizer, models
 
 from mpifgm import Refusal
 from mpifgm.data.config import DataConfig
-from mpifgm.data.text import Text, cache
+from mpifgm.data.text import Text, cache, documents
 
 DOCUMENTS = ['Ένα "δύο"\nthree\\', "four", "five\n"] * 30
 MARKED = "".join(f"{text}\0" for text in DOCUMENTS).encode()
@@ -43,7 +46,12 @@ def archived(members, mode="w"):
     return buffer.getvalue()
 
 
+ARRAY = json.dumps([{"text": text} for text in DOCUMENTS], indent=2).encode()
 FORMS = {
+    "array.json": ARRAY,
+    "one-line.json": json.dumps(DOCUMENTS).encode(),
+    "nan.jsonl": LINES.replace(b"[7]", b"NaN").replace(b"[8]", b'"eight"'),
+    "late.json.gz": gzip.compress(LINES.replace(b"[0]", json.dumps(list(range(9000))).encode())),
     "a.jsonl": LINES,
     "windows.JSONL": b"\xef\xbb\xbf" + LINES.replace(b"}\n", b"}\r\n") + b"\r\n",
     "a.jsonl.gz": gzip.compress(LINES),
@@ -75,12 +83,14 @@ def test_a_data_sets_descriptions_are_passed_over_and_that_is_said(tmp_path):
     ("name", "content", "words"),
     [
         ("a.jsonl", LINES.replace(b'"text"', b'"body"'), "data.text_column; it has 'body'"),
-        ("a.jsonl", LINES[:-9], "JSON Lines"),
-        ("a.json", json.dumps([{"text": "a"}]).encode(), "one object a line"),
+        ("a.jsonl", LINES[:-9] + b"\n" + LINES, "line 90: this is not JSON"),
+        ("a.json", ARRAY[:-2], "ends in the middle"),
+        ("a.json.gz", gzip.compress(LINES.replace(b'"text"', b'"body"')), "data.text_column"),
+        ("a.tar", archived({"a.jsonl.gz": FORMS["a.jsonl.gz"]}), "Unpack"),
         ("a.parquet", FORMS["a.parquet"][:-20], "damaged"),
         ("a.jsonl.zst", FORMS["a.jsonl.zst"][:-20], "damaged"),
         ("a.txt", "plain words".encode("utf-16-le"), "data.encoding"),
-        ("a.txt", bytes(range(1, 128)) * 9, "binary"),
+        ("a.txt", bytes(range(256)), "binary"),
         ("a.tar", archived({"a.txt": b"a" * 512, "b.txt": b"b"})[:1024], "damaged"),
         ("a.tar", archived({"a.txt": b"a", "b.txt": b"b"}).replace(b"b.txt", b"c.txt"), "damaged"),
         ("a.bin", np.arange(200, dtype="<i4").tobytes(), "token_bits = 32"),
@@ -127,9 +137,78 @@ def test_shards_of_ids_are_one_corpus(tmp_path):
 
 
 def test_a_corpus_is_tokenised_again_only_when_it_has_changed(tmp_path, monkeypatch):
-    calls, write = [], cache._write_ids
-    monkeypatch.setattr(cache, "_write_ids", lambda *given: calls.append(1) or write(*given))
+    calls, write = [], cache._keep
+    monkeypatch.setattr(cache, "_keep", lambda *given: calls.append(1) or write(*given))
     (path := tmp_path / "a.txt").write_text("first")
     assert [read(path).tokens.tobytes() for _ in range(2)] == [b"first"] * 2 and len(calls) == 1
     path.write_text("other")
     assert read(path).tokens.tobytes() == b"other"
+
+
+def test_records_are_found_wherever_a_piece_of_the_file_ends(tmp_path, monkeypatch):
+    monkeypatch.setattr(documents, "_CHUNK", 7)
+    for name in ("array.json", "one-line.json", "a.jsonl", "late.json.gz"):
+        (tmp_path / name).write_bytes(FORMS[name])
+        assert read(tmp_path / name).tokens.tobytes() == MARKED
+
+
+TURNS = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hello"}]
+
+
+@pytest.mark.parametrize(
+    ("record", "text"),
+    [
+        ({"messages": TURNS}, "user: Hi\nassistant: Hello"),
+        ({"messages": [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]}, "user: Hi"),
+        ({"conversations": [{"from": "human", "value": "Hi"}]}, "human: Hi"),
+        ({"output": "4", "input": "2 + 2", "instruction": "Add"}, "Add\n2 + 2\n4"),
+        ({"prompt": "Hi", "completion": "Hello"}, "Hi\nHello"),
+    ],
+)
+def test_fine_tuning_records_are_documents(tmp_path, record, text):
+    (tmp_path / "a.jsonl").write_text(json.dumps(record))
+    parquet.write_table(pa.Table.from_pylist([record]), tmp_path / "a.parquet")
+    assert {read(tmp_path / name).tokens.tobytes() for name in ("a.jsonl", "a.parquet")} == {f"{text}\0".encode()}
+
+
+def test_a_flipped_bit_in_a_parquet_page_is_noticed(tmp_path):
+    plain = {"compression": "none", "use_dictionary": False, "write_statistics": False}
+    parquet.write_table(TABLE, path := tmp_path / "a.parquet", write_page_checksum=True, **plain)
+    path.write_bytes(path.read_bytes().replace(b"four", b"fous", 1))
+    with pytest.raises(Refusal, match="damaged"):
+        read(path)
+
+
+@pytest.mark.parametrize("end", ["<stop>", {"content": "<stop>"}])
+def test_a_document_ends_with_the_token_that_the_tokenizers_config_names(tmp_path, end):
+    tokenizer = Tokenizer(models.WordLevel({"word": 0, "</s>": 1, "<stop>": 2}, "word"))
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": end}))
+    (tmp_path / "a.jsonl").write_text('{"text": "word"}')
+    assert read(tmp_path / "a.jsonl", tokenizer=str(tmp_path / "tokenizer.json")).tokens.tolist() == [0, 2]
+
+
+@pytest.fixture
+def kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    (tmp_path / "a.jsonl").write_bytes(LINES)
+    return lambda: sorted(file for file in (tmp_path / "cache").rglob("*.*") if file.suffix != ".lock")
+
+
+@pytest.mark.parametrize("harm", ["the ids are cut", "the counts are cut", "a kill before the counts"])
+def test_a_cache_that_is_not_whole_is_made_again(tmp_path, kept, harm):
+    read(tmp_path / "a.jsonl")
+    ids, counts = kept()
+    counts.unlink() if "kill" in harm else os.truncate(ids if "ids" in harm else counts, 20)
+    assert read(tmp_path / "a.jsonl").tokens.tobytes() == MARKED and kept() == [ids, counts]
+
+
+def test_a_full_disk_is_named_and_leaves_nothing(tmp_path, kept):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        with pytest.raises(Refusal, match="Cannot keep the tokens.*XDG_CACHE_HOME"):
+            read(tmp_path / "a.jsonl")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not kept()

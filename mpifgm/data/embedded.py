@@ -1,7 +1,6 @@
 """The data sets that come with mpifgm: scikit-learn's two tables, and MNIST."""
 
 import contextlib
-import fcntl
 import functools
 import gzip
 import os
@@ -11,6 +10,7 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 
 from mpifgm.data.base import Arrays, Reader, Schema, Summary
 from mpifgm.data.config import DataConfig
@@ -66,8 +66,7 @@ def fetch_mnist(config: DataConfig) -> None:
     """
     folder = _mnist_folder(config)
     if _missing(folder):
-        with Path(tempfile.gettempdir(), f"mpifgm-{os.getuid()}-download.lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with FileLock(Path(tempfile.gettempdir(), f"mpifgm-{os.getuid()}-download.lock")):
             if missing := _missing(folder):
                 _download(folder, missing)
 

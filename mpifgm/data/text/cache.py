@@ -1,87 +1,120 @@
 """Tokenising a corpus once. The ids are kept in the user's cache folder, and every rank maps them from there."""
 
 import contextlib
-import fcntl
 import hashlib
 import json
 import os
 import tempfile
-import time
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
+import filelock
 import numpy as np
 
 from mpifgm.data import loading
-from mpifgm.data.config import BYTE_TOKENS, DataConfig
+from mpifgm.data.config import DataConfig
 from mpifgm.data.text import documents, files, tokenizers
 from mpifgm.errors import Refusal
 
-_VERSION = 1  # It rises whenever the same files would give other ids.
+_VERSION = 2  # It rises whenever the same files would give other ids.
+_WAIT_SECONDS = 0.1
 
 
 def tokenised(path: Path, listed: list[Path], config: DataConfig) -> tuple[np.ndarray, Counter[str]]:
     """The ids, and counts of what was read. A corpus that has changed replaces what was kept of it."""
-    inputs = listed if config.tokenizer == BYTE_TOKENS else [*listed, Path(config.tokenizer)]
+    tokenizer, folder = tokenizers.named(config.tokenizer), _cache_folder()
     source = _digest([path.resolve(), config.tokenizer, config.text_column, config.encoding])
-    state = _digest([_VERSION, *((file, (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in inputs)])
-    folder = _cache_folder()
-    kept, counted = folder / f"{source}-{state}.ids", folder / f"{source}-{state}.json"
-    with _one_at_a_time(folder / f"{source}.lock", path):
-        if not (kept.exists() and counted.exists()):
-            for stale in folder.glob(f"{source}-*"):
-                if not stale.name.startswith(kept.stem):
-                    stale.unlink(missing_ok=True)
-            with tempfile.NamedTemporaryFile(dir=folder, prefix=kept.stem) as draft:
-                counted.write_text(json.dumps(_write_ids(path, listed, config, draft)))
-                draft.flush()
-                with contextlib.suppress(FileExistsError):
-                    os.link(draft.name, kept)
-    dtype = tokenizers.named(config.tokenizer).dtype
-    ids = np.memmap(kept, dtype, "r") if kept.stat().st_size else np.empty(0, dtype)
-    return ids, Counter(json.loads(counted.read_text()))
-
-
-def _write_ids(path: Path, listed: list[Path], config: DataConfig, out: IO[bytes]) -> Counter[str]:
-    counts = Counter[str]()
-    # A data set of documents comes with a README and other files that describe it.
-    only_documents = any(files.inner_suffix(file) in set(documents.RECORDS) - {".json"} for file in listed)
-    size, done = max(1, sum(file.stat().st_size for file in listed)), 0
-    for file in listed:
-        with _opened(file) as opened:
-            for ids in _ids_in(file, opened, config, counts, only_documents, is_alone=file == path):
+    stats = ((file, (s := file.stat()).st_size, s.st_mtime_ns, s.st_ctime_ns) for file in (*listed, *tokenizer.files))
+    kept = folder / f"{source}-{_digest([_VERSION, *stats])}.ids"
+    try:
+        with _one_at_a_time(folder / f"{source}.lock", path):
+            if (counts := _counts_if_whole(kept)) is None:
+                _remove(folder, source)  # This also takes what a rank that was killed has left.
                 try:
-                    out.write(ids.data)
-                except OSError as error:
-                    raise Refusal(
-                        f"Cannot keep the tokens in {Path(out.name).parent} ({error.strerror}). Set XDG_CACHE_HOME to "
-                        "a folder with room."
-                    ) from error
-                counts["largest id"] = max(counts["largest id"], int(ids.max(initial=0)))
-                loading.report(path, (done + (0 if opened.closed else opened.tell())) / size)
-        done += file.stat().st_size
+                    counts = _keep(kept, path, listed, config)
+                except BaseException:
+                    _remove(folder, source)
+                    raise
+    except (OSError, NotImplementedError) as error:
+        cause = getattr(error, "strerror", None) or "it has no file locks"
+        raise Refusal(f"Cannot keep the tokens in {folder} ({cause}). Set XDG_CACHE_HOME to another folder.") from error
+    return np.memmap(kept, tokenizer.dtype, "r") if counts["bytes"] else np.empty(0, tokenizer.dtype), counts
+
+
+def _counts_if_whole(kept: Path) -> Counter[str] | None:
+    with contextlib.suppress(FileNotFoundError, ValueError):
+        counts = Counter(json.loads(kept.with_suffix(".json").read_text()))
+        if counts["bytes"] == kept.stat().st_size:
+            return counts
+    return None
+
+
+def _keep(kept: Path, path: Path, listed: list[Path], config: DataConfig) -> Counter[str]:
+    """The counts are written last, once the ids are on the disk, and so they mark a whole file."""
+    counts = Counter[str]()
+    with kept.open("wb") as out:
+        for ids in _ids_of(path, listed, config, counts):
+            counts["bytes"] += out.write(ids.data)
+            counts["largest id"] = max(counts["largest id"], int(ids.max(initial=0)))
+        out.flush()
+        os.fsync(out.fileno())
+    kept.with_suffix(".json").write_text(json.dumps(counts))
     return counts
 
 
-def _ids_in(
-    file: Path, opened: IO[bytes], config: DataConfig, counts: Counter[str], only_documents: bool, is_alone: bool
+def _remove(folder: Path, source: str) -> None:
+    for file in folder.glob(f"{source}-*"):
+        file.unlink(missing_ok=True)
+
+
+def _ids_of(path: Path, listed: list[Path], config: DataConfig, counts: Counter[str]) -> Iterator[np.ndarray]:
+    """A data set of records comes with files that describe it, and a corpus of code has some plain JSON too."""
+    tokenizer, sizes = tokenizers.named(config.tokenizer), {file: file.stat().st_size for file in listed}
+    plain_json = sum(size for file, size in sizes.items() if file.suffix.lower() == ".json")
+    has_shards = any(files.inner_suffix(f) in documents.RECORDS and f.suffix.lower() != ".json" for f in listed)
+    size, done, unread = max(1, sum(sizes.values())), 0, list[Refusal]()
+    is_of_records = has_shards or 2 * plain_json > size
+    for file in listed:
+        with _opened(file) as opened:
+            for content in files.contents(str(file), opened):
+                is_plain_json = content.name.lower().endswith(".json")
+                if content.suffix in documents.RECORDS and (is_of_records or content.name != str(file)):
+                    parts = _ids_in_records(content, config, counts, unread if is_plain_json else None)
+                else:
+                    counts.update(["other files"] if is_of_records else ["files", "documents"])
+                    parts = map(tokenizer.encode, () if is_of_records else documents.pieces(content, config.encoding))
+                for ids in parts:
+                    yield ids
+                    loading.report(path, (done + (0 if opened.closed else opened.tell())) / size)
+        done += sizes[file]
+    if unread and not counts["documents"]:
+        raise unread[0]
+
+
+def _ids_in_records(
+    content: files.Content, config: DataConfig, counts: Counter[str], unread: list[Refusal] | None
 ) -> Iterator[np.ndarray]:
-    tokenizer = tokenizers.named(config.tokenizer)
-    for content in files.contents(str(file), opened):
-        is_the_corpus = is_alone and content.name == str(file) and content.suffix == ".json"
-        if is_the_corpus or documents.holds_documents(content, config.text_column):
-            counts["files"] += 1
-            for texts in documents.documents(content, config.text_column):
-                counts.update({"documents": len(texts) - texts.null_count, "rows without text": texts.null_count})
-                if texts.null_count < len(texts):
-                    yield tokenizer.encode_documents(texts.drop_null())
-        elif only_documents:
-            counts["other files"] += 1
-        else:
-            counts.update(("files", "documents"))
-            yield from map(tokenizer.encode, documents.pieces(content, config.encoding))
+    """A file that has no text is refused, unless there is a list of those that have been passed over."""
+    own, first = Counter(files=1), None
+    for records in documents.records(content, config.text_column, config.encoding):
+        texts = [text for each in records if (text := documents.document_in(each, config.text_column)) is not None]
+        own.update({"documents": len(texts), "rows without text": len(records) - len(texts)})
+        first = records[0] if records and first is None else first
+        if texts:
+            yield tokenizers.named(config.tokenizer).encode_documents(texts)
+    if first is not None and not own["documents"]:
+        names = [name for name, value in first.items() if isinstance(value, str)] if isinstance(first, dict) else []
+        refusal = Refusal(
+            f"{content.name} has no column {config.text_column!r} of text. Name one in data.text_column; it has "
+            f"{', '.join(map(repr, names[:10])) or 'none'}."
+        )
+        if unread is None:
+            raise refusal
+        unread.append(refusal)
+        own = Counter({"other files": 1})
+    counts.update(own)
 
 
 @contextlib.contextmanager
@@ -103,21 +136,13 @@ def _cache_folder() -> Path:
     return folder
 
 
-@contextlib.contextmanager
-def _one_at_a_time(lock: Path, corpus: Path) -> Iterator[None]:
-    """Where the file system has no locks, several ranks do the work, and the first to finish is kept."""
-    with lock.open("w") as file:
-        while True:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                loading.report(corpus, None)
-                time.sleep(0.1)
-                continue
-            except OSError:
-                pass
-            break
-        yield
+def _one_at_a_time(file: Path, corpus: Path) -> contextlib.AbstractContextManager[object]:
+    lock = filelock.FileLock(file)
+    while True:
+        try:
+            return lock.acquire(timeout=_WAIT_SECONDS)
+        except filelock.Timeout:
+            loading.report(corpus, None)
 
 
 def _digest(parts: list[object]) -> str:

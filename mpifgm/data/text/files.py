@@ -68,7 +68,9 @@ def contents(name: str, file: IO[bytes]) -> Iterator[Content]:
     with tarfile.open(fileobj=file, mode="r|*", tarinfo=_StrictHeader) as archive:
         for member in archive:
             if member.isfile() and not _is_hidden(PurePath(member.name)) and (held := archive.extractfile(member)):
-                yield from contents(f"{name}/{member.name}", io.BufferedReader(_Unseekable(held)))
+                if (suffix := PurePath(member.name).suffix.lower()) in (".tar", *_SHORTHANDS, *_DECOMPRESSORS):
+                    raise Refusal(f"{name} holds the packed file {member.name}. Unpack {name}, and name that folder.")
+                yield Content(f"{name}/{member.name}", suffix, held)
     while file.read(_CHUNK):  # A compressed file's checksum comes last.
         pass
 
@@ -84,19 +86,6 @@ class _StrictHeader(tarfile.TarInfo):
             if isinstance(error, tarfile.EOFHeaderError):  # type: ignore[attr-defined]
                 raise
             raise tarfile.ReadError(str(error)) from error
-
-
-class _Unseekable(io.RawIOBase):
-    """A streamed member fails when it is asked whether it can seek."""
-
-    def __init__(self, member: IO[bytes]) -> None:
-        self._member = member
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        return self._member.readinto(buffer)  # type: ignore[attr-defined]
 
 
 def _is_hidden(path: PurePath) -> bool:
