@@ -110,6 +110,9 @@ def heart_split(seed: int, settings: list[tuple[flower_peer.Setting, int]]) -> R
             "pooled": mean(auc_of(pooled, folder / f"test-{site}.csv") for site in range(1, 5)),
             "bytes": summary["bytes_total"],
         }
+        for name in ("accuracy", "loss"):
+            result[name] = mean(site[name] for site in summary["by_site"])
+            result[f"{name} alone"] = mean(site["alone"][name] for site in summary["by_site"])
         # Flower gets the same inputs and the same network.
         config, schema = configs.load(str(folder / "run/config.toml")), mpifgm.load(folder / "run")._schema
         readers = [Source(config.data, seed, site, 4) for site in range(1, 5)]

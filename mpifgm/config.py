@@ -214,6 +214,12 @@ class RunConfig(Section):
         return is_usual if self.evaluation.alone is None else self.evaluation.alone
 
     @property
+    def calibrates(self) -> bool:
+        """Whether each site fits the final model's probabilities to its own rows."""
+        data, has_logits = self.data, self.model.is_network and not self.model.loss
+        return data.calibrate and data.name == "table" and data.per_site and data.drift == "none" and has_logits
+
+    @property
     def can_validate(self) -> bool:
         return self.definition.has_rounds and not self.model.grows
 

@@ -22,9 +22,10 @@ from mpifgm.data.images import ImageFolder, find_images
 from mpifgm.data.table.reader import Unlabelled
 from mpifgm.data.transforms import with_hog
 from mpifgm.errors import Refusal
+from mpifgm.learning.calibration import Calibration
 from mpifgm.learning.init import load_into
 from mpifgm.learning.scoring import fit_input
-from mpifgm.learning.storage import LEFT_OUT, MODEL_FILE, digest_of_tensors, left_out, site_model_file
+from mpifgm.learning.storage import CALIBRATION, LEFT_OUT, MODEL_FILE, digest_of_tensors, left_out, site_model_file
 from mpifgm.records.schema import CONFIG_FILE
 from mpifgm.runtime.initial import initial_module
 from mpifgm.tensors.module import plain_name
@@ -36,7 +37,10 @@ _BATCH = 256
 class Trained:
     """`model` is the torch module, in evaluation mode; `classes` names its outputs, or is empty for regression."""
 
-    def __init__(self, model: nn.Module, schema: Schema, config: configs.RunConfig) -> None:
+    def __init__(
+        self, model: nn.Module, schema: Schema, config: configs.RunConfig, calibration: Calibration | None
+    ) -> None:
+        self._calibration = calibration
         self.model, self.classes = model, schema.classes
         self._schema, self._config = schema, config
 
@@ -66,6 +70,7 @@ class Trained:
         if len(wild := (~outputs.reshape(len(outputs), -1).isfinite().all(1)).nonzero()):
             where = table.file.place(int(wild[0])) if table else f"Example {int(wild[0]) + 1}"
             raise Refusal(f"{where} gives no finite prediction. Correct its values, which are missing or too large.")
+        outputs = self._calibration(outputs) if self._calibration else outputs
         if not self.classes:
             values = outputs.reshape(len(outputs), -1).double().numpy() * schema.target_scale + schema.target_mean
             names = [f"prediction_{i + 1}" for i in range(values.shape[1])] if values.shape[1] > 1 else ["prediction"]
@@ -115,11 +120,13 @@ class Trained:
 def load(folder: str | os.PathLike[str], site: int | None = None) -> Trained:
     """The model of a finished run. If its config names a function of yours, that code is run.
 
-    Where some tensors were `local`, `site` says whose model it is to be, counting from 1.
+    `site` counts from 1, and says whose `local` tensors and calibration the model is to have.
     """
     file = Path(folder, MODEL_FILE)
     if site is not None and Path(folder, site_model_file(site)).exists():
         file = Path(folder, site_model_file(site))
+    elif site is not None and any(Path(folder).glob(site_model_file("*"))):
+        raise Refusal(f"{folder} has no model of site {site}. Name a site of the run, counting from 1.")
     try:
         with safe_open(file, "pt") as opened:
             notes = opened.metadata() or {}
@@ -127,7 +134,7 @@ def load(folder: str | os.PathLike[str], site: int | None = None) -> Trained:
         raise Refusal(f"{folder} has no readable {MODEL_FILE}. Name the --out folder of a finished run.") from error
     if "schema" not in notes:
         raise Refusal(f"{file} comes from your own loop. Load it into your model with safetensors.torch.load_file.")
-    config, schema = configs.load(str(Path(folder, CONFIG_FILE))), Schema.model_validate_json(notes["schema"])
+    config, schema = configs.load(str(Path(folder, CONFIG_FILE))), Schema.stored(notes["schema"])
     with torch.random.fork_rng(devices=[]):
         model = initial_module(config, schema)
     saved = load_file(file)
@@ -138,7 +145,8 @@ def load(folder: str | os.PathLike[str], site: int | None = None) -> Trained:
         model.load_state_dict(built | {names.get(name, name): value for name, value in saved.items()})
     except RuntimeError as error:
         raise Refusal(f"{config.model.name} no longer builds the model in {file}: {error}") from error
-    return Trained(model.eval(), schema, config)
+    calibration = Calibration.model_validate_json(notes[CALIBRATION]) if CALIBRATION in notes else None
+    return Trained(model.eval(), schema, config, calibration)
 
 
 def _check_the_rest(

@@ -16,7 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         "data", metavar="DATA", type=Path, help="a table, an image, a folder of images, or an HDF5 file"
     )
     parser.add_argument("--id", metavar="COLUMN", help="a column of the table to print beside each prediction")
-    parser.add_argument("--site", metavar="N", type=int, help="whose model to use, if the run kept some layers local")
+    parser.add_argument("--site", metavar="N", type=int, help="whose calibration and local layers to use")
 
 
 def main(options: argparse.Namespace) -> int:

@@ -1,5 +1,6 @@
 """What every source of examples offers, and the schema that all ranks agree on."""
 
+import json
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
@@ -13,8 +14,10 @@ from pydantic import BaseModel
 
 from mpifgm.data.config import DataConfig
 from mpifgm.errors import Refusal
+from mpifgm.migrations.schemas import upgraded
 
 MAX_CLASSES = 10_000
+_MOST_NAMED = 30
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 Summary = dict[str, Any]
@@ -30,6 +33,12 @@ class Column(BaseModel):
     pooled: float = 0.0  # the share of rows with rarer words, which have one more input between them
     time: list[str] = []  # what a date tells beside its trend: "days" of the year and week, and the "clock"
     day_first: bool = False
+    bounds: tuple[float, float] | None = None  # Values are clipped to these. See `table/spread.py`.
+    has_seasons: bool = True  # Its dates span enough of a year for the cycle of the year to be learnt.
+
+    @property
+    def is_unused(self) -> bool:
+        return bool(self.bounds and self.bounds[0] == self.bounds[1] and not self.time)
 
     @property
     def widths(self) -> list[int | None]:
@@ -55,8 +64,10 @@ class Schema(BaseModel):
     targets: int = 1
     target_mean: float = 0.0
     target_scale: float = 1.0
+    target_bounds: tuple[float, float] | None = None
     columns: list[Column] = []
     dropped: list[str] = []  # columns that identify their rows
+    unhashed: list[str] = []  # These columns do not count in a row's key, as an export may number its rows anew.
     class_counts: list[int] = []
     decimal: str | None = None
     ranges: dict[str, tuple[float, float]] = {}  # of images with more than 8 bits: black and white, by their kind
@@ -69,6 +80,13 @@ class Schema(BaseModel):
     # The run held out the rows whose lots lie below this, or 0 if it did not go by lots. See `keys.py`.
     held_out_share: float = 0.0
     unseen_share: float = 1.0  # That was the share of the run that this one starts from, if there is one.
+
+    @classmethod
+    def stored(cls, text: str) -> "Schema":
+        return cls.model_validate(upgraded(json.loads(text)))
+
+    def as_text(self) -> str:
+        return json.dumps(self.model_dump(exclude_defaults=True) | {"unhashed": self.unhashed}, separators=(",", ":"))
 
     def continued_by(self, now: "Schema") -> "Schema":
         """This schema, if the data that a resumed run has found still fits it."""
@@ -83,22 +101,27 @@ class Schema(BaseModel):
         return self
 
     def remarks(self) -> list[str]:
-        """What was made of the columns, where a user might not expect it."""
+        """How each column was read."""
+        numeric = [column for column in self.columns if column.categories is None and not column.time]
+        empty = [column.name for column in numeric if column.is_unused]
         found = {
+            "read as numbers": [column.name for column in numeric if not column.is_unused],
+            "read as categories": [column.name for column in self.columns if column.categories is not None],
+            "without effect, as they were empty or all but constant": empty,
             "left out, as they identify their rows": self.dropped,
             "rare values are pooled in": [column.name for column in self.columns if column.pooled],
             "read as dates or times": [column.name for column in self.columns if column.time],
         }
-        return [f"{what}: {_first_ten(names)}" for what, names in found.items() if names]
+        return [f"{what}: {_some_of(names)}" for what, names in found.items() if names]
 
     @property
     def outputs(self) -> int:
         return len(self.classes) or self.vocabulary or self.targets
 
 
-def _first_ten(names: list[str]) -> str:
-    shown = ", ".join(map(repr, names[:10]))
-    return f"{shown} and {len(names) - 10} more" if len(names) > 10 else shown
+def _some_of(names: list[str]) -> str:
+    shown = ", ".join(map(repr, names[:_MOST_NAMED]))
+    return f"{shown} and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else shown
 
 
 class Examples(Protocol):
@@ -133,6 +156,13 @@ class Subset:
         return self.whole.take(self.rows[rows])
 
 
+def labels_of(examples: Examples) -> np.ndarray:
+    if isinstance(examples, Subset):
+        return labels_of(examples.whole)[examples.rows]
+    labels = getattr(examples, "y", None)
+    return examples.take(np.arange(len(examples)))[1].numpy() if labels is None else labels
+
+
 class Reader(ABC):
     """One file or folder. Opening it reads only the labels; `load` reads only the rows asked for."""
 
@@ -148,6 +178,10 @@ class Reader(ABC):
     def lots(self) -> np.ndarray | None:
         """Each row's lot, if the rows have keys that outlast changes to the others."""
         return None
+
+    def follow(self, schema: Schema) -> bool:
+        """Takes over how the run makes its keys. Returns whether that has changed the lots."""
+        return False
 
     def digest(self) -> str | None:
         """It changes when the examples do."""
@@ -165,8 +199,8 @@ class Reader(ABC):
     def load(self, rows: np.ndarray, schema: Schema) -> Examples: ...
 
     @staticmethod
-    def agree(summaries: dict[int, Summary], config: DataConfig) -> Schema:
-        """One schema from each site's summary."""
+    def agree(summaries: dict[int, Summary], config: DataConfig, is_new: bool = True) -> Schema:
+        """One schema from each site's summary. Only a new run asks about what is ambiguous."""
         first, shape = next((site, summary["shape"]) for site, summary in summaries.items())
         for site, summary in summaries.items():
             if tuple(summary["shape"]) != tuple(shape):
@@ -175,7 +209,7 @@ class Reader(ABC):
                     f"at site {site}. Give every site examples of one shape."
                 )
         classes = class_names(name for summary in summaries.values() for name in summary["classes"])
-        return Schema.model_validate(summaries[first] | {"classes": classes})
+        return Schema.model_validate(summaries[first] | {"classes": classes, "split_by": config.split_by})
 
 
 def key_of(text: str) -> str:

@@ -42,6 +42,6 @@ def common_ones(counts: Mapping[str, int], least: int, where: object) -> dict[st
     if 2 * sum(common.values()) < sum(counts.values()):
         raise Refusal(
             f"{where}: most rows have a label that fewer than {least} share, as if it were an identifier or free text, "
-            "so none has been sent. Name the right column in data.label, or lower data.common."
+            "so none has been sent. Name the right column in data.label, set data.task, or lower data.common."
         )
     return common

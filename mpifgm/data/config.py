@@ -35,6 +35,8 @@ class DataConfig(Section):
     validation: Annotated[float, Field(ge=0, le=0.5)] | None = None
     class_weights: Annotated[Literal["none", "balanced"], AnyCase] | dict[str, Positive] = "none"
     categorical: list[str] = []
+    numeric: list[str] = []
+    calibrate: bool = True
     ignore: list[str] = []
     image_size: Annotated[int, Field(ge=4, le=1024)] = 32
     context: Annotated[Count, Field(le=1 << 20)] = 64

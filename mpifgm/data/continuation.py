@@ -3,6 +3,7 @@
 import numpy as np
 
 from mpifgm.data.base import Column, Schema, key_of
+from mpifgm.data.table.spread import widest
 from mpifgm.errors import Refusal
 
 NEW = -1
@@ -25,11 +26,13 @@ def extended(old: Schema, now: Schema) -> Schema:
     if added := sorted(found.keys() - {key_of(name) for name in (*old.dropped, *(c.name for c in old.columns))}):
         raise Refusal(f"The model in model.init has no column {found[added[0]].name!r}. List it in data.ignore.")
     columns = [_with_new_categories(column, found.get(key_of(column.name))) for column in old.columns]
-    classes = [*old.classes, *(name for name in now.classes if key_of(name) not in set(map(key_of, old.classes)))]
+    known = set(map(key_of, old.classes))
+    classes = [*old.classes, *(name for name in now.classes if key_of(name) not in known)]
     counts = dict(zip(map(key_of, now.classes), now.class_counts, strict=False))
     changes = {
         "columns": columns,
         "split_by": now.split_by,
+        "target_bounds": now.target_bounds,
         "classes": classes,
         "class_counts": [counts.get(key_of(name), 1) for name in classes] if counts else [],
         "shape": [sum(column.width for column in columns)] if columns else old.shape,
@@ -55,6 +58,8 @@ def _with_new_categories(old: Column, now: Column | None) -> Column:
     if (old.categories is None) != (now.categories is None) or bool(old.time) != bool(now.time):
         raise Refusal(f"Column {old.name!r} holds another kind of value than when the model in model.init was trained.")
     if old.categories is None or now.categories is None:
-        return old
+        # The weights of a column that has had no effect are untrained, so it must go on having none.
+        grows = old.bounds and not old.is_unused
+        return old.model_copy(update={"bounds": widest([old.bounds, now.bounds])}) if grows else old
     categories = [*old.categories, *sorted(set(now.categories) - set(old.categories))]
     return old.model_copy(update={"categories": categories, "pooled": old.pooled or now.pooled})

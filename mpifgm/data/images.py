@@ -55,7 +55,7 @@ class ImageFolder(Reader):
         return {"shape": (3, self.size, self.size), "classes": dict(Counter(self.names)), "ranges": ranges}
 
     @staticmethod
-    def agree(summaries: dict[int, Summary], config: DataConfig) -> Schema:
+    def agree(summaries: dict[int, Summary], config: DataConfig, is_new: bool = True) -> Schema:
         found = functools.reduce(_widened, (summary["ranges"] for summary in summaries.values()))
         schema = Reader.agree(summaries, config)
         schema.class_counts = class_counts(schema.classes, summaries.values())

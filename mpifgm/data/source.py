@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from mpifgm.data import classes, embedded
-from mpifgm.data.base import Examples, Reader, Schema, Subset, Summary, key_of
+from mpifgm.data.base import Examples, Reader, Schema, Subset, Summary, key_of, labels_of
 from mpifgm.data.config import EMBEDDED, SITE_MARK, DataConfig
 from mpifgm.data.partition import hold_out, partition
 from mpifgm.data.stream import Concepts, ShardStream, Stream
@@ -40,7 +40,7 @@ class Source:
         self.config, self.seed, self.rank, self.sites, self._validates = config, seed, rank, sites, validates
         self._has_test_set = bool(config.test_path) or (config.name == "mnist" and config.holdout is None)
         self._reader = self._open(config.path, "train") if rank or not config.per_site else None
-        self._rows = self._held_rows = self._validating = np.arange(0)
+        self._rows = self._held_rows = self._validating = self._usable = np.arange(0)
         self._loaded: Examples | None = None
         self._rare_classes: list[str] = []
         self._named_classes: set[str] | None = None  # It is None if no class is kept back.
@@ -97,8 +97,8 @@ class Source:
         self._follow(schema)
         share = self.config.shares(self.sites)[self.rank - 1] if self.rank else float("inf")
         self._loaded, usable = self._load(self._reader, self._rows, schema)
-        self.rows_left_out = int((~usable).sum())
         self._validating = self._validating[usable[self._validating]]
+        self._usable = np.flatnonzero(usable)
         usable[self._validating] = False
         examples = self._loaded if usable.all() else Subset(self._loaded, np.flatnonzero(usable))
         return ShardStream(Concepts(examples, self.config, schema, self.seed), self.rank, share, member, ranks)
@@ -108,6 +108,10 @@ class Source:
         if not (self._loaded and len(self._validating)):
             return None
         return Concepts(Subset(self._loaded, self._validating), self.config, schema, self.seed)
+
+    def trained_or_validated(self, schema: Schema) -> Concepts:
+        assert self._loaded
+        return Concepts(Subset(self._loaded, self._usable), self.config, schema, self.seed)
 
     def held_out(self, schema: Schema) -> Concepts | None:
         """The held-out examples. They are the site's own, or else common to every rank that can read them."""
@@ -123,13 +127,14 @@ class Source:
         examples, usable = self._load(reader, rows, schema)
         if self._named_classes is not None and schema.classes:  # Scores by class would tell which others it has.
             named = [index for index, name in enumerate(schema.classes) if key_of(name) in self._named_classes]
-            usable &= np.isin(_labels_of(examples), named)
+            usable &= np.isin(labels_of(examples), named)
         examples = examples if usable.all() else Subset(examples, np.flatnonzero(usable))
         return Concepts(examples, self.config, schema, self.seed) if len(examples) else None
 
     def _follow(self, schema: Schema) -> None:
         """An earlier start, or the model in `model.init`, has trained on all but the rows that it held out."""
-        if self.holdout > schema.unseen_share or self._split_by != schema.split_by:
+        has_new_lots = self._reader and self._reader.follow(schema)
+        if has_new_lots or self.holdout > schema.unseen_share or self._split_by != schema.split_by:
             self.holdout, self._split_by = min(self.holdout, schema.unseen_share), schema.split_by
             self._split()
 
@@ -154,13 +159,15 @@ class Source:
                 self._validating = np.flatnonzero(lots[self._rows] >= 1 - share * (1 - self.holdout))
 
     def _load(self, reader: Reader, rows: np.ndarray, schema: Schema) -> tuple[Examples, np.ndarray]:
-        """Also says which rows are usable. One is not if its class was too rare for any site to name."""
+        """Also says which rows are usable. One is not if it is wild, or if no site has named its class."""
         known = set(map(key_of, schema.classes))
         unnamed = [name for name in self._rare_classes if key_of(name) not in known] if known else []
         examples = reader.load(rows, schema.model_copy(update={"classes": [*schema.classes, *unnamed]}))
-        if not unnamed:
-            return examples, np.ones(len(examples), bool)
-        return examples, _labels_of(examples) < len(schema.classes)
+        usable = getattr(examples, "usable", np.ones(len(examples), bool))
+        if unnamed:
+            usable &= (is_named := labels_of(examples) < len(schema.classes))
+            self.rows_left_out += int((~is_named).sum())
+        return examples, usable
 
     def _open(self, path: str | None, part: str) -> Reader:
         config = self.config
@@ -177,8 +184,3 @@ class Source:
         if not file.exists():
             raise Refusal(f"{file} does not exist. Check data.{'path' if part == 'train' else 'test_path'}.")
         return reader_class(config)(file, config)  # type: ignore[call-arg]
-
-
-def _labels_of(examples: Examples) -> np.ndarray:
-    labels = getattr(examples, "y", None)
-    return examples.take(np.arange(len(examples)))[1].numpy() if labels is None else labels

@@ -25,7 +25,7 @@ def saved_schema(init: str) -> Schema | None:
         raise Refusal(
             f"model.init: {_file(init)} is not a readable model. Name a finished run's folder, or a .safetensors file."
         ) from error
-    return Schema.model_validate_json(described) if described else None
+    return Schema.stored(described) if described else None
 
 
 @torch.no_grad()

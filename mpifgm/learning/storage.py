@@ -12,11 +12,12 @@ from mpifgm.compression.segments import digest
 from mpifgm.tensors.module import plain_name
 
 MODEL_FILE = "model.safetensors"
+CALIBRATION = "calibration"
 LEFT_OUT = "left_out"  # In a file's metadata, this is the digest of the tensors that it lacks.
 _METADATA = {"format": "pt"}
 
 
-def site_model_file(site: int) -> str:
+def site_model_file(site: int | str) -> str:
     """In a folder that all sites share, this has a site's model with its local tensors."""
     return f"model-site-{site}.safetensors"
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from mpifgm.records.gains import Gain, leading_measure
+from mpifgm.records.gains import gain_of, leading_measure
 
 Site = Mapping[str, Any]
 _NAMES = {"auc": "AUC", "rmse": "RMSE"}
@@ -37,13 +37,13 @@ def _row(site: Site, measure: str | None) -> dict[str, str | None]:
     together, alone = results_of(site), results_of(site["alone"])
     row = {"site": site["name"], "examples": _text(site["examples"], ","), "batches": _text(site["batches"], ",")}
     row["scored on"] = _text(together.get("rows"), ",.0f")
-    for name in dict.fromkeys(filter(None, (measure, "accuracy"))):
+    for name in dict.fromkeys(filter(None, (measure, "accuracy", "loss" * (measure != "rmse")))):
         form = ".1%" if name == "accuracy" else ".3f" if name == "auc" else ".4g"
         row |= {name_of(name): _text(together.get(name), form), f"{name_of(name)} alone": _text(alone.get(name), form)}
-    own = leading_measure(alone)
-    verdict = Gain(own, together[own], alone[own]).verdict if own and together.get(own) is not None else None
+    both = together | {f"alone.{name}": value for name, value in alone.items()}
+    gain = gain_of({name: value for name, value in both.items() if value is not None})
     return row | {
-        f"verdict by {name_of(measure or 'loss')}": verdict,
+        f"verdict by {'RMSE' if measure == 'rmse' else 'loss'}": gain.verdict if gain else None,
         "epsilon": _text(site["epsilon"], ".3g"),
         "bytes": site["bytes"] and decimal(site["bytes"]),
     }

@@ -92,4 +92,4 @@ class SharedModel:
         untrained = self.tensors.still_as(self._as_built) | local_segments(self.tensors.layout)
         tensors = self.tensors.for_the_file(untrained)
         notes = {LEFT_OUT: digest_of_tensors(left_out(self.module, tensors))} if untrained else {}
-        write_model(tensors, path, schema=self.schema.model_dump_json(), **notes)
+        write_model(tensors, path, schema=self.schema.as_text(), **notes)

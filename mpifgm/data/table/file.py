@@ -146,7 +146,7 @@ class TableFile:
         return ["" if name.startswith("__index_level_") else name.strip() for name in schema.names]
 
     def _parquet_batches(self) -> Iterator[tuple[pa.Table, float]]:
-        with self._parquet_errors(), parquet.ParquetFile(self.path) as file:
+        with self._parquet_errors(), parquet.ParquetFile(self.path, page_checksum_verification=True) as file:
             read = 0
             for batch in file.iter_batches(max(_LEAST_BATCH_ROWS, _BATCH_CELLS // len(self.names)), use_threads=False):
                 yield pa.Table.from_batches([batch]), (read := read + len(batch)) / file.metadata.num_rows

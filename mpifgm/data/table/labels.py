@@ -12,8 +12,6 @@ from mpifgm.data.table.survey import Kind, Survey
 from mpifgm.data.table.values import MISSING, Words, without_zero_decimals
 from mpifgm.errors import Refusal
 
-_MOST_NUMBERED_CLASSES = 100  # more whole-number labels than this could as well be a quantity
-
 
 def label_words(batch: Chunk, position: int) -> Words:
     """1 and 1.0 are one class."""
@@ -30,7 +28,8 @@ class Labels:
         self._parts: list[np.ndarray] = []
         self._has_fractions = False
 
-    def add(self, batch: Chunk) -> None:
+    def add(self, batch: Chunk) -> np.ndarray:
+        """Returns a hash of each label."""
         parsed = None if self._config.task == "classification" else self.survey.add(batch)
         self._has_fractions |= parsed is not None and bool(np.nan_to_num(parsed.values % 1).any())
         if parsed is not None:
@@ -46,6 +45,7 @@ class Labels:
             place = self._file.place(batch.rows[empty[0]], self._position)
             raise Refusal(f"{place}: the label is empty. Fill it in, or remove the row.")
         self._parts.append((codes if parsed is None else parsed.values).astype(np.float32))
+        return self.survey.keys(batch, parsed)
 
     def values(self) -> np.ndarray:
         """Equal for the rows of one class."""
@@ -54,9 +54,12 @@ class Labels:
 
     def summary(self) -> dict[str, Any]:
         if self._is_regression():
-            return {"classes": None, "target": self.survey.summary(1)["moments"]}
+            return {"classes": None, "target": self._target()}
         # The mean of numbered classes is not told, as it would show the rare ones.
         return {"classes": {text: self._counts[key] for key, (_, text) in self._spellings.items()}, "target": None}
+
+    def _target(self) -> dict[str, Any]:
+        return {key: value for key, value in self.survey.summary(1).items() if key in ("moments", "bounds")}
 
     def _codes(self, words: Words) -> list[int]:
         codes = []
@@ -76,7 +79,5 @@ class Labels:
             raise Refusal(f"{where} holds text, so it cannot be regressed on. Check data.label.")
         if task == "regression" or (numeric and self._has_fractions):
             return True
-        if numeric and len(self._spellings) > _MOST_NUMBERED_CLASSES:
-            raise Refusal(f'{where} holds many whole numbers. Set data.task to "regression" or "classification".')
         check_class_count(len(self._spellings))
         return False

@@ -1,7 +1,6 @@
 """Reading one table: a first pass finds what its columns hold, and a second encodes a site's own rows."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,6 +13,7 @@ from mpifgm.data.table.agreement import agreed_schema
 from mpifgm.data.table.encoding import Encoder, TableRows
 from mpifgm.data.table.file import Chunk, TableFile, Untidy
 from mpifgm.data.table.labels import Labels, label_words
+from mpifgm.data.table.spread import are_wild
 from mpifgm.data.table.survey import Kind, Survey
 from mpifgm.data.table.values import Words, day_orders
 from mpifgm.errors import Refusal
@@ -34,21 +34,43 @@ class Table(Reader):
         self._inputs = [position for position in named if position not in (self._label, *ignored)]
         if not self._inputs:
             raise Refusal(f"{path} has only a label column. Separate its columns by commas, semicolons or tabs.")
-        kinds: dict[int, Kind] = {self._find(name, "data.categorical"): "word" for name in config.categorical}
-        while mistaken := _again_if_tidied(functools.partial(self._survey, kinds)):
-            kinds |= mistaken
+        self._numeric = {self._find(name, "data.numeric") for name in config.numeric}
+        self._kinds: dict[int, Kind] = {self._find(name, "data.categorical"): "word" for name in config.categorical}
+        self._day_first = dict.fromkeys(self._inputs, bool(config.day_first))
+        self._wild_rows: list[int] = []
+        self._survey_until_settled()
         for survey in self._surveys.values():
             survey.check()
-        self.labels = self._labels.values()
+        self._unhashed = {position for position, survey in self._surveys.items() if survey.counts_rows}
+        self._digest = keys.digest(self._keys, *self._keys_apart.values(), self.labels)
 
     def lots(self) -> np.ndarray:
-        return keys.lots(np.concatenate(self._keys))
+        apart = (cells for position, cells in self._keys_apart.items() if position not in self._unhashed)
+        return keys.lots(sum(apart, self._keys))
+
+    def follow(self, schema: Schema) -> bool:
+        """A column of dates counts as the schema reads it, which may be as words."""
+        dated = {key_of(column.name): column.day_first for column in schema.columns if column.time}
+        names, unhashed = list(map(key_of, self.file.names)), set(map(key_of, schema.unhashed))
+        times = [position for position, survey in self._surveys.items() if survey.kind == "time"]
+        self._kinds |= {position: "word" for position in times if names[position] not in dated}
+        self._day_first |= {p: dated.get(names[p], False) for p in times if not self._surveys[p].orders & {True, False}}
+        before, self._unhashed = self._unhashed, {p for p, name in enumerate(names) if name in unhashed}
+        if is_unsettled := self._is_unsettled() or not self._unhashed <= self._keys_apart.keys():
+            self._survey_until_settled(self._unhashed)
+        return is_unsettled or before != self._unhashed
 
     def digest(self) -> str:
-        return keys.digest(*self._keys, self.labels)
+        return self._digest
 
     def remarks(self) -> list[str]:
-        return classes.doubts(self._labels.summary()["classes"] or {})
+        remarks = classes.doubts(self._labels.summary()["classes"] or {})
+        if wild := self._wild_rows:
+            more = f", and so are {len(wild) - 1:,} more" if wild[1:] else ""
+            remarks.append(
+                f"{self.file.place(min(wild))} is left out, as it is far beyond the rest, like a total{more}"
+            )
+        return remarks
 
     def usual_validation(self) -> float:
         return _VALIDATION
@@ -61,8 +83,8 @@ class Table(Reader):
         return described | {"columns": columns, "label": names[self._label]} | self._labels.summary()
 
     @staticmethod
-    def agree(summaries: dict[int, Summary], config: DataConfig) -> Schema:
-        return agreed_schema(list(summaries.values()), config)
+    def agree(summaries: dict[int, Summary], config: DataConfig, is_new: bool = True) -> Schema:
+        return agreed_schema(list(summaries.values()), config, is_new)
 
     def load(self, rows: np.ndarray, schema: Schema) -> TableRows:
         orders = {position: survey.orders for position, survey in self._surveys.items()}
@@ -72,18 +94,24 @@ class Table(Reader):
         encoder, file = Encoder(self.file, schema, orders), self.file
         values = np.empty((len(rows), len(encoder.widths)), np.float32)
         y = np.empty(len(rows), np.int64 if schema.classes else np.float32)
+        usable = np.ones(len(rows), bool)
         label, start = file.position(str(schema.label), "the training data"), 0
         for batch in self._own(rows):
             part = slice(start, start := start + len(batch.rows))
-            encoder.encode(batch, values[part])
+            is_wild = encoder.encode(batch, values[part])
             if schema.classes:
                 words = label_words(batch, label)
                 y[part] = words.mapped(class_indices(words.distinct, schema, file.path))
             else:
-                y[part] = (file.plain_numbers(batch, label) - schema.target_mean) / schema.target_scale
+                targets = file.plain_numbers(batch, label)
+                y[part] = (targets - schema.target_mean) / schema.target_scale
+                if schema.target_bounds:
+                    is_wild |= are_wild(targets, schema.target_mean, schema.target_bounds)
+            usable[part] = ~is_wild
+            self._wild_rows += batch.rows[is_wild].tolist()
         if start != len(rows):
             raise Refusal(f"{file.path} changed while it was being read. Start again when it is complete.")
-        return TableRows(values, y, encoder.widths)
+        return TableRows(values, y, encoder.widths, usable)
 
     def _check_consent(self, schema: Schema) -> None:
         """The schema comes from the coordinator, so it may name a column that this site has kept back."""
@@ -118,25 +146,47 @@ class Table(Reader):
             raise Refusal(f"{key} = {name}, but {self.file.path} has {len(self.file.names)} columns. Count from 1.")
         return name - 1
 
-    def _survey(self, kinds: dict[int, Kind]) -> dict[int, Kind]:
-        """Returns the true kinds of the columns whose first cells were misleading."""
-        file, config = self.file, self.config
-        self._surveys = {p: Survey(file, p, kinds.get(p)) for p in self._inputs}
-        self._labels, empty = Labels(file, self._label, kinds.get(self._label), config), True
-        self._keys: list[np.ndarray] = []
+    def _survey_until_settled(self, apart: Collection[int] = ()) -> None:
+        """A column's first cells may mislead about its kind, or about whether the day comes first."""
+        _again_if_tidied(lambda: self._survey(apart))
+        surveys = self._surveys | {self._label: self._labels.survey}
+        self._kinds |= {p: s.verdict() for p, s in surveys.items() if s.kind not in (None, s.verdict())}
+        self._day_first |= {p: True in s.orders for p, s in self._surveys.items() if s.orders & {True, False}}
+        if self._is_unsettled():
+            self._survey_until_settled(apart)
+
+    def _is_unsettled(self) -> bool:
+        if self._kinds.get(self._label, self._labels.survey.kind) != self._labels.survey.kind:
+            return True
+        return any(
+            self._kinds.get(p, survey.kind) != survey.kind or survey.guesses - {self._day_first[p]}
+            for p, survey in self._surveys.items()
+        )
+
+    def _survey(self, apart: Collection[int]) -> None:
+        """The keys of the columns that a run may leave out of a row's key are kept apart."""
+        file, kinds = self.file, self._kinds
+        self._surveys = {position: Survey(file, position, kinds.get(position)) for position in self._inputs}
+        self._labels = Labels(file, self._label, kinds.get(self._label), self.config)
+        for position, survey in self._surveys.items():
+            survey.day_first = self._day_first[position]
+            survey.counts_rows = False if position in self._numeric else None
         # Each column has a factor from its name, so that the order of the columns does not matter.
         factors = keys.of_texts(key_of(name) if file.has_header else name for name in file.names) | np.uint64(1)
+        common, kept = list[np.ndarray](), dict[int, list[np.ndarray]]()
         for batch in file.batches():
-            self._labels.add(batch)
-            self._keys.append(np.zeros(len(batch.rows), np.uint64))
+            kept.setdefault(self._label, []).append(self._labels.add(batch) * factors[self._label])
+            common.append(np.zeros(len(batch.rows), np.uint64))
             for position, survey in self._surveys.items():
-                if (cells := survey.keys(batch, survey.add(batch))) is not None:
-                    self._keys[-1] += cells * factors[position]
-            empty = False
-        if empty:
+                cells = survey.keys(batch, survey.add(batch)) * factors[position]
+                if survey.kind == "time" or survey.counts_rows or survey.is_named_like_an_id or position in apart:
+                    kept.setdefault(position, [np.zeros_like(part) for part in common[:-1]]).append(cells)
+                else:
+                    common[-1] += cells
+        if not common:
             raise Refusal(f"{file.path} has a header but no rows. Check data.path.")
-        surveys = self._surveys | {self._label: self._labels.survey}
-        return {p: survey.verdict() for p, survey in surveys.items() if survey.kind not in (None, survey.verdict())}
+        self._keys, self.labels = np.concatenate(common), self._labels.values()
+        self._keys_apart = {position: np.concatenate(parts) for position, parts in kept.items()}
 
     def _own(self, rows: np.ndarray) -> Iterator[Chunk]:
         start = 0
@@ -170,12 +220,16 @@ class Unlabelled:
         encoder = Encoder(self.file, schema, orders)
         parts, self.ids = [np.empty((0, len(encoder.widths)), np.float32)], []
         for batch in self.file.batches():
-            parts.append(encoder.encode(batch, np.empty((len(batch.rows), len(encoder.widths)), np.float32)))
+            parts.append(np.empty((len(batch.rows), len(encoder.widths)), np.float32))
+            encoder.encode(batch, parts[-1])
             if self._carried is not None:
                 words = Words.of(batch.columns[self._carried])
                 self.ids += [words.distinct[code] for code in words.codes]
         values = np.concatenate(parts)
-        self.examples, self.doubts = TableRows(values, np.zeros(len(values)), encoder.widths), encoder.doubts()
+        self.examples, self.doubts = (
+            TableRows(values, np.zeros(len(values)), encoder.widths, np.ones(len(values), bool)),
+            encoder.doubts(),
+        )
 
 
 def _again_if_tidied(read: Callable[[], T]) -> T:

@@ -1,6 +1,6 @@
 """What each column of a table holds, from one pass over it."""
 
-import re
+import itertools
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any, Literal
@@ -8,14 +8,19 @@ from typing import Any, Literal
 import numpy as np
 import pyarrow as pa
 
-from mpifgm.data.table.agreement import MAX_CATEGORIES, Moments
+from mpifgm.data.keys import mixed
+from mpifgm.data.table.agreement import MAX_CATEGORIES
 from mpifgm.data.table.file import Chunk, TableFile
+from mpifgm.data.table.spread import Spread
 from mpifgm.data.table.values import (
     DAY,
+    MAY_BE_A_DATE,
     MISSING,
+    NAMED_LIKE_AN_ID,
     Parsed,
     Words,
     category_key,
+    counts_rows,
     day_orders,
     looks_like_a_date,
     looks_like_a_number,
@@ -29,7 +34,6 @@ Kind = Literal["number", "word", "time"]
 _FIRST_CELLS = 200
 _MOST_TRACKED = 50_000  # distinct words; later ones are rare
 _LEAST_COVER = 0.2  # of the rows, which a column's common words must fill, or else it is an identifier
-_NAMED_LIKE_AN_ID = re.compile(r"(?i:^(.*[ _.-])?id$)|[a-z]I[dD]$")
 
 
 class Survey:
@@ -41,12 +45,14 @@ class Survey:
         self._found: Counter[Kind] = Counter()
         self._oddity: tuple[int, str] | None = None
         self._words: Counter[str] = Counter()
-        self.moments = {order: Moments() for order in (False, True)}  # by whether a date's day comes first
+        self._spreads = {order: Spread() for order in (False, True)}  # by whether a date's day comes first
         self.orders: set[bool | None] = set()
+        self.day_first, self.guesses = False, set[bool]()  # The first is assumed where no date shows the order.
         self.is_plain = True
         self._rows = 0
         self._has_days = self._has_clock = False
-        self._numbers_rows: bool | None = None  # its name says id, and no number comes twice
+        self.counts_rows: bool | None = None  # It goes by the first rows.
+        self.is_named_like_an_id = bool(NAMED_LIKE_AN_ID.search(file.names[position]))
 
     def add(self, batch: Chunk) -> Parsed | None:
         column = batch.columns[self._position]
@@ -56,26 +62,24 @@ class Survey:
         if self.kind == "word":
             self._count(Words.of(column) if len(self._words) < _MOST_TRACKED or not self._is_identifier() else None)
         elif self.kind == "time":
-            self._add_times(batch, column)
+            return self._add_times(batch, column)
         elif self.kind == "number":
             self._note(batch, parsed := self._file.numbers(batch, self._position), False)
             self.is_plain &= parsed.is_plain
-            if self._numbers_rows is None:
-                named = _NAMED_LIKE_AN_ID.search(self._file.names[self._position])
-                self._numbers_rows = bool(named) and len(np.unique(parsed.values.round())) == len(column) > 10
+            if self.counts_rows is None:
+                self.counts_rows = counts_rows(parsed.values, self.is_named_like_an_id)
             return parsed
         elif column.null_count < len(column):
             self._count(Words.of(column))  # all empty so far, which is a category if the column turns out to be words
         return None
 
-    def keys(self, batch: Chunk, parsed: Parsed | None) -> np.ndarray | None:
-        """A hash of each cell, however it is written. An empty cell's is 0. Dates and ids have none."""
-        if _NAMED_LIKE_AN_ID.search(self._file.names[self._position]):  # An export may number its rows anew.
-            return None
-        if parsed is not None:
-            bits = (parsed.values.astype(np.float32) + np.float32(0)).view(np.uint32)
-            return np.where(np.isnan(parsed.values), np.uint64(0), bits.astype(np.uint64) + np.uint64(1))
-        return word_keys(batch.columns[self._position]) if self.kind == "word" else None
+    def keys(self, batch: Chunk, parsed: Parsed | None) -> np.ndarray:
+        """A hash of each cell, however it is written. An empty cell's is 0."""
+        if parsed is None:
+            return word_keys(batch.columns[self._position])
+        exact = parsed.values if self.kind == "time" else parsed.values.astype(np.float32)
+        bits = (exact + exact.dtype.type(0)).view(f"u{exact.itemsize}").astype(np.uint64) + np.uint64(1)
+        return np.where(np.isnan(exact), np.uint64(0), mixed(bits) if self.kind == "time" else bits)
 
     def verdict(self) -> Kind:
         if self._is_settled or not self._found:
@@ -96,13 +100,16 @@ class Survey:
             filled = {word: count for word, count in common.items() if word not in MISSING}
             present = self._rows - sum(self._words[word] for word in MISSING)
             common = common if least_rows == 1 or sum(filled.values()) >= _LEAST_COVER * present else {}
-            return {"kind": "word", "counts": common, "rest": self._rows - sum(common.values())}
-        # The mean of a few values would give them away.
-        moments = [tuple(vars(m if m.count >= least_rows else Moments()).values()) for m in self.moments.values()]
-        if self.kind == "time":
+            first = [word for word in itertools.islice(self._words, _FIRST_CELLS) if word not in MISSING]
+            doubt = not (common or self._is_settled) and 2 * sum(map(bool, map(MAY_BE_A_DATE.fullmatch, first))) > len(
+                first
+            )
+            return {"kind": "word", "counts": common, "rest": self._rows - sum(common.values()), "may_be_dates": doubt}
+        if self.kind == "time":  # A trend is not carried on beyond the dates that were seen.
+            by_order = [spread.summary(least_rows, margin=1.0) for spread in self._spreads.values()]
             shown = {"days": self._has_days, "clock": self._has_clock, "orders": tuple(self.orders)}
-            return {"kind": "time", "moments": moments} | shown
-        return {"kind": "number", "moments": moments[0], "identifies": bool(self._numbers_rows)}
+            return {"kind": "time", "by_order": by_order} | shown
+        return {"kind": "number", "identifies": bool(self.counts_rows)} | self._spreads[False].summary(least_rows)
 
     def _guess(self, column: pa.Array) -> Kind | None:
         if self._reads_dates and (pa.types.is_timestamp(column.type) or pa.types.is_date(column.type)):
@@ -137,20 +144,23 @@ class Survey:
 
     def _note(self, batch: Chunk, parsed: Parsed, order: bool) -> None:
         assert self.kind
-        self._found[self.kind] += self.moments[order].add(parsed.values)
+        self._found[self.kind] += self._spreads[order].add(parsed.values)
         if len(parsed.odd):
             self._oddity = self._oddity or self._file.first_odd(batch, self._position, parsed)
             odd = Words.of(batch.columns[self._position].take(parsed.odd))
             self._tally(zip(odd.distinct, odd.counts().tolist(), strict=True))
 
-    def _add_times(self, batch: Chunk, column: pa.Array) -> None:
+    def _add_times(self, batch: Chunk, column: pa.Array) -> Parsed:
         self.orders |= (orders := day_orders(column))
-        self._note(batch, parsed := moments_in_time(column, day_first=True in orders), True in orders)
+        day_first = True in orders or (False not in orders and self.day_first)
+        self._note(batch, parsed := moments_in_time(column, day_first), day_first)
         undecided = None in orders and not {True, False} & orders
-        self.moments[True not in orders].add((moments_in_time(column, True) if undecided else parsed).values)
+        self._spreads[not day_first].add((moments_in_time(column, not day_first) if undecided else parsed).values)
+        self.guesses |= {day_first} if undecided else set()
         known = parsed.values[~np.isnan(parsed.values)]
         self._has_days |= bool(((known < 0) | (known >= DAY)).any())
         self._has_clock |= bool((known % DAY).any())
+        return parsed
 
 
 def _is_filled(cell: str) -> bool:

@@ -20,19 +20,39 @@ _DOTTED = re.compile(r"\d+(\.\d+){2,}")  # an address or a version, unless it is
 _IN_THOUSANDS = re.compile(r"\d{1,3}(\.\d{3})+")
 _PLAIN = r"^[+\-]?(\d+\.?\d*|\.\d+)([eE][+\-]?\d+)?$"
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_TIME = r"\d{1,2}:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?(?: ?(?:z|utc|[+\-]\d\d:?\d\d))?"
+_TIME = r"\d{1,2}:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[ap]m)?(?: ?(?:z|utc|gmt|[+\-]\d\d:?\d\d))?"
+_WEEKDAY = r"(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*\.?,? "
+_NTH = r"\d{1,2}(?:st|nd|rd|th|\.)?"
+# These shapes leave no doubt about which number is the year. pandas reads the dates.
 _DAYS = (
     r"\d{4}[-/.]\d{1,2}[-/.]\d{1,2}|[12]\d{3}-[01]\d|\d{1,2}[-/.]\d{1,2}[-/.]\d{4}|\d{1,2}/\d{1,2}/\d\d"
-    rf"|\d{{1,2}}[ -]{_MONTH}[ -](?:\d\d){{1,2}}|{_MONTH} \d{{1,2}},? \d{{4}}"
+    rf"|\d\d\.[01]\d\.\d\d|{_NTH}[ /-]?{_MONTH},?[ /-]?(?:\d\d){{1,2}}|{_MONTH}[ -](?:{_NTH},?[ -])?\d{{4}}"
+    rf"|\d{{4}}[ -]{_MONTH}[ -]\d{{1,2}}|{_MONTH} +\d{{1,2}} {_TIME} \d{{4}}"
 )
-_DATE = re.compile(rf"(?:{_DAYS})(?:,?[ t]{_TIME})?|{_TIME}", re.IGNORECASE)
-_DAY_AND_MONTH = r"^(?P<first>\d{1,2})(?P<mark>[-/.])(?P<second>\d{1,2})[-/.]"
+_DATE = re.compile(rf"(?:{_WEEKDAY})?(?:{_DAYS})(?:,?(?: at |[ t]){_TIME})?|{_TIME}", re.IGNORECASE)
+_NO_SUCH_MONTH = r"^(?:\d{4}[-/.])?(?:1[3-9]|[2-9]\d)[-/.]\d"  # pandas would swap the day and the month.
+MAY_BE_A_DATE = re.compile(
+    rf"(?i)(?:\w+,? )?(?:\d\d?[-./] ?\d\d?[-./] ?\d\d(?:\d\d)?|\d\d?\.? (?:de )?[^\W\d]{{3,}}\.? (?:de )?[12]\d{{3}}"
+    rf"|\d\d?[ -]{_MONTH}|{_MONTH}[ -]\d\d?|[12]\d{{3}}[^\x00-\x7f] ?\d\d?\S.*)(?: .*)?"
+)
+NAMED_LIKE_AN_ID = re.compile(r"(?i:^(.*[ _.-])?id$)|[a-z]I[dD]$")
+_DAY_AND_MONTH = r"^(?:[A-Za-z]+\.?,? )?(?P<first>\d{1,2})(?P<mark>[-/.])(?P<second>\d{1,2})[-/.]"
 _SPACED = r"^\s*[+\-]?\d{1,3}([ \x{a0}\x{202f}\x{2009}'’]\d{3})+([.,]\d*)?\s*$"
 _WHOLE = re.compile(r"([+\-]?\d+)[.,]0+")
 
 
 def looks_like_a_number(cell: str) -> bool:
     return bool(_NUMBER_LIKE.fullmatch(cell) and (not _DOTTED.fullmatch(cell) or _IN_THOUSANDS.fullmatch(cell)))
+
+
+def counts_rows(values: np.ndarray, is_named_so: bool) -> bool:
+    """A quantity in whole numbers would repeat, where its values lie this close together."""
+    if len(values) <= 10 or (values % 1).any() or np.abs(values).max() > 2**53:
+        return False
+    if (np.diff(values) == 1).mean() > 0.99:  # It may start again, where files have been joined.
+        return True
+    gaps = np.diff(np.sort(values)).astype(np.int64)
+    return bool(gaps.all()) and (is_named_so or len(values) ** 2 > 10 * gaps.sum() / np.gcd.reduce(gaps))
 
 
 def looks_like_a_date(cell: str) -> bool:
@@ -132,10 +152,12 @@ def moments_in_time(column: pa.Array, day_first: bool) -> Parsed:
         return Parsed(_seconds(stamps), np.arange(0))
     text = compute.utf8_trim_whitespace(_as_text(column))
     is_date = compute.match_substring_regex(text, f"^(?:{_DATE.pattern})$", ignore_case=True)
-    local = compute.replace_substring_regex(text, r"(?i)(:\d\d(?:\.\d+)?) ?(?:z|utc|[+\-]\d\d:?\d\d)$", r"\1")
+    local = compute.replace_substring_regex(text, r"(?i)(:\d\d(?:\.\d+)?) ?(?:z|utc|gmt|[+\-]\d\d:?\d\d)$", r"\1")
+    local = compute.replace_substring_regex(local, f"(?i)^{_WEEKDAY}", "")
     local = compute.replace_substring_regex(local, r"^(\d{1,2}:)", r"1970-01-01 \1")
     if day_first:  # pandas takes an order only as a hint, so it is given the month first
         local = compute.replace_substring_regex(local, r"^(\d{1,2})[-/.](\d{1,2})[-/.]", r"\2/\1/")
+    is_date = compute.and_not(is_date, compute.match_substring_regex(local, _NO_SUCH_MONTH))
     cells = compute.if_else(is_date, local, None).to_pandas()
     with warnings.catch_warnings(action="ignore"):
         stamps = pd.to_datetime(cells, errors="coerce")

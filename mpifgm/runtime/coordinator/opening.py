@@ -100,22 +100,22 @@ def _agree_on_data(roster: Roster, admission: Admission, history: History) -> Wo
         source = Source(config.data, config.seed, 0, hub.sites)
     if (roster.sites_return or config.privacy.epsilon) and config.data.name in FILES and not config.data.per_site:
         source.allow_unknown_classes()  # The sites leave out rare classes, though rank 0 has the same file.
-    schema = Schema.model_validate_json(history.schema) if history.schema else None
+    schema = Schema.stored(history.schema) if history.schema else None
     # A site that waited through a restart was checked when it first came.
     if not (schema and roster.sites_return):
         yield from roster.gather(admission.offers, "read its data")
         summaries = {site: offer.summary for site, offer in sorted(admission.offers.items())}
-        found = _schema_from(summaries, source)
+        found = _schema_from(summaries, source, is_new=schema is None)
         # The weights were trained on inputs that are coded as the earlier schema says.
         schema = schema.continued_by(found) if schema else _with_init(found, config, summaries)
     assert schema
-    hub.about["schema"] = schema.model_dump_json(exclude_defaults=True)
+    hub.about["schema"] = schema.as_text()
     yield True  # The sites are told the schema before rank 0 reads its own rows.
     with attentively(lambda: None, speaks=False):
         return SharedModel(config, schema, source)
 
 
-def _schema_from(summaries: dict[int, Summary], source: Source) -> Schema:
+def _schema_from(summaries: dict[int, Summary], source: Source, is_new: bool) -> Schema:
     """A private site's summary is empty. If any is, a public sample at rank 0 stands in for it."""
     config = source.config
     if not all(summaries.values()):
@@ -125,9 +125,9 @@ def _schema_from(summaries: dict[int, Summary], source: Source) -> Schema:
                 "coordinator data.public_path."
             )
         summaries = {0: public} | {site: summary for site, summary in summaries.items() if summary}
-    schema = reader_class(config).agree(summaries, config)
+    schema = reader_class(config).agree(summaries, config, is_new)
     classes.check_spellings(schema.classes)
-    return schema.model_copy(update={"split_by": config.split_by})
+    return schema
 
 
 def _with_init(found: Schema, config: RunConfig, summaries: dict[int, Summary]) -> Schema:

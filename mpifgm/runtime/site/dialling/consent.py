@@ -21,8 +21,8 @@ from mpifgm.settings import EXTERNAL, flatten
 TAKEN = {
     "": "format seed timing site_timeout fault_tolerance save tensorboard ranks_per_site local statistics",
     "data.": """split split_by holdout label task header decimal encoding day_first common validation class_weights
-        class_weights. categorical ignore image_size context vocabulary token_bits text_column batched batch_size
-        augment augmented_test warmup partition alpha rates drift drift_at""",
+        class_weights. categorical numeric ignore image_size context vocabulary token_bits text_column batched
+        batch_size augment augmented_test warmup partition alpha rates drift drift_at calibrate""",
     "model.": "hidden depth heads precision aggressiveness merge features ridge forget grow_at",
     "optimizer.": "name lr schedule warmup decay clip args.",
     "protocol.": "name threshold check_every rebalance cutoff period estimate",
