@@ -10,7 +10,6 @@ from support import ROOT, TOYS, at_each_turn, configure, simulator
 from test_properties import check_every_batch_arrives
 
 from mpifgm import Refusal, serial
-from mpifgm.errors import RunError
 from mpifgm.messages import Send
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import phases
@@ -97,12 +96,12 @@ def test_a_run_that_gets_nowhere_ends_and_says_what_it_waits_for(monkeypatch):
             now[0] += 10
             pieces[1] += 1 + long_frame
             watch.heard(1, m.Heartbeat(batches(), 0))
-            watch.look(40, True, pieces, lambda: "round 3 waits for site 1 to answer")
+            if stall := watch.look(40, True, pieces, lambda: "round 3 waits for site 1 to answer"):
+                return stall
+        return None
 
-    pass_time(1000, batches=lambda: int(now[0]))
-    pass_time(1000, long_frame=50)
-    with pytest.raises(RunError, match="round 3 waits for site 1 to answer"):
-        pass_time(500)
+    assert not pass_time(1000, batches=lambda: int(now[0])) and not pass_time(1000, long_frame=50)
+    assert "round 3 waits for site 1 to answer" in pass_time(500)
 
 
 def test_a_slow_run_names_its_largest_cause():

@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 from mpifgm.protocols.base import Rate, Setting, Stateful
 
 FIRST_ROUND = 4  # batches a site; there is no drift yet to calibrate from
-LONGEST_ROUND = 500
+LONGEST_ROUND, _SHORTEST_ROUND = 500, 2
 # Rounds last this many times the root of a site's batches: in the whole run, or so far if its length is unknown.
 _LENGTH_FACTOR, _OPEN_ENDED_FACTOR = 1.1, 2.0
 _DRIFT_EXPONENT = 1.4  # squared drift grows with batches between diffusion (1) and a straight line (2)
@@ -83,6 +83,8 @@ class Pacer(Stateful):
         # A codec that has no bit rate can keep a budget only by the length of its rounds.
         is_set_by_codec = rate.length and (rate.bit_rate or not self.setting.budget)
         length = rate.length if is_set_by_codec else self.length()
+        if is_set_by_codec and self.setting.budget:  # Its largest messages may not use it up.
+            length = max(_SHORTEST_ROUND, min(length, self.length()))
         if longest and measure > 0:
             predicted = measure * (length / longest) ** (1 if self.setting.sums else _DRIFT_EXPONENT)
             # Averaging with the old value lets a burst of drift end rounds early, as monitoring should.

@@ -131,10 +131,10 @@ def largest_message(layout: Layout, sync: Sync, sites: int) -> int:
     moving = [index for index, segment in enumerate(layout) if segment.is_exchanged and not segment.frozen]
     dense = [layout[index] for index in moving if not (sync.sparse and layout[index].is_trained)]
     size = sum(codec_for(segment, sync).largest_size(segment.shape) for segment in dense)
-    if not sync.density:
+    if not sync.densest:
         return size
     trained = [index for index in moving if layout[index].is_trained]
-    allotment = Allotment(layout, trained, sync.density)
+    allotment = Allotment(layout, trained, sync.densest)
     one = sum(largest_size(layout[i].size, allotment.count(layout[i], layout[i].shape)) for i in trained)
     summary = math.ceil(1.01 * moments.starts_in([layout[index] for index in trained])[-1]) + _SMALL_FIELDS
     return size + math.ceil(one * max(2, messages_a_site(sync, sites)) / 2) + summary

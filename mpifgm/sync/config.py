@@ -49,7 +49,8 @@ class Sync(NamedTuple):
     sparse: bool = False
     round_length: int = 0  # Zero leaves that to the protocol.
     may_relay: bool = True
-    density: float = 0.0  # No sparse message has more than this share of the values.
+    density: float = 0.0  # This is the user's cap, on a round of usual length.
+    densest: float = 0.0  # No sparse message has more than this share of the values.
     saving: float = 0.0
     spends_link: bool = False
     has_budget: bool = False
@@ -152,6 +153,7 @@ class SyncConfig(Section):
             max_lag=SPARSE_ROUND,
             round_length=SPARSE_ROUND,
             may_relay=task.may_relay,
+            densest=0.0 if self.density == "auto" else self.density,
             spends_link=self.link is not None,
             has_budget=self.budget is not None,
             may_wait=self.max_lag == "auto",

@@ -28,7 +28,7 @@ def within_budget(sync: Sync, budget: int | None, batches: int, sites: int, para
     messages = (2 + batches / sites / SPARSE_ROUND) * sites * messages_a_site(sync, sites)
     bits = 8 * _PAYLOAD_SHARE * max(1, budget - _SET_ASIDE * sites) / messages / max(1, parameters)
     return sync._replace(
-        density=min(sync.density or 1.0, max(_LEAST_DENSITY, density_for(_HEADROOM * bits, densest=_DENSEST_TENSOR)))
+        densest=min(sync.density or 1.0, max(_LEAST_DENSITY, density_for(_HEADROOM * bits, densest=_DENSEST_TENSOR)))
     )
 
 

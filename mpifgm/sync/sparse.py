@@ -155,7 +155,7 @@ class SparseSite:
     def _counts(self, batches: int, rate: Rate) -> "_Counts":
         """The density follows the batches since the last message, so that a run's bytes do not depend on its timing."""
         sync, whole, trained = self._sync, self._copies.shard.whole_layout, self._copies.trained()
-        density = sparse.density_for(rate.bit_rate * batches + rate.flush, rate.is_graded, sync.density)
+        density = sparse.density_for(rate.bit_rate * batches + rate.flush, rate.is_graded, sync.densest)
         allotment = Allotment(whole, trained, density)
         return _Counts(allotment, whole, rate.is_graded)
 

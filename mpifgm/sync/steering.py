@@ -107,7 +107,7 @@ class Steering(Stateful):
     def rate(self, sites: int, allowance: float = math.inf) -> Rate:
         """`allowance` is the bytes that a budget leaves for each batch of the fastest site."""
         # What opposed sites agree on is a small sum of large pulls, which signs alone would drown.
-        self.is_graded = self.are_opposed and not self._sync.density
+        self.is_graded = self.are_opposed and not self._sync.densest
         self._crowding = 1.0 if self._sync.relays(sites) else _CROWDED_NEED
         self.bit_rate, limited_by = self._choose(sites, allowance)
         if self.is_graded and self.bit_rate < _LEAST_GRADED:
@@ -187,10 +187,12 @@ class Steering(Stateful):
         if sync.saving:
             caps["saving"] = min(self._densest(), self._at_saving(sync.saving, sites))
         if sync.density:
-            caps["budget" if sync.has_budget else "setting"] = bits_for(sync.density) / SPARSE_ROUND
-        if allowance < math.inf:
+            caps["setting"] = bits_for(sync.density) / SPARSE_ROUND
+        if sync.has_budget and allowance == math.inf:  # The run has yet to begin.
+            caps["budget"] = bits_for(sync.densest or 1.0) / SPARSE_ROUND
+        elif sync.has_budget:
             for_payloads = max(allowance / 2, allowance - sites * _ROUND_OVERHEAD / self._length())
-            caps["budget"] = min(caps["budget"], self._bit_rate_of(for_payloads, sites))
+            caps["budget"] = self._bit_rate_of(for_payloads, sites)
         link = math.inf if self.link_bits is None else self._bit_rate_of(sites * self.link_bits / 8, sites)
         if not caps:
             caps["need"] = self._need()

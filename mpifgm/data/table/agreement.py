@@ -39,7 +39,9 @@ def agreed_schema(parts: list[Summary], config: DataConfig, is_new: bool) -> Sch
         raise Refusal(
             f"{first['path']} makes {width:,} inputs; the limit is {MAX_INPUTS:,}. Add columns to data.ignore."
         )
-    described = {key: first[key] for key in ("label", "header", "decimal")} | {"split_by": config.split_by}
+    described: dict[str, Any] = {key: first[key] for key in ("label", "header", "decimal")} | {
+        "split_by": config.split_by
+    }
     unhashed = [name for name in dropped if name in counters or NAMED_LIKE_AN_ID.search(name)]
     return Schema(
         shape=[width], columns=columns, dropped=dropped, unhashed=unhashed, **described, **_agree_label(parts)
