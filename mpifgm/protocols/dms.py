@@ -31,6 +31,7 @@ class Balanced(Message, kind="model", code=63):
 
 class DmsSite(RoundSite):
     replica: ModelReplica
+    sends_unasked = False
 
     def test(self) -> list[Send]:
         self.monitored = self.threshold - self.replica.drift_norm2()

@@ -64,7 +64,7 @@ class FdaSite(RoundSite):
     def handle(self, sender: int, message: Message) -> list[Send]:
         match message:
             case Proceed(self.round):
-                self.held_at = None
+                self.held_at = self.held_at if self.sent else None
                 return self._schedule()
             case Step() if self.config.estimate == "linear":
                 self.direction = message.update

@@ -78,6 +78,10 @@ class FgmSite(RoundSite):
         self.reported: float | None = None  # the value that went into ψ; None if that was ζ(E)
         self.halved = False
 
+    @property
+    def sends_unasked(self) -> bool:
+        return self.config.rebalance == "off"
+
     def begin_round(self) -> list[Send]:
         self.theta, self.reported = 0.0, None
         return []
@@ -97,6 +101,8 @@ class FgmSite(RoundSite):
 
     def handle(self, sender: int, message: Message) -> list[Send]:
         match message:
+            case Quantum() | Poll() if self.sent and self.sends_unasked:
+                return []  # It has crossed the drift, which ends the round.
             case Quantum(self.round, subround, theta, halved):
                 self.subround, self.theta, self.halved, self.counter = subround, theta, halved, 0
                 if self.reported is None or self.sent:

@@ -1,6 +1,9 @@
 """The synchronisation that most protocols share: collect the drifts, then send everyone one step.
 
 A subclass decides when. A site may train on meanwhile, until it is `sync.max_lag` batches ahead.
+
+A site that has trained the round's length sends its drift unasked, so such a round takes one round trip. The first
+drift to arrive makes the coordinator ask the other sites, in case they are slower.
 """
 
 import math
@@ -69,7 +72,13 @@ class RoundSite(SiteMachine):
 
     @property
     def may_exchange(self) -> bool:
-        return self.held_at is not None or not self._max_lag or math.isnan(self.threshold)
+        is_last = 0 < self.patience <= self.batches + 1 - self.began
+        return is_last or self.held_at is not None or not self._max_lag or math.isnan(self.threshold)
+
+    @property
+    def sends_unasked(self) -> bool:
+        """It must not, if the coordinator may answer a drift with something other than the round's step."""
+        return True
 
     @property
     def _max_lag(self) -> int:
@@ -81,6 +90,8 @@ class RoundSite(SiteMachine):
             return []
         if self.patience and self.batches - self.began >= self.patience:
             self.patience = 0
+            if self.sends_unasked:
+                return self.send_drift()
             self.hold()
             return [Send(COORDINATOR, Overdue(self.round))]
         return self.test() if self.due_for_a_test() else []
@@ -178,11 +189,12 @@ class RoundCoordinator(CoordinatorMachine):
         match message:
             case Overdue(self.round):
                 return self.collect()
-            case Drift(self.round) if self.collecting and sender not in self.arrived:
+            case Drift(self.round) if sender not in self.arrived:
+                asking = [] if self.collecting else [send for send in self.collect() if send.to != sender]
                 self.lengths[sender] = self.lengths.get(sender, 0) + message.batches
                 self.norms[sender] = self.norms.get(sender, 0.0) + math.sqrt(message.norm2)
                 self.arrived[sender] = message.update
-                return self._fold()
+                return asking + self._fold()
         return self.monitor(sender, message)
 
     def lose(self, site: int) -> list[Send]:
