@@ -177,7 +177,7 @@ from mpifgm.protocols.rounds import RoundSite
 from mpifgm.runtime.site.disclosure import Gate
 import test_serving
 Gate.__call__ = lambda self, message: message
-RoundSite.send_drift = lambda self, _: [Send(0, test_serving.BAD[sys.argv[1]](self.round))]
+RoundSite.send_drift = lambda self, *_: [Send(0, test_serving.BAD[sys.argv[1]](self.round))]
 keys = f"threads=1 data.name={test_serving.TOYS}:stream data.args.pause=0"
 main(f"connect {sys.argv[1]}.invite {keys} --out {sys.argv[1]}".split())
 """

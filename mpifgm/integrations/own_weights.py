@@ -13,7 +13,7 @@ from mpifgm.learning.storage import write_model
 from mpifgm.records.files import replacing
 
 _KEPT = 2
-_NEAR = 0.5  # Weights that are further from the checkpoint's than this share of their length are of another run.
+_NEAR = 1.0  # Weights that are further from the checkpoint's than this share of their length are of another run.
 
 
 class OwnWeights:

@@ -37,7 +37,7 @@ def pieces(content: Content, encoding: str) -> Iterator[str]:
         yield newlines.decode(b"", final=True)
     except UnicodeError as error:
         raise Refusal(
-            f"{content.name} is binary, or not {encoding.upper()} text. Save it as UTF-8, name its encoding in "
+            f"{content.name} is not {encoding.upper()} text, and may be binary. Save it as UTF-8, name its encoding in "
             'data.encoding, such as "utf-16-le", or remove it.'
         ) from error
 

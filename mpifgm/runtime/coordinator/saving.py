@@ -55,14 +55,15 @@ class Saver(ABC):
         self._mail_to = Counter()
         for reply in replies:
             if reply.sent is None:
-                self.release()
+                yield from self.release()
                 return False
             self._mail_to.update(reply.sent)
         return True
 
-    def release(self) -> None:
+    def release(self) -> Work[None]:
         self._hub.phase.move("continue")
         self._hub.broadcast(m.Continue())
+        yield True  # The mail that was held meanwhile is delivered.
 
     def rescue(self) -> None:
         """With a site lost and no checkpoint yet, keep at least the shared model."""
@@ -108,7 +109,7 @@ class PausingSaver(Saver):
         due = every and since > every and (urgent or not self._hub.members.those(Status.AWAY))
         if due and (yield from self.pause(urgent)):
             yield from self.save()
-            self.release()
+            yield from self.release()
 
     def save(self) -> Work[None]:
         hub, members = self._hub, set(self._hub.live)
@@ -125,7 +126,7 @@ class PausingSaver(Saver):
 
     def hear_from_everyone(self) -> Work[None]:
         if (yield from self.pause(urgent=False)):
-            self.release()
+            yield from self.release()
 
 
 class SoloSaver(Saver):

@@ -82,7 +82,8 @@ class Assessor:
 
     def notes_for_the_file(self, weights: Mapping[str, torch.Tensor] | None = None) -> dict[str, str]:
         """`weights` are the final ones, if the model does not hold them yet."""
-        self._learner.module.load_state_dict(weights or {}, strict=False)
+        if weights and self.calibrates_on:
+            self._learner.module.load_state_dict(weights, strict=False)
         calibration = self._calibrated(self._learner)
         return {CALIBRATION: calibration.model_dump_json()} if calibration else {}
 
