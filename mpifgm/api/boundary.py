@@ -4,12 +4,13 @@ Everything here runs on the user's thread, except `while_away`. That never touch
 """
 
 import contextlib
+import functools
 import statistics
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 
 import torch
@@ -17,6 +18,7 @@ from torch.optim import Optimizer
 
 from mpifgm.api import process
 from mpifgm.api.constraints import Edits
+from mpifgm.api.first_batch import FirstBatch
 from mpifgm.api.last_look import LastLook
 from mpifgm.api.loop import Number
 from mpifgm.api.metrics import Metrics
@@ -71,6 +73,7 @@ class Boundary:
         self._doing, self._showing, self._stopping = Doing.BETWEEN_BATCHES, False, False
         self._crossed_at = time.monotonic()
         self._gaps = deque([_AWAY_SECONDS], 9)
+        self.first_batch = FirstBatch(replica.tensors.module, optimizers)
         rank.while_away = self.while_away
 
     @property
@@ -106,6 +109,8 @@ class Boundary:
             self._doing = Doing.BETWEEN_BATCHES
             self._watch.after_step()
             self._edits.after_step()
+            if digest := self.first_batch.end():
+                self._node.send(COORDINATOR, m.FirstBatch(digest))
         if self.steps - self._first_step in _OPTIMISER_CHECKS:
             refuse_second_copies(self._optimizers)
 
@@ -114,14 +119,14 @@ class Boundary:
             self._doing = Doing.ASIDE_FROM_A_BATCH
 
     @contextlib.contextmanager
-    def shared(self, keep_loaded: bool = False) -> Iterator[None]:
+    def shared(self, keep_edits: bool = False) -> Iterator[None]:
         if self._showing:
             yield
             return
         self.busy_elsewhere()
         self._showing = True
         try:
-            with showing_shared(self._replica.copies, keep_loaded, self._lock) as self._shown:
+            with showing_shared(self._replica.copies, keep_edits, self._lock) as self._shown:
                 yield
         finally:
             self._showing, self._shown = False, self._shown._replace(own={})
@@ -146,11 +151,27 @@ class Boundary:
             self._runner.mean = share.values
             if not self._node.done:
                 self.busy_elsewhere()
-                asked_at = time.monotonic()
-                self._rank.drive(self._until_mean(share))
-                self._node.times["compute"] -= time.monotonic() - asked_at
+                with self._waiting():
+                    self._rank.drive(self._until_mean(share))
             self._runner.pass_on_mean(self._runner.mean)
             return self._runner.mean
+
+    @property
+    def holds_its_training(self) -> bool:
+        """False while the model shows other weights: the shared ones, or such as the script has put there."""
+        return not (self._showing or self._watch.was_replaced(self._edits.habitual()))
+
+    def wait(self, has_come: Callable[[], object], call_the_other_ranks: Callable[[], None]) -> None:
+        """The script waits in a collective of its own, and the rounds must go on meanwhile."""
+        with self._waiting():
+            self._rank.drive(self._until(has_come, call_the_other_ranks))
+
+    def settle(self) -> None:
+        """Waits until the shared model holds every site's training, up to this batch."""
+        with self._waiting():
+            self._edits.before_batch()
+            self._rank.drive(self._runner.settle())
+            self._watch.remember()
 
     def stop(self) -> None:
         if not self._node.site_group:  # whose ranks must all end at one batch, which rank 0's answer sets
@@ -161,6 +182,7 @@ class Boundary:
         rank = self._rank
         with self._lock:
             rank.while_away = lambda: None
+            self.first_batch.end()
             if isinstance(error, Ended | RunError | Refusal):
                 process.end(rank, error)
             if error:
@@ -237,11 +259,40 @@ class Boundary:
         """Under a deterministic timing, the clock decides nothing."""
         self._node.listen()
         if self._node.turns.goes_by_the_clock:
-            usual = max(_AWAY_SECONDS, _AWAY_BATCHES * statistics.median(self._gaps))
-            if may_leave and time.monotonic() - self._crossed_at > usual:
+            if may_leave and time.monotonic() - self._crossed_at > self._usual_absence():
                 self._runner.leave()
             if self._node.phase.now is SitePhase.AWAY:
                 self._runner.serve()
+
+    def _usual_absence(self) -> float:
+        return max(_AWAY_SECONDS, _AWAY_BATCHES * statistics.median(self._gaps))
+
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        with self._lock:
+            began = time.monotonic()
+            yield
+            self._node.times["compute"] -= time.monotonic() - began
+
+    def _until(self, has_come: Callable[[], object], call_the_other_ranks: Callable[[], None]) -> Work[None]:
+        """A backward pass may be yet to come, so within a batch the weights are touched only as a last resort."""
+        node, runner = self._node, self._runner
+        not_before = time.monotonic() + (0 if self._doing is Doing.BETWEEN_BATCHES else self._usual_absence())
+        may_touch = functools.cache(lambda: self.holds_its_training)
+        node.listen()
+        while not has_come():
+            is_wanted = node.orders or node.mail.next_sender() is not None or node.phase.now is SitePhase.AWAY
+            if is_wanted and time.monotonic() >= not_before and may_touch():
+                call_the_other_ranks()
+                self._edits.before_batch()
+                yield from runner.attend(has_come)
+                return self._watch.remember()
+            if is_wanted and time.monotonic() >= not_before:
+                runner.leave()
+                runner.serve()
+            yield False
+            node.listen()
+        return None
 
     def _until_mean(self, share: m.Share) -> Work[None]:
         runner, mail = self._runner, self._node.mail

@@ -56,13 +56,13 @@ class Following:
         """The leader answers for the site."""
 
     @contextlib.contextmanager
-    def shared(self, keep_loaded: bool = False) -> Iterator[None]:
+    def shared(self, keep_edits: bool = False) -> Iterator[None]:
         if self._showing:
             yield
             return
         self._showing = True
         try:
-            with showing_shared(self._replica.copies, keep_loaded):
+            with showing_shared(self._replica.copies, keep_edits):
                 yield
         finally:
             self._showing = False
@@ -73,6 +73,11 @@ class Following:
     def mean(self, values: Sequence[float], weight: float) -> Sequence[float]:
         self._site_group.add(to_pool(values, weight))
         return self._site_group.hear()
+
+    def meet(self) -> None:
+        """The leader does its part in the rounds, though no batch begins."""
+        self._metrics.write()
+        self._follower.meet()
 
     def stop(self) -> None:
         self._follower.wants_to_stop = True

@@ -12,7 +12,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from mpifgm.api.loop import Loop
+from mpifgm.api.loop import Batches
 from mpifgm.api.optimizers import Succession, stepping
 from mpifgm.errors import Refusal
 
@@ -30,31 +30,31 @@ class Leave(BaseException):
     """Unwinds the user's loop as far as the `with` block."""
 
 
-class _Uncopied:
-    """A hook that stays with its model: a deep copy or a pickle gets one that hands the inputs back."""
+class Uncopied:
+    """A hook that stays with its model: a deep copy or a pickle gets one that does nothing, and needs no mpifgm."""
 
-    def __init__(self, hook: Callable[[nn.Module, Any], None]) -> None:
+    def __init__(self, hook: Callable[..., None]) -> None:
         self._hook = hook
 
-    def __call__(self, module: nn.Module, inputs: Any) -> None:
-        self._hook(module, inputs)
+    def __call__(self, *arguments: Any) -> None:
+        self._hook(*arguments)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, ({}, "get")
+        return getattr, (None, "__init__")
 
 
 class Hooks(contextlib.ExitStack):
     """With several optimisers, a batch ends when each that is in use has stepped."""
 
-    def __init__(self, loop: Loop, model: nn.Module, optimizers: Succession) -> None:
+    def __init__(self, loop: Batches, model: nn.Module, optimizers: Succession, watches_forward: bool = True) -> None:
         super().__init__()
         self._loop, self._model, self._succession, self._optimizers = loop, model, optimizers, optimizers.current
         self._in_use, self._stepped = set(self._optimizers), Counter[Optimizer]()
         self._uncounted = 0  # These are steps of optimisers that join was not given, since the last of its own.
         self._steps_seen = self._replays = 0
         self._sees_forward = False
-        for module in _entries(model):
-            self.enter_context(module.register_forward_pre_hook(_Uncopied(self._before_forward), prepend=True))
+        for module in entries(model) if watches_forward else ():
+            self.enter_context(module.register_forward_pre_hook(Uncopied(self._before_forward), prepend=True))
         if self._optimizers:
             # These hooks see every optimiser, as a script may make a new one for each epoch.
             self.enter_context(register_optimizer_step_pre_hook(lambda stepping, *_: self._before_step(stepping)))
@@ -145,9 +145,9 @@ class Hooks(contextlib.ExitStack):
         self.callback(setattr, torch.cuda.CUDAGraph, "replay", replay)
 
 
-def _entries(model: nn.Module) -> list[nn.Module]:
+def entries(model: nn.Module) -> list[nn.Module]:
     """The modules that a loop calls. TorchScript takes no hooks."""
     if isinstance(model, torch.jit.ScriptModule):
         return []
     is_container = type(model).forward is nn.Module.forward and "forward" not in vars(model)
-    return [entry for child in model.children() for entry in _entries(child)] if is_container else [model]
+    return [entry for child in model.children() for entry in entries(child)] if is_container else [model]

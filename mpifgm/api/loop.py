@@ -13,18 +13,21 @@ from mpifgm.config import StopConfig
 Number = float | torch.Tensor
 
 
-class Loop(Protocol):
-    steps: int
-
-    @property
-    def interrupted(self) -> bool: ...
-
+class Batches(Protocol):
     def begin_batch(self) -> bool:
         """False once the loop is to end. Within a batch it does nothing."""
 
     def end_batch(self, steps: int = 1) -> None: ...
     def busy_elsewhere(self) -> None: ...
-    def shared(self, keep_loaded: bool = False) -> contextlib.AbstractContextManager[None]: ...
+
+
+class Loop(Batches, Protocol):
+    steps: int
+
+    @property
+    def interrupted(self) -> bool: ...
+
+    def shared(self, keep_edits: bool = False) -> contextlib.AbstractContextManager[None]: ...
     def log(self, values: Mapping[str, Number]) -> None: ...
     def mean(self, values: Sequence[float], weight: float) -> Sequence[float]: ...
     def stop(self) -> None: ...
@@ -53,7 +56,7 @@ class Alone:
     def busy_elsewhere(self) -> None:
         """Nobody waits for it."""
 
-    def shared(self, keep_loaded: bool = False) -> contextlib.AbstractContextManager[None]:
+    def shared(self, keep_edits: bool = False) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
     def log(self, values: Mapping[str, Number]) -> None:

@@ -109,6 +109,19 @@ def init(comm: "Intracomm | None" = None, device: str = "auto", ranks_per_site: 
     return find_place(comm, device, ranks_per_site, only_own_gpu=False)
 
 
+def for_a_job(
+    device: str, ranks_per_site: int, launcher: launch.Launcher | None
+) -> tuple[Me, Connection | FollowerLink, SiteGroup]:
+    """The place of a rank of `mpifgm launch`, which sees every GPU of its host. Rank 0 coordinates, and exits."""
+    global _process
+    if path := os.environ.get(INVITATION_VARIABLE):
+        _process = _invited(Path(path), device, wants_a_group=True, may_return=False)
+    else:
+        _process = _under_mpi(launch.start_mpi(), device, ranks_per_site, several_runs=False, launcher=launcher)
+    assert _process.connection and _process.site_group
+    return _settled(_process), _process.connection, _process.site_group
+
+
 def find_place(comm: "Intracomm | None", device: str, ranks_per_site: int | str | None, only_own_gpu: bool) -> Me:
     global _process
     if comm is None and _process and (_process.series or _process.site_group or _process.served_config is not None):
@@ -200,7 +213,7 @@ def _settled(process: _Process) -> Me:
     return process.me
 
 
-def _invited(path: Path, device: str, wants_a_group: bool) -> _Process:
+def _invited(path: Path, device: str, wants_a_group: bool, may_return: bool = True) -> _Process:
     from mpifgm.runtime.drivers import dial
     from mpifgm.transport.invitations import VIA_VARIABLE, Invitation, need_grpc
 
@@ -217,6 +230,7 @@ def _invited(path: Path, device: str, wants_a_group: bool) -> _Process:
             team.exit.fail(error)
     else:
         rank, node = dial.dial(invitation, site_group)
+        node.may_return = may_return
         with failing(rank):
             place = rank.drive(node.arrive())
             consent.read_settings(place.served_config, for_a_script=True)
@@ -246,7 +260,13 @@ def _alone(device: str, ranks_per_site: int | str | None) -> _Process:
     return _Process(Me(0, 1, chosen))
 
 
-def _under_mpi(comm: "Intracomm", device: str, ranks_per_site: int | str | None, several_runs: bool) -> _Process:
+def _under_mpi(
+    comm: "Intracomm",
+    device: str,
+    ranks_per_site: int | str | None,
+    several_runs: bool,
+    launcher: launch.Launcher | None = None,
+) -> _Process:
     from mpifgm.runtime.drivers.series import Series
     from mpifgm.transport import mpi
 
@@ -256,17 +276,17 @@ def _under_mpi(comm: "Intracomm", device: str, ranks_per_site: int | str | None,
         grouped = _group_ranks(comm, ranks_per_site, device)
         comm, site_group, grouping_bytes = grouped.leaders, grouped.site_group, grouped.bytes
         if site_group and site_group.rank:
-            link = FollowerLink(site_group, Exit(site_group, mpi.finalize))
+            link = FollowerLink(site_group, Exit(site_group, mpi.finalize, status_is_reported=bool(launcher)))
             site_group.watchdog.hold()
             return _Process(_me(site_group.info, grouped.device), link, None, site_group)
     series = Series(comm) if several_runs else None
     if comm.Get_rank() == COORDINATOR:
-        exit_status, lost = _coordinate(comm, grouping_bytes)
+        exit_status, lost = _coordinate(comm, grouping_bytes, launcher)
         while series and exit_status == FINISHED and series.another_is_wanted(lost):
             exit_status, lost = _coordinate(comm)
         sys.exit(exit_status)
 
-    connection = _connect(comm, site_group)
+    connection = _connect(comm, site_group, launcher)
     with failing(connection.rank):
         chosen = placement.choose_device(device, connection.local_rank)
     index, count = connection.node.rank - 1, connection.node.sites
@@ -290,7 +310,9 @@ def _group_ranks(comm: "Intracomm", ranks_per_site: int | str, device: str) -> "
     return grouping.group_ranks(comm, ranks_per_site, device)
 
 
-def _coordinate(comm: "Intracomm | None", grouping_bytes: int = 0) -> tuple[int, set[int]]:
+def _coordinate(
+    comm: "Intracomm | None", grouping_bytes: int = 0, launcher: launch.Launcher | None = None
+) -> tuple[int, set[int]]:
     """The exit status, and the sites that were lost."""
     from mpifgm.transport.mpi import MpiTransport
 
@@ -298,17 +320,17 @@ def _coordinate(comm: "Intracomm | None", grouping_bytes: int = 0) -> tuple[int,
     try:
         hub = Hub(transport := MpiTransport(comm))
         hub.unseen_bytes["bytes_runtime"] += grouping_bytes
-        return Rank(hub, transport).run(run.coordinate(FixedRoster(hub), None, None)), transport.lost
+        return Rank(hub, transport, launcher).run(run.coordinate(FixedRoster(hub), None, None)), transport.lost
     finally:
         signals.restore(handlers)
 
 
-def _connect(comm: "Intracomm", site_group: SiteGroup | None) -> Connection:
+def _connect(comm: "Intracomm", site_group: SiteGroup | None, launcher: launch.Launcher | None = None) -> Connection:
     from mpifgm.transport.mpi import MpiTransport
 
     signals.listen((signal.SIGUSR1,))
     node = SiteNode(transport := MpiTransport(comm), site_group=site_group)
-    rank = Rank(node, transport)
+    rank = Rank(node, transport, launcher)
     with failing(rank):
         place = rank.drive(node.arrive())
     node.about |= {"host": placement.arrival().host, "threads": placement.use_threads(None, place.threads)}

@@ -1,13 +1,13 @@
 """Putting the shared weights into the user's model for a while."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from mpifgm.api.watch import Watch, spread
+from mpifgm.api.watch import spread
 from mpifgm.tensors.copies import Copies
 
 _SAMPLE = 64
@@ -21,20 +21,30 @@ class Shown(NamedTuple):
 
 @contextlib.contextmanager
 def showing_shared(
-    copies: Copies, keep_loaded: bool, lock: contextlib.AbstractContextManager[object] | None = None
+    copies: Copies, keep_edits: bool, lock: contextlib.AbstractContextManager[object] | None = None
 ) -> Iterator[Shown]:
-    """With `keep_loaded`, weights that the script loads meanwhile stay."""
+    """With `keep_edits`, a tensor that the script changes meanwhile stays as the script has left it."""
     module, lock = copies.tensors.module, lock or contextlib.nullcontext()
     with lock, adapters_apart(module):
         shown, frozen = Shown(copies.show_anchor(), []), _frozen_samples(copies)
-    watch = Watch(copies.tensors) if keep_loaded else None
+        lengths = _lengths(copies, shown.own if keep_edits else ())
     try:
         yield shown
     finally:
         with lock, adapters_apart(module):
-            if not (watch and watch.was_replaced()):
-                copies.put_back(shown.own)
+            edited = {index for index, length in _lengths(copies, lengths).items() if length != lengths[index]}
+            copies.put_back({index: own for index, own in shown.own.items() if index not in edited})
+            if not edited:  # Otherwise the script may have loaded a whole model.
                 shown.changed.extend(_changed(copies, frozen))
+
+
+def _lengths(copies: Copies, indices: Collection[int]) -> dict[int, tuple[float, ...]]:
+    """Each tensor's length and sum, as an edit may keep one of the two."""
+    copies.tensors.reshard()
+    with copies.workplace():
+        tensors = (copies.tensors[index].float() for index in indices)
+        both = [torch.stack([tensor.norm(), tensor.sum()]).to(copies.device) for tensor in tensors]
+        return dict(zip(indices, map(tuple, torch.stack(both).nan_to_num().tolist()), strict=True)) if both else {}
 
 
 @contextlib.contextmanager

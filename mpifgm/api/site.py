@@ -84,7 +84,7 @@ class Script:
     def __post_init__(self) -> None:
         self.succession = optimizers.Succession(self.optimizers)
 
-    def open(self, exits: contextlib.ExitStack) -> Loop:
+    def open(self, exits: contextlib.ExitStack, takes_signals: bool = True) -> Loop:
         loop: Loop
         match process.take_connection():
             case process.Connection() as connection:
@@ -99,7 +99,8 @@ class Script:
                 with process.refusing():
                     self._load_init(config := self._read_config())
                     return Alone(config.stop)
-        exits.callback(signals.restore, signals.listen())
+        if takes_signals:
+            exits.callback(signals.restore, signals.listen())
         return loop
 
     def _read_config(self) -> configs.RunConfig:

@@ -5,7 +5,23 @@ import os
 import sys
 from collections.abc import Sequence
 
-from mpifgm.cli import check, connect, invite, plan, predict, report, revoke, run, serve, status, summary, sweep
+from mpifgm.cli import (
+    check,
+    connect,
+    export,
+    invite,
+    launch,
+    plan,
+    predict,
+    report,
+    revoke,
+    run,
+    serve,
+    status,
+    stop,
+    summary,
+    sweep,
+)
 from mpifgm.errors import REFUSED, Refusal
 from mpifgm.escaping import printable
 from mpifgm.version import VERSION
@@ -36,7 +52,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"mpifgm {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (run, sweep, status, summary, report, predict, invite, serve, connect, revoke, check, plan):
+    looking = status, stop, export, summary, report, predict
+    for module in (launch, run, sweep, *looking, invite, serve, connect, revoke, check, plan):
         name, about = module.__name__.rpartition(".")[2], module.__doc__
         command = commands.add_parser(
             name,

@@ -2,7 +2,7 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,7 @@ class Segment(NamedTuple):
     rule: str = Rule.TRAINED
     frozen: bool = False  # It does not move when the run starts, though it may later.
     embedding: bool = False
+    aliases: tuple[str, ...] = ()  # A tied tensor has these names too.
 
     @property
     def is_trained(self) -> bool:
@@ -81,11 +82,9 @@ def local_segments(layout: Layout) -> set[int]:
     return {index for index, segment in enumerate(layout) if segment.rule == Rule.LOCAL}
 
 
-def model_digests(arrays: Callable[[list[int]], Iterable[np.ndarray]], layout: Layout) -> tuple[bytes, bytes]:
-    """One of the tensors that the rounds carry, and one of the buffers that only start and end alike."""
-    exchanged = [index for index, segment in enumerate(layout) if segment.is_exchanged]
-    state = [index for index, segment in enumerate(layout) if segment.rule == Rule.STATE]
-    return digest(arrays(exchanged)), digest(arrays(state)) if state else b""
+def mark(array: np.ndarray) -> bytes:
+    """A digest that is short enough to send for each tensor."""
+    return digest([array])[:8]
 
 
 def digest_of(state: State, layout: Layout) -> bytes:

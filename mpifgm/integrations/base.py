@@ -83,10 +83,10 @@ class FrameworkSite:
             if self._loop:
                 self._loop.end_batch()
 
-    def show_shared(self, keep_loaded: bool = False) -> None:
-        """Until the next batch, so that what is validated is what is saved."""
+    def show_shared(self) -> None:
+        """Until the next batch, so that what is validated is what is saved. What a hook writes meanwhile stays."""
         if self._loop:
-            self._shown.enter_context(self._loop.shared(keep_loaded))
+            self._shown.enter_context(self._loop.shared(keep_edits=True))
 
     def log(self, values: MutableMapping[str, Any]) -> None:
         if self._loop:

@@ -58,7 +58,7 @@ class SiteCallback(TrainerCallback):
         if is_due or (self._saves == "best" and control.should_evaluate):
             self._site.keep_own_weights(state.global_step)
         if control.should_evaluate:
-            self._site.show_shared(keep_loaded=True)  # the best model may be loaded before the next callback
+            self._site.show_shared()
 
     def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any) -> None:
         given["metrics"].update(self._site.means(given["metrics"]))

@@ -58,6 +58,8 @@ class SharedState(Saveable, Protocol):
 
     layout: Layout
     anchor: State | None
+    marks: dict[int, bytes]  # These are the digests of the tensors that the anchor lacks.
+    thawed: set[int]
     ranks: dict[int, int]
     notes: list[Note]
 

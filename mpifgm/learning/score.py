@@ -1,5 +1,6 @@
 """A model's loss and accuracy over some examples."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -21,3 +22,13 @@ class Score(NamedTuple):
     @property
     def accuracy(self) -> float:
         return self.correct / self.classified if self.classified else float("nan")
+
+
+def latest_loss(score: Score | None, logged: Mapping[str, float]) -> float | None:
+    """The training loss, or of the values that a script has logged, the one that is most likely that."""
+    if score and score.examples:
+        return score.mean_loss
+    names = sorted(
+        (name for name in logged if "loss" in name.lower()), key=lambda name: ("train" not in name, len(name))
+    )
+    return logged[names[0]] if names else None

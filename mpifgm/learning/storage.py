@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from safetensors.torch import save, save_file
 from torch import nn
 
-from mpifgm.compression.segments import digest
+from mpifgm.compression.segments import Layout, common_segments, digest
 from mpifgm.tensors.module import plain_name
 
 MODEL_FILE = "model.safetensors"
@@ -44,6 +44,16 @@ def write_model(state: dict[str, torch.Tensor], path: Path, **metadata: str) -> 
     except SafetensorError as error:
         raise OSError(f"cannot write the model to {path.parent}: {error}") from error
     path.chmod(mode)  # safetensors leaves its file readable by its owner alone
+
+
+def write_state(layout: Layout, state: Mapping[int, torch.Tensor], path: Path, schema: str | None = None) -> None:
+    """For whoever has the shared model's tensors, and no module."""
+    tensors = {}
+    for index in state.keys() & common_segments(layout):
+        segment = layout[index]
+        for name in (segment.name, *segment.aliases):
+            tensors[plain_name(name)] = state[index].to(getattr(torch, segment.dtype))
+    write_model(tensors, path, **({"schema": schema} if schema else {}))
 
 
 def model_bytes(state: dict[str, torch.Tensor]) -> bytes:

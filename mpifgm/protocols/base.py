@@ -213,7 +213,7 @@ class CoordinatorMachine(Machine):
         self.live = set(setting.sites)
         self.resting: set[int] = set()
         self.round = self.subrounds = self.rebalances = 0
-        self.concluding = self.concluded = False
+        self.concluding = self.concluded = self.is_flushing = False
         self.notes: list[Note] = []
         self.journal = Journal()
 
@@ -242,6 +242,10 @@ class CoordinatorMachine(Machine):
 
     def go_on(self) -> list[Send]:
         """Without the awaited answers."""
+        raise NotImplementedError
+
+    def flush(self) -> list[Send]:
+        """Synchronise as at the end of a run, and go on. `is_flushing` holds until that is done."""
         raise NotImplementedError
 
     def conclude(self) -> list[Send]:

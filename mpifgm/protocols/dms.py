@@ -87,7 +87,9 @@ class DmsCoordinator(RoundCoordinator):
         self.contributors = set(self.group & self.live | self.contributors)  # an unmoved model counts too
         if self.group >= self.live:
             self.group, self.violations, self.everyone = set(), 0, False
-            self._final = self.concluding  # sites wait once they have sent, so no batch is left behind
+            self._final = (
+                self.concluding or self.is_flushing
+            )  # sites wait once they have sent, so no batch is left behind
             return self.end_round()
         count = max(1, len(self.contributors))
         if self.waiting or self._must_be_full() or self.merger.balance_norm2() / count**2 > self.threshold:

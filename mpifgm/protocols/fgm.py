@@ -169,7 +169,8 @@ class FgmCoordinator(RoundCoordinator):
 
     def collected(self) -> list[Send]:
         mode = self.config.rebalance
-        spent = self.polling and not (self.concluding or self.joining)  # not merely overdue, or restarted after a loss
+        # A round that is merely overdue, or is restarted after a loss, is not spent.
+        spent = self.polling and not (self.concluding or self.is_flushing or self.joining)
         if mode == "off" or not spent or not self.contributors or not self.pacer.can_afford_a_round():
             return self.end_round()
         count, full = len(self.contributors), self._full_psi()

@@ -61,7 +61,7 @@ class RoundSite(SiteMachine):
         super().__init__(rank, config, setting, replica)
         self.threshold = math.nan  # until the first terms arrive
         self.rate = setting.rate
-        self.patience = self.began = self.captured_at = 0
+        self.patience = self.began = self.captured_at = self.flushed_at = 0
         self.held_at: int | None = None  # the batch at which an exchange, still under way, began
         self.sent = False  # a drift has gone, and the coordinator has not answered
 
@@ -130,7 +130,10 @@ class RoundSite(SiteMachine):
         batches = self.batches - self.captured_at
         self.sent, self.captured_at = True, self.batches
         self.hold()
-        capture = self.replica.capture(batches, self.rate if is_final else self.rate._replace(flush=0.0))
+        # The residual has had only the batches since the last flush in which to fill again.
+        share = math.sqrt(1 - self.flushed_at / self.batches) if self.flushed_at else 1.0
+        capture = self.replica.capture(batches, self.rate._replace(flush=self.rate.flush * share * is_final))
+        self.flushed_at = self.batches if is_final else self.flushed_at
         return [Send(COORDINATOR, Drift(self.round, batches, *capture))]  # type: ignore[arg-type]
 
     def _enter(self, terms: Terms) -> list[Send]:
@@ -224,6 +227,10 @@ class RoundCoordinator(CoordinatorMachine):
         self.concluding = True
         return self.collect()
 
+    def flush(self) -> list[Send]:
+        self.is_flushing = True
+        return self.collect()
+
     def state_dict(self) -> dict[str, Any]:
         return super().state_dict() | {"expected": self.expected[self._folded :]}
 
@@ -262,7 +269,7 @@ class RoundCoordinator(CoordinatorMachine):
         if self.collecting:
             return []
         self.expect(sorted(self.live))
-        self._final = self.concluding
+        self._final = self.concluding or self.is_flushing
         return self.broadcast(Collect(self.round, self._final))
 
     def expect(self, sites: list[int]) -> None:
@@ -287,10 +294,11 @@ class RoundCoordinator(CoordinatorMachine):
         ]
         self.round += 1
         self.threshold, self.contributors, self.lengths, self.norms = terms.threshold, set(), {}, {}
-        self.concluded = final
+        if final:
+            self.concluded, self.is_flushing = self.concluding and not self.is_flushing, False
         sends += self.begin_round()
         # A synchronisation that was under way when training ended may have left batches behind.
-        return sends + (self.collect() if self.concluding and not final else [])
+        return sends + (self.collect() if self.is_flushing or (self.concluding and not self.concluded) else [])
 
     def _fold(self) -> list[Send]:
         """Fold in a fixed order, so that the order of arrival cannot change a bit."""

@@ -12,6 +12,7 @@ import pandas as pd
 
 from mpifgm.compression.segments import ddp_bytes
 from mpifgm.errors import Refusal
+from mpifgm.records import warnings
 from mpifgm.records.files import about, last_row, open_log
 from mpifgm.records.schema import BYTE_COLUMNS, TABLES, find_logs
 
@@ -100,6 +101,7 @@ class Run:
             "waiting_share": waiting[-1] if waiting else None,
             "sync": self._sync(progress.get("batches", 0), sum(byte_counts.values()), sites),
             "by_site": self._by_site(),
+            "warnings": warnings.read(self.path),
             "config": self.config,
         }
         return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in summary.items()}

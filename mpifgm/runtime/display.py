@@ -25,8 +25,8 @@ def _on_a_terminal(launched: bool) -> bool:
 class ProgressBar:
     """Redrawn on a terminal, and written as a line now and then to a log file."""
 
-    def __init__(self, total: int | None, first: int, launched: bool) -> None:
-        self._live = _on_a_terminal(launched)
+    def __init__(self, total: int | None, first: int, launched: bool, may_redraw: bool = True) -> None:
+        self._live = may_redraw and _on_a_terminal(launched)
         console = Console(stderr=True, force_terminal=self._live, width=None if self._live else 200)
         columns: list[progress.ProgressColumn] = [progress.BarColumn(12)] if self._live else []
         columns += [progress.TextColumn("{task.description}")]

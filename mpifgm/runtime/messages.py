@@ -1,5 +1,6 @@
 """The runtime's own messages, in the order that a run uses them."""
 
+from collections.abc import Mapping
 from dataclasses import field
 from enum import IntEnum
 from typing import Annotated, Any
@@ -8,7 +9,7 @@ import numpy as np
 from pydantic import Strict
 
 from mpifgm.compression.dense import Deflated
-from mpifgm.compression.segments import Segment, State
+from mpifgm.compression.segments import Layout, Segment, State, common_segments
 from mpifgm.compression.update import Update
 from mpifgm.learning.score import Score
 from mpifgm.messages import Message
@@ -86,19 +87,21 @@ class Start(Message, kind="runtime", code=6):
 class Digest(Message, kind="runtime", code=7):
     """What a site has. One that has trained keeps its own state buffers, such as masks."""
 
-    values: tuple[bytes, bytes]
+    marks: tuple[bytes, ...]  # There is one for each tensor that is not local.
     keeps_state: bool
     shares_folder: bool
     attempt: int  # Its anchor is from this start of the coordinator, or from none if that is −1.
     round: int
     batches: int
 
-    def agrees_with(self, values: tuple[bytes, bytes]) -> bool:
-        return self.values[0] == values[0] and (self.keeps_state or self.values[1] == values[1])
+    def differing(self, marks: Mapping[int, bytes], layout: Layout) -> list[int]:
+        own = dict(zip(common_segments(layout), self.marks, strict=False))
+        compared = (index for index in marks if layout[index].is_exchanged or not self.keeps_state)
+        return [index for index in compared if own.get(index) != marks[index]]
 
 
 class SendWeights(Message, kind="runtime", code=8):
-    pass
+    segments: tuple[int, ...]
 
 
 class Weights(Message, kind="model", code=9):
@@ -204,6 +207,40 @@ class Share(Message, kind="control", code=19):
 
 class Mean(Message, kind="control", code=20):
     values: tuple[float, ...]
+
+
+class Given(Message, kind="control", code=114):
+    """A site's part in a collective of a launched script: some bytes from each of its ranks. It waits for the rest."""
+
+    operation: str
+    parts: tuple[bytes, ...]
+
+
+class Gathered(Message, kind="control", code=115):
+    others: dict[int, tuple[bytes, ...]]
+
+
+START, END = "start", "exit"  # These are every launched script's first and last operations.
+
+
+class Reading(Message, kind="control", code=116):
+    """A launched script is about to save or score its model, which is to hold every site's batches up to this one."""
+
+    batches: int
+
+
+class Awaited(Message, kind="control", code=117):
+    """The site is to say when it has trained this many batches."""
+
+    batches: int
+
+
+class Settled(Message, kind="control", code=118):
+    pass
+
+
+class FirstBatch(Message, kind="runtime", code=119):
+    digest: bytes
 
 
 class Request(Message, kind="runtime", code=21):
@@ -351,6 +388,9 @@ MAIL = tuple(
             Limit,
             Share,
             Mean,
+            Reading,
+            Awaited,
+            Settled,
             *growth.MESSAGES,
             *_OF_PROTOCOLS,
         ]

@@ -20,6 +20,7 @@ from mpifgm.config import MAY_CHANGE, PATH_KEYS, RunConfig
 from mpifgm.errors import FAILED, INTERRUPTED, REFUSED, RankFailed, Refusal, RunError, Stopped
 from mpifgm.escaping import printable
 from mpifgm.messages import Message, Send
+from mpifgm.records.warnings import Warnings
 from mpifgm.records.writer import Log
 from mpifgm.runtime import messages
 from mpifgm.runtime.mail import Mail
@@ -33,6 +34,9 @@ Work = Generator[bool, None, T]
 
 _LONGEST_HEARTBEAT = 15.0
 _MAIL = frozenset(messages.MAIL)
+_WARNING = "warning: "
+
+_warnings = Warnings()
 
 
 class Ended(BaseException):
@@ -50,6 +54,8 @@ def is_mail(message: Message) -> bool:
 def say(text: str) -> None:
     sys.stderr.write(f"mpifgm: {printable(text)}\n")  # one write, so that ranks' lines do not interleave
     sys.stderr.flush()
+    if text.startswith(_WARNING):
+        _warnings.add(printable(text.removeprefix(_WARNING)))
 
 
 class Node:
@@ -60,7 +66,8 @@ class Node:
         self.mail = Mail(self.wire)
         self.config = RunConfig()  # until the run's own is known
         self.log: Log | None = None
-        self._folder: Path | None = None
+        self.folder: Path | None = None
+        _warnings.keep_in(None)
         self.about: dict[str, Any] = {}
         self.born = self.active_at = time.monotonic()  # `born` moves back by the length of earlier attempts
         self._heard: dict[int, tuple[int, float]] = {}  # pieces from each rank, and when that number last rose
@@ -122,8 +129,8 @@ class Node:
 
     def write_stacks(self, why: str) -> None:
         """For whoever has to find out afterwards why the run stood still."""
-        if self._folder:
-            with contextlib.suppress(OSError), (self._folder / f"hang-rank-{self.number}.txt").open("a") as file:
+        if self.folder:
+            with contextlib.suppress(OSError), (self.folder / f"hang-rank-{self.number}.txt").open("a") as file:
                 when = time.strftime("%Y-%m-%d %H:%M:%S")
                 print(f"{when}: {printable(why)}\nRank {self.number} is {self.standing()}.", file=file, flush=True)
                 faulthandler.dump_traceback(file)
@@ -133,7 +140,8 @@ class Node:
         raise NotImplementedError
 
     def open_log(self, folder: Path, attempt: int) -> None:
-        self._folder = folder
+        self.folder = folder
+        _warnings.keep_in(folder, self.number)
         about = {"config": self.config.table(), "sites": self.sites, "simulated": self.simulated}
         self.log = Log(folder, self.number, attempt, self.about | about | {"versions": _versions()})
 

@@ -5,6 +5,7 @@ import threading
 from typing import Any
 
 STOPPING = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
+BY_REQUEST = "mpifgm stop"
 
 received: str | None = None
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from mpifgm.compression.dense import raw
-from mpifgm.compression.segments import Layout, Segment, State, trained_size
+from mpifgm.compression.segments import Layout, Segment, State, offsets, trained_size
 from mpifgm.compression.sparse import NO_ENTRIES, largest_size
 from mpifgm.compression.update import SharedStep, Update, joined
 from mpifgm.protocols.base import Note, Rate, Stateful
@@ -23,14 +23,21 @@ _SMALL_FIELDS = 64  # A sparse update's gauges and weights take no more bytes th
 
 
 class Averager(Stateful):
-    """`anchor` is None where the coordinator was never given the weights, as most protocols need only drifts."""
+    """`anchor` is None where the coordinator was never given the weights, as most protocols need only drifts.
 
-    saved: ClassVar[tuple[str, ...]] = ("anchor", "dense", "sparse", "weights", "guard", "steering", "waiting", "loads")
+    Otherwise it may still lack frozen tensors. `marks` has the digests of those.
+    """
+
+    saved: ClassVar[tuple[str, ...]] = (
+        "anchor", "marks", "thawed", "dense", "sparse", "weights", "guard", "steering", "waiting", "loads",
+    )  # fmt: skip
     waiting: tuple[Contribution, ...]
     loads: tuple[Update, ...]
 
     def __init__(self, layout: Layout, sync: Sync, anchor: State | None) -> None:
         self.layout, self.sync, self.anchor = layout, sync, anchor
+        self.marks: dict[int, bytes] = {}
+        self.thawed: set[int] = set()  # These began frozen, and steps have moved them.
         self.guard, self.steering = Guard(), Steering(sync, trained_size(layout))
         self.dense, self.sparse = DenseMerge(sync), SparseMerge(sync, self.steering)
         self.notes = self.steering.notes
@@ -65,7 +72,9 @@ class Averager(Stateful):
         steps = [dense, self.sparse.finish(round._replace(other_bytes=2 * sites * dense.update.nbytes))]
         self.weights = {}
         own_parts = {site: part for step in steps for site, part in step.own_parts.items()}
-        return SharedStep(joined([step.update for step in steps]), own_parts)
+        update = joined([step.update for step in steps])
+        self._note_thawed(update)
+        return SharedStep(update, own_parts)
 
     def rate(self, sites: int, allowance: float = math.inf) -> Rate:
         return self.steering.rate(sites, allowance) if self.sync.sparse else Rate(length=self.sync.round_length)
@@ -105,6 +114,11 @@ class Averager(Stateful):
         self.forget_round()
         self.dense.velocity, self.dense.residuals, self.sparse.unsent = {}, {}, NO_ENTRIES
         return exact.finish(Round(self.layout, self.anchor, count, count, final=True))
+
+    def _note_thawed(self, step: Update) -> None:
+        frozen = {index for index, segment in enumerate(self.layout) if segment.frozen} - self.thawed
+        if frozen:
+            self.thawed |= frozen & {*step.tensors, *step.entries().segments(offsets(self.layout))}
 
     def _merge(self, contribution: Contribution) -> None:
         self.weights[contribution.site] = contribution.weight

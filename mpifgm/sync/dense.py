@@ -203,7 +203,7 @@ class DenseMerge(Stateful):
                 payload: AnyPayload = raw(change)
             else:
                 payload = _with_feedback(codec_for(segment, self._sync), change, self.residuals, index)
-            if round.anchor is not None:
+            if round.anchor and index in round.anchor:
                 payload.add_to(round.anchor[index])
             payloads[index] = payload
         return SharedStep(Update(payloads))

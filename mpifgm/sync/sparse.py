@@ -285,7 +285,7 @@ class SparseMerge(Stateful):
         payload = relayed if is_relayed else self._largest_of(relayed, starts)
         if round.anchor is not None:
             entries = payload.entries()
-            for index in entries.segments(starts):
+            for index in round.anchor.keys() & entries.segments(starts):
                 entries.within(starts[index], starts[index + 1]).add_to(round.anchor[index])
         step = SharedStep(Update(sparse=payload, moments=_mean_moments(heard)))
         if isinstance(payload, Relayed):  # A late site has forgotten what it sent, so it is sent that too.

@@ -1,6 +1,7 @@
 """A module's parameters and buffers, and whatever else its optimisers update, seen as segments."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from enum import Enum
 from typing import NamedTuple
@@ -67,7 +68,11 @@ class Tensors:
             part.reshard()  # type: ignore[operator]
 
     def describe(self) -> list[Segment]:
-        return [self.segment_of(slot._replace(tensor=self.held(i))) for i, slot in enumerate(self._slots)]
+        names = defaultdict(list)
+        for name, parameter in self.module.named_parameters(remove_duplicate=False):
+            names[id(parameter)].append(name)
+        slots = (slot._replace(tensor=self.held(index)) for index, slot in enumerate(self._slots))
+        return [self.segment_of(slot)._replace(aliases=tuple(names[id(slot.tensor)][1:])) for slot in slots]
 
     def __getitem__(self, index: int) -> torch.Tensor:
         return _real(self.held(index))

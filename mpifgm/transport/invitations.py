@@ -140,6 +140,10 @@ class Invitations:
             f"{site}.json", Invitee(name=invitees[site].name, token_digest=None).model_dump_json(), replacing=True
         )
 
+    def forget_all(self) -> None:
+        for site in self.all():
+            (self._folder / f"{site}.json").unlink()
+
     def identity(self, host: str | None = None) -> tuple[bytes, bytes]:
         """The run's private key and certificate, which are made at the first call."""
         if not (self._folder / _IDENTITY).exists():

@@ -158,7 +158,7 @@ class Solver:
         self.reshape(layout, anchor)
 
     def reshape(self, layout: Layout, anchor: State) -> None:
-        self.layout, self.anchor = layout, anchor
+        self.layout, self.anchor, self.marks, self.thawed = layout, anchor, dict[int, bytes](), set[int]()
         for index, segment in enumerate(message_layout(*anchor[BETA].shape), GRAM):
             for state in (self.sums, self.balance):
                 state[index] = padded(state.get(index, np.zeros(segment.shape)), segment.shape)

@@ -16,7 +16,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from mpifgm.compression.segments import Layout, State, common_segments, first_difference, model_digests
+from mpifgm.compression.segments import Layout, State, common_segments, first_difference, mark
 from mpifgm.errors import INTERRUPTED, ProtocolError, Refusal
 from mpifgm.messages import Message, Send
 from mpifgm.runtime import messages as m
@@ -33,6 +33,7 @@ _HANDSHAKE = (m.Arrival, m.Offer, m.Ready, m.Digest, m.Weights, m.Farewell)
 _FEW_STEPS = 2  # A site may still lack this many when the others begin to wait for it.
 _MOST_TRIES = 3
 _MOST_RANKS = 1 << 16
+_UNFIT = "its weights do not fit its own model, or are not finite"
 
 
 class Admission:
@@ -54,8 +55,9 @@ class Admission:
         self._has_moved = False
         self._late: list[int] = []
         self._source: tuple[int, m.Digest] | None = None
-        self._digest_at: tuple[int, tuple[bytes, bytes]] | None = None
-        self._owed_weights: dict[bool, list[int]] = {}
+        self._marks_at: tuple[int, dict[int, bytes]] | None = None
+        self._lent: State | None = None  # Rank 0 does not keep these, but passes them on to the first sites.
+        self._owed_weights: dict[tuple[int, ...], list[int]] = {}
         for site in self._hub.members.those(Status.JOINING):
             self.begin(site)
 
@@ -67,6 +69,15 @@ class Admission:
             if len(waiting := self._handshakes[site][1]) > len(_HANDSHAKE):
                 raise ProtocolError("it does not wait for answers")
             waiting.append(message)
+
+    def take_frozen(self, state: State) -> None:
+        """A site has thawed these, or was asked for them on a newcomer's behalf."""
+        merger = self.parts.merger if self.parts else None
+        if not merger or merger.anchor is None or not state.keys() <= set(common_segments(merger.layout)):
+            raise ProtocolError("it sent weights that nobody asked for")
+        if not _fits(state, merger.layout):
+            raise ProtocolError(_UNFIT)
+        merger.anchor, self._marks_at = state | merger.anchor, None
 
     def abandon(self, site: int) -> None:
         for said in (self._handshakes, self.arrivals, self.offers, self.readies, self.digests):
@@ -111,6 +122,10 @@ class Admission:
             self.offers[site] = yield from self._hear(site, m.Offer)
             hub.send(site, m.Agreement((yield from self._until(lambda: hub.about.get("schema")))))
         self.readies[site] = ready = yield from self._hear(site, m.Ready)
+        if hub.job and site not in hub.job:
+            raise Refusal(
+                "The other sites of this run were started by mpifgm launch. Start every site in the same way."
+            )
         yield from self._until(lambda: self.hand_out or self.parts)
         if self.hand_out:
             hub.send(site, self.hand_out(site))
@@ -149,7 +164,6 @@ class Admission:
 
     def _find_the_model(self, site: int, parts: Parts) -> Work[None]:
         """Where rank 0 builds no model, the run starts from the first site's. That is sent only if it is needed."""
-        hub = self._hub
         while not parts.knows_model:
             if not self._source:
                 first = (
@@ -157,27 +171,43 @@ class Admission:
                 )
                 self._source = first, self.digests[first]
             source, theirs = self._source
-            differing = [other for other, report in self.digests.items() if not report.agrees_with(theirs.values)]
-            if not (differing or self._roster.sites_return or hub.config.needs_the_model):
-                return
             if site != source:
                 yield from self._until(lambda: parts.knows_model or not self._source)
-                continue
-            hub.send(site, m.SendWeights())
+            else:
+                yield from self._learn_from(site, theirs, parts)
+
+    def _learn_from(self, site: int, theirs: m.Digest, parts: Parts) -> Work[None]:
+        """Asks for the tensors that another site lacks, and for those that rank 0 must keep."""
+        merger, keeps = parts.merger, self._roster.sites_return or self._hub.config.needs_the_model
+        layout, common = merger.layout, common_segments(merger.layout)
+        if len(theirs.marks) != len(common):
+            raise ProtocolError("its digests do not fit its own model")
+        marks = dict(zip(common, theirs.marks, strict=True))
+        lacking = [segments for report in self.digests.values() if (segments := report.differing(marks, layout))]
+        wanted = set().union(*lacking)
+        if self._hub.config.needs_the_model or (wanted and merger.anchor):
+            wanted, keeps = set(common), True
+        elif keeps:
+            wanted |= {index for index in common if not layout[index].frozen}
+        state: State = {}
+        if wanted:
+            self._hub.send(site, m.SendWeights(tuple(sorted(wanted))))
             state = (yield from self._hear(site, m.Weights)).state
-            if not _fits(state, parts.merger.layout):
-                raise ProtocolError("its weights do not fit its own model, or are not finite")
-            parts.merger.anchor, parts.knows_model = (parts.merger.anchor or {}) | state, True
-            if differing:
-                say(f"site {site}'s weights replace those of {len(differing)} others; seed all alike to send none")
+        if state.keys() != wanted or not _fits(state, layout):
+            raise ProtocolError(_UNFIT)
+        if keeps:
+            merger.anchor = (merger.anchor or {}) | state
+        self._lent = None if keeps else state
+        merger.marks, parts.knows_model = marks, True
+        if lacking:
+            say(f"site {site}'s weights replace those of {len(lacking)} others; seed all alike to send none")
 
     def _catch_up(self, site: int, report: m.Digest, parts: Parts) -> Work[None]:
-        """Sends the steps that the site has missed if the journal has them, and otherwise the weights."""
-        if not parts.knows_model:
-            return
-        machine = parts.machine
+        """Sends the steps that the site has missed if the journal has them, and otherwise the tensors that differ."""
+        machine, layout = parts.machine, parts.merger.layout
+        yield from self._fetch_frozen(report, parts)
         counts_as_we_do = report.attempt == parts.attempt or (report.attempt < 0 and not parts.resume)
-        is_sure = report.agrees_with(self._model_digests(parts))
+        is_sure = not report.differing(self._marks(parts), layout)
         has_round = machine.round if is_sure else report.round if counts_as_we_do else None
         for tries in range(_MOST_TRIES + 1):
             if is_sure and (has_round == machine.round or not self._hub.config.definition.has_rounds):
@@ -188,31 +218,53 @@ class Admission:
             if by_steps:
                 self._hub.send(site, m.Missed(missed or ()))
             else:
-                self._owed_weights.setdefault(report.keeps_state, []).append(site)
+                self._owed_weights.setdefault(tuple(report.differing(self._marks(parts), layout)), []).append(site)
             if self._hub.live or self.is_under_way:  # The model may move at any moment.
                 self._send_owed_weights()
             if is_near:
                 return
-            has_round, expected = machine.round, self._model_digests(parts)
-            is_sure = (yield from self._hear(site, m.Digest)).agrees_with(expected) or not by_steps
+            has_round, expected = machine.round, self._marks(parts)
+            report = yield from self._hear(site, m.Digest)
+            is_sure = not (by_steps and report.differing(expected, layout))
+
+    def _fetch_frozen(self, report: m.Digest, parts: Parts) -> Work[None]:
+        """A newcomer may have built otherwise what rank 0 was never sent. A site that has trained keeps its own."""
+        hub, merger = self._hub, parts.merger
+
+        def lacking() -> tuple[int, ...]:
+            known = self._at_hand(parts)
+            return tuple(index for index in report.differing(merger.marks, merger.layout) if index not in known)
+
+        while not report.keeps_state and (segments := lacking()):
+            if parts.resume and not hub.live:
+                raise Refusal(
+                    f"This site's frozen {merger.layout[segments[0]].name} is not the run's, and the coordinator has "
+                    "no copy. Build it as at the other sites, or start one of those first."
+                )
+            holder = min((yield from self._until(lambda: hub.live)))
+            hub.send(holder, m.SendWeights(segments))
+            yield from self._until(lambda: not lacking() or holder not in hub.live)  # noqa: B023
 
     def _send_owed_weights(self) -> None:
         """All at once, so that the wire holds one copy of them."""
         owed, self._owed_weights = self._owed_weights, {}
-        for keeps_state, sites in owed.items():
-            assert self.parts and (anchor := self.parts.merger.anchor) is not None
-            layout = self.parts.merger.layout
-            sent = [index for index in common_segments(layout) if layout[index].is_exchanged or not keeps_state]
-            weights = m.Weights({index: anchor[index] for index in sent})
+        for segments, sites in owed.items():
+            assert self.parts
+            known = self._at_hand(self.parts)
+            weights = m.Weights({index: known[index] for index in segments})
             self._hub.wire.send(Send(site, weights) for site in sites)
 
-    def _model_digests(self, parts: Parts) -> tuple[bytes, bytes]:
-        anchor = parts.merger.anchor
-        assert anchor is not None
-        if not self._digest_at or self._digest_at[0] != parts.machine.round:
-            digests = model_digests(lambda indices: (anchor[index] for index in indices), parts.merger.layout)
-            self._digest_at = parts.machine.round, digests
-        return self._digest_at[1]
+    def _at_hand(self, parts: Parts) -> State:
+        return (parts.merger.anchor or {}) if self._lent is None else self._lent
+
+    def _marks(self, parts: Parts) -> dict[int, bytes]:
+        """They are of the tensors that rank 0 can send."""
+        merger = parts.merger
+        if not self._marks_at or self._marks_at[0] != parts.machine.round:
+            known = self._at_hand(parts)
+            marks = {index: mark(known[index]) for index in common_segments(merger.layout) if index in known}
+            self._marks_at = parts.machine.round, marks
+        return self._marks_at[1]
 
     def _hear(self, site: int, kind: type[M]) -> Work[M]:
         message = (yield from self._until(lambda: self._handshakes[site][1])).popleft()
@@ -233,14 +285,13 @@ class Admission:
         assert parts
         for site in self.caught_up:
             hub.members.mark(site, Status.TRAINING)
+        self._lent = None
         parts.machine.live = set(hub.live)
         for site, quota in parts.quotas.dealt().items():
             hub.send(site, m.Go(0, quota))
 
 
 def _fits(state: State, layout: Layout) -> bool:
-    if sorted(state) != common_segments(layout):
-        return False
     for index, values in state.items():
         segment = layout[index]
         if values.dtype != segment.anchor_dtype or (segment.is_exchanged and values.shape != segment.shape):

@@ -9,18 +9,21 @@ from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.protocols.base import Note
 from mpifgm.records import excerpts
 from mpifgm.records.files import replacing
+from mpifgm.records.requests import EXPORTED_FILE
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator import handout
 from mpifgm.runtime.coordinator.reconciling import reconcile
 from mpifgm.runtime.coordinator.stalls import sites_named
 from mpifgm.runtime.coordinator.training import Training
-from mpifgm.runtime.node import Work, say
+from mpifgm.runtime.node import Ended, Work, say
 
 _COPIES_DIFFER = "the ranks' copies of the shared model differ. Please report this, with the config."
 
 
 def interrupt(run: Training, cause: str) -> Work[int]:
     """The sites are paused; or they have dialled in, and will wait for the next start."""
+    if run.hub.job:
+        yield from _halt_the_job(run, cause)
     run.evaluator.finish()
     yield from run.saver.save()
     if run.hub.phase.allows("close"):
@@ -28,6 +31,15 @@ def interrupt(run: Training, cause: str) -> Work[int]:
     _close(run, "interrupted", cause)
     say(f"stopped by {cause} at batch {run.hub.members.batches:,}; run the same command again to resume")
     return INTERRUPTED
+
+
+def _halt_the_job(run: Training, cause: str) -> Work[None]:
+    """Only the script knows how to resume it. So the shared model is kept, with all that the sites have trained."""
+    hub, machine = run.hub, run.parts.machine
+    hub.mail.post(machine.flush())
+    yield from hub.wait(lambda: not machine.is_flushing)
+    yield from run.evaluator.export(file := run.parts.out / EXPORTED_FILE)
+    raise Ended(INTERRUPTED, f"stopped by {cause} at batch {hub.members.batches:,}; the shared model is in {file}")
 
 
 def finish(run: Training, reason: str | None) -> Work[int]:

@@ -1,6 +1,7 @@
 """Scoring the shared model, as the run goes and at its end: on rank 0's held-out data, or at the sites on theirs."""
 
 from concurrent.futures import Future
+from pathlib import Path
 
 from mpifgm.compression.segments import State, common_segments
 from mpifgm.learning.score import Score
@@ -21,6 +22,7 @@ class Evaluator:
     def __init__(self, roster: Roster, parts: Parts, recorder: Recorder) -> None:
         hub, self._roster = roster.hub, roster
         self._hub, self._model, self._merger, self._recorder = hub, parts.model, parts.merger, recorder
+        self._parts = parts
         total, every = hub.config.stop.batches, hub.config.evaluation.every
         usual = max(1, total // _EVALUATIONS) if total else _OPEN_ENDED_EVALUATION
         self._every = usual if every is None else every
@@ -89,6 +91,20 @@ class Evaluator:
             return self._merger.anchor
         self._hub.send(1, m.Fetch(tuple(common_segments(self._merger.layout))))
         return (yield from self._hub.gather(m.Snapshot, "send its model", [1]))[1].state
+
+    def export(self, path: Path) -> Work[None]:
+        """What rank 0 lacks comes from a site."""
+        hub, layout = self._hub, self._merger.layout
+        kept = (self._merger.anchor or {}) if hub.config.definition.keeps_anchor else {}
+        lacking = [index for index in common_segments(layout) if index not in kept]
+        if hub.config.save == "trained":
+            lacking = [index for index in lacking if not layout[index].frozen or index in self._merger.thawed]
+        fetched: State = {}
+        while lacking and hub.live and not fetched:
+            hub.send(site := min(hub.live), m.Fetch(tuple(lacking)))
+            for snapshot in (yield from hub.gather(m.Snapshot, "send the shared model", [site])).values():
+                fetched = snapshot.state
+        self._parts.write_model(fetched | kept, path)
 
     def _is_due(self) -> bool:
         members = self._hub.members

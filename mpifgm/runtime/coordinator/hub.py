@@ -54,6 +54,7 @@ class Hub(Node):
         self.phase, self.members, self.stalls = Phases(RUN_MOVES), Membership(), StallWatch()
         self.claim: Claim | None = None
         self.request: m.Request | None = None
+        self.job: set[int] = set()  # These sites run one script under `mpifgm launch`, so none can come or go.
         self.unseen_bytes: Counter[str] = Counter()  # These went between sites, or in earlier attempts.
         self.seconds_given_up = 0.0  # They were spent waiting for sites that never answered.
         self._events: deque[Event] = deque()

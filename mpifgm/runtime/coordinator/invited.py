@@ -5,7 +5,7 @@ import dataclasses
 import math
 import time
 import tomllib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -22,7 +22,7 @@ from mpifgm.protocols import growth
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement, signals
 from mpifgm.runtime.coordinator.hub import Hub, Lost
-from mpifgm.runtime.coordinator.roster import Roster
+from mpifgm.runtime.coordinator.roster import Roster, SiteLost
 from mpifgm.runtime.node import Ended, Work, fingerprint, portable, say
 from mpifgm.settings import flatten
 from mpifgm.transport.base import Listener
@@ -47,20 +47,21 @@ def check_servable(config: RunConfig) -> None:
 class InvitedRoster(Roster):
     """Training starts when `wanted` sites are there. With `overrides` the sites run scripts, whose keys they change."""
 
-    sites_return = True
+    is_served = True
 
     def __init__(self, hub: Hub, listener: Listener, wanted: int, overrides: Mapping[str, Any] | None) -> None:
         super().__init__(hub)
-        self._listener, self._wanted, self._overrides = listener, wanted, overrides
+        self._listener, self.wanted, self._overrides = listener, wanted, overrides
         self._segments: Mapping[int, Segment] = {}
         self._expected: set[int] | None = None
         self._first_back_at: float | None = None
+        self.gone: Callable[[], str | None] = lambda: None
         hub.sites = wanted
         self._count_invitations()
 
     def gather(self, present: Collection[int], act: str, one_will_do: bool = False) -> Work[None]:
         def doing() -> str:
-            return f"the start waits for sites: {len(present)} of {self._wanted} are ready"
+            return f"the start waits for sites: {len(present)} of {self.wanted} are ready"
 
         yield from self.hub.wait(lambda: signals.received or self._are_enough(present, one_will_do), doing)
         if signals.received:
@@ -90,19 +91,25 @@ class InvitedRoster(Roster):
         return self._overrides is None or ready.fingerprint[0] == fingerprint(self.hub.config)[0]
 
     def expect(self, sites: Collection[int]) -> None:
-        self._expected, self._wanted = set(sites), len(sites) or 1
+        self._expected, self.wanted = set(sites), len(sites) or 1
+
+    def trust_the_sites(self) -> None:
+        self._listener.limit_frames(_LARGEST_NUMBER)
 
     def learn_model(self, layout: Layout, sent: Mapping[int, Segment]) -> None:
         self._segments = sent
         self.hub.about["threads"] = placement.use_threads(self.hub.config.threads, 1)
         workers.use(self.hub.config.threads or len(placement.arrival().cores))
         largest = max(sum(s.size * np.dtype(s.anchor_dtype).itemsize for s in each) for each in (layout, sent.values()))
-        self._listener.limit_frames(_FRAME_COPIES * largest + _FRAME_SLACK + 10 * len(self.hub.about.get("schema", "")))
+        if not self.hub.job:
+            schema = self.hub.about.get("schema", "")
+            self._listener.limit_frames(_FRAME_COPIES * largest + _FRAME_SLACK + 10 * len(schema))
 
     def checked(self, message: Message) -> Message:
         if isinstance(message, growth.MESSAGES):
             raise RunError("a model cannot grow while sites come and go; add its parameters before join")
-        if isinstance(message, m.Trouble) or (isinstance(message, m.Request) and message.interrupt):
+        interrupts = isinstance(message, m.Request) and message.interrupt and not self.hub.job
+        if isinstance(message, m.Trouble) or interrupts:
             raise ProtocolError("only the coordinator halts or interrupts the run")
         if isinstance(message, m.Digest | m.Leaving):  # The first answers the last step of the handshake.
             return message
@@ -122,6 +129,8 @@ class InvitedRoster(Roster):
         except m.TurnedAway as notice:
             self._turn_away(site, notice.exit_status, str(notice))
         except faults as error:
+            if site in self.hub.job:
+                raise
             if isinstance(error, Refusal):
                 self._turn_away(site, REFUSED, str(error))
             else:
@@ -130,6 +139,8 @@ class InvitedRoster(Roster):
 
     def let_go(self, lost: Lost, has_begun: bool) -> None:
         """The site may come again, and does so by itself if it still runs."""
+        if lost.site in self.hub.job:
+            raise SiteLost(f"{self.hub.name_of(lost.site)} {lost.why}, and the script cannot go on without it")
         if lost.hang_up:
             self._listener.hang_up(lost.site)
         going_on = "; going on without it" if self.hub.live or lost.was_live else ""
@@ -137,9 +148,11 @@ class InvitedRoster(Roster):
 
     def watch(self) -> Collection[int]:
         hub = self.hub
+        if why := self.gone():
+            raise SiteLost(why)
         self._count_invitations()
-        # Under a deterministic timing, losing a site costs more than waiting for it.
-        patience = hub.config.site_timeout if hub.config.timing != "free" else _RECONNECTING_SECONDS
+        # Under a deterministic timing, or in one job, losing a site costs more than waiting for it.
+        patience = hub.config.site_timeout if hub.config.timing != "free" or hub.job else _RECONNECTING_SECONDS
         for site in sorted(hub.present):
             if trouble := self._listener.trouble(site, patience):
                 hub.members.note_leaving(site, means_to_return=False, may_return=trouble.may_return)
@@ -151,7 +164,7 @@ class InvitedRoster(Roster):
         if one_will_do or not present:
             return bool(present)
         if self._expected is None:
-            return len(present) >= self._wanted
+            return len(present) >= self.wanted
         self._first_back_at = self._first_back_at or time.monotonic()
         waited = time.monotonic() - self._first_back_at
         return self._expected <= set(present) or waited > _RETURNING_SECONDS

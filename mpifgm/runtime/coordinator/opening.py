@@ -17,6 +17,7 @@ from mpifgm.learning.init import saved_schema
 from mpifgm.protocols.base import Setting
 from mpifgm.records.claim import Claim
 from mpifgm.records.files import replacing
+from mpifgm.records.requests import EXPORTED_FILE
 from mpifgm.records.schema import CONFIG_FILE
 from mpifgm.runtime import gpus, placement
 from mpifgm.runtime import messages as m
@@ -51,7 +52,7 @@ def open_run(roster: Roster, admission: Admission, config: RunConfig | None, out
     else:
         yield from roster.gather(admission.readies, "call mpifgm.join", one_will_do=True)
         first = admission.readies[min(admission.readies)]
-        how = m.Restoring.CHECKPOINT if out else first.restoring
+        how = m.Restoring.CHECKPOINT if roster.sites_return else first.restoring
         history = _read_history(roster, roster.scripts_config(first), out or Path(str(first.out)), how)
     resume = restoring.newest_at_rank_0(history) if roster.sites_return else None
     if resume:
@@ -218,8 +219,8 @@ def _set_up(
         "parameters": sum(segment.size for segment in layout if segment.is_trained),
         "trained_parameters": trained_size(layout),
         "sync": sync._asdict() | {"codec": sync.codec},
-        "speakers": None if roster.sites_return else [ready.number for ready in readies.values()],
-        "served": roster.sites_return,
+        "speakers": None if roster.is_served else [ready.number for ready in readies.values()],
+        "served": roster.is_served,
     }
     _claim(hub, history)
     needs_more = config.sync.saving != "auto" or (config.sync.link and not sync.round_length)
@@ -255,6 +256,7 @@ def _choose_sync(hub: Hub, layout: Layout, batches: int | None, history: History
 
 def _claim(hub: Hub, history: History) -> None:
     hub.claim = Claim(history.out, history.attempt)
+    (history.out / EXPORTED_FILE).unlink(missing_ok=True)
     with replacing(history.out / CONFIG_FILE) as draft:
         draft.write_text(hub.config.toml(), "utf-8")
     hub.open_log(history.out, history.attempt)

@@ -4,10 +4,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from mpifgm.compression.segments import Layout
+import torch
+
+from mpifgm.compression.segments import Layout, State
 from mpifgm.errors import Refusal
 from mpifgm.learning.base import SharedState
+from mpifgm.learning.storage import write_state
 from mpifgm.protocols.base import CoordinatorMachine
+from mpifgm.records.files import replacing
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.quotas import Quotas
@@ -48,6 +52,13 @@ class Parts:
         if config.definition.needs_equal_sites and set(self.merger.ranks.values()) - {ready.ranks}:
             raise Refusal(f"{config.protocol.name} cannot weigh sites of different sizes. Use fgm, or equal sites.")
         self.merger.ranks[site] = ready.ranks
+
+    def write_model(self, state: State, path: Path) -> None:
+        with replacing(path) as draft:
+            if self.model:
+                self.model.save(state, draft)
+            else:
+                write_state(self.merger.layout, {index: torch.tensor(values) for index, values in state.items()}, draft)
 
     def start_for(self, site: int) -> m.Start:
         hub, resume = self.hub, self.resume

@@ -6,7 +6,7 @@ weights that the script loaded as its last act. Nothing is sent for those that a
 
 import numpy as np
 
-from mpifgm.compression.segments import Rule, State, digest
+from mpifgm.compression.segments import Rule, State, mark
 from mpifgm.learning.base import SharedState
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.hub import Hub
@@ -23,7 +23,7 @@ def reconcile(hub: Hub, merger: SharedState, marks: dict[int, dict[int, tuple[by
         alike = len(set(holders.values())) == 1
         if not alike or len(holders) < len(marks):
             unequal.add(index)
-        is_known = not anchor or (digest([anchor[index]])[:8], anchor[index].size) in holders.values()
+        is_known = not anchor or index not in anchor or (mark(anchor[index]), anchor[index].size) in holders.values()
         if index in unequal or not is_known:
             takes_one = alike or merger.layout[index].rule == Rule.STATE
             # Buffers such as a queue and its pointer belong together, so all come from the site that trained most.

@@ -88,6 +88,8 @@ def restore_counts(parts: Parts, history: History, sites_return: bool) -> None:
     batches = dict(enumerate(deal(state.get("batches", 0), parts.quotas.shares()), 1))
     if sites_return or (resume and resume.whole):  # Only then are they the same sites as before.
         batches = state.get("site_batches", {})
+    elif hub.job:  # Its sites compare their counts, so they must start level.
+        batches = dict.fromkeys(hub.job, state.get("batches", 0) // len(hub.job))
     for site, count in batches.items():
         hub.members.count_batches(site, count)
     if not state:

@@ -27,11 +27,15 @@ class SiteLost(RunError):
 class Roster(ABC):
     """It says only what the transport decides: whether sites may come and go, and how far they are trusted."""
 
-    # Where sites may come again, rank 0 keeps the model for them, and deals the batches of one that leaves anew.
-    sites_return: bool
+    is_served: bool
 
     def __init__(self, hub: Hub) -> None:
-        self.hub = hub
+        self.hub, self.wanted = hub, hub.sites
+
+    @property
+    def sites_return(self) -> bool:
+        """Then rank 0 keeps the model for them, and deals the batches of one that leaves anew."""
+        return self.is_served and not self.hub.job
 
     @abstractmethod
     def gather(self, present: Collection[int], act: str, one_will_do: bool = False) -> Work[None]:
@@ -65,6 +69,9 @@ class Roster(ABC):
     def expect(self, sites: Collection[int]) -> None:  # noqa: B027
         """These sites were in the run that is being resumed."""
 
+    def trust_the_sites(self) -> None:  # noqa: B027
+        """They are one job, whose script may exchange anything."""
+
     def learn_model(self, layout: Layout, sent: Mapping[int, Segment]) -> None:  # noqa: B027
         """`sent` is what a site's drift may hold."""
 
@@ -72,7 +79,7 @@ class Roster(ABC):
 class FixedRoster(Roster):
     """The ranks of one launcher, or of the simulator. They are trusted, so a fault in one is the run's."""
 
-    sites_return = False
+    is_served = False
 
     def __init__(self, hub: Hub) -> None:
         super().__init__(hub)

@@ -10,16 +10,20 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mpifgm.config import RunConfig
-from mpifgm.errors import ProtocolError
+from mpifgm.errors import INTERRUPTED, ProtocolError
 from mpifgm.messages import Message
 from mpifgm.protocols import growth
 from mpifgm.protocols.base import Note
+from mpifgm.records import requests
 from mpifgm.runtime import messages as m
+from mpifgm.runtime import signals
 from mpifgm.runtime.coordinator import ending, handout
 from mpifgm.runtime.coordinator.admission import Admission
 from mpifgm.runtime.coordinator.history import HasFinished
 from mpifgm.runtime.coordinator.hub import Event, Heard, Lost, Timed, Unreadable
+from mpifgm.runtime.coordinator.job import Job
 from mpifgm.runtime.coordinator.membership import Status
+from mpifgm.runtime.coordinator.observers.same_data import SameData
 from mpifgm.runtime.coordinator.observers.status import StatusFile
 from mpifgm.runtime.coordinator.opening import open_run
 from mpifgm.runtime.coordinator.roster import Roster, SiteLost
@@ -40,7 +44,8 @@ class Coordinator:
     def __init__(self, roster: Roster, config: RunConfig | None, out: Path | None) -> None:
         self._roster, self._hub, self._config, self._out = roster, roster.hub, config, out
         self._admission = Admission(roster, for_scripts=config is None)
-        self._status = StatusFile(roster.hub, out if roster.sites_return else None)
+        self._status = StatusFile(roster.hub, out if roster.is_served else None)
+        self._job, self._same_data = Job(roster), SameData(roster.hub)
         self._training: Training | None = None
         self._watched_at = time.monotonic()
 
@@ -68,7 +73,7 @@ class Coordinator:
             parts = yield from open_run(self._roster, self._admission, self._config, self._out)
         except HasFinished as finished:
             return (yield from handout.hand_out(self._roster, self._admission, finished))
-        self._training = training = Training(self._roster, parts)
+        self._training = training = Training(self._roster, parts, self._job)
         yield from training.begin()
         self._admission.is_under_way = True
         request = yield from training.until_over()
@@ -87,11 +92,23 @@ class Coordinator:
         for site in self._admission.advance():
             assert training
             self._join_in(training, site)
-        if not hub.simulated and time.monotonic() - self._watched_at > _WATCH_SECONDS:
+        if time.monotonic() - self._watched_at > _WATCH_SECONDS:
             self._watched_at = time.monotonic()
-            self._status.update(training.recorder.scores if training else {})
-            hub.drop_the_silent(self._roster.watch())
+            self._attend_to_the_user()
+            if not hub.simulated:
+                hub.drop_the_silent(self._roster.watch())
         self._handle(hub.raised())
+
+    def _attend_to_the_user(self) -> None:
+        hub, training = self._hub, self._training
+        self._status.update((training.parts, training.recorder) if training else None)
+        if (folder := self._status.folder) and requests.is_asked(folder, requests.STOP):
+            requests.answer(folder, requests.STOP)
+            signals.received = signals.BY_REQUEST
+        if training:
+            training.is_to_export = requests.is_asked(training.parts.out, requests.EXPORT)
+        elif hub.job and (cause := signals.received or (hub.request and hub.request.reason)):
+            raise Ended(INTERRUPTED, f"stopped by {cause} before training")
 
     def _handle(self, events: Iterable[Event]) -> None:
         for event in events:
@@ -125,8 +142,14 @@ class Coordinator:
                 pass
             case m.Trouble(exit_status, text, site_says_why):
                 raise Ended(exit_status, text, site_says_why)
-            case _ if status is Status.JOINING:
+            case m.Given():
+                self._job.relay(site, message, has_joined=bool(self._training or self._admission.readies))
+            case _ if status is Status.JOINING and not (isinstance(message, m.Request) and site in hub.job):
                 self._admission.take(site, message)
+            case m.FirstBatch(digest):
+                self._same_data.take(site, digest)
+            case m.Weights(state):
+                self._admission.take_frozen(state)
             case m.Request():
                 hub.request = hub.request or message
             case m.Progress():
@@ -152,6 +175,8 @@ class Coordinator:
                         training.recorder.note(note, message.batches)
                 case m.Assessed():
                     training.evaluator.take(site, message)
+                case m.Reading(batches):
+                    self._job.read(site, batches)
                 case m.Share():
                     training.means.shares[site] = message
                 case _ if isinstance(message, growth.MESSAGES):
@@ -174,6 +199,7 @@ class Coordinator:
 
     def _lose(self, lost: Lost) -> None:
         hub, training, site = self._hub, self._training, lost.site
+        self._job.given.pop(site, None)
         self._roster.let_go(lost, has_begun=training is not None)
         self._admission.abandon(site)
         if not (training and lost.was_live):

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 
 from mpifgm.messages import Message, Send
 from mpifgm.protocols.base import Note
+from mpifgm.records import requests
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
 from mpifgm.runtime.coordinator import restoring
 from mpifgm.runtime.coordinator.evaluation import Evaluator
+from mpifgm.runtime.coordinator.job import Job
 from mpifgm.runtime.coordinator.link import LinkWatch
 from mpifgm.runtime.coordinator.means import Means
 from mpifgm.runtime.coordinator.membership import Status
@@ -26,9 +28,9 @@ from mpifgm.runtime.node import Work
 
 
 class Training:
-    def __init__(self, roster: Roster, parts: Parts) -> None:
+    def __init__(self, roster: Roster, parts: Parts, job: Job) -> None:
         hub = roster.hub
-        self.roster, self.hub, self.parts = roster, hub, parts
+        self.roster, self.hub, self.parts, self.job = roster, hub, parts, job
         self.timing = FreeTiming(hub) if hub.config.timing == "free" else DealtTiming(hub, parts.quotas)
         self.recorder = Recorder(hub, parts.machine, parts.out)
         self.evaluator, self.means, self.link = Evaluator(roster, parts, self.recorder), Means(hub), LinkWatch(hub)
@@ -36,6 +38,7 @@ class Training:
         saver = SoloSaver if roster.sites_return else PausingSaver
         self.saver = saver(hub, parts, self.timing, self.recorder, self.evaluator)
         self._alerts = Alerts(parts)
+        self.is_to_export = False
         self._quorum: tuple[object, float] = None, 0.0  # It was reached for these answers, and at this time.
 
     def begin(self) -> Work[None]:
@@ -44,7 +47,7 @@ class Training:
         if not (parts.resume and parts.resume.whole):
             hub.mail.post(parts.machine.start())
         self.recorder.row()
-        for site in sorted(hub.live) if self.roster.sites_return else ():
+        for site in sorted(hub.live) if self.roster.is_served else ():
             self.recorder.note(Note("joined", hub.members.site_batches[site], site=site))
         if hub.log:  # A start that is killed at once must still count.
             hub.log.flush()
@@ -63,8 +66,12 @@ class Training:
                 yield from self.timing.advance()
                 yield from self.evaluator.look()
                 self.recorder.update()
-                pace.look()
+                pace.look(self.job.given.keys())
                 early_finishers.look()
+                if self.is_to_export:
+                    yield from self.evaluator.export(self.parts.out / requests.EXPORTED_FILE)
+                    requests.answer(self.parts.out, requests.EXPORT)
+                    self.is_to_export = False
                 asked = m.Request(signals.received, True) if signals.received else hub.request
                 if quotas.has_waited_in_vain():
                     asked = m.Request(f"the absence of {sites_named(quotas.awaited())}", True)
@@ -74,7 +81,7 @@ class Training:
                     hub.phase.move("stop")
                     hub.mail.post([Send(site, m.Stop()) for site in sorted(hub.live)])
                 elif asked and asked.interrupt:
-                    if (yield from self.saver.prepare_to_interrupt()):
+                    if hub.job or (yield from self.saver.prepare_to_interrupt()):
                         return asked
                 elif not reason:
                     yield from self.saver.save_if_due()
@@ -87,6 +94,8 @@ class Training:
         elif self.hub.config.sync.quorum < 1 and self._grace_is_over():
             with self.acting():
                 self.hub.mail.post(self.parts.machine.go_on())
+        elif self.hub.job:
+            self.job.settle(self.parts.machine)
 
     @contextlib.contextmanager
     def acting(self) -> Iterator[None]:
@@ -127,6 +136,7 @@ class Training:
         members = self.hub.members
         waits = {
             "to answer": self.parts.machine.awaited(),
+            "to come to the script's next collective": self.job.awaited(),
             "to call site.mean": self.means.awaited(),
             "to train": members.those(Status.TRAINING),
             "to come back to its loop": members.those(Status.AWAY),

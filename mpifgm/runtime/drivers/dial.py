@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
@@ -32,7 +32,15 @@ from mpifgm.transport.invitations import MOST_SITES, Invitation, Invitations
 _DRY_RUN_SECONDS = 3.0
 
 
-def serve(config: RunConfig | None, overrides: Mapping[str, Any], out: Path, address: str, sites: int | None) -> int:
+def serve(
+    config: RunConfig | None,
+    overrides: Mapping[str, Any],
+    out: Path,
+    address: str,
+    sites: int | None,
+    gone: Callable[[], str | None] | None = None,
+) -> int:
+    """`gone` is for whoever has started the sites, and tells if one of their processes has ended badly."""
     from mpifgm.transport.grpc.server import Server
 
     invitations = Invitations(out)
@@ -43,7 +51,10 @@ def serve(config: RunConfig | None, overrides: Mapping[str, Any], out: Path, add
         )
     server = Server(invitations, address)
     roster = InvitedRoster(hub := Hub(server), server, wanted, None if config else overrides)
-    say(f"listening on {address}; training starts when {wanted} sites are there")
+    if gone:
+        roster.gone = gone
+    else:
+        say(f"listening on {address}; training starts when {wanted} sites are there")
     return Rank(hub, server).run(coordinate(roster, config, out))
 
 

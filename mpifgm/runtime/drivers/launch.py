@@ -1,17 +1,19 @@
 """Starting `mpirun`, and noticing when a launcher and the MPI library do not belong together."""
 
 import contextlib
+import io
 import os
+import re
 import shutil
 import signal
 import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import psutil
 
@@ -103,15 +105,8 @@ class Launcher:
 def launch(arguments: Sequence[str], ranks: int, fault_tolerant: bool) -> int:
     """Runs `mpifgm ARGUMENTS` on that many ranks, and returns rank 0's exit status."""
     command, environment = mpirun_command(ranks, fault_tolerant)
-    command += [
-        sys.executable,
-        "-m",
-        "mpifgm",
-        *arguments,
-        "--launcher",
-        socket.gethostname(),
-        str(os.getpid()),
-    ]
+    command += [sys.executable, "-m", "mpifgm", arguments[0]]
+    command += ["--launcher", socket.gethostname(), str(os.getpid()), *arguments[1:]]
     if signals.received:
         return INTERRUPTED
     # In a session of its own, Ctrl-C reaches mpirun only as the SIGUSR1 below, which leaves time to save.
@@ -132,7 +127,7 @@ def launch(arguments: Sequence[str], ranks: int, fault_tolerant: bool) -> int:
     exit_status = None
     reaper = threading.Timer(_LINGER_SECONDS, _end, [process])  # a stopped rank would keep mpirun waiting
     assert process.stdout
-    for line in process.stdout:
+    for line in _lines(cast(io.BufferedReader, process.stdout)):
         before, marker, status = line.partition(_MARKER.encode())
         sys.stdout.buffer.write(before)
         sys.stdout.flush()
@@ -144,6 +139,15 @@ def launch(arguments: Sequence[str], ranks: int, fault_tolerant: bool) -> int:
     if exit_status is None:
         print("mpifgm: a rank was killed. Run the same command again to resume.", file=sys.stderr)
     return FAILED if exit_status is None else exit_status
+
+
+def _lines(pipe: io.BufferedReader) -> Iterator[bytes]:
+    """A carriage return ends one too, so that a script's progress bar is shown as it moves."""
+    rest = b""
+    while chunk := pipe.read1():
+        *lines, rest = re.split(rb"(?<=[\r\n])", rest + chunk)
+        yield from lines
+    yield rest
 
 
 def _ask_for_a_checkpoint(process: subprocess.Popen[bytes]) -> None:

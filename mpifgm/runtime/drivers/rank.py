@@ -102,6 +102,8 @@ class Rank:
         if isinstance(node, Hub):
             if not ended.is_said_elsewhere:
                 say(ended.text)
+            if self.launcher:  # A site that ends in the midst of its script may take mpirun down.
+                self.launcher.report(ended.exit_status)
             node.halt(m.Halt(ended.exit_status, ended.text))
             self._close(ended)
             # MPI can finalise only when every rank has stopped.
@@ -143,7 +145,7 @@ class Rank:
 
     def _close(self, ended: Ended) -> None:
         with contextlib.suppress(OSError):
-            self.node.close("failed", ended.text)
+            self.node.close("interrupted" if ended.exit_status == INTERRUPTED else "failed", ended.text)
 
     def _await(self, kind: type[T], ranks: set[int], seconds: float) -> T | None:
         deadline, found = time.monotonic() + seconds, None

@@ -38,6 +38,7 @@ class Checkpointer:
             "mail": node.mail.state_dict(),
             "needed": workload.growth and workload.growth.wanted,
             "names": [segment.name for segment in workload.replica.layout],
+            "layout": workload.replica.layout,
             "ranks": node.ranks,
             "attempt": node.attempt,
             "batches": node.batches,

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from safetensors.torch import load as load_model_bytes
 
-from mpifgm.compression.segments import common_segments, digest, local_segments
+from mpifgm.compression.segments import common_segments, local_segments, mark
 from mpifgm.learning.base import anchor_digest
 from mpifgm.learning.storage import MODEL_FILE, model_bytes, site_model_file, write_model
 from mpifgm.messages import COORDINATOR
@@ -27,7 +27,7 @@ class Closing:
         replica.adopt(final_values := self._workload.final_values())
         segments = sorted((replica.unshared() & set(common_segments(replica.layout))) | final_values.keys())
         arrays = zip(segments, replica.anchor_arrays(segments), strict=True)
-        digests = {index: (digest([array])[:8], array.size) for index, array in arrays}
+        digests = {index: (mark(array), array.size) for index, array in arrays}
         self._node.send(COORDINATOR, m.Digests(digests, seconds))
 
     def adopt(self) -> None:

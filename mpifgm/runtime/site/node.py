@@ -49,8 +49,11 @@ class SiteNode(Node):
         self.share = 0.0
         self.gate = self.wire.gate = Gate(self.rank, hides_paths=self.stands_alone)
         self.orders: deque[Message] = deque()
+        self.gathered: m.Gathered | None = None
         self._request: m.Request | None = None
         self._place: m.Placement | None = None
+        self.shown: dict[str, float | None] = {}  # This is for `mpifgm status`.
+        self.shares_folder = False  # It writes into the very folder that rank 0 has.
         self.attempt = -1  # the coordinator's, which its rounds are counted in
 
     def configure(self, config: RunConfig) -> None:
@@ -60,6 +63,10 @@ class SiteNode(Node):
     @property
     def done(self) -> bool:
         return self.phase.now in _FINISHED_TRAINING
+
+    @property
+    def shows_progress(self) -> bool:
+        return False
 
     @property
     def may_lag(self) -> bool:
@@ -119,6 +126,8 @@ class SiteNode(Node):
             raise Ended(message.exit_status, message.text)
         if isinstance(message, m.WriteStacks):
             self.write_stacks(message.why)
+        elif isinstance(message, m.Gathered):
+            self.gathered = message
         elif not isinstance(message, m.Heartbeat):
             self.orders.append(message)
 

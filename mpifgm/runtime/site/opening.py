@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import NoReturn, cast
 
-from mpifgm.compression.segments import common_segments, local_segments, model_digests
+from mpifgm.compression.segments import common_segments, local_segments, mark
 from mpifgm.errors import FINISHED, Refusal
 from mpifgm.messages import COORDINATOR, Message
 from mpifgm.protocols.base import Setting, SiteMachine
@@ -39,7 +39,6 @@ class Session:
 
     def __init__(self, node: SiteNode, workload: Workload) -> None:
         self.node, self.workload, self.checkpointer = node, workload, Checkpointer(node, workload)
-        self.shares_folder = False
         self._found = self.checkpointer.intact() if workload.restoring is m.Restoring.CHECKPOINT else ()
         self._position = -1, 0  # These are the attempt and the round that the anchor is from.
         self._has_restored = self._was_done = False
@@ -51,6 +50,9 @@ class Session:
     @property
     def is_cut_off(self) -> bool:
         return False
+
+    def before_batch(self) -> None:
+        """The loop may have changed the model since the last."""
 
     def attend(self, runner: SiteRunner) -> Work[None]:
         """Does, between two batches, whatever the site does on its own account."""
@@ -96,6 +98,8 @@ class Session:
 
     def _for_rank_0(self) -> tuple[str | None, str | None]:
         """A script's config and folder, which rank 0 does not have."""
+        if self.node.stands_alone:
+            return self.node.config.toml(), None
         return (self.node.config.toml(), str(self.workload.out)) if self.node.rank == 1 else (None, None)
 
     def _enter(self) -> Work[tuple[SiteMachine, m.Start, m.Go]]:
@@ -108,14 +112,17 @@ class Session:
             match order:
                 case m.Start():  # It comes again if the coordinator restarts meanwhile.
                     start, machine = order, self._build_machine(order)
+                    node.shares_folder = is_shared(self.workload.out, start.attempt, start.token)
                     self._restore(start, machine)
-                    self.shares_folder = is_shared(self.workload.out, start.attempt, start.token)
                 case m.Weights(state):
                     replica.adopt(state)
                 case m.Missed(steps):
                     for step in steps:
                         replica.apply(step)
-            node.send(COORDINATOR, self._weights() if isinstance(order, m.SendWeights) else self._digest(start))
+            if isinstance(order, m.SendWeights):
+                node.send(COORDINATOR, m.Weights(self.workload.common(order.segments)))
+            else:
+                node.send(COORDINATOR, self._digest(start))
             order = yield from node.expect(m.Start, m.Weights, m.Missed, m.SendWeights, m.Go)
         node.attempt = start.attempt
         if not start.whole:
@@ -170,12 +177,8 @@ class Session:
 
     def _digest(self, start: m.Start) -> m.Digest:
         replica = self.workload.replica
-        values = (b"", b"") if start.whole else model_digests(replica.anchor_arrays, replica.layout)
-        return m.Digest(values, self._has_restored, self.shares_folder, *self._position, self.node.batches)
-
-    def _weights(self) -> m.Weights:
-        common = common_segments(self.workload.replica.layout)
-        return m.Weights(dict(zip(common, self.workload.replica.anchor_arrays(common), strict=True)))
+        marks = () if start.whole else tuple(map(mark, replica.anchor_arrays(common_segments(replica.layout))))
+        return m.Digest(marks, self._has_restored, self.node.shares_folder, *self._position, self.node.batches)
 
     def _open_logs(self, attempt: int) -> None:
         node, out = self.node, self.workload.out

@@ -4,9 +4,10 @@ import math
 import time
 from collections import Counter
 
-from mpifgm.learning.score import Score
+from mpifgm.learning.score import Score, latest_loss
 from mpifgm.messages import COORDINATOR
 from mpifgm.protocols.base import SiteMachine
+from mpifgm.records import status
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.display import ProgressBar
 from mpifgm.runtime.site.node import SiteNode
@@ -20,10 +21,11 @@ class Reporter:
         self._node, self.machine, self._quota = node, machine, quota
         self._own, self._shared = Score(), Score()
         self._metrics: dict[str, float] = {}
+        self._first = node.batches
         self._reported: Counter[str] = Counter()
         self._began = self._reported_at = time.monotonic()
         # Under a launcher, rank 0's bar shows the whole run.
-        self._bar = ProgressBar(quota or None, node.batches, launched=False) if node.stands_alone else None
+        self._bar = ProgressBar(quota or None, node.batches, launched=False) if node.shows_progress else None
 
     def close(self) -> None:
         if self._bar:
@@ -67,4 +69,11 @@ class Reporter:
         own, shared = (score if score.examples else None for score in (self._own, self._shared))
         sizes = new["bytes_peer"], new["bytes_control"]
         node.send(COORDINATOR, m.Progress(node.batches, self.machine.round, own, shared, *sizes, self._metrics))
+        if node.stands_alone:
+            self._note_status(latest_loss(own, self._metrics))
         self._own, self._shared, self._metrics, self._reported_at = Score(), Score(), {}, time.monotonic()
+
+    def _note_status(self, loss: float | None) -> None:
+        node, seconds = self._node, time.monotonic() - self._began
+        left = status.seconds_left(node.batches, self._quota, self._first, seconds)
+        node.shown = node.shown | {"seconds_left": left} | ({} if loss is None else {"training_loss": loss})

@@ -10,10 +10,9 @@ it may have more to do for that batch, and the batch is counted when the next on
 something else, a background thread calls `leave` and `serve`, so that the site goes on answering without its weights.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
-from mpifgm.compression.segments import common_segments
 from mpifgm.errors import ProtocolError
 from mpifgm.learning.score import Score
 from mpifgm.messages import COORDINATOR, Message, Send
@@ -36,13 +35,14 @@ class Stay(Protocol):
     node: Any
     workload: Workload
     checkpointer: Checkpointer
-    shares_folder: bool
 
     @property
     def is_due(self) -> bool: ...
 
     @property
     def is_cut_off(self) -> bool: ...
+
+    def before_batch(self) -> None: ...
 
     def attend(self, runner: "SiteRunner") -> Work[None]: ...
 
@@ -58,7 +58,8 @@ class SiteRunner:
         self.node.waits_for = self._waits_for
         self._dealt = quota
         self.reporter = Reporter(self.node, machine, self.quota or self.workload.total_steps)
-        self.uncounted = self._limit = 0
+        self.uncounted = self._limit = self._awaited = 0
+        self._is_settled = False
         self.mean: tuple[float, ...] | None = ()  # It is None while the site waits for one.
         self.closing = Closing(self.node, self.workload, self.reporter)
 
@@ -96,6 +97,7 @@ class SiteRunner:
     def until_turn(self) -> Work[bool]:
         """True when a batch may be trained; False once this site is to train no more."""
         yield from self.come_back()
+        self.session.before_batch()
         while True:
             if not (self.uncounted and self._has_turn()):
                 self.serve()
@@ -116,7 +118,7 @@ class SiteRunner:
             self._replica.after_batch()
             self._mail.post(self.machine.after_batch())
         self.reporter.batch(own, shared)
-        if self.node.batches == self._limit:  # Rank 0 must know where the site has paused.
+        if self.node.batches in (self._limit, self._awaited):  # Rank 0 is waiting to hear that.
             self.reporter.progress()
         self._check_quota()
         self._end_turn(trained=True)
@@ -148,6 +150,21 @@ class SiteRunner:
             self._phase.move("return")
             self._announce()
             self._check_quota()
+
+    def attend(self, is_over: Callable[[], object]) -> Work[None]:
+        """Takes its part in the rounds, with its weights, while the script waits for something else."""
+        yield from self.come_back()
+        self.serve()
+        while not is_over():
+            yield False
+            self.serve()
+
+    def settle(self) -> Work[None]:
+        """Until the shared model holds every site's batches, up to this site's last."""
+        yield from SiteRunner.until_turn(self)
+        self._is_settled = False
+        self._mail.post([Send(COORDINATOR, m.Reading(self.node.batches))])
+        yield from SiteRunner.attend(self, lambda: self._is_settled)
 
     def share(self, values: Sequence[float], weight: float) -> m.Share:
         """The site's part in a mean."""
@@ -241,6 +258,11 @@ class SiteRunner:
                     self._check_quota()
                 case m.Limit(batches):
                     self._limit = batches
+                case m.Awaited(batches):
+                    self._awaited = batches
+                    self.reporter.progress()
+                case m.Settled():
+                    self._is_settled = True
                 case m.Assess(batches, validation):
                     score = self.workload.assessor.answer(message) if self.workload.assessor else None
                     self._mail.post([Send(COORDINATOR, m.Assessed(batches, score, validation))])
@@ -275,10 +297,9 @@ class SiteRunner:
             case m.Prune(keep):
                 self._checkpointer.keep_only(keep)
             case m.Fetch(segments):
-                if not set(segments) <= set(common_segments(self._replica.layout)):
-                    raise ProtocolError("rank 0 asks for a tensor that is to stay at the site")
-                arrays = self._replica.anchor_arrays(segments)
-                node.send(COORDINATOR, m.Snapshot(dict(zip(segments, arrays, strict=True))))
+                node.send(COORDINATOR, m.Snapshot(self.workload.common(segments)))
+            case m.SendWeights(segments):
+                node.send(COORDINATOR, m.Weights(self.workload.common(segments)))
             case m.Compare():
                 self.closing.compare()
             case m.Weights(state):
@@ -292,10 +313,10 @@ class SiteRunner:
             case m.ScoreModel(batches):
                 self.closing.score(batches)
             case m.SaveModel():
-                self.closing.save_model(self.session.shares_folder)
+                self.closing.save_model(node.shares_folder)
             case m.Finish():
                 self.session.before_farewell(self.machine)
-                self.closing.say_farewell(order, self.session.shares_folder)
+                self.closing.say_farewell(order, node.shares_folder)
             case _:
                 raise ProtocolError(f"it cannot take {type(order).__name__} while the run is going")
         return True

@@ -53,7 +53,7 @@ IN_TRAINING = {
         + _of("Assessed", "batches validation")
         + _of("Trouble", "exit_status site_says_why")
         + "Overdue.round Probe.round Wake.epoch Reached.epoch Paused.sent Digests.seconds Leaving.means_to_return "
-        + "Agreed Farewell Gone",
+        + "Reading.batches Agreed Farewell Gone",
     ),
     "updates": Topic(
         "Updates of the model, and of statistics such as BatchNorm's. Without privacy.epsilon, these may reveal "
@@ -70,7 +70,7 @@ IN_TRAINING = {
     ),
     "weights": Topic(
         "Digests of its model's tensors and, when asked, the tensors themselves. Those listed in local stay here.",
-        "Digest.values Digests.digests Adopted.digest Adopted.unregistered Weights.state Snapshot.state "
+        "Digest.marks Digests.digests Adopted.digest Adopted.unregistered Weights.state Snapshot.state "
         "ModelSaved.file Added.segments Added.values",
     ),
     "growth": Topic("For an ELM that grows, how many inputs and classes it has met.", _of("Wider", "features classes")),
@@ -94,6 +94,16 @@ IN_TRAINING = {
         "Whatever a script gives to site.log.", "Progress.metrics", False, lambda message: sorted(message.metrics)
     ),
     "means": Topic("Whatever a script gives to site.mean.", "Share.values Share.weight", False),
+    "collectives": Topic(
+        "Under mpifgm launch, whatever the script gives to torch.distributed. It goes on to the other sites.",
+        "Given.operation Given.parts",
+        False,
+    ),
+    "first_batch": Topic(
+        "Three bytes of a digest of a script's first batch, to notice sites that have the same data.",
+        "FirstBatch.digest",
+        False,
+    ),
     "epsilon": Topic("Its limit for epsilon, if it has one.", "Scored.epsilon", record=lambda message: message.epsilon),
     "last_words": Topic(
         "That it has left or failed. A message that could quote its data stays here.",

@@ -1,10 +1,11 @@
 """What a site trains, as the command line or a user's loop hands it to the runtime."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from mpifgm.compression.segments import State
+from mpifgm.compression.segments import State, common_segments
+from mpifgm.errors import ProtocolError
 from mpifgm.learning.base import Saveable, SiteModel
 from mpifgm.runtime.growth.base import SiteGrowth
 from mpifgm.runtime.messages import Restoring
@@ -26,3 +27,9 @@ class Workload:
     untouched: Callable[[], set[int]] = set  # the frozen segments that are as the script handed them over
     # These replace the shared model's at the end, such as weights that the loop loaded as its last act.
     final_values: Callable[[], State] = dict
+
+    def common(self, segments: Sequence[int]) -> State:
+        """The shared model's values, for rank 0."""
+        if not set(segments) <= set(common_segments(self.replica.layout)):
+            raise ProtocolError("rank 0 asks for a tensor that is to stay at the site")
+        return dict(zip(segments, self.replica.anchor_arrays(segments), strict=True))

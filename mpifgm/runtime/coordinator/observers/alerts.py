@@ -1,11 +1,7 @@
 """What rank 0 says about the synchronisation: how it begins, and when it is starved or has held a site back."""
 
-import torch
-
 from mpifgm.compression.segments import Rule
-from mpifgm.learning.storage import write_model
 from mpifgm.protocols.base import Note
-from mpifgm.records.files import replacing
 from mpifgm.runtime.coordinator.parts import Parts
 from mpifgm.runtime.node import say
 from mpifgm.sync.config import Sync, SyncConfig
@@ -85,9 +81,5 @@ class Alerts:
         merger = self._parts.merger
         if not merger.anchor:
             return ""
-        with replacing(path := self._parts.out / GOOD_MODEL_FILE) as draft:
-            if model := self._parts.model:
-                model.save(merger.anchor, draft)
-            else:
-                write_model({merger.layout[i].name: torch.tensor(a) for i, a in merger.anchor.items()}, draft)
+        self._parts.write_model(merger.anchor, path := self._parts.out / GOOD_MODEL_FILE)
         return f". The model as it is now has been kept as {path}, for model.init"

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from mpifgm import serial
-from mpifgm.learning.score import Score
+from mpifgm.learning.score import Score, latest_loss
 from mpifgm.protocols.base import CoordinatorMachine, Note
 from mpifgm.records.schema import LONGEST_METRIC_NAME
 from mpifgm.runtime import messages as m
@@ -36,9 +36,10 @@ class Recorder:
         self._began = self._row_at = self._updated_at = time.monotonic()
         self._ended_at: float | None = None
         self._earlier = (0, 0, 0)  # rounds, subrounds and rebalances of attempts whose protocol state is gone
-        self._bar = ProgressBar(hub.config.stop.batches, hub.members.batches, launched=not hub.simulated)
+        # A launched script has the terminal for its own bar.
+        self._bar = ProgressBar(hub.config.stop.batches, hub.members.batches, not hub.simulated, may_redraw=not hub.job)
         self._board = Board(out if hub.config.tensorboard else None, hub.members.batches)
-        self.scores: dict[int, dict[str, float]] = {}  # These are of the shared model, on each site's held-out data.
+        self.scores: dict[int, dict[str, float]] = {}  # These are each site's latest, for `mpifgm status`.
 
     @property
     def train_seconds(self) -> float:
@@ -144,6 +145,8 @@ class Recorder:
         self._site_round = max(self._site_round, progress.round)
         self._own = self._own.plus(progress.own or Score())
         self._shared = self._shared.plus(progress.shared or Score())
+        if (loss := latest_loss(progress.own, progress.metrics)) is not None:
+            self.scores.setdefault(site, {})["training_loss"] = loss
         for name, value in progress.metrics.items():
             self._add("metrics", hub.seconds, hub.members.batches, site, name.encode(), value)
             self._metrics.setdefault(name, {})[site] = value

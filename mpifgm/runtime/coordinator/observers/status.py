@@ -1,14 +1,13 @@
-"""The small file that `mpifgm status` reads. It is there only while the run is."""
+"""What rank 0 tells `mpifgm status`."""
 
-import contextlib
-import json
 import time
 from pathlib import Path
+from typing import Any
 
-from mpifgm.records.schema import STATUS_FILE
+from mpifgm.records import status
 from mpifgm.runtime.coordinator.hub import Hub
-
-_SECONDS = 1.0
+from mpifgm.runtime.coordinator.observers.recording import Recorder
+from mpifgm.runtime.coordinator.parts import Parts
 
 
 class StatusFile:
@@ -17,31 +16,38 @@ class StatusFile:
     def __init__(self, hub: Hub, folder: Path | None) -> None:
         self._hub, self.folder = hub, folder
         self._written_at = 0.0
+        self._start: tuple[int, float] | None = None  # These are the batches and the seconds at this start.
 
-    def update(self, scores: dict[int, dict[str, float]]) -> None:
+    def update(self, run: tuple[Parts, Recorder] | None) -> None:
         hub, members = self._hub, self._hub.members
         self.folder = hub.claim.folder if hub.claim else self.folder
-        if not self.folder or time.monotonic() - self._written_at < _SECONDS:
+        if not self.folder or time.monotonic() - self._written_at < status.SECONDS:
             return
         self._written_at = time.monotonic()
         sites = [
             {
                 "site": site,
                 "name": members.names.get(site),
-                "state": status.name.lower() if (status := members.status(site)) else "not yet come",
+                "state": state.name.lower() if (state := members.status(site)) else "not yet come",
                 "batches": members.site_batches.get(site, 0),
-                "silent_seconds": round(hub.silence(site), 1) if status else None,
-                **scores.get(site, {}),
+                "silent_seconds": round(hub.silence(site), 1) if state else None,
+                **(run[1].scores.get(site, {}) if run else {}),
             }
             for site in sorted(members.names.keys() | members.site_batches.keys())
         ]
-        with contextlib.suppress(OSError):  # the log notices a full disk
-            draft = self.folder / f".{STATUS_FILE}"
-            draft.write_text(json.dumps({"written": time.time(), "doing": hub.doing(), "sites": sites}))
-            draft.replace(self.folder / STATUS_FILE)
+        status.write(self.folder, {"doing": hub.doing(), "sites": sites} | (self._progress(*run) if run else {}))
 
     def remove(self) -> None:
         if self.folder:
-            with contextlib.suppress(OSError):
-                (self.folder / STATUS_FILE).unlink()
+            status.remove(self.folder)
             self.folder = None
+
+    def _progress(self, parts: Parts, recorder: Recorder) -> dict[str, Any]:
+        batches, seconds, steering = self._hub.members.batches, recorder.train_seconds, parts.merger.steering
+        first, began = self._start = self._start or (batches, seconds)
+        left = [status.seconds_left(batches, parts.quotas.total(), first, seconds - began)]
+        left.append(max(0.0, limit - seconds) if (limit := self._hub.config.stop.seconds) else None)
+        return {
+            "seconds_left": min((each for each in left if each is not None), default=None),
+            "is_starved": bool(steering and steering.is_starved),
+        }

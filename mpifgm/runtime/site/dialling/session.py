@@ -3,7 +3,9 @@
 import time
 
 from mpifgm.errors import Refusal
+from mpifgm.messages import COORDINATOR
 from mpifgm.protocols.base import SiteMachine
+from mpifgm.records import requests
 from mpifgm.records.files import about, open_log
 from mpifgm.records.schema import find_logs
 from mpifgm.runtime import messages as m
@@ -16,7 +18,9 @@ from mpifgm.runtime.site.workload import Workload
 
 
 def open_session(node: SiteNode, workload: Workload) -> Work[SiteRunner]:
-    return (DiallingSession(node, workload) if isinstance(node, DiallingNode) else Session(node, workload)).open()
+    if isinstance(node, DiallingNode) and node.may_return:
+        return DiallingSession(node, workload).open()
+    return Session(node, workload).open()
 
 
 class DiallingSession(Session):
@@ -32,15 +36,23 @@ class DiallingSession(Session):
         self._log_number = max(earlier, default=-1) + 1
         self._kept = self._found or self.checkpointer.intact()
         self._saved_at = time.monotonic()
+        self._frozen: set[int] = set()
 
     @property
     def is_due(self) -> bool:
         every = self.node.config.checkpoint.every
-        return bool(self.is_cut_off or self.node.leaving or 0 < every < time.monotonic() - self._saved_at)
+        is_wanted = self.is_cut_off or self.node.leaving or self.node.is_to_export
+        return bool(is_wanted or 0 < every < time.monotonic() - self._saved_at)
 
     @property
     def is_cut_off(self) -> bool:
         return self.node.forgotten or self.node.halted is not None
+
+    def before_batch(self) -> None:
+        """The coordinator keeps the model for sites that return, and was not sent the tensors that were frozen."""
+        if self._frozen and (thawed := self._frozen - self.workload.replica.unshared()):
+            self._frozen -= thawed
+            self.node.send(COORDINATOR, m.Weights(self.workload.common(sorted(thawed))))
 
     def attend(self, runner: SiteRunner) -> Work[None]:
         node = self.node
@@ -66,9 +78,6 @@ class DiallingSession(Session):
         if self.node.config.checkpoint.every:
             self._save(machine)
 
-    def _for_rank_0(self) -> tuple[str | None, str | None]:
-        return self.node.config.toml(), None
-
     def _restore(self, start: m.Start, machine: SiteMachine) -> None:
         """The site goes on from its own newest checkpoint, and is then sent what it lacks."""
         node, workload = self.node, self.workload
@@ -85,9 +94,13 @@ class DiallingSession(Session):
                 say("the shared model replaces the script's weights")
             self._open_logs(self._log_number)
         workload.replica.forget_drift()
+        self._frozen = {index for index in workload.replica.unshared() if workload.replica.layout[index].is_trained}
 
     def _save(self, machine: SiteMachine) -> None:
         self._kept = (max(self._kept, default=0) + 1, *self._kept[:1])
         self.checkpointer.save(self._kept[0], machine)
         self.checkpointer.keep_only(self._kept)
+        if self.node.is_to_export:  # `mpifgm export` reads the checkpoint.
+            requests.answer(self.workload.out, requests.EXPORT)
+            self.node.is_to_export = False
         self._saved_at = time.monotonic()

@@ -105,6 +105,7 @@ class SiteGroup:
         self.info, self.rank, self.size = info, info.rank, info.ranks
         self._group: Any = distributed.new_group(backend="gloo", timeout=_FOREVER)
         self.watchdog = Watchdog(distributed.new_group(backend="gloo", timeout=_FOREVER))
+        self.fast: Any = distributed.group.WORLD  # It is the default group, until `mpifgm launch` puts another there.
         self._agenda = Agenda(meet=1)
         self._summing: tuple[Any, torch.Tensor] | None = None
 
@@ -180,8 +181,7 @@ class SiteGroup:
     def mirror(self, tensors: list[torch.Tensor]) -> None:
         """Gives every rank the leader's values, over the site's fast link, as DDP does at its start."""
         if tensors:
-            default: Any = distributed.group.WORLD
-            distributed._broadcast_coalesced(default, tensors, _MIRRORED_AT_ONCE, LEADER)
+            distributed._broadcast_coalesced(self.fast, tensors, _MIRRORED_AT_ONCE, LEADER)
 
     def _broadcast(self, frame: bytes | bytearray) -> bytearray:
         frame = frame if isinstance(frame, bytearray) else bytearray(frame)

@@ -74,8 +74,7 @@ class Follower:
         self._exit_status: int | None = None
         self.final: tuple[np.ndarray, int] | None = None  # The run had finished, with this file and these batches.
         self._began, self._meeting_seconds = time.monotonic(), 0.0
-        site_group.convene()
-        self._attend()
+        self.meet()
 
     def cross(self) -> bool:
         """Once before each batch. False when the site is to train no more."""
@@ -83,6 +82,11 @@ class Follower:
             return self._attend()
         self._propose()
         return True
+
+    def meet(self) -> None:
+        """The leader has called a meeting, though no batch begins."""
+        self._site_group.convene()
+        self._attend()
 
     def after_batch(self, score: Score) -> None:
         self.batches += 1
@@ -95,8 +99,7 @@ class Follower:
         self._record("metrics", self._seconds(), batch, self._site_group.info.site, name.encode(), value)
 
     def until_end(self) -> int:
-        self._site_group.convene()
-        self._attend()
+        self.meet()
         self._site_group.watchdog.let_go()
         assert self._exit_status is not None
         return self._exit_status

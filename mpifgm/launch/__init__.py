@@ -1,0 +1,1 @@
+"""`mpifgm launch`: an unchanged script for torchrun, with sites in place of its ranks."""

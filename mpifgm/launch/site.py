@@ -1,0 +1,95 @@
+"""Starting the ranks of one site that has an invitation, and leaving none of them behind."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from mpifgm.errors import FAILED
+from mpifgm.launch.options import Program
+from mpifgm.runtime import signals
+from mpifgm.transport.invitations import Invitation
+
+FROM_THE_INPUT = "-"  # In place of a file, the invitation comes on standard input, and the site ends when that closes.
+END_OF_INVITATION = "\0\n"
+
+
+def run_site(program: Program, out: Path, invitation: str) -> int:
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(invitation)
+        if invitation == FROM_THE_INPUT:
+            file = Path(folder, "site.invite")
+            file.write_text("".join(_lines_before(END_OF_INVITATION)), "utf-8")
+        Invitation.read(file)
+        command = [sys.executable, "-m", "mpifgm", *program.command(out, "--invite", str(file))]
+        ranks = _start(command, program.ranks_per_site)
+        try:
+            return _watch(ranks, ends_with_the_input=invitation == FROM_THE_INPUT)
+        finally:
+            _kill(ranks)
+
+
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return listener.getsockname()[1]
+
+
+def _lines_before(end: str) -> list[str]:
+    lines = []
+    while (line := sys.stdin.readline()) not in (end, ""):
+        lines.append(line)
+    return lines
+
+
+def _start(command: list[str], count: int) -> list[subprocess.Popen[bytes]]:
+    """Each is in a session of its own, so that Ctrl-C reaches it only as a request to stop."""
+    common = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    if "lo" in psutil.net_if_addrs() and "GLOO_SOCKET_IFNAME" not in os.environ:
+        common["GLOO_SOCKET_IFNAME"] = "lo"
+    ranks = []
+    for rank in range(count):
+        variables = {name: str(value) for name, value in (common | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+        ranks.append(
+            subprocess.Popen(command, env=os.environ | variables, stdin=subprocess.DEVNULL, start_new_session=True)
+        )
+    return ranks
+
+
+def _watch(ranks: list[subprocess.Popen[bytes]], ends_with_the_input: bool) -> int:
+    asked = []
+
+    def pass_on(number: int, frame: Any) -> None:
+        asked.append(number)
+        if asked.count(signal.SIGINT) > 1:
+            _kill(ranks)
+        else:
+            ranks[0].send_signal(signal.SIGUSR1)
+
+    def end_with_the_input() -> None:
+        while os.read(sys.stdin.fileno(), 1):
+            pass
+        _kill(ranks)
+
+    for number in signals.STOPPING:
+        signal.signal(number, pass_on)
+    if ends_with_the_input:
+        threading.Thread(target=end_with_the_input, daemon=True).start()
+    exit_status = ranks[0].wait()
+    for rank in ranks[1:]:
+        exit_status = exit_status or rank.wait()
+    return FAILED if exit_status < 0 else exit_status
+
+
+def _kill(ranks: list[subprocess.Popen[bytes]]) -> None:
+    """With their own children, such as a DataLoader's workers."""
+    for rank in ranks:
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(rank.pid, signal.SIGKILL)
