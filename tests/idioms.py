@@ -556,9 +556,9 @@ if __name__ == "__main__":
     for function, case, expected in chosen:
         name, status = name_of(function, case), 0
         if WORLD.rank == 0:
-            print(f"== {name}", file=sys.stderr, flush=True)
             status = mpifgm.coordinate(WORLD)
         else:
+            sys.stderr.write(f"== {name}\n")  # A site's last words on the scenario before must come first.
             try:
                 me = mpifgm.init(WORLD, "cpu")
                 save_file(function(me, ROOT / name, *case).state_dict(), ROOT / f"{name}-{me.index}.safetensors")

@@ -57,6 +57,8 @@ def test_a_stuck_site_is_named_and_ends_the_run_with_a_checkpoint(out):
         out,
     )
     assert done.returncode == 1 and "waiting for site 2" in done.stderr and "site 2 has been silent" in done.stderr
+    hangs = [(out / f"hang-rank-{rank}.txt").read_text() for rank in range(3)]
+    assert all("in the phase" in hang for hang in hangs) and "toys.py" in hangs[2]
     assert list(out.glob("checkpoints/*.rank-0.ckpt")) and mpifgm.Run(out).summary()["status"] == "failed"
 
 

@@ -73,7 +73,8 @@ class Boundary:
         self._doing, self._showing, self._stopping = Doing.BETWEEN_BATCHES, False, False
         self._crossed_at = time.monotonic()
         self._gaps = deque([_AWAY_SECONDS], 9)
-        self.first_batch = FirstBatch(replica.tensors.module, optimizers)
+        self.model = replica.tensors.module
+        self.first_batch = FirstBatch(self.model, optimizers)
         rank.while_away = self.while_away
 
     @property
@@ -131,6 +132,13 @@ class Boundary:
         finally:
             self._showing, self._shown = False, self._shown._replace(own={})
 
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Waits for every site that still trains. Inside, all hold the shared model of the same round."""
+        with self._lock:
+            self.mean([], 1.0, keeps_its_turn=True)
+            yield
+
     def own_weights(self) -> dict[str, torch.Tensor]:
         """Those that are trained, also while the model shows the shared ones."""
         tensors, own = self._replica.tensors, self._shown.own
@@ -145,14 +153,14 @@ class Boundary:
     def log(self, values: Mapping[str, Number]) -> None:
         self._metrics.add(values, self.steps)
 
-    def mean(self, values: Sequence[float], weight: float) -> Sequence[float]:
+    def mean(self, values: Sequence[float], weight: float, keeps_its_turn: bool = False) -> Sequence[float]:
         with self._lock:
             share = self._runner.share(values, weight)
             self._runner.mean = share.values
             if not self._node.done:
                 self.busy_elsewhere()
                 with self._waiting():
-                    self._rank.drive(self._until_mean(share))
+                    self._rank.drive(self._until_mean(share, keeps_its_turn))
             self._runner.pass_on_mean(self._runner.mean)
             return self._runner.mean
 
@@ -294,12 +302,12 @@ class Boundary:
             node.listen()
         return None
 
-    def _until_mean(self, share: m.Share) -> Work[None]:
+    def _until_mean(self, share: m.Share, keeps_its_turn: bool) -> Work[None]:
         runner, mail = self._runner, self._node.mail
         runner.mean = None
         mail.post([Send(COORDINATOR, share)])
         while True:
-            if self._node.turns.goes_by_the_clock:
+            if self._node.turns.goes_by_the_clock and not keeps_its_turn:
                 self._answer(may_leave=True)
                 for _, answer in mail.pluck(m.Mean):
                     runner.mean = answer.values

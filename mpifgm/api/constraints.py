@@ -17,14 +17,14 @@ from mpifgm.tensors.module import Tensors
 Projection = Callable[[np.ndarray], np.ndarray]
 
 _FIRST_BATCHES, _EVERY = 4, 32  # The weights are looked at after these batches.
-_HABIT = 2  # A tensor that is edited this often is edited by habit.
+_HABIT = 2  # A tensor that is edited this often, and at half of the looks, is edited by habit.
 
 
 class Edits:
     """It compares each tensor's length after a step with its length when the next batch begins."""
 
     def __init__(self, tensors: Tensors) -> None:
-        self._tensors, self._batches = tensors, 0
+        self._tensors, self._batches, self._looks = tensors, 0, 0
         self._counts: Counter[int] = Counter()
         self._after_step: tuple[list[int], OnTheirWay] | None = None
         self._unread: list[tuple[list[int], OnTheirWay, OnTheirWay]] = []
@@ -47,10 +47,11 @@ class Edits:
     def habitual(self) -> list[int]:
         while self._unread:
             self._read_one()
-        return sorted(index for index, count in self._counts.items() if count >= _HABIT)
+        return sorted(index for index, count in self._counts.items() if count >= max(_HABIT, self._looks / 2))
 
     def _read_one(self) -> None:
         indices, before, after = self._unread.pop(0)
+        self._looks += 1
         changed = before.arrays()[0] != after.arrays()[0]
         self._counts.update(index for index, has_changed in zip(indices, changed, strict=True) if has_changed)
 

@@ -67,6 +67,11 @@ class Following:
         finally:
             self._showing = False
 
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        self.mean([], 1.0)
+        yield
+
     def log(self, values: Mapping[str, Number]) -> None:
         self._metrics.add(values, self.steps)
 

@@ -16,7 +16,9 @@ from mpifgm.api.boundary import Boundary
 from mpifgm.api.loop import Loop
 from mpifgm.api.site import PathLike, Script
 from mpifgm.errors import Refusal, RunError
+from mpifgm.integrations.final_file import FinalFile
 from mpifgm.integrations.own_weights import OwnWeights
+from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.records.schema import LONGEST_METRIC_NAME
 from mpifgm.runtime.messages import Restoring
 from mpifgm.runtime.node import Ended
@@ -32,6 +34,7 @@ class FrameworkSite:
         self._out, self._config, self._tables = out, config, {"checkpoint": {"every": 0}} | tables
         self._loop: Loop | None = None
         self._own: OwnWeights | None = None
+        self._final: FinalFile | None = None
         self._exits, self._shown = contextlib.ExitStack(), contextlib.ExitStack()
 
     @property
@@ -78,15 +81,23 @@ class FrameworkSite:
                 self.close()
         return False
 
+    def note_batch(self, batch: Any) -> None:
+        if isinstance(self._loop, Boundary):
+            self._loop.first_batch.add(batch)
+
     def end_batch(self) -> None:
         with self._ending_on_errors():
             if self._loop:
                 self._loop.end_batch()
 
     def show_shared(self) -> None:
-        """Until the next batch, so that what is validated is what is saved. What a hook writes meanwhile stays."""
+        """Until the next batch, so that what is validated is what is saved. What a hook writes meanwhile stays.
+
+        As under DDP, every site then holds the same weights, so that its hooks come to the same decisions.
+        """
         if self._loop:
-            self._shown.enter_context(self._loop.shared(keep_edits=True))
+            with self._ending_on_errors(), self._loop.in_step():
+                self._shown.enter_context(self._loop.shared(keep_edits=True))
 
     def log(self, values: MutableMapping[str, Any]) -> None:
         if self._loop:
@@ -106,6 +117,14 @@ class FrameworkSite:
         with self._exits:
             if loop:
                 loop.close(error)
+        if isinstance(loop, Boundary) and not error and (self.writes or process.served_config() is not None):
+            self._final = FinalFile(loop.out / MODEL_FILE, loop.model)
+
+    def save_again(self) -> None:
+        """Other hooks may have changed the model since the run ended."""
+        final, self._final = self._final, None
+        if final:
+            final.update()
 
     @contextlib.contextmanager
     def _ending_on_errors(self) -> Iterator[None]:

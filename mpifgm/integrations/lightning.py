@@ -1,6 +1,9 @@
 """Lightning's Trainer as a site. Needs the `lightning` extra."""
 
 import os
+import tempfile
+import uuid
+from pathlib import Path
 from typing import Any
 
 import lightning
@@ -13,8 +16,29 @@ from mpifgm.errors import Refusal
 from mpifgm.integrations.base import FrameworkSite
 
 
-def _leave_to_the_first_site(*args: Any, **kwargs: Any) -> None:
-    """Only that site writes and removes checkpoints."""
+class _OwnCheckpoints:
+    """Only the first site writes where the script says. Another keeps its copies aside, and reads those back."""
+
+    def __init__(self, strategy: Any) -> None:
+        self._folder, self._copies = tempfile.TemporaryDirectory(), dict[Path, Path]()
+        self._save, self._load = strategy.save_checkpoint, strategy.load_checkpoint
+        strategy.save_checkpoint, strategy.load_checkpoint = self.save, self.load
+        strategy.remove_checkpoint = self.remove
+
+    def save(self, checkpoint: Any, filepath: PathLike, *args: Any, **kwargs: Any) -> None:
+        copy = self._copies.setdefault(Path(filepath).absolute(), Path(self._folder.name, f"{uuid.uuid4()}.ckpt"))
+        self._save(checkpoint, copy, *args, **kwargs)
+
+    def load(self, checkpoint_path: PathLike, *args: Any, **kwargs: Any) -> Any:
+        return self._load(self._copies.get(Path(checkpoint_path).absolute(), checkpoint_path), *args, **kwargs)
+
+    def link(self, trainer: lightning.Trainer, filepath: PathLike, linkpath: PathLike) -> None:
+        self._copies[Path(linkpath).absolute()] = self._copies[Path(filepath).absolute()]
+
+    def remove(self, filepath: PathLike) -> None:
+        copy = self._copies.pop(Path(filepath).absolute(), None)
+        if copy and copy.is_file() and copy not in self._copies.values():
+            copy.unlink()
 
 
 class SiteCallback(lightning.Callback):
@@ -36,10 +60,10 @@ class SiteCallback(lightning.Callback):
         # First, so that early stopping and checkpoints see the means. The list is being walked, so it stays.
         trainer.callbacks = [self, *(other for other in trainer.callbacks if other is not self)]  # type: ignore[attr-defined]
         if not self._site.writes:
-            for method in ("save_checkpoint", "remove_checkpoint"):
-                setattr(trainer.strategy, method, _leave_to_the_first_site)
-            for callback in trainer.checkpoint_callbacks:
-                callback._enable_version_counter = False  # type: ignore[attr-defined]  # the file is the first site's
+            own = getattr(trainer.strategy.save_checkpoint, "__self__", None)
+            own = own if isinstance(own, _OwnCheckpoints) else _OwnCheckpoints(trainer.strategy)
+            for callback in trainer.checkpoint_callbacks:  # The files that it finds are the first site's.
+                vars(callback).update(_enable_version_counter=False, _link_checkpoint=own.link)
             if bar := trainer.progress_bar_callback:
                 bar.disable()
 
@@ -50,9 +74,10 @@ class SiteCallback(lightning.Callback):
         if trainer.world_size != self.me.ranks and self.me.shards > 1:
             self._site.refuse(f"Lightning trains on {trainer.world_size} devices, at a site of {self.me.ranks} ranks.")
 
-    def on_train_batch_start(self, trainer: lightning.Trainer, *args: Any) -> None:
+    def on_train_batch_start(self, trainer: lightning.Trainer, pl_module: Any, batch: Any, *args: Any) -> None:
         if not self._site.begin_batch():
             trainer.should_stop = True
+        self._site.note_batch(batch)
 
     def on_train_batch_end(self, trainer: lightning.Trainer, *args: Any) -> None:
         if trainer.global_step != self._steps:  # not while gradients accumulate
@@ -85,6 +110,9 @@ class SiteCallback(lightning.Callback):
 
     def on_train_end(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
         self._site.close()
+
+    def on_fit_end(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
+        self._site.save_again()
 
     def on_exception(
         self, trainer: lightning.Trainer, pl_module: lightning.LightningModule, exception: BaseException

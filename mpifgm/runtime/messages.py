@@ -303,6 +303,16 @@ class Adopted(Message, kind="runtime", code=41):
     validation: Score | None
 
 
+class SendGained(Message, kind="runtime", code=121):
+    names: tuple[str, ...]
+
+
+class Gained(Message, kind="model", code=122):
+    """These are buffers that the model gained after join, from the site whose values all are to end with."""
+
+    buffers: dict[str, np.ndarray]
+
+
 class KeepBest(Message, kind="runtime", code=109):
     """The run ends with the model of an earlier batch. `state` is empty for a site that has no use for it."""
 

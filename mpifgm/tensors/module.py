@@ -2,7 +2,7 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import Enum
 from typing import NamedTuple
 
@@ -153,10 +153,28 @@ class Tensors:
 
     def unregistered(self) -> dict[str, bytes]:
         """Digests of the tensors that the module has gained, and that no optimiser was given."""
+        return {slot.name: digest([to_host(_real(slot.tensor).double())]) for slot in self._gained()}
+
+    def gained_buffers(self, names: Collection[str]) -> dict[str, np.ndarray]:
+        slots = (slot for slot in self._gained() if slot.buffer and slot.name in names)
+        return {
+            slot.name: to_host(_real(slot.tensor).to(getattr(torch, self.segment_of(slot).anchor_dtype)))
+            for slot in slots
+        }
+
+    def write_gained_buffers(self, values: Mapping[str, np.ndarray]) -> None:
+        for name, array in values.items():
+            prefix, _, own_name = name.rpartition(".")
+            owner, tensor = self.module.get_submodule(prefix), torch.tensor(array)
+            if (old := getattr(owner, own_name, None)) is not None:
+                tensor = (torch.view_as_complex(tensor) if old.is_complex() else tensor).to(old)
+            owner.register_buffer(own_name, tensor)
+
+    def _gained(self) -> list[Slot]:
         self.reshard()
         known = {id(self.held(index)) for index in range(len(self._slots))}
         new = (slot for slot in _slots_in(self.module) if id(slot.tensor) not in known)
-        return {slot.name: digest([to_host(_real(slot.tensor).double())]) for slot in new}
+        return [slot for slot in new if self.segment_of(slot).rule != Rule.LOCAL]
 
     def frozen_digests(self) -> dict[int, bytes]:
         frozen = (index for index, segment in enumerate(self.layout) if segment.frozen)

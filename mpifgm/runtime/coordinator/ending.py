@@ -12,7 +12,7 @@ from mpifgm.records.files import replacing
 from mpifgm.records.requests import EXPORTED_FILE
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator import handout
-from mpifgm.runtime.coordinator.reconciling import reconcile
+from mpifgm.runtime.coordinator.reconciling import reconcile, unify_gained
 from mpifgm.runtime.coordinator.stalls import sites_named
 from mpifgm.runtime.coordinator.training import Training
 from mpifgm.runtime.node import Ended, Work, say
@@ -126,12 +126,7 @@ def _check_agreement(run: Training, state: State | None) -> Work[dict[int, m.Ado
             raise ProtocolError(_COPIES_DIFFER)
         del adopted[site]
     replies = adopted.values()
-    for name in sorted({name for reply in replies for name in reply.unregistered}):
-        if len({reply.unregistered.get(name) for reply in replies}) > 1:
-            raise RunError(
-                f"the sites ended with different values of {name}, which the model gained after join. Create it "
-                "before join, or give that parameter to the optimiser that join has."
-            )
+    yield from unify_gained(run.hub, {site: reply.unregistered for site, reply in adopted.items()})
     if len({*own, *(reply.digest for reply in replies)}) > 1:
         raise RunError(_COPIES_DIFFER)
     return adopted

@@ -7,6 +7,7 @@ weights that the script loaded as its last act. Nothing is sent for those that a
 import numpy as np
 
 from mpifgm.compression.segments import Rule, State, mark
+from mpifgm.errors import RunError
 from mpifgm.learning.base import SharedState
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.hub import Hub
@@ -40,6 +41,23 @@ def reconcile(hub: Hub, merger: SharedState, marks: dict[int, dict[int, tuple[by
     if shared := {index: merged[index] for index in sorted(unequal & merged.keys())}:
         hub.broadcast(m.Weights(shared))
         _explain(merger, shared)
+
+
+def unify_gained(hub: Hub, digests: dict[int, dict[str, bytes]]) -> Work[None]:
+    """`digests` has each site's, of the tensors that its model gained after join. Buffers get one site's values."""
+    names = {name for own in digests.values() for name in own}
+    unequal = {name for name in names if len({own.get(name) for own in digests.values()}) > 1}
+    for site in sorted(digests, key=lambda site: (-hub.members.site_batches[site], site)):
+        if site in hub.live and (asked := unequal & digests[site].keys()):
+            hub.send(site, m.SendGained(tuple(sorted(asked))))
+            for reply in (yield from hub.gather(m.Gained, "send what differs", [site])).values():
+                hub.broadcast(m.Gained({name: reply.buffers[name] for name in asked & reply.buffers.keys()}))
+                unequal -= reply.buffers.keys()
+    if unequal:
+        raise RunError(
+            f"the sites ended with different values of {min(unequal)}, which the model gained after join. Create it "
+            "before join, or give that parameter to the optimiser that join has."
+        )
 
 
 def _merged(arrays: list[np.ndarray]) -> np.ndarray:

@@ -5,6 +5,7 @@ import torch
 from safetensors.torch import load as load_model_bytes
 
 from mpifgm.compression.segments import common_segments, local_segments, mark
+from mpifgm.errors import ProtocolError
 from mpifgm.learning.base import anchor_digest
 from mpifgm.learning.storage import MODEL_FILE, model_bytes, site_model_file, write_model
 from mpifgm.messages import COORDINATOR
@@ -36,6 +37,13 @@ class Closing:
         assessor = self._workload.assessor
         validation = assessor.validate() if assessor else None
         self._node.send(COORDINATOR, m.Adopted(anchor_digest(replica), replica.tensors.unregistered(), validation))
+
+    def take_gained(self, buffers: dict[str, np.ndarray]) -> None:
+        """Only a script's own model gains any."""
+        if not self._workload.own_loop:
+            raise ProtocolError("rank 0 sends buffers that this model cannot have")
+        self._node.tell_followers("gained", buffers)
+        self._workload.replica.tensors.write_gained_buffers(buffers)
 
     def score(self, batches: int) -> None:
         assessor = self._workload.assessor

@@ -193,10 +193,12 @@ class SiteRunner:
         node.listen()
         while self._may_act():
             while self._turns.takes_mail(self._phase.now) and (sender := mail.next_sender()) is not None:
-                step = mail.peek(sender)
-                if isinstance(step, Step) and self._able() and not self._replica.ready_for(step.update):
+                message = mail.peek(sender)
+                if isinstance(message, Step) and self._able() and not self._replica.ready_for(message.update):
                     break
                 self._deliver(sender)
+                if isinstance(message, m.Mean):  # Every site has had the same steps by now.
+                    return
             if not node.orders or not self._obey(node.orders[0]):
                 break
             node.orders.popleft()
@@ -306,6 +308,10 @@ class SiteRunner:
                 self._replica.adopt(state)
             case m.Adopt():
                 self.closing.adopt()
+            case m.SendGained(names):
+                node.send(COORDINATOR, m.Gained(self._replica.tensors.gained_buffers(names)))
+            case m.Gained(buffers):
+                self.closing.take_gained(buffers)
             case m.KeepBest(batches, state):
                 self._replica.adopt(state)
                 if self.workload.assessor:

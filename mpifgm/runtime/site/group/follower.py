@@ -124,6 +124,8 @@ class Follower:
                 site_group.answer(function(*serial.as_arguments(function.__func__, arguments)))
             case "mirror", weights, anchor:
                 site_group.mirror(mirrored(self._replica.copies, weights, anchor))
+            case "gained", buffers:
+                self._replica.tensors.write_gained_buffers(buffers)
             case "sample", index:
                 site_group.answer(sample(self._replica.tensors[index]))
             case ("checkpoints",):
