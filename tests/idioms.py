@@ -555,10 +555,12 @@ if __name__ == "__main__":
     chosen = [entry for entry in SCENARIOS if entry[0].__name__ in sys.argv[2:]] or SCENARIOS
     for function, case, expected in chosen:
         name, status = name_of(function, case), 0
+        WORLD.Barrier()  # A site's last words on the scenario before must come first.
         if WORLD.rank == 0:
+            time.sleep(0.02)  # mpirun passes on each rank's output by itself.
+            print(f"== {name}", file=sys.stderr, flush=True)
             status = mpifgm.coordinate(WORLD)
         else:
-            sys.stderr.write(f"== {name}\n")  # A site's last words on the scenario before must come first.
             try:
                 me = mpifgm.init(WORLD, "cpu")
                 save_file(function(me, ROOT / name, *case).state_dict(), ROOT / f"{name}-{me.index}.safetensors")

@@ -81,7 +81,7 @@ class LaunchedRank:
             if is_module:
                 runpy.run_module(name, run_name="__main__", alter_sys=True)
             else:
-                runpy.run_path(name, run_name="__main__")
+                runpy.run_path(str(Path(name).absolute()), run_name="__main__")
         except SystemExit as exit:
             if exit.code:
                 raise

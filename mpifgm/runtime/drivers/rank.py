@@ -186,9 +186,21 @@ class Rank:
             self.transport.flush(1)
             if self._watchdog:
                 self._watchdog.let_go(exit_status, "its site has failed")
-            os._exit(FINISHED if self.launcher and isinstance(error, RankDied) else exit_status)
+            if isinstance(error, Ended) and "mpi" in self.node.about and not self.transport.lost:
+                self._finalize(exit_status)
+            os._exit(FINISHED if self.launcher and isinstance(error, RankDied | Ended) else exit_status)
         if kill_timer:
             kill_timer.set(0)
+
+    def _finalize(self, exit_status: int) -> None:
+        """The other ranks are ending in order, and mpirun would complain of one that does not."""
+        from mpifgm.transport import mpi
+
+        threading.Timer(_JOIN_SECONDS, os._exit, [exit_status]).start()
+        with self.node.wire.lock, contextlib.suppress(Exception):
+            sys.stdout.flush()
+            self.transport.close()
+            mpi.finalize()
 
     def _exit_if_orphaned(self) -> None:
         """Never outlive the launcher or the coordinator."""
