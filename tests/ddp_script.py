@@ -60,7 +60,7 @@ def main():
     for epoch in range(first, options.epochs):
         sampler.set_epoch(epoch)
         wrapped.train()
-        for x, y in DataLoader(rows, 16, sampler=sampler):
+        for x, y in DataLoader(rows, 16, sampler=sampler, num_workers=int("workers" in does)):
             loss = nn.functional.cross_entropy(wrapped(x), y)
             if "in a batch" in does:
                 dist.all_reduce(loss.detach().clone())
