@@ -67,7 +67,9 @@ def test_one_command_takes_the_place_of_torchrun_and_the_scripts_own_checkpoint_
     assert mpifgm.Run(tmp_path / "run").summary()["batches"] == 2 * 8 * 44
 
 
-@pytest.mark.parametrize(("ranks", "does"), [(1, "alone,average,in a batch,workers"), (2, "alone,hook"), (2, "in a batch")])
+@pytest.mark.parametrize(
+    ("ranks", "does"), [(1, "alone,average,in a batch,workers"), (2, "alone,hook"), (2, "in a batch")]
+)
 def test_the_habits_of_real_scripts_work_and_cost_little(tmp_path, ranks, does):
     done = launch(tmp_path, SCRIPT, ".", "--does", does, ranks=ranks)
     assert done.returncode == 0 and "warning" not in done.stderr, done.stderr[-3000:]
@@ -188,7 +190,10 @@ def test_sites_with_invitations_are_one_job_of_any_sizes(tmp_path):
     with Cluster(tmp_path) as cluster:
         cluster.invite("a", "b")
         sites = [
-            cluster.start(name, [*PROGRAM, *f"launch --invite {name}.invite --out {name} {more} {SCRIPT} . --does workers".split()])
+            cluster.start(
+                name,
+                [*PROGRAM, *f"launch --invite {name}.invite --out {name} {more} {SCRIPT} . --does workers".split()],
+            )
             for name, more in (("a", "--nproc-per-node 2"), ("b", ""))
         ]
         cluster.finish(cluster.serve(""), *sites)

@@ -5,7 +5,8 @@
     python -m suite reported --same-bytes          a constant bit rate, on the bytes that nothing set took
     python -m suite llama,vit --seeds 0
 
-DDP is run at each of the task's learning rates on seed 0, and we run at the best of them.
+DDP is run at each of the task's learning rates on seed 0, and we run at the best of them. Where a model has
+BatchNorm, one model on the pooled batches is run too, which is what SyncBatchNorm would give.
 """
 
 import argparse
@@ -18,7 +19,7 @@ import torch
 from mpifgm.config import parse_override
 from suite.tasks import REPORTED, TASKS, TUNED, Task
 from suite.together import together
-from suite.training import as_ddp, gap, score
+from suite.training import as_ddp, gap, has_batch_norm, score
 
 RESULTS = Path(__file__).parents[1] / "results"
 
@@ -34,18 +35,18 @@ def record(name: str, row: dict[str, Any]) -> None:
         file.write(line + "\n")
 
 
-def ddp(task: Task, rate: float, seed: int) -> float:
+def ddp(task: Task, rate: float, seed: int, pools: bool = False) -> float:
     """It does not depend on our code, so a recorded result is used again."""
-    run = {"task": task.name, "rate": rate, "seed": seed}
-    if not (found := [row for row in rows("suite-ddp") if run.items() <= row.items()]):
-        found = [run | {"score": score(task, as_ddp(task, rate, seed))}]
-        record("suite-ddp", found[0])
+    run, name = {"task": task.name, "rate": rate, "seed": seed}, "suite-pooled" if pools else "suite-ddp"
+    if not (found := [row for row in rows(name) if run.items() <= row.items()]):
+        found = [run | {"score": score(task, as_ddp(task, rate, seed, pools))}]
+        record(name, found[0])
     return found[0]["score"]
 
 
-def best_rate(task: Task) -> float:
+def best_rate(task: Task, pools: bool = False) -> float:
     sign = -1 if task.measure == "accuracy" else 1
-    return min(task.rates, key=lambda rate: sign * ddp(task, rate, 0))
+    return min(task.rates, key=lambda rate: sign * ddp(task, rate, 0, pools))
 
 
 def saving_with_nothing_set(task: Task, seed: int) -> int:
@@ -67,6 +68,8 @@ def main() -> None:
     for task in halves.get(options.tasks) or [TASKS[name] for name in options.tasks.split(",")]:
         for seed in options.seeds:
             theirs = ddp(task, rate := best_rate(task), seed)
+            if has_batch_norm(task.model()):
+                ddp(task, best_rate(task, pools=True), seed, pools=True)
             if options.same_bytes:
                 keys["sync.saving"] = saving_with_nothing_set(task, seed)
             run = {"task": task.name, "seed": seed, "keys": keys}

@@ -33,11 +33,12 @@ class Muon(torch.optim.Optimizer):
 
 
 class Trainer:
-    """It trains on the batches of `sites`, together."""
+    """It trains on the batches of `sites`, together. With `pools`, BatchNorm sees them as one batch."""
 
-    def __init__(self, task: Task, rate: float, seed: int, sites: list[int]) -> None:
+    def __init__(self, task: Task, rate: float, seed: int, sites: list[int], pools: bool = False) -> None:
         torch.manual_seed(seed)
         self.task, self.model = task, task.model()
+        self._pools = pools or not has_batch_norm(self.model)  # Then the gradient is the same, and comes sooner.
         self.optimizers = _optimizers(task, self.model, rate)
         self._schedules = [torch.optim.lr_scheduler.LambdaLR(each, self._share_of_rate) for each in self.optimizers]
         self._streams = [(data_of(task)[0][site], torch.Generator().manual_seed(1000 * seed + site)) for site in sites]
@@ -47,9 +48,15 @@ class Trainer:
         for (x, y), random in self._streams:
             rows = torch.randint(len(y), (self.task.batch,), generator=random)
             batches.append((x[rows], y[rows]))
-        x, y = map(torch.cat, zip(*batches, strict=True))
+        if self._pools:
+            batches = [tuple(map(torch.cat, zip(*batches, strict=True)))]
         self.model.zero_grad()
-        _loss(self.model(x), y).backward()
+        kept: list[torch.Tensor] = []
+        for x, y in batches:
+            (_loss(self.model(x), y) / len(batches)).backward()
+            kept = kept or [buffer.clone() for buffer in self.model.buffers() if len(batches) > 1]
+        for buffer, values in zip(self.model.buffers(), kept, strict=False):  # DDP keeps those of rank 0.
+            buffer.copy_(values)
         for optimizer, schedule in zip(self.optimizers, self._schedules, strict=True):
             optimizer.step()
             schedule.step()
@@ -59,9 +66,13 @@ class Trainer:
         return min(1, (step + 1) / (0.05 * steps), (steps - step) / (0.4 * steps)) if self.task.decays else 1.0
 
 
-def as_ddp(task: Task, rate: float, seed: int) -> nn.Module:
-    """One process trains on all the sites' batches, which is what DDP computes."""
-    trainer = Trainer(task, rate, seed, list(range(task.sites)))
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d) for module in model.modules())
+
+
+def as_ddp(task: Task, rate: float, seed: int, pools: bool = False) -> nn.Module:
+    """One process averages the sites' gradients, as DDP does. `suite.real_ddp` checks that."""
+    trainer = Trainer(task, rate, seed, list(range(task.sites)), pools)
     for _ in range(task.steps):
         trainer.step()
     return trainer.model

@@ -118,6 +118,7 @@ class PausingSaver(Saver):
             hub.send(site, m.Save(self._number, self._mail_to[site] + hub.mail.sent[site]))
         replies = yield from hub.gather(m.Saved, "save its checkpoint")
         rows = {rank: own for saved in replies.values() for rank, own in saved.rows.items()}
+        # If a site was lost meanwhile, no members are noted, so that only the shared model is ever restored from it.
         self._write(hub.live if members == hub.live else set(), rows)
         hub.broadcast(m.Prune(self._kept))
 

@@ -26,12 +26,12 @@ class FreeTiming:
         self.hub = hub
 
     @property
-    def holds_mail(self) -> bool:
+    def is_paused(self) -> bool:
         return self.hub.phase.now in (RunPhase.PAUSED, RunPhase.CONCLUDED, RunPhase.CLOSING)
 
     def due(self) -> Iterator[int]:
         """The sites whose next message is to be delivered now."""
-        while not self.holds_mail and (sender := self.hub.mail.next_sender()) is not None:
+        while not self.is_paused and (sender := self.hub.mail.next_sender()) is not None:
             yield sender
 
     def count_batches(self, site: int, batches: int) -> None:
@@ -55,7 +55,7 @@ class FreeTiming:
 
 
 class DealtTiming:
-    holds_mail = False  # It does, but a site's share in a mean must keep its turn like any other.
+    is_paused = False  # A pause changes nothing here, as mail waits for its turn in any case.
 
     def __init__(self, hub: Hub, quotas: Quotas) -> None:
         self.hub = hub

@@ -88,7 +88,7 @@ class Training:
         return m.Request(reason, False) if reason else None
 
     def after_mail(self) -> None:
-        if self.timing.holds_mail:  # A site cannot pause until it has its mean.
+        if self.timing.is_paused:  # A site cannot pause until it has its mean.
             self.means.shares.update(self.hub.mail.pluck(m.Share))
             self.means.answer()
         elif self.hub.config.sync.quorum < 1 and self._grace_is_over():
