@@ -173,3 +173,10 @@ def test_a_drift_that_is_still_being_packed_holds_back_later_messages():
     packing.set_result(Update())
     sender.send(())
     assert [message for _, message in receiver.receive()] == [rounds.Drift(0, 8, 1.0, Update()), rounds.Overdue(1)]
+
+
+def test_a_thin_matrix_is_whitened_as_if_it_were_padded_to_a_square():
+    thin = torch.randn(3, 8, 128, generator=torch.Generator().manual_seed(0)).cumsum(1)
+    padded = torch.cat([thin, torch.zeros(3, 120, 128)], 1)
+    whiten(thin), whiten(padded)
+    assert torch.allclose(thin, padded[:, :8], atol=1e-3)

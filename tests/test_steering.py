@@ -5,7 +5,8 @@ import math
 import numpy as np
 import pytest
 import torch
-from support import TOYS, at_each_turn, same_model, simulate, simulator
+from ddp_script import accuracy, build, digits
+from support import TOYS, at_each_turn, same_model, simulate, simulator, together
 from torch import nn
 
 import mpifgm
@@ -219,3 +220,38 @@ def test_of_several_caps_the_lowest_holds():
     assert both.rate(4).bit_rate == min(alone) < max(alone) and both.limited_by == "setting"
     capped = steered(20, saving=100, density=0.1, budget="1GB")
     assert capped.rate(4, allowance=1000).bit_rate < min(alone) and capped.limited_by == "budget"
+
+
+def digit_sites(build, count=4):
+    x, y = digits()
+
+    def site(index):
+        torch.manual_seed(0)
+        model, random = build(), torch.Generator().manual_seed(index)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+
+        def train(number):
+            model.requires_grad_(True) if number == 8 else None
+            rows = torch.randint(1400, (32,), generator=random)
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
+            optimizer.step()
+
+        return model, optimizer, train
+
+    return [site(index) for index in range(count)]
+
+
+def test_a_short_run_keeps_as_much_of_its_training_as_whole_updates_do(tmp_path):
+    compressed = together(tmp_path / "sparse", digit_sites(build), 7)
+    whole = together(tmp_path / "whole", digit_sites(build), 7, **{"sync.codec": "dense", "sync.bits": 32})
+    assert accuracy(compressed) > accuracy(whole) - 0.03
+
+
+def test_a_body_that_is_unfrozen_later_is_compressed(out):
+    def with_a_frozen_body():
+        return nn.Sequential(nn.Linear(64, 128).requires_grad_(False), nn.ReLU(), nn.Linear(128, 10))
+
+    model = together(out, digit_sites(with_a_frozen_body, 2), 200)
+    whole = 2 * 2 * 4 * 9610 * 200 / 8
+    assert accuracy(model) > 0.88 and mpifgm.Run(out).summary()["bytes_total"] < whole / 15

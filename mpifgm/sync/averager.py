@@ -119,6 +119,7 @@ class Averager(Stateful):
         frozen = {index for index, segment in enumerate(self.layout) if segment.frozen} - self.thawed
         if frozen:
             self.thawed |= frozen & {*step.tensors, *step.entries().segments(offsets(self.layout))}
+        self.steering.parameters = max(1, trained_size(self.layout) + sum(self.layout[i].size for i in self.thawed))
 
     def _merge(self, contribution: Contribution) -> None:
         self.weights[contribution.site] = contribution.weight

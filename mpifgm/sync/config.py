@@ -32,6 +32,7 @@ class Task(NamedTuple):
     embeds: bool = False  # the model looks tokens up in a table
     rebalances: bool = False
     may_relay: bool = True
+    frozen: int = 0  # These parameters are not trained at the start, and may be later.
     was_sparse: bool = False  # An earlier start has left residuals that only the sparse codec can send.
     may_guard: bool = False
 
@@ -137,7 +138,8 @@ class SyncConfig(Section):
 
     def resolve(self, task: Task) -> Sync:
         is_free = self.codec == "auto" and task.network and not (self._rules_out_sparse or task.rebalances)
-        is_worth_it = task.parameters >= _WORTH_COMPRESSING or self.saving != "auto" or task.was_sparse
+        is_large = task.parameters + task.frozen >= _WORTH_COMPRESSING
+        is_worth_it = is_large or self.saving != "auto" or task.was_sparse
         if self.asks_for_sparse or (is_free and is_worth_it):
             automatic = self._sparse(task)
         else:

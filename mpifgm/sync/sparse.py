@@ -20,7 +20,7 @@ import torch
 from mpifgm import serial
 from mpifgm.compression import sparse, workers
 from mpifgm.compression.base import HOST, Form
-from mpifgm.compression.segments import Layout, offsets, trained_size
+from mpifgm.compression.segments import Layout, offsets
 from mpifgm.compression.sparse import NO_ENTRIES, Entries, Relayed, Sparse
 from mpifgm.compression.update import Gauges, SecondMoments, SharedStep, Update
 from mpifgm.errors import NOT_FINITE, RunError
@@ -30,7 +30,7 @@ from mpifgm.sync.base import Contribution, Round
 from mpifgm.sync.config import SPARSE_ROUND, Sync
 from mpifgm.sync.moments import SiteMoments, summed
 from mpifgm.sync.rate import DOWN_MESSAGES, Allotment
-from mpifgm.sync.steering import Observation, Steering
+from mpifgm.sync.steering import FLUSH_BITS, Observation, Steering
 from mpifgm.sync.whitening import whiten
 from mpifgm.tensors.buckets import Bucket, Part
 from mpifgm.tensors.copies import Copies
@@ -155,9 +155,10 @@ class SparseSite:
     def _counts(self, batches: int, rate: Rate) -> "_Counts":
         """The density follows the batches since the last message, so that a run's bytes do not depend on its timing."""
         sync, whole, trained = self._sync, self._copies.shard.whole_layout, self._copies.trained()
-        density = sparse.density_for(rate.bit_rate * batches + rate.flush, rate.is_graded, sync.densest)
+        is_graded = rate.is_graded or rate.flush > FLUSH_BITS  # Signs alone could not use so many bits.
+        density = sparse.density_for(rate.bit_rate * batches + rate.flush, is_graded, sync.densest)
         allotment = Allotment(whole, trained, density)
-        return _Counts(allotment, whole, rate.is_graded)
+        return _Counts(allotment, whole, is_graded)
 
     def _choose(
         self, bucket: Bucket, residual: torch.Tensor, counts: "_Counts", fading: float, output: list[torch.Tensor]
@@ -310,7 +311,7 @@ class SparseMerge(Stateful):
         else:
             # A site that has trained less in this round counts as that much of a site.
             sites = max(1.0, weights @ batches / max(1, batches.max()))
-            adaptive = min(1.0, gauges.adaptive / weights.sum() / max(1, trained_size(round.layout)))
+            adaptive = min(1.0, gauges.adaptive / weights.sum() / self._steering.parameters)
             gain, room = self._steering.gain(head_agreement), self._steering.room(adaptive)
             factor = outer_step.factor(norms2, overlap.products, sites, adaptive, gain, room)
         seen = Observation(

@@ -33,7 +33,9 @@ _STARVED_SHORTFALL, _STARVED_BATCHES = 3.5, 24  # or if it needs this many times
 _USUAL_RUN, _OPPOSED_HUNGER = 600, 3.0
 _LEAST_SAVING, _LARGE_MODEL = 33, 100_000
 # The last message has this many bits a parameter, or this share of all that were sent before.
-_FLUSH_BITS, _FLUSH_SHARES = 1.0, {"need": 0.1, "link": 0.03}
+FLUSH_BITS, _FLUSH_SHARES = 1.0, {"need": 0.1, "link": 0.03}
+# A run of up to this many batches ends with most of its training in the residuals, which take this many bits.
+_SHORT_RUN, _SHORT_FLUSH_BITS = 16, 2.5
 LINK_TO_STAY_UNDER, _LINK_TO_SPEND = 0.55, 0.3  # An exchange may take this share of a round's time.
 _LONGEST_ROUND, _HEADER_SHARE = 128, 0.25
 _ROUND_OVERHEAD, _START_OVERHEAD = 110, 5000  # These are bytes for each site, beside the payloads.
@@ -72,7 +74,7 @@ class Steering(Stateful):
     )  # fmt: skip
 
     def __init__(self, sync: Sync, parameters: int) -> None:
-        self._sync, self._parameters = sync, max(1, parameters)
+        self._sync, self.parameters = sync, max(1, parameters)
         self.link_bits: float | None = None  # A site's link carries this many while a batch is trained.
         self._crowding = 1.0
         self.planned_batches: float | None = None  # Each site means to train this many.
@@ -95,7 +97,7 @@ class Steering(Stateful):
     @property
     def flushes(self) -> bool:
         """Whether the run's last messages are long ones, so that little of the residuals is lost."""
-        return self.limited_by in _FLUSH_SHARES and self.rounds > 0
+        return self.limited_by in _FLUSH_SHARES
 
     @property
     def is_noisy(self) -> bool:
@@ -134,7 +136,9 @@ class Steering(Stateful):
         return self.rate(sites).bit_rate
 
     def flush_after(self, bits_sent: float) -> float:
-        return min(_FLUSH_BITS, _FLUSH_SHARES.get(self.limited_by, 0.0) * bits_sent)
+        usual = min(FLUSH_BITS, _FLUSH_SHARES.get(self.limited_by, 0.0) * bits_sent)
+        short = _SHORT_FLUSH_BITS * (_SHORT_RUN / max(_SHORT_RUN, self.batches)) ** 2
+        return max(usual, short) if self.limited_by == "need" else usual
 
     def gain(self, head_agreement: float | None) -> float:
         """Fading loses more of a longer backlog, and more of a signal that is under noise. This makes up for that."""
@@ -160,7 +164,7 @@ class Steering(Stateful):
         if not seen.batches:
             return
         sent = seen.payload_bytes + _ROUND_OVERHEAD * seen.sites
-        allowed = ddp_bytes(self._parameters, seen.sites, seen.all_batches)
+        allowed = ddp_bytes(self.parameters, seen.sites, seen.all_batches)
         if seen.sites > 1:
             self.notes.append(Note("saving", allowed / sent))
         if not self.rounds:
@@ -178,7 +182,7 @@ class Steering(Stateful):
         usual = 1 if self.is_graded else _MOMENTS_EVERY[agree]
         if self.limited_by == "need" or self.is_graded:
             return usual
-        on_a_link = self.bit_rate * self._length() * self._parameters * messages_a_site(self._sync, sites) / 8
+        on_a_link = self.bit_rate * self._length() * self.parameters * messages_a_site(self._sync, sites) / 8
         return max(usual, math.ceil(2 * self.moment_bytes / (_MOMENTS_SHARE * on_a_link)))
 
     def _choose(self, sites: int, allowance: float) -> tuple[float, str]:
@@ -196,7 +200,7 @@ class Steering(Stateful):
         link = math.inf if self.link_bits is None else self._bit_rate_of(sites * self.link_bits / 8, sites)
         if not caps:
             caps["need"] = self._need()
-            if self._parameters >= _LARGE_MODEL and sites > 1:
+            if self.parameters >= _LARGE_MODEL and sites > 1:
                 caps["need"] = min(caps["need"], self._at_saving(_LEAST_SAVING, sites))
             if sync.spends_link and caps["need"] < _LINK_TO_SPEND * link < math.inf:
                 caps = {"need": self._densest(), "link": _LINK_TO_SPEND * link}
@@ -206,25 +210,25 @@ class Steering(Stateful):
 
     def _bit_rate_of(self, size: float, sites: int) -> float:
         """`size` is the bytes on all links together, while each site trains one batch."""
-        return 8 * size / (sites * messages_a_site(self._sync, sites, self.is_graded) * self._parameters)
+        return 8 * size / (sites * messages_a_site(self._sync, sites, self.is_graded) * self.parameters)
 
     def _need(self) -> float:
         factor = _OPPOSED_NEED if self.are_opposed else self.boost
         return min(self._densest(), max(self._least(), factor * self._falling(self.batches)))
 
     def _least(self) -> float:
-        return min(_DENSEST_BIT_RATE, _LEAST_BITS / SPARSE_ROUND / self._parameters)
+        return min(_DENSEST_BIT_RATE, _LEAST_BITS / SPARSE_ROUND / self.parameters)
 
     def _densest(self) -> float:
         return _DENSEST_GRADED if self.is_graded else _DENSEST_BIT_RATE
 
     def _falling(self, batches: float) -> float:
         rate = max(_LATE_BIT_RATE, _FIRST_BIT_RATE / math.sqrt(1 + batches / _EARLY_BATCHES))
-        return max(_LOWEST_BIT_RATE, rate * self._crowding * min(1.0, _WIDE_MODEL / self._parameters) ** (1 / 3))
+        return max(_LOWEST_BIT_RATE, rate * self._crowding * min(1.0, _WIDE_MODEL / self.parameters) ** (1 / 3))
 
     def _at_saving(self, saving: float, sites: int) -> float:
         """Whatever was sent beyond the saving, or short of it, is made up for over the next few rounds."""
-        a_batch = ddp_bytes(self._parameters, max(2, sites), sites) / saving
+        a_batch = ddp_bytes(self.parameters, max(2, sites), sites) / saving
         correction = np.clip(1 + self.credit / (3 * self._length() * a_batch), 0.2, 3 if self._sync.saving else 1)
         return self._bit_rate_of(float(a_batch * correction), sites)
 
@@ -232,7 +236,7 @@ class Steering(Stateful):
         """Where very little may be sent, rounds are made longer, so that headers do not take all of it."""
         if self.limited_by not in ("saving", "link", "budget"):
             return SPARSE_ROUND
-        length = math.ceil(8 * _ROUND_OVERHEAD / (_HEADER_SHARE * self.bit_rate * self._parameters))
+        length = math.ceil(8 * _ROUND_OVERHEAD / (_HEADER_SHARE * self.bit_rate * self.parameters))
         return min(_LONGEST_ROUND, max(SPARSE_ROUND, length))
 
     def _watch_the_backlog(self, seen: Observation) -> None:

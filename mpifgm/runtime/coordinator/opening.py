@@ -243,6 +243,7 @@ def _choose_sync(hub: Hub, layout: Layout, batches: int | None, history: History
         return Sync()
     task = Task(
         parameters=trained_size(layout),
+        frozen=sum(s.size for s in layout if s.is_trained and s.frozen) if config.is_for_a_script else 0,
         network=config.model.is_network,
         sums=config.model.sums_exactly,
         embeds=any(segment.embedding for segment in layout),
