@@ -1,6 +1,7 @@
 """Under differential privacy, one example moves a step by at most the clip."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ import mpifgm
 from mpifgm.data.base import Arrays
 from mpifgm.learning.build import build_learner, build_module
 from mpifgm.learning.config import ModelConfig, OptimizerConfig
-from mpifgm.privacy.training import PrivateTraining, check_model
+from mpifgm.privacy.training import PrivateTraining, check_model, poisson_sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 RANDOM = np.random.default_rng(0)
@@ -31,8 +32,8 @@ def training_of(module, examples=NUMBERS, loss=None):
 
 
 def clipped_sum(training, rows):
-    training._sampler = [list(rows)]
-    training.train(0, None, (0, 1))
+    with mock.patch("mpifgm.privacy.training.poisson_sample", return_value=list(rows)):
+        training.train(0, None, (0, 1))
     return torch.cat([parameter.summed_grad.flatten() for parameter in training._module.parameters()])
 
 
@@ -85,3 +86,12 @@ def test_max_norm_is_refused():
 def test_a_loss_that_normalises_over_the_batch_is_refused(how):
     with pytest.raises(mpifgm.Refusal, match="model.loss"):
         training_of(Does(lambda net, x: net.layer(x)), loss=nn.CrossEntropyLoss(**how))
+
+
+def test_each_row_is_sampled_by_itself_at_the_stated_rate():
+    random, drawn = np.random.default_rng(0), np.zeros((4000, 20))
+    for batch in drawn:
+        np.add.at(batch, np.array(poisson_sample(20, 0.2, random), int), 1)
+    assert drawn.max() == 1 and np.allclose(drawn.mean(0), 0.2, atol=0.025)
+    assert np.allclose(np.corrcoef(drawn.T), np.eye(20), atol=0.06)
+    assert drawn.sum(1).var() == pytest.approx(20 * 0.2 * 0.8, rel=0.1)

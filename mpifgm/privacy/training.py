@@ -1,4 +1,4 @@
-"""DP-SGD at a site: Poisson sampling, clipping of each example's gradient, and noise. Opacus does all three."""
+"""DP-SGD at a site: Poisson sampling, clipping of each example's gradient, and noise. Opacus does the last two."""
 
 import warnings
 from collections.abc import Sequence
@@ -8,7 +8,6 @@ import numpy as np
 import torch
 from opacus import GradSampleModule
 from opacus.optimizers import DPOptimizer
-from opacus.utils.uniform_sampler import UniformWithReplacementSampler
 from opacus.validators import ModuleValidator
 
 from mpifgm.data.base import Batch
@@ -41,17 +40,19 @@ def check_model(learner: NetworkLearner) -> None:
         )
 
 
+def poisson_sample(count: int, rate: float, random: np.random.Generator) -> list[int]:
+    """Each row is in it with that chance. Drawing how many, and then which, takes no time for the other rows."""
+    return sorted(random.choice(count, random.binomial(count, rate), replace=False).tolist())
+
+
 class PrivateTraining:
     """It draws the learner's batches too, because the guarantee depends on how they are drawn."""
 
     def __init__(self, learner: NetworkLearner, examples: Concepts) -> None:
         self._learner, self._examples = learner, examples
-        self._count, cpu = len(examples.source), torch.device("cpu")
+        self._count = len(examples.source)
         self.sample_rate = min(1.0, examples.config.batch_size / self._count)
-        self._sampler = UniformWithReplacementSampler(
-            num_samples=self._count, sample_rate=self.sample_rate, generator=secret_generator(cpu), steps=1
-        )
-        self._augmenting = np.random.default_rng()
+        self._random = np.random.default_rng()  # Its seed is secret.
         # Opacus's quicker rule for a LayerNorm needs it to have a bias.
         is_bare = any(isinstance(part, torch.nn.LayerNorm) and part.bias is None for part in learner.module.modules())
         self._module = GradSampleModule(learner.module, force_functorch=is_bare)
@@ -73,7 +74,7 @@ class PrivateTraining:
         )
 
     def train(self, number: int, span: Span, seed: Sequence[int]) -> Score:
-        learner, rows = self._learner, next(iter(self._sampler))
+        learner, rows = self._learner, poisson_sample(self._count, self.sample_rate, self._random)
         x, y = self._batch(rows or [0])
         x = fit_input(learner.module, x)
         y = y.to(x.device)
@@ -95,4 +96,4 @@ class PrivateTraining:
 
     def _batch(self, rows: list[int]) -> Batch:
         x, y = self._examples.source.take(np.array(rows))
-        return augment(x, self._augmenting) if self._examples.config.augment else x, y
+        return augment(x, np.random.default_rng()) if self._examples.config.augment else x, y
