@@ -168,6 +168,12 @@ def test_dear_collectives_and_the_same_data_at_every_site_are_named(tmp_path):
     assert done.returncode == 0 and len(warnings) == 2
     assert "same data" in warnings[0] and f"ddp_script.py:{line}," in warnings[1]
 
+    for log in (tmp_path / "run").glob("rank-[12].h5"):
+        log.unlink()
+    assert cli("report", tmp_path / "run", "--out", tmp_path / "a.html").returncode == 0
+    page = (tmp_path / "a.html").read_text()
+    assert page.index("same data") < page.index("would take one site") < page.index("time went") and "ψ" not in page
+
 
 def test_a_live_job_is_exported_and_ctrl_c_keeps_its_model_and_leaves_no_process(tmp_path):
     command = [*PROGRAM, "launch", "--sites", "2", "--out", "run", SCRIPT, ".", "--epochs", "999", "--pause", "0.005"]

@@ -109,6 +109,7 @@ def test_a_slow_run_names_its_largest_cause():
     assert "site 2 is a straggler" in slowness.advice({1: (2, 0, 8), 2: (10, 0, 0), 3: (2, 0, 8)}, 0)
     assert "the link is slow" in slowness.advice({1: (5, 0, 5), 2: (5, 0, 5)}, 0.5)
     assert "the coordinator is busy" in slowness.advice({1: (5, 0, 5), 2: (5, 0, 5)}, 4.5)
+    assert "wait for each step" in slowness.advice({1: (5, 4, 1), 2: (5, 4, 1)}, 0.5, chose_to_wait=True)
     assert "a site that was lost" in slowness.advice({1: (5, 0, 5), 2: (5, 0, 5)}, 0.5, given_up=4)
 
 

@@ -14,7 +14,7 @@ from mpifgm.compression.segments import ddp_bytes
 from mpifgm.errors import Refusal
 from mpifgm.records import warnings
 from mpifgm.records.files import about, last_row, open_log
-from mpifgm.records.schema import BYTE_COLUMNS, TABLES, find_logs
+from mpifgm.records.schema import BYTE_COLUMNS, TABLES, TIME_EVENTS, find_logs
 
 _LARGEST_EXPONENT = 700
 _AT_RANK_0 = ("progress", "events", "evaluations", "by_site")
@@ -98,6 +98,7 @@ class Run:
             "metrics": self._metrics(evaluation),
             **{name: progress.get(name) for name in ("prequential_accuracy", "shared_prequential_accuracy")},
             **{name: progress.get(name, 0.0) for name in ("seconds", "train_seconds")},
+            "time": self._time(progress),
             "waiting_share": waiting[-1] if waiting else None,
             "sync": self._sync(progress.get("batches", 0), sum(byte_counts.values()), sites),
             "by_site": self._by_site(),
@@ -105,6 +106,26 @@ class Run:
             "config": self.config,
         }
         return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in summary.items()}
+
+    def time_by_site(self) -> pd.DataFrame:
+        """The seconds that each site spent computing, exchanging and idle, in a finished run's last start."""
+        events = self.table("events")
+        rows = events[events["kind"].isin(TIME_EVENTS) & (events["attempt"] == self._attempt)]
+        return rows.pivot_table("value", "site", "kind", "last").reindex(columns=list(TIME_EVENTS))
+
+    def _time(self, progress: dict[str, Any]) -> dict[str, float | None]:
+        """The estimates have this run's start-up and batches. DDP's gradients go round a ring, at 16 bits."""
+        time = {"seconds": progress.get("seconds", 0.0), "one_site_seconds": None, "ddp_seconds": None}
+        spent, events = self.time_by_site(), self.table("events")
+        if spent.empty or "seen_from" in (about := self._abouts[self._attempt]):
+            return time
+        start_up = time["seconds"] - progress["train_seconds"]
+        computing = spent["computing"] / spent.sum(axis=1).max() * progress["train_seconds"]  # over all starts
+        time["one_site_seconds"] = start_up + float(computing.sum())
+        for link in events.loc[events["kind"] == "link", "value"].tolist()[-1:]:
+            on_a_link = ddp_bytes(about["trained_parameters"], len(spent), progress["batches"]) / len(spent)
+            time["ddp_seconds"] = start_up + float(computing.max()) + 8 * on_a_link / link
+        return time
 
     def _sync(self, batches: int, size: int, sites: int) -> dict[str, Any]:
         about, events = self._abouts[self._attempt], self.table("events")

@@ -10,6 +10,7 @@ CONFIG_FILE = "config.toml"
 LONGEST_METRIC_NAME = 64  # bytes
 BYTE_COLUMNS = ("bytes_up", "bytes_down", "bytes_peer", "bytes_control", "bytes_runtime")
 TIME_COLUMNS = ("compute_seconds", "transfer_seconds", "wait_seconds")
+TIME_EVENTS = ("computing", "exchanging", "idle")  # Rank 0 notes each site's totals of those three.
 
 
 def _table(**columns: str) -> np.dtype:

@@ -23,9 +23,10 @@ _POINTS = 600
 _MOST_LINES, _MOST_RANKS = 12, 64
 _LONGEST_LABEL = 90
 _TIME_COLOURS = np.array([(0.20, 0.45, 0.70), (0.95, 0.60, 0.15), (0.90, 0.90, 0.90)])
+_TIME_NAMES = ("computing", "exchanging", "waiting")
 _KINDS = {
     "up": "updates from the sites", "down": "steps to the sites", "peer": "models between sites",
-    "control": "monitoring", "runtime": "start-up, progress and scores",
+    "control": "monitoring, and a script's own exchanges", "runtime": "start-up, progress and scores",
 }  # fmt: skip
 _BYTES = EngFormatter(unit="B")
 STYLE: dict[Any, Any] = {
@@ -95,12 +96,17 @@ def of_one_run(run: Run) -> Iterator[Named]:
     axes = new_axes("batches, all sites", "bytes so far")
     if kinds := [column for column in BYTE_COLUMNS if progress[column].any()]:
         labels = [_KINDS[kind.removeprefix("bytes_")] for kind in kinds]
-        axes.stackplot(progress["batches"], progress[kinds].T, labels=labels, step="post")
+        # The last round comes after the last batch, so each count is drawn from the row before it.
+        by_batch = progress.groupby("batches")[kinds].last()
+        axes.stackplot(by_batch.index, by_batch.T, labels=labels, step="pre")
     yield _done("Bytes by kind", axes)
-    if run.config["protocol"]["name"] == "fgm" and (events["kind"] == "subround").any():
+    protocol = run.config["protocol"]
+    if protocol["name"] == "fgm" and protocol["threshold"] != "auto" and (events["kind"] == "subround").any():
         yield _psi(events)
     if batches:
         yield _timeline(batches)
+    elif len(spent := run.time_by_site()):
+        yield _time_in_all(spent.iloc[:_MOST_RANKS])
 
 
 def _by_site(sites: list[Any], measure: str) -> Named:
@@ -173,12 +179,20 @@ def _timeline(batches: dict[Any, pd.DataFrame]) -> Named:
     ticks = np.arange(len(batches))[:: -(-len(batches) // 16)]
     axes.set_yticks(ticks + 0.5, [str(list(batches)[tick]) for tick in ticks])
     axes.grid(False)
-    keys = [
-        Patch(color=tuple(c), label=name)
-        for c, name in zip(_TIME_COLOURS, ("computing", "exchanging", "waiting"), strict=True)
-    ]
+    keys = [Patch(color=tuple(c), label=name) for c, name in zip(_TIME_COLOURS, _TIME_NAMES, strict=True)]
     axes.figure.legend(handles=keys, loc="outside lower center", ncols=3)
     return _done("Where each site's time went", axes)
+
+
+def _time_in_all(spent: pd.DataFrame) -> Named:
+    """Rank 0's log has only each site's totals."""
+    axes, left = new_axes("seconds", "site"), np.zeros(len(spent))
+    for column, colour, name in zip(spent, _TIME_COLOURS, _TIME_NAMES, strict=True):
+        axes.barh(spent.index.map(str), spent[column], left=left, color=tuple(colour), label=name)
+        left += spent[column].to_numpy()
+    axes.invert_yaxis()
+    axes.grid(False)
+    return _done("Where each site's time went", axes, beside=True)
 
 
 def of_many_runs(runs: Sequence[Run], summaries: Sequence[dict[str, Any]]) -> Iterator[Named]:

@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from mpifgm.errors import Refusal
 from mpifgm.records.reader import Run
 from mpifgm.report import figures, sites
-from mpifgm.report.summary import differing_keys, headline, results, shown
+from mpifgm.report.summary import differing_keys, headline, in_plain_words, results, shown
 
 _DPI = 130
 _RESULTS = ("status", "batches", "rounds", "bytes_total", "accuracy", "train_seconds")
@@ -54,7 +54,9 @@ def _write_png(title: str, figure: Figure, out: Path) -> Path:
 def _page(summaries: Sequence[dict[str, Any]], drawn: Sequence[figures.Named]) -> str:
     if len(summaries) == 1:
         title, columns = summaries[0]["path"], []
-        rows = [[field, shown(field, value)] for field, value in results(summaries[0]) if field != "path"]
+        rows = [
+            [in_plain_words(field), shown(field, value)] for field, value in results(summaries[0]) if field != "path"
+        ]
     else:
         settings = differing_keys(summaries)
         title, columns = f"{len(summaries)} runs", [*settings[0], *_RESULTS, "path"]
@@ -68,6 +70,7 @@ def _page(summaries: Sequence[dict[str, Any]], drawn: Sequence[figures.Named]) -
     site_heads, site_rows = sites.table(one["by_site"] if one else [])
     return template.render(
         headline=one and headline(one),
+        warnings=list(dict.fromkeys(warning for summary in summaries for warning in summary["warnings"])),
         site_heads=site_heads,
         site_rows=site_rows,
         title=title,

@@ -17,6 +17,20 @@ from mpifgm.settings import flatten
 Summary = Mapping[str, Any]
 
 _IF_ANY = ("bytes_peer", "subrounds", "rebalances", "sync.starved")
+_WORDS = {
+    "status": "Status", "stop_reason": "Why it ended", "lost_sites": "Sites that were lost", "protocol": "Protocol",
+    "sites": "Sites", "parameters": "Parameters", "batches": "Batches, at all sites", "rounds": "Rounds",
+    "subrounds": "Allowances of drift that were dealt", "rebalances": "Rounds that were rebalanced",
+    "bytes_up": "Updates from the sites", "bytes_down": "Steps to the sites", "bytes_peer": "Models between sites",
+    "bytes_control": "Monitoring, and a script's own exchanges", "bytes_runtime": "Start-up, progress and scores",
+    "bytes_total": "All traffic", "accuracy": "Held-out accuracy", "loss": "Held-out loss",
+    "prequential_accuracy": "Accuracy on each batch, before learning it",
+    "shared_prequential_accuracy": "The same, by the shared model", "seconds": "Time in all",
+    "train_seconds": "Time from the first batch to the last", "waiting_share": "Share of that time not spent training",
+    "sync.codec": "Codec", "sync.saving": "Times less traffic than DDP", "sync.limited_by": "What limited the traffic",
+    "sync.starved": "Starved of bytes",
+}  # fmt: skip
+_SHOWN_APART = ("config", "by_site", "time", "warnings")
 _MOST_SITES = 40
 _MOST_CLASSES = 10  # of the worst, whose recall is shown
 
@@ -43,7 +57,24 @@ def headline(summary: Summary) -> str:
     saving = summary["sync"]["saving"] or 0
     against = f", which is {saving:,.0f} times less than DDP would send" if saving >= 2 else ""
     starved = " The run was starved of bytes, so the model may be poor." if summary["sync"]["starved"] else ""
-    return f"{result}, for {shown('bytes', summary['bytes_total'])} of traffic{against}.{starved}"
+    time, others = summary["time"], {"one_site_seconds": "one site", "ddp_seconds": "DDP on this link"}
+    estimates = [
+        f"{who} about {duration(time[key])}" for key, who in others.items() if time[key] and summary["sites"] > 1
+    ]
+    beside = f" The same batches would take {', and '.join(estimates)}." if estimates else ""
+    traffic = f"The traffic was {shown('bytes', summary['bytes_total'])}{against}."
+    return f"{result}, in {duration(time['seconds'])}.{beside} {traffic}{starved}"
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("days", 86400), ("hours", 3600), ("minutes", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds / size:,.1f} {unit}"
+    return f"{seconds:.1f} s"
+
+
+def in_plain_words(field: str) -> str:
+    return _WORDS.get(field) or field.removeprefix("metrics.").replace("recall.", "recall of ")
 
 
 def has_repeated_rows(summary: Summary) -> bool:
@@ -57,7 +88,7 @@ def has_repeated_rows(summary: Summary) -> bool:
 
 def results(summary: Summary) -> list[tuple[str, Any]]:
     """The fields that apply to this run and are not settings, with each metric as one."""
-    fields = list(flatten({field: value for field, value in summary.items() if field not in ("config", "by_site")}))
+    fields = list(flatten({field: value for field, value in summary.items() if field not in _SHOWN_APART}))
     fields = [(field, value) for field, value in fields if value not in (None, []) and (value or field not in _IF_ANY)]
     if has_repeated_rows(summary):
         fields = [(field, value) for field, value in fields if "prequential" not in field]

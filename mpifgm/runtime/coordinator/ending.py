@@ -71,18 +71,17 @@ def finish(run: Training, reason: str | None) -> Work[int]:
         remarks = yield from run.evaluator.conclude(state)
     reason = reason or _why_it_ended(run)
     run.recorder.count_by_site(run.parts.quotas.examples)
-    advice = (
-        None
-        if hub.simulated or not marks
-        else run.recorder.waiting({site: mark.seconds for site, mark in marks.items()})
-    )
+    if marks and not hub.simulated:
+        steering, seconds = run.parts.merger.steering, {site: mark.seconds for site, mark in marks.items()}
+        chose_to_wait = bool(steering and steering.are_opposed and run.parts.sync.may_wait)
+        remarks.insert(0, run.recorder.time_spent(seconds, run.link.bits_a_second(), chose_to_wait) or "")
     if hub.about["served"]:
         handout.note_owed(run.parts.out, absent := hub.members.site_batches.keys() - hub.live - hub.members.barred)
         if absent:
             remarks.append(f"run the same command again to let {sites_named(absent)} fetch the final model")
     yield from _dismiss(run, "finished", reason)
     _close(run, "finished", reason)
-    for line in filter(None, (advice, *remarks)):
+    for line in filter(None, remarks):
         say(line)
     return FINISHED
 

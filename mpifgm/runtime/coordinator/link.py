@@ -41,11 +41,16 @@ class LinkWatch:
         crossings, self._crossings = self._crossings, []
         if crossings:
             self._seconds_a_bit.append(_busy_seconds(crossings) / mean(crossing.bits for crossing in crossings))
-        given = self._hub.config.sync.link_bits
-        measured = median(self._seconds_a_bit) if len(self._seconds_a_bit) > 2 else 0.0
-        slowest = max(1 / given if given else 0.0, measured)
-        is_known = slowest and self._seconds_a_batch
-        steering.link_bits = median(self._seconds_a_batch) / slowest if is_known else None
+        speed = self.bits_a_second() or math.inf
+        is_known = speed < math.inf and self._seconds_a_batch
+        steering.link_bits = median(self._seconds_a_batch) * speed if is_known else None
+
+    def bits_a_second(self) -> float | None:
+        """It is infinite where the link is too fast to measure, and None where nothing is known of it."""
+        speeds = [given] if (given := self._hub.config.sync.link_bits) else []
+        if len(self._seconds_a_bit) > 2:
+            speeds.append(1 / seconds if (seconds := median(self._seconds_a_bit)) else math.inf)
+        return min(speeds, default=None)
 
     def timed(self, size: int, seconds: float) -> None:
         now = time.monotonic()

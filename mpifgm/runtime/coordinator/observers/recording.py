@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from mpifgm import serial
 from mpifgm.learning.score import Score, latest_loss
 from mpifgm.protocols.base import CoordinatorMachine, Note
-from mpifgm.records.schema import LONGEST_METRIC_NAME
+from mpifgm.records.schema import LONGEST_METRIC_NAME, TIME_EVENTS
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.membership import Status
@@ -89,11 +89,16 @@ class Recorder:
             size = {"examples": examples[site]} if examples.get(site) else {}
             self.of_site(site, size | {"batches": batches}, members.batches)
 
-    def waiting(self, sites: dict[int, Seconds]) -> str | None:
-        """Logs the share of the sites' time that was not training, and returns what to do if it is large."""
+    def time_spent(self, sites: dict[int, Seconds], link_bits: float | None, chose_to_wait: bool) -> str | None:
+        """Logs where the sites' time went, and returns what to do if much of it was not training."""
+        for site, seconds in sorted(sites.items()):
+            for kind, value in zip(TIME_EVENTS, seconds, strict=True):
+                self.note(Note(kind, value, site=site))
+        if link_bits:
+            self.note(Note("link", link_bits))
         self.note(Note("waiting", waiting_share(sites)))
         hub = self._hub
-        return advice(sites, hub.times["transfer"], hub.seconds_given_up, hub.members.site_batches)
+        return advice(sites, hub.times["transfer"], hub.seconds_given_up, hub.members.site_batches, chose_to_wait)
 
     def row(self) -> None:
         hub, self._row_at = self._hub, time.monotonic()

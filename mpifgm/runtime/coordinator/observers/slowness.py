@@ -12,7 +12,11 @@ def waiting_share(sites: dict[int, Seconds]) -> float:
 
 
 def advice(
-    sites: dict[int, Seconds], coordinator_busy: float, given_up: float = 0.0, batches: dict[int, int] | None = None
+    sites: dict[int, Seconds],
+    coordinator_busy: float,
+    given_up: float = 0.0,
+    batches: dict[int, int] | None = None,
+    chose_to_wait: bool = False,
 ) -> str | None:
     """Names whichever accounts for the most of an average site's lost time."""
     if (share := waiting_share(sites)) <= _WORTH_SAYING:
@@ -34,11 +38,19 @@ def advice(
             f"site {slowest} is a straggler, computing for {sites[slowest][0]:.1f} s against {others:.1f} s; "
             "give it a faster device, or a smaller share in data.rates"
         )
-    causes = {
-        "they waited for a site that was lost; lower site_timeout": stalled,
-        straggler: behind,
-        "the coordinator is busy merging; give rank 0 a core of its own, or use fewer sites": merging,
-        "ranks share cores, or the link is slow; give each a core, or raise sync.max_lag": waiting - behind - merging,
-        "batches are short beside the work of a round; use larger ones, or raise protocol.check_every": synchronising,
-    }
+    if chose_to_wait:
+        unlike = (
+            "their data is unlike, so the run has them send more and wait for each step; sync.max_lag overrides that"
+        )
+        causes = {straggler: behind, unlike: synchronising + waiting - behind}
+    else:
+        causes = {
+            straggler: behind,
+            "the coordinator is busy merging; give rank 0 a core of its own, or use fewer sites": merging,
+            "ranks share cores, or the link is slow; give each a core, or raise sync.max_lag": waiting
+            - behind
+            - merging,
+            "batches are short beside the work of a round; use larger ones": synchronising,
+        }
+    causes["they waited for a site that was lost; lower site_timeout"] = stalled
     return f"the sites spent {share:.0%} of their time not training: {max(causes, key=causes.__getitem__)}"
