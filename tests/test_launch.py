@@ -113,6 +113,71 @@ torch.save(model.state_dict(), f"{{rank}}.pt")
     assert all(torch.load(tmp_path / f"{rank}.pt")["weight"].eq(7).all() for rank in range(2))
 
 
+STEPPING = """
+torch.nn.init.zeros_(model.weight)
+wrapped, optimizer = DDP(model), torch.optim.SGD(model.parameters(), 1.0)
+def step(count=1, wrapped=wrapped, optimizer=optimizer):
+    for _ in range(count):
+        optimizer.zero_grad()
+        wrapped(-torch.eye(4)[rank]).backward()
+        optimizer.step()
+def keep(weight):
+    torch.save(weight.detach().flatten()[:2].tolist(), f"{rank}.pt")
+"""
+READS = {
+    "uneven inputs": (
+        "for _ in range(2):\n with wrapped.join(): step(1 + rank)\n model.eval()\n model.train()\nkeep(model.weight)",
+        [1, 2],
+    ),
+    "uneven inputs, read by one": (
+        "with wrapped.join(): step(1 + 2 * rank)\nrank or keep(model.state_dict()['weight'])",
+        [0.5, 1.5],
+    ),
+    "a copy": ("import copy\nstep(3)\nkeep(copy.deepcopy(model).weight)", [1.5, 1.5]),
+    "a compiled forward pass": (
+        "step(3)\nwith torch.no_grad(): keep(torch.compile(wrapped, backend='eager')(torch.eye(4)))",
+        [1.5, 1.5],
+    ),
+    "a save at every batch": (
+        "for _ in range(6):\n step()\n rank or torch.save(model.state_dict(), 'a.pt')\n dist.barrier()\n"
+        "keep(torch.load('a.pt')['weight'])",
+        [3, 3],
+    ),
+    "a second wrapping": (
+        "step(3)\ntorch.nn.init.constant_(model.weight, 5 + rank)\nDDP(model)\nkeep(model.weight)",
+        [5, 5],
+    ),
+    "a network that is frozen between batches": (
+        "other = torch.nn.Linear(4, 1, bias=False)\ntorch.nn.init.zeros_(other.weight)\n"
+        "second = DDP(other), torch.optim.SGD(other.parameters(), 1.0)\nother.requires_grad_(False)\n"
+        "for _ in range(3):\n step()\n other.requires_grad_(True)\n step(1, *second)\n other.requires_grad_(False)\n"
+        "step()\nkeep(other.state_dict()['weight'])",
+        [1.5, 1.5],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", READS)
+def test_each_way_of_reading_gives_the_mean_of_all_training(tmp_path, name):
+    text, expected = READS[name]
+    done = launch_text(tmp_path, OPENING + STEPPING + text)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert [torch.load(file) for file in tmp_path.glob("[01].pt")] in ([expected], [expected] * 2)
+
+
+def test_a_small_edit_stays_while_the_rest_is_shared_and_a_site_has_a_barrier_of_its_own(tmp_path):
+    text = f"""{OPENING.replace("bias=False", "bias=True")}{STEPPING}
+groups = [dist.new_group([0, 1]), dist.new_group([2, 3])]
+step(3)
+model.bias.data.fill_(7)
+rank or torch.save(model.state_dict(), "own.pt")
+dist.barrier(groups[rank // 2])
+"""
+    assert launch_text(tmp_path, text, ranks=2).returncode == 0
+    own = torch.load(tmp_path / "own.pt")
+    assert (own["weight"].tolist(), own["bias"].item()) == ([[0.75] * 4], 7)
+
+
 def test_the_collectives_give_what_they_give_under_torchrun(tmp_path):
     script = TESTS / "collectives_script.py"
     (real := tmp_path / "real").mkdir()
@@ -128,6 +193,7 @@ def test_the_collectives_give_what_they_give_under_torchrun(tmp_path):
     ("text", "status", "words"),
     [
         (f"{OPENING}from torch.distributed.fsdp import fully_shard; fully_shard(model)", 2, "FSDP"),
+        ("import torch; torch.multiprocessing.spawn(print)", 2, "starts its own ranks"),
         (f"{OPENING}dist.send(torch.ones(1), 1 - rank)", 2, "rank to rank"),
         (f"{OPENING}dist.barrier() if rank else dist.all_reduce(torch.ones(1))", 1, "same collectives"),
         (f"{OPENING}dist.all_reduce(torch.ones(1))", 0, "trained no model"),

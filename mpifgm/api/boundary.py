@@ -44,6 +44,9 @@ _LISTENING_SECONDS = 0.1
 _MOST_PASSED_OVER = 2  # absences in a row; then the others wait, or its training might never be shared
 _OPTIMISER_CHECKS = (1, 8, 32)  # the steps after which its state is looked at
 
+# It calls the site's other ranks, and at its end gives these tensors the values that they had at its start.
+Meeting = Callable[[list[int]], contextlib.AbstractContextManager[None]]
+
 
 class Doing(Enum):
     BETWEEN_BATCHES = auto()
@@ -73,7 +76,7 @@ class Boundary:
         self._doing, self._showing, self._stopping = Doing.BETWEEN_BATCHES, False, False
         self._crossed_at = time.monotonic()
         self._gaps = deque([_AWAY_SECONDS], 9)
-        self.model = replica.tensors.module
+        self.tensors, self.model = replica.tensors, replica.tensors.module
         self.first_batch = FirstBatch(self.model, optimizers)
         rank.while_away = self.while_away
 
@@ -85,7 +88,9 @@ class Boundary:
         if self._showing:
             return True
         if self._doing is not Doing.BETWEEN_BATCHES:
-            self._doing = Doing.IN_A_BATCH
+            with self._lock:  # A GAN may thaw one of its networks only in the midst of each batch.
+                self._doing = Doing.IN_A_BATCH
+                self._replica.copies.notice_changes()
             if not self.steps:
                 self._watch.within_a_batch()
             return True
@@ -114,6 +119,10 @@ class Boundary:
                 self._node.send(COORDINATOR, m.FirstBatch(digest))
         if self.steps - self._first_step in _OPTIMISER_CHECKS:
             refuse_second_copies(self._optimizers)
+
+    def part_of_a_batch(self) -> None:
+        if self.steps:  # Until then, the watch is for weights that change with no batch counted.
+            self._watch.remember()
 
     def busy_elsewhere(self) -> None:
         if self._doing is Doing.IN_A_BATCH:
@@ -164,22 +173,23 @@ class Boundary:
             self._runner.pass_on_mean(self._runner.mean)
             return self._runner.mean
 
-    @property
-    def holds_its_training(self) -> bool:
-        """False while the model shows other weights: the shared ones, or such as the script has put there."""
-        return not (self._showing or self._watch.was_replaced(self._edits.habitual()))
+    def edited(self) -> list[int] | None:
+        """The tensors that the script has set since its last step. None if the model shows other weights altogether."""
+        if self._showing:
+            return None
+        edited, layout = self._watch.edited(self._edits.habitual()), self.tensors.layout
+        trained = sum(layout[index].size for index in self._replica.copies.trained())
+        return None if 2 * sum(layout[index].size for index in edited) > trained else edited
 
-    def wait(self, has_come: Callable[[], object], call_the_other_ranks: Callable[[], None]) -> None:
+    def wait(self, has_come: Callable[[], object], meeting: Meeting) -> None:
         """The script waits in a collective of its own, and the rounds must go on meanwhile."""
         with self._waiting():
-            self._rank.drive(self._until(has_come, call_the_other_ranks))
+            self._rank.drive(self._until(has_come, meeting))
 
-    def settle(self) -> None:
+    def settle(self, edited: list[int], meeting: Meeting) -> None:
         """Waits until the shared model holds every site's training, up to this batch."""
-        with self._waiting():
-            self._edits.before_batch()
+        with self._waiting(), self._at_work(edited, meeting):
             self._rank.drive(self._runner.settle())
-            self._watch.remember()
 
     def stop(self) -> None:
         if not self._node.site_group:  # whose ranks must all end at one batch, which rank 0's answer sets
@@ -282,19 +292,27 @@ class Boundary:
             yield
             self._node.times["compute"] -= time.monotonic() - began
 
-    def _until(self, has_come: Callable[[], object], call_the_other_ranks: Callable[[], None]) -> Work[None]:
+    @contextlib.contextmanager
+    def _at_work(self, edited: list[int], meeting: Meeting) -> Iterator[None]:
+        """What the script has set is no training. It is kept out of the rounds, and `meeting` puts it back."""
+        copies = self._replica.copies
+        self._edits.before_batch()
+        with meeting(edited):
+            copies.put_back({index: copies.reference[index] for index in edited if index in copies.reference})
+            yield
+            self._watch.remember()
+
+    def _until(self, has_come: Callable[[], object], meeting: Meeting) -> Work[None]:
         """A backward pass may be yet to come, so within a batch the weights are touched only as a last resort."""
         node, runner = self._node, self._runner
         not_before = time.monotonic() + (0 if self._doing is Doing.BETWEEN_BATCHES else self._usual_absence())
-        may_touch = functools.cache(lambda: self.holds_its_training)
+        edited = functools.cache(self.edited)
         node.listen()
         while not has_come():
             is_wanted = node.orders or node.mail.next_sender() is not None or node.phase.now is SitePhase.AWAY
-            if is_wanted and time.monotonic() >= not_before and may_touch():
-                call_the_other_ranks()
-                self._edits.before_batch()
-                yield from runner.attend(has_come)
-                return self._watch.remember()
+            if is_wanted and time.monotonic() >= not_before and edited() is not None:
+                with self._at_work(edited() or [], meeting):
+                    return (yield from runner.attend(has_come))
             if is_wanted and time.monotonic() >= not_before:
                 runner.leave()
                 runner.serve()

@@ -30,7 +30,7 @@ class Following:
             replica,
             random,
         )
-        self._metrics = Metrics(follower)
+        self._metrics, self.tensors = Metrics(follower), replica.tensors
         self.steps = follower.batches
         self._in_a_batch = self._showing = False
 
@@ -51,6 +51,9 @@ class Following:
         self.steps, self._in_a_batch = self.steps + steps, False
         for _ in range(steps):
             self._follower.after_batch(Score())
+
+    def part_of_a_batch(self) -> None:
+        """The leader watches the weights."""
 
     def busy_elsewhere(self) -> None:
         """The leader answers for the site."""

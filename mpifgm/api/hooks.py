@@ -115,6 +115,8 @@ class Hooks(contextlib.ExitStack):
             stepped, self._stepped = self._stepped, Counter()
             self._in_use = set(stepped)
             self._loop.end_batch(max(stepped.values()))
+        else:
+            self._loop.part_of_a_batch()
 
     def _count_skipped_steps(self) -> None:
         """A GradScaler leaves the optimiser out when gradients overflow, and offers no hook. The batch still counts."""

@@ -18,6 +18,9 @@ class Batches(Protocol):
         """False once the loop is to end. Within a batch it does nothing."""
 
     def end_batch(self, steps: int = 1) -> None: ...
+    def part_of_a_batch(self) -> None:
+        """One of several optimisers has stepped."""
+
     def busy_elsewhere(self) -> None: ...
 
 
@@ -53,6 +56,9 @@ class Alone:
         self.steps += steps
         if time.monotonic() >= self._deadline:
             self.stop()
+
+    def part_of_a_batch(self) -> None:
+        """Nothing watches the weights."""
 
     def busy_elsewhere(self) -> None:
         """Nobody waits for it."""

@@ -56,12 +56,14 @@ class Watch:
         An edit that follows a round may be far larger than usual, so tensors that are not `edited` decide if they can.
         """
         if edited and set(self._indices) - set(edited):
-            sizes = [len(self._sample) - sum(map(len, self._views)), *map(len, self._views)]
-            pairs = zip(self._indices, self._values().split(sizes), self._sample.split(sizes), strict=True)
-            return any(
-                not torch.equal(now, before.to(now.device)) for index, now, before in pairs if index not in edited
-            )
+            return bool(self.edited(edited))
         return self._differs() if self._edits < 2 else self._distance() > _BEYOND_HABIT * self._habit
+
+    def edited(self, by_habit: Collection[int]) -> list[int]:
+        """The other tensors that have changed since the last step. It waits for the device."""
+        sizes = [len(self._sample) - sum(map(len, self._views)), *map(len, self._views)]
+        changes = (self._values().cpu() != self._sample.cpu()).split(sizes)
+        return sorted({i for i, change in zip(self._indices, changes, strict=True) if change.any()} - set(by_habit))
 
     def has_loaded(self) -> bool:
         """Call this between two batches. It waits for an accelerator only if torch has counted a write."""

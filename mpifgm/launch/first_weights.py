@@ -8,20 +8,23 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from mpifgm import serial
-from mpifgm.compression.segments import mark
+from mpifgm.compression.segments import Rule, mark
 from mpifgm.errors import Refusal
 from mpifgm.launch.group import Gather, packed, unpacked, write
+from mpifgm.tensors.module import plain_name
+from mpifgm.tensors.rules import Rules
 
 _OPERATION = "DistributedDataParallel"
 _PART_BYTES = 32 << 20
 
 
-def start_alike(wrapper: DistributedDataParallel, gather: Gather, is_first: bool) -> None:
+def start_alike(wrapper: DistributedDataParallel, gather: Gather, rules: Rules, is_first: bool) -> None:
     def from_every_rank(value: object) -> list[Any]:
         return [serial.loads(bytearray(part)) for part in gather(_OPERATION, bytes(serial.dumps(value)))]
 
     named = (*wrapper.module.named_parameters(), *wrapper.module.named_buffers())
-    tensors = [t for name, t in named if name not in wrapper.parameters_to_ignore and t.layout == torch.strided]
+    common = ((name, tensor) for name, tensor in named if rules.of(plain_name(name), tensor, False) != Rule.LOCAL)
+    tensors = [t for name, t in common if name not in wrapper.parameters_to_ignore and t.layout == torch.strided]
     own = tuple((tensor.nbytes, mark(np.frombuffer(packed([tensor]), np.uint8))) for tensor in tensors)
     first = from_every_rank(own if is_first else ())[0]
     if [size for size, _ in first] != [size for size, _ in own]:

@@ -33,6 +33,7 @@ from mpifgm.runtime import messages as m
 from mpifgm.runtime.drivers.launch import Launcher
 from mpifgm.runtime.node import Ended
 from mpifgm.runtime.site.dialling import consent
+from mpifgm.tensors.rules import Rules
 
 _SAMPLE = 64
 
@@ -58,8 +59,9 @@ class LaunchedRank:
         return FINISHED
 
     def _set_up(self) -> None:
-        if served := process.served_config():
-            check_config(configs.for_a_script(consent.for_a_script(served, self._program.table())))
+        served, table = process.served_config(), self._program.table()
+        check_config(config := configs.for_a_script(consent.for_a_script(served, table) if served else table))
+        self._rules = Rules(*config.rules)
         me, is_invited = self._me, served is not None
         own = me.index, "" if is_invited else socket.gethostname()
         places = [serial.loads(bytearray(part)) for part in self._world.gather(m.START, bytes(serial.dumps(own)))]
@@ -67,7 +69,8 @@ class LaunchedRank:
         rank = sites[me.index][me.rank]
         nodes = [site if is_invited else host for site, host in places]
         _set_variables(rank, nodes)
-        self._groups = patches.Groups(WorldGroup(rank, len(places), self._gather), list(sites.values()))
+        world = WorldGroup(rank, len(places), self._gather)
+        self._groups = patches.Groups(world, list(sites.values()), self._world.gather_within)
         patches.install(self._groups, self)
         register_optimizer_step_pre_hook(self._before_any_step)
 
@@ -92,7 +95,7 @@ class LaunchedRank:
         has_read = any(self._world.gather(m.END, b"1" if self._training and self._training.is_showing else b""))
         if self._training:
             if has_read:  # What a rank has saved is then the run's final model too.
-                self._training.read()
+                self._training.read_now()
             self._training.close(None)
 
     def _fail(self, error: BaseException) -> NoReturn:
@@ -136,11 +139,15 @@ class LaunchedRank:
 
     def wrapped(self, wrapper: DistributedDataParallel) -> None:
         self._wrappers.append(weakref.ref(wrapper))
-        if not self._training:
-            start_alike(wrapper, self._world.gather, is_first=not self._groups.world.rank())
+        if self._training:  # Then only what the script has set itself can differ.
+            self._training.read_now()
+        start_alike(wrapper, self._world.gather, self._rules, is_first=not self._groups.world.rank())
 
     def before_forward(self, wrapper: DistributedDataParallel) -> None:
-        if wrapper.process_group is not self._groups.site or not torch.is_grad_enabled():
+        if wrapper.process_group is not self._groups.site:
+            return
+        if not torch.is_grad_enabled():
+            self.before_scoring(wrapper.module)
             return
         if not self._training:
             self._join_if_it_trains()
@@ -150,6 +157,14 @@ class LaunchedRank:
     def before_scoring(self, module: nn.Module) -> None:
         if self._training and self._training.is_of(module):
             self._training.read()
+
+    def before_copying(self, module: nn.Module) -> None:
+        if self._training and self._training.is_of(module, or_a_part=True):
+            self._training.read()
+
+    def before_saving(self) -> None:
+        if self._training:
+            self._training.before_saving()
 
     def _before_any_step(self, optimizer: Optimizer, *arguments: Any) -> None:
         if not self._groups.has_begun:

@@ -1,9 +1,9 @@
 """A launched script's model as a site. It joins at its first batch, and stays until the script ends.
 
 Nothing tells when the script wants the shared model, so *reading* is the sign: `eval()`, a forward pass without
-gradients, `state_dict()` or `load_state_dict()`. The rounds are then settled, and the model shows the shared weights
-until its next batch. A line that reads at every batch is part of the training, such as a teacher's forward pass or a
-moving average, and it gets the site's own weights.
+gradients, `state_dict()`, `load_state_dict()`, or a copy. The rounds are then settled, and the model shows the shared
+weights until its next batch. A line that reads at every batch is part of the training, such as a teacher's forward pass
+or a moving average, and it gets the site's own weights.
 """
 
 import contextlib
@@ -30,10 +30,11 @@ class Training:
         self._shown: contextlib.ExitStack | None = None
         self._readers: dict[int, tuple[int, int]] = {}  # For each line, these are its last batch and its streak.
         self._in_a_batch = self._is_busy = False
+        self._taken_at = 0
         self.steps, self._roots = 0, [self.model, *(self.model if isinstance(self.model, nn.ModuleList) else ())]
         self._hooks = Hooks(self, self.model, script.succession, watches_forward=False)
         for module in self.model.modules():
-            self._hooks.enter_context(module.register_state_dict_pre_hook(Uncopied(self.read)))
+            self._hooks.enter_context(module.register_state_dict_pre_hook(Uncopied(self._before_state_dict)))
             self._hooks.callback(module._load_state_dict_pre_hooks.pop, id(self), None)
             module._load_state_dict_pre_hooks[id(self)] = Uncopied(self.read)
         for module in entries(self.model):
@@ -43,8 +44,8 @@ class Training:
     def is_showing(self) -> bool:
         return self._shown is not None
 
-    def is_of(self, module: nn.Module) -> bool:
-        return any(module is each for each in self._roots)
+    def is_of(self, module: nn.Module, or_a_part: bool = False) -> bool:
+        return any(module is each for each in (self.model.modules() if or_a_part else self._roots))
 
     # What the script's own calls lead to.
 
@@ -56,6 +57,20 @@ class Training:
         self._readers[line] = self.steps, streak
         if streak < _HABIT:
             self._world.before_reading()
+
+    def read_now(self) -> None:
+        """Whatever the script's habits are."""
+        if self.steps and not (self._is_busy or self.is_showing):
+            self._world.before_reading()
+
+    def before_saving(self) -> None:
+        """A `state_dict` shares the model's memory, so one that was taken by habit can still be given shared values."""
+        if self._taken_at == self.steps:
+            self.read_now()
+
+    def _before_state_dict(self, *arguments: Any) -> None:
+        self._taken_at = self.steps
+        self.read()
 
     def _before_forward(self, module: nn.Module, inputs: Any) -> None:
         if not (torch.compiler.is_compiling() or torch.is_grad_enabled()):
@@ -71,6 +86,8 @@ class Training:
         """An optimiser is about to step."""
         if self.is_showing or not self._in_a_batch:
             self._take_turn()
+        else:
+            self._loop.begin_batch()
         return True
 
     def _take_turn(self) -> None:
@@ -86,6 +103,9 @@ class Training:
         self.steps, self._in_a_batch = self.steps + steps, False
         self._loop.end_batch(steps)
 
+    def part_of_a_batch(self) -> None:
+        self._loop.part_of_a_batch()
+
     def busy_elsewhere(self) -> None:
         self._loop.busy_elsewhere()
 
@@ -98,28 +118,40 @@ class Training:
 
     # What the world asks.
 
-    def meet(self) -> None:
-        with self._at_work():
+    def batches(self) -> int:
+        return self._loop.steps
+
+    def meet(self, edited: list[int]) -> None:
+        with self._at_work(), self._keeping(edited):
             cast(Following, self._loop).meet()
 
-    def wait(self, has_come: Callable[[], object], call_the_other_ranks: Callable[[], None]) -> None:
+    def wait(self, has_come: Callable[[], object]) -> None:
         with self._at_work():
-            cast(Boundary, self._loop).wait(has_come, call_the_other_ranks)
+            cast(Boundary, self._loop).wait(has_come, self._meeting)
 
-    def settle(self, call_the_other_ranks: Callable[[], None]) -> bool:
-        """False if the script has put weights of its own there, such as a moving average, which it means to read."""
+    def settle(self) -> list[int] | None:
+        """None if the script has put a model of its own there, such as a moving average, which it means to read."""
         boundary = cast(Boundary, self._loop)
-        if not boundary.holds_its_training:
-            return False
-        call_the_other_ranks()
-        with self._at_work():
-            boundary.settle()
-        return True
+        if (edited := boundary.edited()) is not None:
+            with self._at_work():
+                boundary.settle(edited, self._meeting)
+        return edited
 
-    def show(self) -> None:
-        with self._at_work():
+    def show(self, edited: list[int]) -> None:
+        with self._at_work(), self._keeping(edited):
             self._shown = contextlib.ExitStack()
             self._shown.enter_context(self._loop.shared(keep_edits=True))
+
+    def _meeting(self, edited: list[int]) -> contextlib.AbstractContextManager[None]:
+        self._world.call_the_other_ranks(edited)
+        return self._keeping(edited)
+
+    @contextlib.contextmanager
+    def _keeping(self, edited: list[int]) -> Iterator[None]:
+        kept = {index: self._loop.tensors[index].clone() for index in edited}
+        yield
+        for index, values in kept.items():
+            self._loop.tensors.write(index, values)
 
     @contextlib.contextmanager
     def _at_work(self) -> Iterator[None]:

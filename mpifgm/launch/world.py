@@ -19,18 +19,19 @@ from mpifgm.runtime import messages as m
 from mpifgm.runtime.node import Work
 from mpifgm.runtime.site.group.collectives import SiteGroup
 
-TRAIN, READ = "a batch", "reading the model"
+READ, _WITHIN = "reading the model", " within the site"
 
 
 class Training(Protocol):
-    """What the leader asks of a site that has joined."""
+    """What is asked of a site that has joined. `edited` are the tensors that the script has just set itself."""
 
-    def meet(self) -> None:
+    def batches(self) -> int: ...
+    def wait(self, has_come: Callable[[], object]) -> None: ...
+    def settle(self) -> list[int] | None: ...
+    def show(self, edited: list[int]) -> None: ...
+
+    def meet(self, edited: list[int]) -> None:
         """At the other ranks, whenever the leader calls them."""
-
-    def wait(self, has_come: Callable[[], object], call_the_other_ranks: Callable[[], None]) -> None: ...
-    def settle(self, call_the_other_ranks: Callable[[], None]) -> bool: ...
-    def show(self) -> None: ...
 
 
 class World:
@@ -50,8 +51,12 @@ class World:
         """Every rank's part, in the order of the ranks."""
         return list(self._want(operation, part))
 
+    def gather_within(self, operation: str, part: bytes) -> list[bytes]:
+        """The same, of this site's ranks alone."""
+        return list(self._want(operation + _WITHIN, part))
+
     def before_batch(self) -> None:
-        self._want(TRAIN)
+        self.gather_within("a batch", b"")
 
     def before_reading(self) -> None:
         self._want(READ)
@@ -66,10 +71,9 @@ class World:
             if READ not in operations:
                 break
             assert self.training
-            is_settled = self.training.settle(self._call_the_other_ranks)
-            self._tell("read", is_settled)
-            if is_settled:
-                self.training.show()
+            self._tell("read", edited := self.training.settle())
+            if edited is not None:
+                self.training.show(edited)
             if operation == READ:
                 return ()
         if other := next((other for other in operations if other != operation), None):
@@ -77,7 +81,9 @@ class World:
                 f"the script is at {operation} on one rank, and at {other} on another. Every rank must call the same "
                 "collectives in the same order, as under torchrun."
             )
-        gathered = () if operation == TRAIN else self._exchange(link, m.Given(operation, parts))
+        gathered: Sequence[bytes] = parts
+        if not operation.endswith(_WITHIN):
+            gathered = self._exchange(link, m.Given(operation, self.training.batches() if self.training else 0, parts))
         self._tell("done", gathered)
         return gathered
 
@@ -85,11 +91,11 @@ class World:
         self.site_group.answer((operation, part))
         while True:
             match self.site_group.hear():
-                case ("meet",) if self.training:
-                    self.training.meet()
-                case "read", is_settled if self.training:
-                    if is_settled:
-                        self.training.show()
+                case "meet", edited if self.training:
+                    self.training.meet(list(edited))
+                case "read", edited if self.training:
+                    if edited is not None:
+                        self.training.show(list(edited))
                     if operation == READ:
                         return ()
                     self.site_group.answer((operation, part))
@@ -101,7 +107,7 @@ class World:
         node.gathered = None
         node.send(COORDINATOR, given)
         if self.training:
-            self.training.wait(lambda: node.gathered, self._call_the_other_ranks)
+            self.training.wait(lambda: node.gathered)
         else:
             with self._listening:
                 link.rank.drive(self._until_gathered(link))
@@ -124,8 +130,8 @@ class World:
             finally:
                 self._listening.release()
 
-    def _call_the_other_ranks(self) -> None:
-        self._tell("meet")
+    def call_the_other_ranks(self, edited: list[int]) -> None:
+        self._tell("meet", edited)
 
     def _tell(self, *command: object) -> None:
         if self.site_group.size > 1:

@@ -213,6 +213,7 @@ class Given(Message, kind="control", code=114):
     """A site's part in a collective of a launched script: some bytes from each of its ranks. It waits for the rest."""
 
     operation: str
+    batches: int  # It has trained this many since the run began.
     parts: tuple[bytes, ...]
 
 

@@ -2,13 +2,15 @@
 
 Rank 0 does two things for them. It relays their own collectives: once every site has given its part, each is sent the
 others'. And it *settles* the model for a script that is about to read it. That waits until every site has trained as
-many batches as the reader, or is held up in a collective, and then ends a round as the last one of a run would end.
+many batches since the last collective as the reader has, or is held up in the next. A round then ends as the last one
+of a run would.
 """
 
 from mpifgm.errors import FAILED, FINISHED, ProtocolError, Refusal
 from mpifgm.messages import Send
 from mpifgm.protocols.base import CoordinatorMachine
 from mpifgm.runtime import messages as m
+from mpifgm.runtime.coordinator.membership import Status
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.node import Ended
 
@@ -21,7 +23,8 @@ class Job:
         self.given: dict[int, m.Given] = {}
         self._readers: dict[int, int] = {}
         self._being_served: list[int] = []
-        self._settled = -1  # The last such round held every site's batches up to this one.
+        self._met_at: dict[int, int] = {}  # These are each site's batches at the last collective,
+        self._settled_at: dict[int, int] = {}  # and when the model was last settled.
 
     def relay(self, site: int, given: m.Given, has_joined: bool) -> None:
         hub = self._hub
@@ -42,6 +45,7 @@ class Job:
             )
         if given.operation == m.END and not has_joined:
             raise Ended(FINISHED, _NO_TRAINING)
+        self._met_at = {site: each.batches for site, each in parts.items()} if has_joined else {}
         for receiver in parts:
             hub.send(receiver, m.Gathered({other: each.parts for other, each in parts.items() if other != receiver}))
 
@@ -53,26 +57,29 @@ class Job:
             raise ProtocolError("it reads the model as a launched script, and is none")
         self._readers[site] = batches
         self._hub.members.count_batches(site, batches)
-        self._hub.mail.post([Send(other, m.Awaited(batches)) for other in sorted(self._behind(batches))])
+        self._hub.mail.post([Send(other, m.Awaited(due)) for other, due in self._behind(site).items()])
 
     def settle(self, machine: CoordinatorMachine) -> None:
         """Call this whenever something has come."""
-        hub = self._hub
         if machine.is_flushing:
             return
-        served, self._being_served = self._being_served, []
-        for site, batches in sorted(self._readers.items()):
-            if batches <= self._settled:
-                served.append(site)
-            elif not self._behind(batches):
-                self._being_served.append(site)
-        hub.mail.post([Send(site, m.Settled()) for site in served])
-        ready = [self._readers.pop(site) for site in self._being_served]
-        self._readers = {site: batches for site, batches in self._readers.items() if site not in served}
-        if ready:
-            self._settled = max(ready)
-            hub.mail.post(machine.flush())
+        served, ready = self._being_served, [site for site in sorted(self._readers) if not self._behind(site)]
+        self._readers = {site: batches for site, batches in self._readers.items() if site not in ready}
+        is_stale = bool(ready) and self._batches() != self._settled_at
+        served, self._being_served = (served, ready) if is_stale else (served + ready, [])
+        self._hub.mail.post([Send(site, m.Settled()) for site in served])
+        if is_stale:
+            self._settled_at = self._batches()
+            self._hub.mail.post(machine.flush())
 
-    def _behind(self, batches: int) -> set[int]:
-        members = self._hub.members
-        return {site for site in members.live - self.given.keys() if members.site_batches[site] < batches}
+    def _batches(self) -> dict[int, int]:
+        counted = self._hub.members.site_batches
+        given = self._met_at | {site: each.batches for site, each in self.given.items()}
+        return {site: max(counted[site], given.get(site, 0)) for site in sorted(self._hub.job)}
+
+    def _behind(self, reader: int) -> dict[int, int]:
+        """The sites that the reader must wait for, and the batch that each must reach."""
+        since = self._readers[reader] - self._met_at.get(reader, 0)
+        at_rest, batches = self.given.keys() | self._hub.members.those(Status.DONE), self._batches()
+        due = {site: self._met_at.get(site, 0) + since for site in batches if site not in at_rest}
+        return {site: count for site, count in due.items() if batches[site] < count}

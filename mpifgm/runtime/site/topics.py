@@ -53,7 +53,7 @@ IN_TRAINING = {
         + _of("Assessed", "batches validation")
         + _of("Trouble", "exit_status site_says_why")
         + "Overdue.round Probe.round Wake.epoch Reached.epoch Paused.sent Digests.seconds Leaving.means_to_return "
-        + "Reading.batches Agreed Farewell Gone",
+        + "Given.batches Reading.batches Agreed Farewell Gone",
     ),
     "updates": Topic(
         "Updates of the model, and of statistics such as BatchNorm's. Without privacy.epsilon, these may reveal "
