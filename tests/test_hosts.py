@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 import pytest
 from relay import free_port
-from support import PROGRAM, wait_until
+from support import PROGRAM, python, wait_until
 from test_launch import SCRIPT, is_the_runs_model, saved, score, told
 
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
@@ -46,8 +46,8 @@ def ssh(tmp_path_factory):
         server.terminate()
 
 
-def start(ssh, folder, hosts, *words):
-    command = [*PROGRAM, "launch", "--hosts", hosts, "--out", "run", *map(str, words)]
+def start(ssh, folder, hosts, *words, program=None):
+    command = [*(program or python("-m", "mpifgm")), "launch", "--hosts", hosts, "--out", "run", *map(str, words)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "start_new_session": True}
     return subprocess.Popen(command, cwd=folder, env=ssh[1], **pipes)
 
@@ -62,7 +62,7 @@ def test_two_hosts_train_one_model_from_a_folder_with_an_awkward_name(ssh, tmp_p
 
 
 def test_one_ctrl_c_stops_every_host_and_leaves_no_process(ssh, tmp_path):
-    job = start(ssh, tmp_path, "a,b", SCRIPT, ".", "--epochs", 999, "--pause", 0.005)
+    job = start(ssh, tmp_path, "a,b", SCRIPT, ".", "--epochs", 999, "--pause", 0.005, program=PROGRAM)
     try:
         wait_until((tmp_path / "own.pt").exists)
         members = [each for root in (ssh[0], job) for each in psutil.Process(root.pid).children(recursive=True)]
@@ -82,6 +82,8 @@ def test_a_host_that_lacks_a_package_is_named_before_anything_starts(ssh, tmp_pa
     (tmp_path / "packages").mkdir()
     (tmp_path / "packages/only_here.py").touch()
     (tmp_path / "train.py").write_text("import only_here")
-    job = start((ssh[0], ssh[1] | {"PYTHONPATH": str(tmp_path / "packages")}), tmp_path, "a", "train.py")
+    job = start(
+        (ssh[0], ssh[1] | {"PYTHONPATH": str(tmp_path / "packages")}), tmp_path, "a", "train.py", program=PROGRAM
+    )
     assert b"a lacks only_here" in job.communicate(timeout=60)[1] and job.returncode == 2
     assert not (tmp_path / "run").exists()

@@ -54,7 +54,7 @@ def is_the_runs_model(folder):
 
 
 def test_one_command_takes_the_place_of_torchrun_and_the_scripts_own_checkpoint_resumes_it(tmp_path):
-    command = [*PROGRAM, "launch", "--sites", "2", "--out", "run", SCRIPT, ".", "--epochs", "4"]
+    command = python("-m", "mpifgm", "launch", "--sites", 2, "--out", "run", SCRIPT, ".", "--epochs", 4)
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, timeout=120)
     assert (done.returncode, done.stdout) == (0, b"done\rand no end of line"), done.stderr
     first, second = told(tmp_path, 2)
@@ -261,12 +261,9 @@ def test_a_live_job_is_exported_and_ctrl_c_keeps_its_model_and_leaves_no_process
 def test_sites_with_invitations_are_one_job_of_any_sizes(tmp_path):
     with Cluster(tmp_path) as cluster:
         cluster.invite("a", "b")
+        words = "-m mpifgm launch --invite {0}.invite --out {0} --nproc-per-node {1} {2} . --does workers"
         sites = [
-            cluster.start(
-                name,
-                [*PROGRAM, *f"launch --invite {name}.invite --out {name} {more} {SCRIPT} . --does workers".split()],
-            )
-            for name, more in (("a", "--nproc-per-node 2"), ("b", ""))
+            cluster.start(name, python(*words.format(name, n, SCRIPT).split())) for name, n in (("a", 2), ("b", 1))
         ]
         cluster.finish(cluster.serve(""), *sites)
     places = [(each["RANK"], each["LOCAL_RANK"], each["LOCAL_WORLD_SIZE"]) for each in told(tmp_path, 3)]

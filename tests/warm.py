@@ -80,6 +80,9 @@ def become(arguments, environment, folder, streams):
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+    elif arguments[0] == "-":
+        sys.argv = arguments
+        exec(open(0, closefd=False).read(), {"__name__": "__main__"})  # noqa: SIM115, PTH123
     elif arguments[0] == "-c":
         sys.argv = ["-c", *arguments[2:]]
         exec(arguments[1], {"__name__": "__main__"})
