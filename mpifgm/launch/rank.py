@@ -211,9 +211,7 @@ def _optimizers_of(model: nn.Module) -> list[Optimizer]:
 def _set_variables(rank: int, nodes: list[object]) -> None:
     """`nodes` tells, for each rank, which ranks share a host."""
     neighbours, distinct = [other for other, node in enumerate(nodes) if node == nodes[rank]], [*dict.fromkeys(nodes)]
-    variables = dict.fromkeys(("RANK", "ROLE_RANK"), rank) | dict.fromkeys(
-        ("WORLD_SIZE", "ROLE_WORLD_SIZE"), len(nodes)
-    )
+    variables = {"RANK": rank, "ROLE_RANK": rank, "WORLD_SIZE": len(nodes), "ROLE_WORLD_SIZE": len(nodes)}
     variables |= {"LOCAL_RANK": neighbours.index(rank), "LOCAL_WORLD_SIZE": len(neighbours)}
     variables |= {"GROUP_RANK": distinct.index(nodes[rank]), "GROUP_WORLD_SIZE": len(distinct)}
     os.environ.update({name: str(value) for name, value in variables.items()}, TORCHELASTIC_RUN_ID="mpifgm")

@@ -31,7 +31,7 @@ class Training:
         self._readers: dict[int, tuple[int, int]] = {}  # For each line, these are its last batch and its streak.
         self._in_a_batch = self._is_busy = False
         self._taken_at = 0
-        self.steps, self._roots = 0, [self.model, *(self.model if isinstance(self.model, nn.ModuleList) else ())]
+        self._batches, self._roots = 0, [self.model, *(self.model if isinstance(self.model, nn.ModuleList) else ())]
         self._hooks = Hooks(self, self.model, script.succession, watches_forward=False)
         for module in self.model.modules():
             self._hooks.enter_context(module.register_state_dict_pre_hook(Uncopied(self._before_state_dict)))
@@ -50,26 +50,26 @@ class Training:
     # What the script's own calls lead to.
 
     def read(self, *arguments: Any) -> None:
-        if torch.compiler.is_compiling() or self._is_busy or self.is_showing or not self.steps:
+        if torch.compiler.is_compiling() or self._is_busy or self.is_showing or not self._batches:
             return
         last, streak = self._readers.get(line := callers.path_here(), (-1, 0))
-        streak = streak if last == self.steps else streak + 1 if last == self.steps - 1 else 0
-        self._readers[line] = self.steps, streak
+        streak = streak if last == self._batches else streak + 1 if last == self._batches - 1 else 0
+        self._readers[line] = self._batches, streak
         if streak < _HABIT:
             self._world.before_reading()
 
     def read_now(self) -> None:
         """Whatever the script's habits are."""
-        if self.steps and not (self._is_busy or self.is_showing):
+        if self._batches and not (self._is_busy or self.is_showing):
             self._world.before_reading()
 
     def before_saving(self) -> None:
         """A `state_dict` shares the model's memory, so one that was taken by habit can still be given shared values."""
-        if self._taken_at == self.steps:
+        if self._taken_at == self._batches:
             self.read_now()
 
     def _before_state_dict(self, *arguments: Any) -> None:
-        self._taken_at = self.steps
+        self._taken_at = self._batches
         self.read()
 
     def _before_forward(self, module: nn.Module, inputs: Any) -> None:
@@ -100,7 +100,7 @@ class Training:
         self._in_a_batch = True
 
     def end_batch(self, steps: int = 1) -> None:
-        self.steps, self._in_a_batch = self.steps + steps, False
+        self._batches, self._in_a_batch = self._batches + 1, False
         self._loop.end_batch(steps)
 
     def part_of_a_batch(self) -> None:
