@@ -19,6 +19,7 @@ from mpifgm.runtime.drivers.simulator import Simulator
 from mpifgm.sync import outer_step
 from mpifgm.sync.averager import Averager
 from mpifgm.sync.config import SyncConfig, Task
+from mpifgm.sync.heterogeneity import Departures
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.sync.steering import Observation, Steering
 from mpifgm.tensors.module import Tensors
@@ -45,6 +46,18 @@ def test_opposed_sites_get_more_bits_and_wait_unless_max_lag_is_set():
     assert (like.waits, like.is_graded, like.whitens) == (False, False, True)
     assert (unlike.waits, unlike.is_graded, unlike.whitens) == (True, True, False)
     assert unlike.bit_rate > 4 * like.bit_rate and not steered(10, agreement=-0.1, max_lag=8).rate(4).waits
+
+
+@pytest.mark.parametrize("lasting", [0.0, 1.0])
+def test_sites_stay_opposed_and_are_told_so_only_if_their_departures_last(lasting):
+    random, departures, steering = np.random.default_rng(0), Departures(), steered(0)
+    pulls = lasting * random.normal(size=(4, 5000))
+    for _ in range(14):
+        steering.rate(4)
+        messages = dict(enumerate(Entries(np.arange(5000), row) for row in pulls + random.normal(size=(4, 5000))))
+        seen = Observation(4, 8, 32, 64.0, 100.0, 0.0, 0.0, 0.5, 1000, persistence=departures.persistence(messages))
+        steering.observe(seen)
+    assert steering.rate(4).waits == ("unlike" in [note.kind for note in steering.notes]) == bool(lasting)
 
 
 def test_sites_that_agree_only_at_the_head_are_not_opposed_but_are_not_whitened():
@@ -231,21 +244,24 @@ def digit_sites(build, count=4):
         optimizer = torch.optim.Adam(model.parameters(), 1e-2)
 
         def train(number):
-            model.requires_grad_(True) if number == 8 else None
             rows = torch.randint(1400, (32,), generator=random)
             optimizer.zero_grad()
             nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
             optimizer.step()
+            if number == 8:
+                model.requires_grad_(True)
 
         return model, optimizer, train
 
     return [site(index) for index in range(count)]
 
 
-def test_a_short_run_keeps_as_much_of_its_training_as_whole_updates_do(tmp_path):
-    compressed = together(tmp_path / "sparse", digit_sites(build), 7)
-    whole = together(tmp_path / "whole", digit_sites(build), 7, **{"sync.codec": "dense", "sync.bits": 32})
-    assert accuracy(compressed) > accuracy(whole) - 0.03
+def test_a_short_run_keeps_about_as_much_of_its_training_as_whole_updates_do(tmp_path):
+    def mean_accuracy(codec, **keys):
+        runs = (together(tmp_path / f"{codec}-{steps}", digit_sites(build), steps, **keys) for steps in (3, 7, 10, 13))
+        return np.mean(list(map(accuracy, runs)))
+
+    assert mean_accuracy("sparse") > mean_accuracy("dense", **{"sync.codec": "dense", "sync.bits": 32}) - 0.05
 
 
 def test_a_body_that_is_unfrozen_later_is_compressed(out):

@@ -79,6 +79,9 @@ class SiteCallback(lightning.Callback):
             trainer.should_stop = True
         self._site.note_batch(batch)
 
+    def on_before_optimizer_step(self, *args: Any) -> None:
+        self._site.begin_batch()  # The batch itself may have unfrozen some parameters.
+
     def on_train_batch_end(self, trainer: lightning.Trainer, *args: Any) -> None:
         if trainer.global_step != self._steps:  # not while gradients accumulate
             self._steps = trainer.global_step

@@ -28,6 +28,7 @@ from mpifgm.protocols.base import Rate, Stateful
 from mpifgm.sync import outer_step
 from mpifgm.sync.base import Contribution, Round
 from mpifgm.sync.config import SPARSE_ROUND, Sync
+from mpifgm.sync.heterogeneity import Departures
 from mpifgm.sync.moments import SiteMoments, summed
 from mpifgm.sync.rate import DOWN_MESSAGES, Allotment
 from mpifgm.sync.steering import FLUSH_BITS, Observation, Steering
@@ -263,13 +264,13 @@ def _mean_moments(heard: list[Contribution]) -> SecondMoments | None:
 class SparseMerge(Stateful):
     """Its cost follows the payloads, and not the model."""
 
-    saved: ClassVar[tuple[str, ...]] = ("heard", "unsent")
+    saved: ClassVar[tuple[str, ...]] = ("heard", "unsent", "departures")
     heard: tuple[Contribution, ...]
     unsent: Entries
 
     def __init__(self, sync: Sync, steering: Steering) -> None:
         self._sync, self._steering = sync, steering
-        self.heard, self.unsent = (), NO_ENTRIES
+        self.heard, self.unsent, self.departures = (), NO_ENTRIES, Departures()
 
     def add(self, contribution: Contribution, layout: Layout) -> None:
         if contribution.update.sparse is not None:
@@ -323,8 +324,17 @@ class SparseMerge(Stateful):
             agreement=overlap.agreement,
             head_agreement=head_agreement,
             growth=float(factor),
+            persistence=self._persistence(parts, heard),
         )
         return Relayed(Form.SUMMED, tuple(sent), tuple((factor * weights).tolist())), seen
+
+    def _persistence(self, parts: list[Entries], heard: list[Contribution]) -> float | None:
+        if not self._steering.is_on_trial:
+            self.departures = Departures()
+            return None
+        # A site that has trained more batches in the round has a longer message, which is no departure.
+        pairs = zip(parts, heard, strict=True)
+        return self.departures.persistence({each.site: part.scaled(1 / max(1, each.batches)) for part, each in pairs})
 
     def forget_round(self) -> None:
         self.heard = ()

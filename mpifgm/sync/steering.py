@@ -42,6 +42,9 @@ _ROUND_OVERHEAD, _START_OVERHEAD = 110, 5000  # These are bytes for each site, b
 # Sites are opposed if their agreement is below the first of these in a telling round, or on average below the second.
 _OPPOSED_AT_FIRST, _OPPOSED_LATER, _RECONCILED, _TELLING_ROUNDS = 0.25, -0.2, 0.5, 3
 _PARTED, _NOISY, _AGREED, _FIRST_ROUNDS = 0.1, 0.2, 0.4, 6
+# Sites that seem opposed are tried for this many rounds, and cleared if the last few show less persistence than this.
+# On the tuning tasks, like data gave 0.11 to 0.16, and disjoint classes 0.39 or more.
+_TRIAL_ROUNDS, _JUDGED_ROUNDS, _LASTING = 8, 3, 0.25
 _GAIN, _GAIN_BACKLOGS = 1.4, (14.0, 28.0)
 _HEAD_MARGIN, _HEAD_ALONE, _HEAD_ALONE_GAIN = 0.35, 0.75, 2.0
 _OPPOSED_ROOM = 1.5
@@ -64,13 +67,14 @@ class Observation(NamedTuple):
     growth: float  # The step was this many times one site's message.
     payload_bytes: int = 0
     moment_bytes: int = 0
+    persistence: float | None = None  # See `heterogeneity.py`.
 
 
 class Steering(Stateful):
     saved: ClassVar[tuple[str, ...]] = (
         "batches", "rounds", "boost", "usual_drift2", "backlog", "credit", "bits_sent", "bit_rate", "limited_by",
         "agreement", "first_agreements", "are_opposed", "is_graded", "own_weight", "moment_bytes", "hungry_rounds",
-        "is_starved", "head_alone_agrees", "saving",
+        "is_starved", "head_alone_agrees", "saving", "trial",
     )  # fmt: skip
 
     def __init__(self, sync: Sync, parameters: int) -> None:
@@ -87,6 +91,7 @@ class Steering(Stateful):
         self.agreement, self.are_opposed = (0.0, 0.0), False  # The first is a sum over rounds, and their number.
         self.first_agreements: tuple[tuple[float, float], ...] = ()  # These are of the whole model and its head.
         self.limited_by, self.is_starved, self.is_graded = "", False, False
+        self.trial: tuple[float | None, ...] = ()  # This has the persistence in each round of it.
         self.head_alone_agrees = False  # It is so from the first round where a pretrained body has a new head.
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -98,6 +103,10 @@ class Steering(Stateful):
     def flushes(self) -> bool:
         """Whether the run's last messages are long ones, so that little of the residuals is lost."""
         return self.limited_by in _FLUSH_SHARES
+
+    @property
+    def is_on_trial(self) -> bool:
+        return self.are_opposed and len(self.trial) < _TRIAL_ROUNDS
 
     @property
     def is_noisy(self) -> bool:
@@ -174,7 +183,10 @@ class Steering(Stateful):
         self.bits_sent += self.bit_rate * seen.batches
         self.own_weight, self.moment_bytes = seen.growth, seen.moment_bytes or self.moment_bytes
         self._watch_the_backlog(seen)
+        if self.is_on_trial:
+            self._try(seen)
         self._watch_the_agreement(seen)
+        self.trial = self.trial if self.are_opposed else ()
 
     def _moments_every(self, sites: int) -> int:
         """Where bytes are short, the moments may take only a small share of them."""
@@ -263,6 +275,16 @@ class Steering(Stateful):
             self.is_starved = is_starved
             self.notes.append(Note("starved" if is_starved else "fed", max(2.0, shortfall)))
 
+    def _try(self, seen: Observation) -> None:
+        """Only graded messages are exact enough to show what lasts. Without them, the agreement alone decides."""
+        self.trial = (*self.trial, seen.persistence if self.is_graded else None)
+        if self.is_on_trial:
+            return
+        judged = [persistence for persistence in self.trial[-_JUDGED_ROUNDS:] if persistence is not None]
+        self.are_opposed = not judged or bool(np.mean(judged) >= _LASTING)
+        if self.are_opposed:
+            self.notes.append(Note("unlike", self.agreement[0] / self.agreement[1]))
+
     def _agree_at_the_head(self) -> bool:
         return bool(np.mean(self.first_agreements, 0)[1] > _RECONCILED)
 
@@ -289,7 +311,6 @@ class Steering(Stateful):
         kept = 1.0 if self.rounds <= _FIRST_ROUNDS else 0.8
         self.agreement = kept * self.agreement[0] + agreement, kept * self.agreement[1] + 1
         mean = self.agreement[0] / self.agreement[1]
-        was_settled = self.are_opposed and self.rounds > _TELLING_ROUNDS
         if self.rounds <= _TELLING_ROUNDS:
             # One low round is enough, as sites that are treated as opposed seem to agree more in the next.
             is_low = self.are_opposed or agreement < _OPPOSED_AT_FIRST
@@ -298,5 +319,3 @@ class Steering(Stateful):
             self.are_opposed = mean < _RECONCILED
         else:
             self.are_opposed = mean < _OPPOSED_LATER or self._have_parted_early()
-        if self.are_opposed and self.rounds >= _TELLING_ROUNDS and not was_settled:
-            self.notes.append(Note("unlike", mean))

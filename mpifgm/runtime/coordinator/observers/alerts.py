@@ -8,7 +8,7 @@ from mpifgm.sync.config import Sync, SyncConfig
 from mpifgm.sync.steering import Steering
 
 GOOD_MODEL_FILE = "last-good-model.safetensors"
-_EARLY_ROUNDS = 16  # Sites that have their own classes show it within this many rounds.
+_EARLY_ROUNDS = 24  # Sites that have their own classes are found out within this many rounds.
 _REMEDIES = {
     "saving": "lower sync.saving, or remove it",
     "link": "use a faster link or fewer sites, or put more examples into each batch",
