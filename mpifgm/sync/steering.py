@@ -43,7 +43,8 @@ _ROUND_OVERHEAD, _START_OVERHEAD = 110, 5000  # These are bytes for each site, b
 _OPPOSED_AT_FIRST, _OPPOSED_LATER, _RECONCILED, _TELLING_ROUNDS = 0.25, -0.2, 0.5, 3
 _PARTED, _NOISY, _AGREED, _FIRST_ROUNDS = 0.1, 0.2, 0.4, 6
 # Sites that seem opposed are tried for this many rounds, and cleared if the last few show less persistence than this.
-# On the tuning tasks, like data gave 0.11 to 0.16, and disjoint classes 0.39 or more.
+# On the tuning tasks, like data gave 0.11 to 0.16, and disjoint classes or users 0.39 or more. A small table that
+# each site learns by heart gave 0.33.
 _TRIAL_ROUNDS, _JUDGED_ROUNDS, _LASTING = 8, 3, 0.25
 _GAIN, _GAIN_BACKLOGS = 1.4, (14.0, 28.0)
 _HEAD_MARGIN, _HEAD_ALONE, _HEAD_ALONE_GAIN = 0.35, 0.75, 2.0
