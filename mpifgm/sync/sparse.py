@@ -178,9 +178,8 @@ class SparseSite:
         # Each tensor has its own share, or those that move least would never be sent.
         for stack, rows in zip(bucket.stacks, bucket.stacked(residual), strict=True):
             places = largest(rows.abs(), counts.of(stack))
-            sent = (sparse.graded if counts.is_graded else sparse.signed)(
-                rows.gather(1, places), backend(bucket.device)
-            )
+            rounded = sparse.graded if counts.is_graded else sparse.signed
+            sent = rounded(rows.gather(1, places), backend(bucket.device)).to(rows.dtype)
             # What is sent counts from now, so a step that comes late brings little more than the other sites' part.
             rows.scatter_add_(1, places, sent * (self._own_weight / LOOKAHEAD - 1))
             chosen.append((places.flatten(), sent.flatten()))
