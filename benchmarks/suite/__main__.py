@@ -2,7 +2,6 @@
 
     python -m suite reported                       from this folder's parent; nothing is set
     python -m suite reported sync.saving=1000      any keys of the config
-    python -m suite reported --same-bytes          a constant bit rate, on the bytes that nothing set took
     python -m suite llama,vit --seeds 0
 
 DDP is run at each of the task's learning rates on seed 0, and we run at the best of them. Where a model has
@@ -14,6 +13,7 @@ import json
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from mpifgm.config import parse_override
@@ -45,13 +45,12 @@ def ddp(task: Task, rate: float, seed: int, pools: bool = False) -> float:
 
 
 def best_rate(task: Task, pools: bool = False) -> float:
-    sign = -1 if task.measure == "accuracy" else 1
-    return min(task.rates, key=lambda rate: sign * ddp(task, rate, 0, pools))
-
-
-def saving_with_nothing_set(task: Task, seed: int) -> int:
-    run = {"task": task.name, "seed": seed, "keys": {}}
-    return round(next(row["saving"] for row in rows("suite") if run.items() <= row.items()))
+    sign, rates = -1 if task.measure == "accuracy" else 1, list(task.rates)
+    while True:
+        best = min(rates, key=lambda rate: np.nan_to_num(sign * ddp(task, rate, 0, pools), nan=np.inf))
+        if rates[0] < best < rates[-1]:
+            return best
+        rates = sorted([*rates, float(f"{best / 3 if best == rates[0] else best * 3:.2g}")])
 
 
 def main() -> None:
@@ -59,23 +58,24 @@ def main() -> None:
     parser.add_argument("tasks", help="tuned, reported, or names with commas between")
     parser.add_argument("keys", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--same-bytes", action="store_true")
     parser.add_argument("--only-ddp", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)
     halves = {"tuned": TUNED, "reported": REPORTED}
     keys = dict(map(parse_override, options.keys))
     for task in halves.get(options.tasks) or [TASKS[name] for name in options.tasks.split(",")]:
-        for seed in options.seeds:
+        for seed in options.seeds[: 1 if task.is_real else None]:
             theirs = ddp(task, rate := best_rate(task), seed)
-            if has_batch_norm(task.model()):
-                ddp(task, best_rate(task, pools=True), seed, pools=True)
-            if options.same_bytes:
-                keys["sync.saving"] = saving_with_nothing_set(task, seed)
+            pooled = {}
+            if not task.is_real and has_batch_norm(task.model()):
+                pooled = {"pooled": ddp(task, best_rate(task, pools=True), seed, pools=True)}
             run = {"task": task.name, "seed": seed, "keys": keys}
             if not (options.only_ddp or any(run.items() <= row.items() for row in rows("suite"))):
                 ours = together(task, rate, seed, keys)
-                record("suite", run | ours | {"ddp": theirs, "gap": gap(task, ours["score"], theirs)})
+                record(
+                    "suite",
+                    run | ours | pooled | {"rate": rate, "ddp": theirs, "gap": gap(task, ours["score"], theirs)},
+                )
 
 
 if __name__ == "__main__":

@@ -38,11 +38,11 @@ class Block(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, llama: bool = False, width: int = 64) -> None:
+    def __init__(self, llama: bool = False, width: int = 64, depth: int = 2) -> None:
         super().__init__()
         self.tokens = nn.Embedding(256, width)
         self.places = None if llama else nn.Embedding(CONTEXT, width)
-        self.blocks = nn.Sequential(Block(width, llama), Block(width, llama))
+        self.blocks = nn.Sequential(*(Block(width, llama) for _ in range(depth)))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 256, False)
         for embedding in filter(None, (self.tokens, self.places)):
             nn.init.normal_(embedding.weight, std=0.1)
@@ -113,6 +113,39 @@ class Recommender(nn.Module):
 def mlp(inputs: int, width: int, outputs: int) -> nn.Module:
     layers = [nn.Linear(inputs, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU(), nn.Linear(width, outputs)]
     return nn.Sequential(nn.Flatten(), *layers)
+
+
+class Lstm(nn.Module):
+    def __init__(self, width: int = 128) -> None:
+        super().__init__()
+        self.tokens, self.cell = nn.Embedding(256, 32), nn.LSTM(32, width, batch_first=True)
+        self.head = nn.Linear(width, 256)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.head(self.cell(self.tokens(ids))[0])
+
+
+class Mixture(nn.Module):
+    """Each image goes to two of six experts."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.router = nn.Linear(196, 6)
+        self.experts = nn.ModuleList(nn.Linear(196, 96) for _ in range(6))
+        self.head = nn.Linear(96, 10)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        x = images.flatten(1)
+        scores = self.router(x).softmax(1)
+        gates = scores * (scores >= scores.topk(2).values[:, 1:])
+        return self.head(sum(gates[:, [number]] * expert(x).relu() for number, expert in enumerate(self.experts)))
+
+
+def normalised_mlp(width: int = 256) -> nn.Module:
+    def stage(inputs: int) -> list[nn.Module]:
+        return [nn.Linear(inputs, width), nn.BatchNorm1d(width), nn.ReLU()]
+
+    return nn.Sequential(nn.Flatten(), *stage(196), *stage(width), nn.Linear(width, 10))
 
 
 def pretrained_resnet() -> nn.Module:

@@ -50,7 +50,7 @@ def corpus(name: str) -> bytes:
 def text(name: str) -> Split:
     tokens = torch.frombuffer(bytearray(corpus(name)), dtype=torch.uint8).long()
     windows = tokens.unfold(0, CONTEXT + 1, CONTEXT)
-    return _split(windows[:, :-1], windows[:, 1:], 512)
+    return split(windows[:, :-1], windows[:, 1:], 512)
 
 
 def images(name: str, side: int = 14) -> Split:
@@ -71,7 +71,7 @@ def passages(first_book: int, vocabulary: int = 4096, length: int = 48) -> Split
         words = [zlib.crc32(word) % vocabulary for word in re.findall(rb"[a-z]+", book[:400_000].lower())]
         rows.append(torch.tensor(words).unfold(0, length, length))
         labels.append(torch.full((len(rows[-1]),), label))
-    return _split(torch.cat(rows), torch.cat(labels), 2 * _HELD_OUT)
+    return split(torch.cat(rows), torch.cat(labels), 2 * _HELD_OUT)
 
 
 def ratings(users: int = 2000, items: int = 1500) -> Split:
@@ -80,13 +80,13 @@ def ratings(users: int = 2000, items: int = 1500) -> Split:
     tastes, traits = torch.randn(users, 4, generator=random), torch.randn(items, 4, generator=random)
     user, item = (torch.randint(count, (200_000,), generator=random) for count in (users, items))
     y = (tastes[user] * traits[item]).sum(1) / 2 + 0.3 * torch.randn(len(user), generator=random)
-    return _split(torch.stack([user, users + item], 1), y, 5 * _HELD_OUT)
+    return split(torch.stack([user, users + item], 1), y, 5 * _HELD_OUT)
 
 
 def spambase() -> Split:
     rows = torch.tensor(np.loadtxt(DATA / "spambase.data", delimiter=","), dtype=torch.float32)
     x = rows[:, :-1].log1p()
-    return _split((x - x.mean(0)) / x.std(0), rows[:, -1].long(), 1500)
+    return split((x - x.mean(0)) / x.std(0), rows[:, -1].long(), 1500)
 
 
 def friedman() -> Split:
@@ -94,13 +94,28 @@ def friedman() -> Split:
     from sklearn.datasets import make_friedman1
 
     x, y = (torch.tensor(part, dtype=torch.float32) for part in make_friedman1(40_000, 20, noise=1, random_state=0))
-    return _split((x - 0.5) * 3.5, (y - y.mean()) / y.std(), 2 * _HELD_OUT)
+    return split((x - 0.5) * 3.5, (y - y.mean()) / y.std(), 2 * _HELD_OUT)
+
+
+def noised() -> Split:
+    """Fashion-MNIST under noise of any strength, which is given too. The target is the noise, as in a diffusion model."""
+    random, x = torch.Generator().manual_seed(0), images("fashion", 10)[0][0].flatten(1)
+    noise, level = torch.randn(x.shape, generator=random), torch.rand(len(x), 1, generator=random)
+    inputs = torch.cat([(1 - level).sqrt() * x + level.sqrt() * noise, torch.cos(level * torch.arange(1, 13))], 1)
+    return split(inputs, noise, _HELD_OUT)
+
+
+def few_images(side: int) -> Split:
+    """For a model that is slow to score."""
+    (x, y), (test_x, test_y) = images("fashion", 28)
+    x, test_x = (torch.nn.functional.interpolate(part, side, mode="bilinear") for part in (x[:5000], test_x[:1500]))
+    return (x, y[:5000]), (test_x, test_y[:1500])
 
 
 def _idx(path: Path, header: int) -> torch.Tensor:
     return torch.frombuffer(bytearray(gzip.decompress(path.read_bytes())[header:]), dtype=torch.uint8)
 
 
-def _split(x: torch.Tensor, y: torch.Tensor, held_out: int) -> Split:
+def split(x: torch.Tensor, y: torch.Tensor, held_out: int) -> Split:
     order = torch.randperm(len(y), generator=torch.Generator().manual_seed(0))
     return (x[order[held_out:]], y[order[held_out:]]), (x[order[:held_out]], y[order[:held_out]])

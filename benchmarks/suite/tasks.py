@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from suite import models, sources
+from suite import models, real, sources
 from suite.sources import Examples, Split
 
 Dealt = tuple[list[Examples], Examples]
@@ -19,14 +19,16 @@ class Task:
     name: str
     model: Callable[[], nn.Module]
     data: Callable[[int], Dealt]  # It is given the number of sites.
-    rates: tuple[float, float, float]  # DDP is run at each of these learning rates.
+    rates: tuple[float, float, float]  # DDP is run at each of these learning rates, and beyond if an outer one is best.
     steps: int = 400
     batch: int = 8
     sites: int = 4
     optimizer: str = "adamw"
     measure: str = "loss"
     decays: bool = True
-    hard: bool = False  # Disjoint classes, Muon and many sites have a wider target.
+    is_real: bool = False  # It is slow, so it has one seed.
+    noise: float = 0.0  # DP-SGD adds this many times the clip.
+    changes: bool = False  # Until half-way, the classes have other names.
 
 
 def like(split: Callable[[], Split]) -> Callable[[int], Dealt]:
@@ -56,6 +58,15 @@ def corpora(sites: int) -> Dealt:
     splits = [sources.text(name) for name in sources.CORPORA]
     x, y = (torch.cat([held_out[side][:256] for _, held_out in splits]) for side in (0, 1))
     return [training for training, _ in splits], (x, y)
+
+
+def with_own_contrast(sites: int) -> Dealt:
+    """Each site's camera has its own gain and offset."""
+    own, (x, y) = like(mnist)(sites)
+    cameras = [(0.4 * 2**site, (-1) ** site * 0.4 * site) for site in range(sites)]
+    seen = torch.cat([gain * x[site::sites] + offset for site, (gain, offset) in enumerate(cameras)])
+    training = [(gain * images + offset, labels) for (images, labels), (gain, offset) in zip(own, cameras, strict=True)]
+    return training, (seen, torch.cat([y[site::sites] for site in range(sites)]))
 
 
 def dealt(split: Callable[[], Split], owners: Callable[..., torch.Tensor]) -> Callable[[int], Dealt]:
@@ -91,18 +102,18 @@ Classifier = P(Task, measure="accuracy", batch=32)
 
 TUNED = [
     Task("gpt-short", gpt, like(novels), LM),
-    Task("gpt-muon", gpt, like(novels), EMBEDDING, steps=300, optimizer="muon", hard=True),
+    Task("gpt-muon", gpt, like(novels), EMBEDDING, steps=300, optimizer="muon"),
     Task("gpt-corpora", gpt, corpora, LM),
-    Task("gpt-16-sites", gpt, like(novels), LM, steps=300, batch=2, sites=16, hard=True),
+    Task("gpt-16-sites", gpt, like(novels), LM, steps=300, batch=2, sites=16),
     Task("gpt-long", gpt, like(novels), ADAM, steps=2000, batch=4, sites=2),
     Task("gpt-lora", lambda: models.with_lora(pretrained(False)), like(python), EMBEDDING, steps=150, decays=False),
-    Classifier("words-disjoint", models.bag_of_words, disjoint(P(sources.passages, 0)), EMBEDDING, 500, hard=True),
+    Classifier("words-disjoint", models.bag_of_words, disjoint(P(sources.passages, 0)), EMBEDDING, 500),
     Classifier(
-        "cnn-disjoint", P(models.cnn, nn.Identity), disjoint(mnist), ADAM, optimizer="adam", decays=False, hard=True
+        "cnn-disjoint", P(models.cnn, nn.Identity), disjoint(mnist), ADAM, optimizer="adam", decays=False
     ),
     Classifier("cnn-sgd-skewed", models.cnn, skewed(fashion), SGD, optimizer="sgd"),
-    Classifier("cnn-sgd-digits", models.cnn, disjoint(mnist), SGD, optimizer="sgd", hard=True),
-    Classifier("cnn-pairs", P(models.cnn, nn.Identity), in_pairs(mnist), ADAM, 300, sites=10, hard=True),
+    Classifier("cnn-sgd-digits", models.cnn, disjoint(mnist), SGD, optimizer="sgd"),
+    Classifier("cnn-pairs", P(models.cnn, nn.Identity), in_pairs(mnist), ADAM, 300, sites=10),
     Task("recommender-by-user", models.Recommender, by_user, EMBEDDING, steps=600, batch=256),
     Classifier("table-spambase", P(models.mlp, 57, 64, 2), like(sources.spambase), ADAM, 300, decays=False),
     Classifier(
@@ -115,25 +126,45 @@ TUNED = [
         sites=2,
         decays=False,
     ),
-]
-
-REPORTED = [
     Task("llama", llama, like(python), LM, steps=600),
-    Task("llama-muon", llama, like(python), EMBEDDING, steps=400, optimizer="muon", hard=True),
+    Task("llama-muon", llama, like(python), EMBEDDING, steps=400, optimizer="muon"),
     Task("llama-corpora", llama, corpora, LM, steps=600),
     Task("llama-long", llama, like(headers), ADAM, steps=4000, batch=4, sites=2),
     Task("llama-fine-tune", P(pretrained, True), like(headers), ADAM, steps=150, decays=False),
     Task("llama-lora", lambda: models.with_lora(pretrained(True)), like(headers), EMBEDDING, steps=300, sites=2),
     Classifier("vit", models.VisionTransformer, like(P(sources.images, "fashion", 16)), ADAM, batch=16),
-    Classifier("cnn-32-sites", models.cnn, skewed(fashion), ADAM, 300, batch=8, sites=32, hard=True),
-    Classifier("cnn-sgd-disjoint", models.cnn, disjoint(fashion), SGD, 600, optimizer="sgd", hard=True),
+    Classifier("cnn-32-sites", models.cnn, skewed(fashion), ADAM, 300, batch=8, sites=32),
+    Classifier("cnn-sgd-disjoint", models.cnn, disjoint(fashion), SGD, 600, optimizer="sgd"),
     Classifier("words", models.bag_of_words, like(P(sources.passages, 40)), EMBEDDING, 600, decays=False),
-    Classifier("mlp-disjoint", P(models.mlp, 196, 256, 10), disjoint(fashion), ADAM, 600, optimizer="adam", hard=True),
-    Task("table-friedman", P(models.mlp, 20, 128, 1), like(sources.friedman), ADAM, 600, 16, sites=16, hard=True),
+    Classifier("mlp-disjoint", P(models.mlp, 196, 256, 10), disjoint(fashion), ADAM, 600, optimizer="adam"),
+    Task("table-friedman", P(models.mlp, 20, 128, 1), like(sources.friedman), ADAM, 600, 16, sites=16),
     Classifier(
         "resnet-fine-tune", models.pretrained_resnet, like(P(sources.images, "fashion", 32)), (1e-4, 3e-4, 1e-3), 80,
         batch=16, sites=2,
     ),
+]  # fmt: skip
+
+Real = P(Task, sites=2, is_real=True)
+TUNING, WIDE_MLP = (3e-5, 1e-4, 3e-4), P(models.mlp, 196, 320, 10)
+
+REPORTED = [
+    Real("minilm", P(real.WithNewHead, real.MINILM, 5), like(real.authors), (1e-4, 3e-4, 1e-3), 150, measure="accuracy"),
+    Real("distilgpt2-lora", P(real.DistilGpt2, lora=True), like(real.code), (1e-3, 3e-3, 1e-2), 80, batch=2),
+    Real("distilgpt2", real.DistilGpt2, like(real.code), (1e-4, 3e-4, 1e-3), 48, batch=2),
+    Real("dinov2", P(real.WithNewHead, "facebook/dinov2-small", 10), like(P(sources.few_images, 42)), TUNING, 100,
+         measure="accuracy"),
+    Real("gpt-5m", P(gpt, width=320, depth=4), like(headers), (3e-4, 1e-3, 3e-3), 300, batch=4),
+    Task("lstm", models.Lstm, like(novels), (1e-2, 2e-2, 4e-2)),
+    Task("denoiser", P(models.mlp, 112, 256, 100), like(sources.noised), ADAM, 500, batch=32),
+    Classifier("mixture-disjoint", models.Mixture, disjoint(mnist), ADAM, sites=3),
+    Classifier("twenty-steps", WIDE_MLP, like(fashion), ADAM, 20),
+    Classifier("private", P(models.mlp, 196, 64, 10), like(mnist), ADAM, 200, batch=64, noise=1.0),
+    Classifier("changing-stream", WIDE_MLP, like(mnist), ADAM, 600, decays=False, changes=True),
+    Classifier("batchnorm-classes", models.normalised_mlp, disjoint(mnist), ADAM, sites=5),
+    Classifier("batchnorm-contrast", models.normalised_mlp, with_own_contrast, SGD, 300, optimizer="sgd"),
+    Classifier("vit-muon", models.VisionTransformer, like(P(sources.images, "mnist", 16)), EMBEDDING, 200, batch=8,
+               optimizer="muon"),
+    Classifier("mlp-32-sites", WIDE_MLP, skewed(mnist), ADAM, 200, batch=8, sites=32),
 ]  # fmt: skip
 
 TASKS = {task.name: task for task in TUNED + REPORTED}

@@ -20,7 +20,7 @@ from suite.sources import Examples
 from suite.tasks import Task
 from suite.training import Trainer, score
 
-WARNINGS = ("starved", "own classes", "BatchNorm", "far larger", "Muon")
+WARNINGS = ("starved", "data differs", "own way", "far larger", "Muon")
 LATENCY = 1.0  # Each message takes as long as this many batches.
 
 

@@ -38,7 +38,10 @@ class Trainer:
     def __init__(self, task: Task, rate: float, seed: int, sites: list[int], pools: bool = False) -> None:
         torch.manual_seed(seed)
         self.task, self.model = task, task.model()
-        self._pools = pools or not has_batch_norm(self.model)  # Then the gradient is the same, and comes sooner.
+        self._steps, self._noise = 0, torch.Generator().manual_seed(1000 * seed + 500 + sites[0])
+        self._pools = pools or not (
+            has_batch_norm(self.model) or task.noise
+        )  # Then the gradient is the same, and comes sooner.
         self.optimizers = _optimizers(task, self.model, rate)
         self._schedules = [torch.optim.lr_scheduler.LambdaLR(each, self._share_of_rate) for each in self.optimizers]
         self._streams = [(data_of(task)[0][site], torch.Generator().manual_seed(1000 * seed + site)) for site in sites]
@@ -47,19 +50,38 @@ class Trainer:
         batches = []
         for (x, y), random in self._streams:
             rows = torch.randint(len(y), (self.task.batch,), generator=random)
-            batches.append((x[rows], y[rows]))
+            is_early = self.task.changes and self._steps < self.task.steps / 2
+            batches.append((x[rows], (y[rows] + 3) % 10 if is_early else y[rows]))
+        self._steps += 1
         if self._pools:
             batches = [tuple(map(torch.cat, zip(*batches, strict=True)))]
         self.model.zero_grad()
         kept: list[torch.Tensor] = []
         for x, y in batches:
-            (_loss(self.model(x), y) / len(batches)).backward()
+            if self.task.noise:
+                self._add_private_gradient(x, y, 1 / len(batches))
+            else:
+                (_loss(self.model(x), y) / len(batches)).backward()
             kept = kept or [buffer.clone() for buffer in self.model.buffers() if len(batches) > 1]
         for buffer, values in zip(self.model.buffers(), kept, strict=False):  # DDP keeps those of rank 0.
             buffer.copy_(values)
         for optimizer, schedule in zip(self.optimizers, self._schedules, strict=True):
             optimizer.step()
             schedule.step()
+
+    def _add_private_gradient(self, x: torch.Tensor, y: torch.Tensor, share: float) -> None:
+        """Each example's gradient is clipped to a length of one, and noise is added to their sum."""
+
+        def loss(weights: dict[str, torch.Tensor], x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
+            return _loss(torch.func.functional_call(self.model, weights, x[None]), y[None])
+
+        weights = {name: parameter.detach() for name, parameter in self.model.named_parameters()}
+        gradients = torch.vmap(torch.func.grad(loss), (None, 0, 0))(weights, x, y).values()
+        clips = 1 / sum(each.flatten(1).square().sum(1) for each in gradients).sqrt().clamp(min=1)
+        for parameter, each in zip(self.model.parameters(), gradients, strict=True):
+            noise = self.task.noise * torch.randn(parameter.shape, generator=self._noise)
+            mean = (torch.tensordot(clips, each, 1) + noise) * share / len(y)
+            parameter.grad = mean if parameter.grad is None else parameter.grad + mean
 
     def _share_of_rate(self, step: int) -> float:
         steps = self.task.steps

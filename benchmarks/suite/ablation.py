@@ -1,0 +1,51 @@
+"""Switches the default's rules off one at a time, each on a tuning task that it is meant for.
+
+python -m suite.ablation
+"""
+
+import contextlib
+from unittest import mock
+
+import pandas as pd
+import torch
+
+from suite.__main__ import record, rows
+from suite.tasks import TASKS
+from suite.together import together
+
+RATES = {"gpt-short": 5e-3, "llama-fine-tune": 1e-2, "words": 1e-2, "cnn-disjoint": 3e-3, "cnn-sgd-digits": 0.05}
+# Each rule has its task, and what takes its place.
+RULES = {
+    "whitening": ("gpt-short", "steering._WHITENING_AGREEMENT", 2.0),
+    "stretch": ("words", "sparse.SiteMoments.found", lambda _: {}),
+    "gain": ("words", "outer_step._GAIN", 0.0),
+    "fading": ("llama-fine-tune", "sparse.FADING", 1.0),
+    "lookahead": ("llama-fine-tune", "sparse.LOOKAHEAD", 0.01),
+    "flush": ("llama-fine-tune", "steering.flush", lambda *_: 0.0),
+    "keeping close": ("cnn-disjoint", "heterogeneity.are_unlike", lambda *_: False),
+    "shared moments": ("cnn-disjoint", "merge._mean_moments", lambda _: None),
+    "shared BatchNorm": ("cnn-sgd-digits", "batch_norm._can_share", lambda *_: False),
+}
+
+
+def scores(name: str, without: str | None) -> pd.Series:
+    found = []
+    for seed in range(3):
+        run = {"task": name, "without": without, "seed": seed}
+        if not any(run.items() <= row.items() for row in rows("ablation")):
+            off = (
+                mock.patch(f"mpifgm.sync.{RULES[without][1]}", RULES[without][2])
+                if without
+                else contextlib.nullcontext()
+            )
+            with off:
+                record("ablation", run | {"score": together(TASKS[name], RATES[name], seed, {})["score"]})
+        found += [row["score"] for row in rows("ablation") if run.items() <= row.items()]
+    return pd.Series(found)
+
+
+torch.set_num_threads(1)
+for rule, (name, *_) in RULES.items():
+    usual, ablated = scores(name, None), scores(name, rule)
+    cost = 100 * (usual - ablated if TASKS[name].measure == "accuracy" else ablated / usual - 1)
+    print(f"| {rule} | `{name}` | {cost.mean():.1f} | {cost.min():.1f} to {cost.max():.1f} |")

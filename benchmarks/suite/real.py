@@ -1,0 +1,70 @@
+"""Pretrained models from the Hugging Face hub, and the text that they are tuned on."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import nn
+
+from suite import sources
+from suite.models import Adapted
+from suite.sources import Split
+
+MINILM, DISTILGPT2 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2"
+
+
+def _hub() -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+class WithNewHead(nn.Module):
+    def __init__(self, name: str, classes: int) -> None:
+        super().__init__()
+        self.body = _hub().AutoModel.from_pretrained(name).train()
+        self.body.pooler = None
+        self.head = nn.Linear(self.body.config.hidden_size, classes)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.head(self.body(x.expand(-1, 3, -1, -1) if x.ndim == 4 else x).last_hidden_state.mean(1))
+
+
+class DistilGpt2(nn.Module):
+    def __init__(self, lora: bool = False) -> None:
+        super().__init__()
+        self.body = _hub().AutoModelForCausalLM.from_pretrained(DISTILGPT2).train().requires_grad_(not lora)
+        for block in self.body.transformer.h if lora else ():
+            for owner, name in (
+                (block.attn, "c_attn"),
+                (block.attn, "c_proj"),
+                (block.mlp, "c_fc"),
+                (block.mlp, "c_proj"),
+            ):
+                layer = getattr(owner, name)
+                layer.in_features, layer.out_features = layer.weight.shape
+                setattr(owner, name, Adapted(layer))
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.body(ids).logits
+
+
+def _tokens(name: str, text: bytes) -> torch.Tensor:
+    tokenizer = _hub().AutoTokenizer.from_pretrained(name)
+    return torch.tensor(tokenizer(text.decode(errors="ignore"), add_special_tokens=False)["input_ids"])
+
+
+@functools.cache
+def authors(books: int = 5, length: int = 24) -> Split:
+    """Passages of novels. The label is the novel."""
+    rows = [_tokens(MINILM, book[20_000:220_000]).unfold(0, length, length) for book in sources.books()[70:][:books]]
+    labels = [torch.full((len(own),), label) for label, own in enumerate(rows)]
+    return sources.split(torch.cat(rows), torch.cat(labels), 1500)
+
+
+@functools.cache
+def code(length: int = 24) -> Split:
+    windows = _tokens(DISTILGPT2, b" ".join(sources.corpus("python")[:600_000].split())).unfold(0, length + 1, length)
+    return sources.split(windows[:, :-1], windows[:, 1:], 128)
