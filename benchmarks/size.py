@@ -25,7 +25,8 @@ from mpifgm.compression.update import Update
 from mpifgm.sync.averager import Averager
 from mpifgm.sync.config import SPARSE_ROUND, SyncConfig, Task
 from mpifgm.sync.forecast import forecast
-from mpifgm.sync.steering import Steering
+from mpifgm.sync.rate import Size
+from mpifgm.sync.steering import Limits, State, need
 
 LEDGER = Ledger("size")
 ROUNDS = 3
@@ -86,7 +87,7 @@ def merge(sites: int, layers: int, threads: int) -> Result:
     """From the sites' frames to the step's, at the rate of batch 1,000. Places are random, which costs the most."""
     size, random = layers * LAYER, np.random.default_rng(0)
     sync, frames = SyncConfig().resolve(Task(size, may_guard=True)), []
-    density = sparse.density_for(SPARSE_ROUND * Steering(sync, size).rate_after(1000, sites))
+    density = sparse.density_for(SPARSE_ROUND * need(State(batches=1000), Limits(sync, Size(size), sites)))
     for _ in range(sites):
         places = np.cumsum(random.geometric(density, int(0.99 * density * size)))
         magnitudes = random.uniform(0.8, 1.2, layers)  # A real site has its own for each tensor.

@@ -112,8 +112,8 @@ def test_a_round_never_waits_and_gives_what_a_waiting_one_does(as_on_a_gpu):
     assert torch.equal(late[0].tensors[0], prompt[0].tensors[0])
 
 
-@pytest.mark.parametrize("is_graded", [False, True])
-def test_the_default_round_never_waits_for_batchnorm_or_for_adams_moments(as_on_a_gpu, is_graded):
+@pytest.mark.parametrize("flush", [0.0, 2.0])
+def test_the_default_round_never_waits_for_batchnorm_or_for_adam(as_on_a_gpu, flush):
     model = nn.Sequential(*(layer for _ in range(25) for layer in (nn.Linear(64, 64), nn.BatchNorm1d(64))))
     optimizer, sync = torch.optim.Adam(model.parameters()), SYNC
     site = replica.TensorReplica(Tensors(model, optimizers=[optimizer]))
@@ -123,7 +123,7 @@ def test_the_default_round_never_waits_for_batchnorm_or_for_adams_moments(as_on_
         model(torch.randn(8, 64)).square().sum().backward()
         optimizer.step()
         with Counting() as round_, Copying() as copies:
-            capture = site.capture(8, Rate(0.03, shares_moments=True, is_graded=is_graded))
+            capture = site.capture(8, Rate(0.03, flush=flush))
             merger.add(capture.update.result(), 1)
             site.apply(merger.step(1, final=False).for_site(1))
     assert round_.counts["waits"] == copies.blocking == 0 and round_.counts["calls"] <= 400

@@ -11,87 +11,71 @@ from torch import nn
 
 import mpifgm
 from mpifgm import config as configs
+from mpifgm import serial
 from mpifgm.compression import sparse
+from mpifgm.compression.segments import Segment
 from mpifgm.compression.sparse import Entries
 from mpifgm.protocols.base import Rate
 from mpifgm.runtime.coordinator import link
 from mpifgm.runtime.drivers.simulator import Simulator
-from mpifgm.sync import outer_step
+from mpifgm.sync import heterogeneity, outer_step
 from mpifgm.sync.averager import Averager
 from mpifgm.sync.config import SyncConfig, Task
-from mpifgm.sync.heterogeneity import Departures
+from mpifgm.sync.rate import size_of
 from mpifgm.sync.replica import TensorReplica
-from mpifgm.sync.steering import Observation, Steering
+from mpifgm.sync.steering import RoundStats, State, Steering, plan
 from mpifgm.tensors.module import Tensors
 
 WIDE = "model.hidden=2048 optimizer.lr=2e-3 evaluation.every=0"
 
 
-def steered(rounds, backlog=10.0, agreement=0.8, head=None, link_bits=None, **keys):
-    steering = Steering(SyncConfig(**keys).resolve(Task(10**6)), 10**6)
-    steering.link_bits = link_bits
-    for _ in range(rounds):
-        size = round(16 * steering.rate(4).bit_rate * 10**6)
-        steering.observe(Observation(4, 8, 32, 64.0, backlog**2, agreement, head, 0.5, size))
+def steered(rounds, common=1.0, lasting=0.0, link_bits=None, statistics=0.0, after=0, **keys):
+    """Each site's drift is noise, a part that all share, and from `after` rounds on a pull of its own that lasts."""
+    steering = Steering(SyncConfig(**keys).resolve(Task(10**6)), size_of([Segment("", (1000, 1000), "float32")]))
+    steering.set_limits(link_bits=link_bits)
+    random = np.random.default_rng(0)
+    pulls = random.normal(size=(4, 2, 512)) * np.array([[lasting], [statistics]])
+    for number in range(rounds):
+        rate = steering.rate(4)
+        drifts = pulls * (number >= after) + common * random.normal(size=512) + random.normal(size=pulls.shape)
+        signs = {site: np.array(list(map(heterogeneity.large_signs, rows))) for site, rows in enumerate(drifts)}
+        size, agreement = round(2 * rate.length * rate.bit_rate * 10**6), heterogeneity.agreement([*signs.values()])
+        steering.observe(RoundStats(4, rate.length, 4 * rate.length, size, agreement, signs))
     return steering
 
 
-def test_the_rate_starts_high_and_falls_and_a_long_backlog_raises_it():
-    early, late, behind = (steered(*how).rate(4).bit_rate for how in ((1,), (100,), (100, 30.0)))
-    assert early > 4 * late and behind == pytest.approx(4 * late)
+def test_the_rate_starts_high_and_falls():
+    assert steered(1).rate(4).bit_rate > 4 * steered(100).rate(4).bit_rate
 
 
-def test_opposed_sites_get_more_bits_and_wait_unless_max_lag_is_set():
-    like, unlike = (steered(10, agreement=agreement).rate(4) for agreement in (0.8, -0.1))
-    assert (like.waits, like.is_graded, like.whitens) == (False, False, True)
-    assert (unlike.waits, unlike.is_graded, unlike.whitens) == (True, True, False)
-    assert unlike.bit_rate > 4 * like.bit_rate and not steered(10, agreement=-0.1, max_lag=8).rate(4).waits
+@pytest.mark.parametrize("kind", ["lasting", "statistics"])
+def test_sites_whose_departures_last_keep_close_and_wait_unless_max_lag_is_set(kind):
+    rate = steered(10, **{kind: 2.0}).rate(4)
+    assert (rate.length, rate.rank, rate.waits, rate.whitens, rate.sites) == (2, 32, True, False, 4)
+    assert not steered(10, **{kind: 2.0}, max_lag=8).rate(4).waits
 
 
-@pytest.mark.parametrize("lasting", [0.0, 1.0])
-def test_sites_stay_opposed_and_are_told_so_only_if_their_departures_last(lasting):
-    random, departures, steering = np.random.default_rng(0), Departures(), steered(0)
-    pulls = lasting * random.normal(size=(4, 5000))
-    for _ in range(14):
-        steering.rate(4)
-        messages = dict(enumerate(Entries(np.arange(5000), row) for row in pulls + random.normal(size=(4, 5000))))
-        seen = Observation(4, 8, 32, 64.0, 100.0, 0.0, 0.0, 0.5, 1000, persistence=departures.persistence(messages))
-        steering.observe(seen)
-    assert steering.rate(4).waits == ("unlike" in [note.kind for note in steering.notes]) == bool(lasting)
+def test_sites_that_disagree_only_by_noise_stay_apart_and_are_not_whitened():
+    noisy, agreed = steered(40, common=0.0), steered(40)
+    assert "unlike" not in [note.kind for note in noisy.notes + agreed.notes]
+    assert (noisy.rate(4).whitens, agreed.rate(4).whitens) == (False, True)
 
 
-def test_sites_that_agree_only_at_the_head_are_not_opposed_but_are_not_whitened():
-    rate = steered(10, agreement=0.02, head=0.8).rate(4)
-    assert (rate.waits, rate.is_graded, rate.whitens) == (False, False, False)
+def test_a_departure_that_comes_late_must_be_a_strong_one():
+    assert steered(30, common=0.0, lasting=1.2).state.are_unlike
+    assert not steered(30, common=0.0, lasting=1.2, after=16).state.are_unlike
+    assert steered(30, lasting=5.0, after=16).state.are_unlike
 
 
-def test_one_low_round_marks_sites_as_opposed_though_they_agree_more_in_the_next():
-    steering = steered(1)
-    for agreement in (0.2, 0.35):
-        steering.observe(Observation(4, 8, 32, 64.0, 100.0, agreement, 0.3, 0.5, 1000))
-        assert steering.rate(4).waits
+def test_a_plan_depends_on_the_stored_state_and_the_limits_alone():
+    steering = steered(10, lasting=2.0)
+    stored = serial.as_type(State, serial.loads(bytearray(serial.dumps(steering.state))))
+    assert plan(stored, steering.limits).rate == steering.rate(4)
 
 
-@pytest.mark.parametrize(("head", "are_opposed"), [(0.3, True), (0.9, False)])
-def test_sites_that_soon_stop_agreeing_are_opposed_unless_their_heads_once_agreed(head, are_opposed):
-    steering = steered(3, agreement=0.4, head=head)
-    steering.observe(Observation(4, 8, 32, 64.0, 100.0, 0.05, 0.05, 0.5, 1000))
-    assert steering.rate(4).waits == are_opposed
-
-
-def test_a_new_head_on_a_pretrained_body_gets_a_longer_step_until_the_sites_agree():
-    fine_tune, from_scratch = steered(1, agreement=0.02, head=0.95), steered(1, agreement=0.6, head=0.95)
-    assert (fine_tune.rate(4).whitens, fine_tune.gain(0.8), fine_tune.gain(-0.1)) == (False, 2, 1)
-    assert (from_scratch.rate(4).whitens, from_scratch.gain(0.8)) == (True, 1)
-    fine_tune.observe(Observation(4, 8, 32, 64.0, 100.0, 0.9, 0.95, 0.5, 1000))
-    assert fine_tune.gain(0.8) == 1
-
-
-def test_the_mean_of_opposed_sites_is_stretched_under_adam_and_not_under_sgd():
-    opposed = steered(10, agreement=-0.1)
-    opposed.rate(4)
-    steps = [outer_step.factor(np.ones(4), -3.0, 4, adaptive, 1.0, opposed.room(adaptive)) for adaptive in (0.0, 1.0)]
-    assert steps == pytest.approx([1 / 4, 3 / 4])
+def test_unlike_sites_under_a_tight_cap_get_longer_rounds_and_keep_a_useful_rank():
+    rate = steered(10, lasting=2.0, saving=3000).rate(4)
+    assert rate.length > 2 and rate.rank >= 4
 
 
 def test_a_link_is_spent_only_if_it_is_given_and_is_never_overrun():
@@ -99,7 +83,7 @@ def test_a_link_is_spent_only_if_it_is_given_and_is_never_overrun():
     assert steered(20, link_bits=1e6).rate(4).bit_rate == need
     assert steered(20, link_bits=1e6, link="100Mbit").rate(4).bit_rate > 2 * need
     slow = steered(20, link_bits=4e4)
-    assert 4 * 10**6 * slow.rate(4).bit_rate < 4e4 and slow.limited_by == "link"
+    assert 4 * 10**6 * slow.rate(4).bit_rate < 4e4 and slow.plan.limited_by == "link"
 
 
 @pytest.mark.parametrize(("seconds_apart", "bits_a_second"), [(0, 1e6), (1, 5e5)], ids=["own links", "a shared link"])
@@ -112,9 +96,9 @@ def test_the_link_is_measured_from_the_gap_between_two_frames(out, monkeypatch, 
         watch.timed(125_000, 1.004)
         now[0] += seconds_apart
         watch.timed(125_000, 1.004)
-        now[0], steering.batches = now[0] + 4 - seconds_apart, steering.batches + 8
+        now[0], steering.state = now[0] + 4 - seconds_apart, State(steering.state.batches + 8)
         watch.after_round(steering)
-    assert steering.link_bits == pytest.approx(bits_a_second / 2)
+    assert steering.limits.link_bits == pytest.approx(bits_a_second / 2)
 
 
 @pytest.mark.parametrize(("text", "bits"), [("100Mbit", 1e8), ("1.5 gbit/s", 1.5e9), ("512kbps", 512e3)])
@@ -150,7 +134,7 @@ def test_a_starved_run_warns_early_and_one_with_nothing_set_does_not(tmp_path, c
 def test_sites_with_their_own_classes_learn_with_nothing_set_and_resume_to_the_bit(tmp_path, capsys):
     words = "model.hidden=64 data.partition=by-label stop.batches=900 timing=lockstep"
     assert simulate(tmp_path / "whole", words, 5).summary()["accuracy"] > 0.9
-    assert "own classes" in capsys.readouterr().err
+    assert "data differs" in capsys.readouterr().err
     sim = simulator(tmp_path / "broken", words, 5)
     at_each_turn(sim, lambda: sim.hub.members.batches > 400 and sim.sites[0].request_end("a test", True))
     assert sim.run() == 75
@@ -184,25 +168,18 @@ def test_a_drift_is_rescaled_to_the_shared_second_moment():
     for _ in range(2):
         for number, site in enumerate(sites):
             site.tensors[0].add_(1.0)
-            sent.append(site.capture(8, Rate(1.0, shares_moments=True)).update)
+            sent.append(site.capture(8, Rate(1.0, shares_moments=True, rank=4)).update)
             merger.add(sent[-1], number, batches=8)
         step = merger.step(2, False, 2)
         for number, site in enumerate(sites):
             site.apply(step.for_site(number))
     expected = [1, 1, math.sqrt(1 / 4), math.sqrt(7 / 4)]
-    assert [update.entries().values.mean() for update in sent] == pytest.approx(expected, rel=0.1)
+    assert [update.tensors[0].values().mean() for update in sent] == pytest.approx(expected, rel=0.1)
 
 
-def test_the_mean_is_stretched_by_the_sites_disagreement_up_to_a_limit():
-    def factor(*rows):
-        parts = [Entries(np.arange(2), np.float32(row)) for row in rows]
-        return outer_step.factor(
-            np.square(rows).sum(1), outer_step.overlap(parts, [1, 1]).products, len(rows), 1.0, 1.0, 1.0
-        )
-
-    assert factor((1, 1), (1, 1)) == pytest.approx(1 / 2)
-    assert factor((1, 0.5), (1, -0.5)) == pytest.approx(math.sqrt(1.25) / 2)
-    assert factor((1, 1), (-1, -0.9)) == pytest.approx(math.sqrt(2) / 2)
+@pytest.mark.parametrize(("agreement", "adaptive", "stretch"), [(1, 1, 1), (1 / 3, 1, 2**0.5), (-0.3, 1, 2), (0, 0, 1)])
+def test_the_mean_is_stretched_by_the_sites_disagreement_under_adam_alone(agreement, adaptive, stretch):
+    assert outer_step.factor(agreement, 4, adaptive, density=math.inf) == pytest.approx(stretch)
 
 
 def test_graded_values_arrive_as_they_were_chosen():
@@ -220,19 +197,18 @@ def test_several_sites_under_muon_are_warned_once(out, capsys, monkeypatch, name
     assert capsys.readouterr().err.count("Muon gains most") == warnings
 
 
-def test_like_sites_that_have_learnt_their_rows_are_not_told_that_the_model_may_be_poor(out, capsys):
+def test_like_sites_that_have_learnt_their_rows_are_not_told_that_their_data_differs(out, capsys):
     config = configs.load("demo", ["timing=lockstep", "stop.batches=1400", "evaluation.every=0"])
     assert Simulator(config, out, 2).run() == 0
-    said = capsys.readouterr().err
-    assert "agreed at first" in said and "own classes" not in said
+    assert "data differs" not in capsys.readouterr().err
 
 
 def test_of_several_caps_the_lowest_holds():
     alone = [steered(20, **keys).rate(4).bit_rate for keys in ({"saving": 100}, {"density": 0.002})]
     both = steered(20, saving=100, density=0.002)
-    assert both.rate(4).bit_rate == min(alone) < max(alone) and both.limited_by == "setting"
+    assert both.rate(4).bit_rate == min(alone) < max(alone) and both.plan.limited_by == "setting"
     capped = steered(20, saving=100, density=0.1, budget="1GB")
-    assert capped.rate(4, allowance=1000).bit_rate < min(alone) and capped.limited_by == "budget"
+    assert capped.rate(4, allowance=1000).bit_rate < min(alone) and capped.plan.limited_by == "budget"
 
 
 def digit_sites(build, count=4):

@@ -61,6 +61,7 @@ def main() -> None:
     parser.add_argument("--only-ddp", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # Adam's moments of unused rows decay into these, which a CPU is slow at.
     halves = {"tuned": TUNED, "reported": REPORTED}
     keys = dict(map(parse_override, options.keys))
     for task in halves.get(options.tasks) or [TASKS[name] for name in options.tasks.split(",")]:

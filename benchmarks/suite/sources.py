@@ -98,7 +98,7 @@ def friedman() -> Split:
 
 
 def noised() -> Split:
-    """Fashion-MNIST under noise of any strength, which is given too. The target is the noise, as in a diffusion model."""
+    """Fashion-MNIST under noise, whose strength is given too. The target is the noise, as in a diffusion model."""
     random, x = torch.Generator().manual_seed(0), images("fashion", 10)[0][0].flatten(1)
     noise, level = torch.randn(x.shape, generator=random), torch.rand(len(x), 1, generator=random)
     inputs = torch.cat([(1 - level).sqrt() * x + level.sqrt() * noise, torch.cos(level * torch.arange(1, 13))], 1)

@@ -148,7 +148,8 @@ Real = P(Task, sites=2, is_real=True)
 TUNING, WIDE_MLP = (3e-5, 1e-4, 3e-4), P(models.mlp, 196, 320, 10)
 
 REPORTED = [
-    Real("minilm", P(real.WithNewHead, real.MINILM, 5), like(real.authors), (1e-4, 3e-4, 1e-3), 150, measure="accuracy"),
+    Real("minilm", P(real.WithNewHead, real.MINILM, 5), like(real.authors), (1e-4, 3e-4, 1e-3), 150,
+         measure="accuracy"),
     Real("distilgpt2-lora", P(real.DistilGpt2, lora=True), like(real.code), (1e-3, 3e-3, 1e-2), 80, batch=2),
     Real("distilgpt2", real.DistilGpt2, like(real.code), (1e-4, 3e-4, 1e-3), 48, batch=2),
     Real("dinov2", P(real.WithNewHead, "facebook/dinov2-small", 10), like(P(sources.few_images, 42)), TUNING, 100,

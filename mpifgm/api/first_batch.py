@@ -9,7 +9,8 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves
 
-from mpifgm.api.hooks import Uncopied, entries
+from mpifgm.api.hooks import entries
+from mpifgm.tensors.hooks import Uncopied
 
 _BYTES = 3  # These are too few to tell a batch by, and enough to tell two apart.
 

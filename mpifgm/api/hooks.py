@@ -3,7 +3,6 @@
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from mpifgm.api.loop import Batches
 from mpifgm.api.optimizers import Succession, stepping
 from mpifgm.errors import Refusal
+from mpifgm.tensors.hooks import Uncopied
 
 _MOST_REPEATS = 16  # steps of one optimiser, after which the others are taken to be out of use
 
@@ -28,19 +28,6 @@ _GRAPHS = (
 
 class Leave(BaseException):
     """Unwinds the user's loop as far as the `with` block."""
-
-
-class Uncopied:
-    """A hook that stays with its model: a deep copy or a pickle gets one that does nothing, and needs no mpifgm."""
-
-    def __init__(self, hook: Callable[..., None]) -> None:
-        self._hook = hook
-
-    def __call__(self, *arguments: Any) -> None:
-        self._hook(*arguments)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (None, "__init__")
 
 
 class Hooks(contextlib.ExitStack):

@@ -31,7 +31,11 @@ def checked(update: Update, segments: Mapping[int, Segment]) -> Update:
 
 def _check_extras(update: Update, segments: Mapping[int, Segment]) -> None:
     if update.gauges is not None:
-        require(all(0 <= value < _LARGEST_VALUE**2 for value in update.gauges), "a gauge is not finite")
+        adaptive, signs = update.gauges
+        values = sum(segment.size for segment in segments.values())
+        require(adaptive >= 0 and 0 <= (signs.size if signs else 0) <= values, "its gauges do not fit")
+        if signs:
+            inflate(signs.data, signs.size, -15)
     if update.moments is not None:
         _, size, data = update.moments
         require(0 <= size <= sum(segment.size + 1 for segment in segments.values()), "its moments do not fit")

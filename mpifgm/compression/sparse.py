@@ -16,7 +16,7 @@ from mpifgm.compression.base import HOST, Array, Backend, Form, require
 from mpifgm.compression.dense import inflate
 
 _BITS_BESIDE_POSITION = 2.45  # the sign, and what random gaps cost beyond the logarithm of their mean
-_DENSEST, _DENSEST_GRADED = 0.25, 0.5
+DENSEST, _DENSEST_GRADED = 0.25, 0.5
 _BITS_A_GRADE, _GRADED_RUN = 1.6, 512
 _NEGLIGIBLE = 0.25  # A graded value below this share of the mean is not sent.
 _BLOCK = 1 << 16  # values coded in one call, during which no other thread runs
@@ -227,7 +227,7 @@ def bits_for(density: float) -> float:
 
 def density_for(bits: float, is_graded: bool = False, densest: float = 0.0) -> float:
     """The share of values that about `bits` a value pay for, up to the densest that is asked for or is of use."""
-    density, densest = 0.01, densest or (_DENSEST_GRADED if is_graded else _DENSEST)
+    density, densest = 0.01, densest or (_DENSEST_GRADED if is_graded else DENSEST)
     beside_position = _BITS_BESIDE_POSITION + (_BITS_A_GRADE if is_graded else 0)
     for _ in range(8):
         density = min(densest, bits / (math.log2(1 / density) + beside_position))

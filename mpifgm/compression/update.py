@@ -43,12 +43,18 @@ class Tiled(NamedTuple):
         add_whole(self, target, weight)
 
 
-class Gauges(NamedTuple):
-    """What a site tells beside a sparse payload."""
+class Signs(NamedTuple):
+    """A sample of a drift, as `sync/heterogeneity.py` takes it."""
 
-    drift2: float  # This is the squared length of what was added to its residual,
-    held2: float  # and this of what the residual still holds.
-    adaptive: float  # Its optimisers keep a second moment for this many values.
+    size: int
+    data: bytes
+
+
+class Gauges(NamedTuple):
+    """What a site tells beside a compressed drift."""
+
+    adaptive: int  # Its optimisers keep a second moment for this many values.
+    signs: Signs | None = None
 
 
 class SecondMoments(NamedTuple):
@@ -77,7 +83,8 @@ class Update(NamedTuple):
     def nbytes(self) -> int:
         """The bytes on the wire, or slightly more."""
         sparse = 0 if self.sparse is None else self.sparse.nbytes
-        extras = (28 if self.gauges else 0) + (12 + len(self.moments.data) if self.moments else 0)
+        coded = (self.gauges and self.gauges.signs, self.moments)
+        extras = (6 if self.gauges else 0) + sum(12 + len(each.data) for each in coded if each)
         return sparse + extras + sum(payload.nbytes for payload in self.tensors.values())
 
     def length(self, layout: Layout) -> float:

@@ -15,10 +15,11 @@ from torch import nn
 
 from mpifgm.api.boundary import Boundary
 from mpifgm.api.following import Following
-from mpifgm.api.hooks import Hooks, Uncopied, entries
+from mpifgm.api.hooks import Hooks, entries
 from mpifgm.api.site import Script
 from mpifgm.launch import callers
 from mpifgm.launch.world import World
+from mpifgm.tensors.hooks import Uncopied
 
 _HABIT = 2  # A line reads by habit once it has done so at this many batches in a row.
 

@@ -20,6 +20,7 @@ from mpifgm.migrations import ans
 
 FORMAT = 4
 _OLD_SPARSE_KEY, _RELAYED = -1, 5
+_KEPT_RATE_FIELDS = 5
 _ENDS_WITH_AN_UPDATE = ("Drift", "Step", "Violation", "Balanced", "Push")
 
 Stored = dict[str, Any]
@@ -35,10 +36,28 @@ def upgraded(state: Stored) -> Stored:
 
 def _from_format_3(state: Stored) -> None:
     state.get("merger", {}).pop("guard", None)  # Today's guard finds its bearings again in one round.
+    if steering := state.get("merger", {}).get("steering"):
+        state["merger"]["steering"] = {"state": (steering["batches"], float(steering["bits_sent"]))}
+    if "rate" in state.get("machine", {}):
+        state["machine"]["rate"] = state["machine"]["rate"][:_KEPT_RATE_FIELDS]
+    for key in {"merger", "machine", "mail"} & state.keys():
+        state[key] = _regauged(state[key])
     if replica := state.get("replica"):
-        replica["whole"] = False, False
+        replica |= {"whole": (False, False), "batch_norm": (0, [])}
+        for key in {"sent", "site_sent"} & replica.keys():
+            replica[key] = serial.dumps(_regauged(serial.loads(replica[key])))
     if "mail" in state:
         state["mail"] = [(sender, *_message_of_3(name, fields, replica)) for sender, name, fields in state["mail"]]
+
+
+def _regauged(value: Any) -> Any:
+    """Wherever an update lies, its three gauges become the one that is still read."""
+    match value:
+        case (dict() as tensors, payload, (float(), float(), float() | int() as adaptive), moments):
+            return tensors, payload, (round(adaptive),), moments
+        case dict():
+            return {key: _regauged(part) for key, part in value.items()}
+    return type(value)(map(_regauged, value)) if type(value) in (tuple, list) else value
 
 
 def _message_of_3(name: str, fields: tuple[Any, ...], replica: Stored | None) -> tuple[str, tuple[Any, ...]]:
@@ -48,11 +67,15 @@ def _message_of_3(name: str, fields: tuple[Any, ...], replica: Stored | None) ->
         case "Validated", (batches, examples, loss):
             return "Assessed", (batches, (examples, loss), True)
         case "Begin", ((threshold, patience, rate),):
-            return name, ((threshold, patience, rate or None),)
+            return name, ((threshold, patience, rate[:_KEPT_RATE_FIELDS] if rate else None),)
         case "Step", (round, (threshold, patience, rate), (tensors, payload, *rest)):
             if replica and payload and payload[0] == _RELAYED:
                 payload = _summed(payload, serial.loads(replica.get("site_sent") or replica["sent"])[1])
-            return name, (round, (threshold, patience, rate or None), (tensors, payload, *rest))
+            return name, (
+                round,
+                (threshold, patience, rate[:_KEPT_RATE_FIELDS] if rate else None),
+                (tensors, payload, *rest),
+            )
     return name, fields
 
 

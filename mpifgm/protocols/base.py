@@ -26,7 +26,8 @@ class Rate(NamedTuple):
     whitens: bool = True
     waits: bool = False  # A site does not train on while its drift is under way.
     shares_moments: bool = False
-    is_graded: bool = False
+    rank: int = 0  # Sites that keep close send each matrix at this rank,
+    sites: int = 0  # and let BatchNorm see this many sites.
 
 
 AS_IT_WAS = Rate()

@@ -6,17 +6,17 @@ from typing import ClassVar
 import numpy as np
 
 from mpifgm.compression.dense import raw
-from mpifgm.compression.segments import Layout, Segment, State, offsets, trained_size
+from mpifgm.compression.segments import Layout, Segment, State, offsets
 from mpifgm.compression.sparse import NO_ENTRIES, largest_size
 from mpifgm.compression.update import SharedStep, Update, joined
 from mpifgm.protocols.base import Note, Rate, Stateful
-from mpifgm.sync import moments
+from mpifgm.sync import heterogeneity, thin
 from mpifgm.sync.base import Contribution, Merge, Round
 from mpifgm.sync.config import Sync
 from mpifgm.sync.dense import DenseMerge, codec_for
 from mpifgm.sync.guard import Guard, Length, length_of_a_new_model
-from mpifgm.sync.rate import Allotment, messages_a_site
-from mpifgm.sync.sparse import SparseMerge
+from mpifgm.sync.merge import SparseMerge
+from mpifgm.sync.rate import Allotment, Size, messages_a_site, size_of
 from mpifgm.sync.steering import Steering
 
 _SMALL_FIELDS = 64  # A sparse update's gauges and weights take no more bytes than this.
@@ -38,7 +38,7 @@ class Averager(Stateful):
         self.layout, self.sync, self.anchor = layout, sync, anchor
         self.marks: dict[int, bytes] = {}
         self.thawed: set[int] = set()  # These began frozen, and steps have moved them.
-        self.guard, self.steering = Guard(), Steering(sync, trained_size(layout))
+        self.guard, self.steering = Guard(), Steering(sync, self._size())
         self.dense, self.sparse = DenseMerge(sync), SparseMerge(sync, self.steering)
         self.notes = self.steering.notes
         self._merges: tuple[Merge, ...] = self.dense, self.sparse
@@ -69,7 +69,7 @@ class Averager(Stateful):
         total_weight = max(1, contributors) * float(np.mean([*self.weights.values()] or 1))
         round = Round(self.layout, self.anchor, total_weight, sites, final)
         dense = self.dense.finish(round)
-        steps = [dense, self.sparse.finish(round._replace(other_bytes=2 * sites * dense.update.nbytes))]
+        steps = [dense, self.sparse.finish(round._replace(other_bytes=sites * dense.update.nbytes))]
         self.weights = {}
         own_parts = {site: part for step in steps for site, part in step.own_parts.items()}
         update = joined([step.update for step in steps])
@@ -113,18 +113,25 @@ class Averager(Stateful):
             exact.add(Contribution(update, 0, 1.0), self.layout)
         self.forget_round()
         self.dense.velocity, self.dense.residuals, self.sparse.unsent = {}, {}, NO_ENTRIES
+        self.sparse.thin.unsent = {}
         return exact.finish(Round(self.layout, self.anchor, count, count, final=True))
 
     def _note_thawed(self, step: Update) -> None:
         frozen = {index for index, segment in enumerate(self.layout) if segment.frozen} - self.thawed
         if frozen:
             self.thawed |= frozen & {*step.tensors, *step.entries().segments(offsets(self.layout))}
-        self.steering.parameters = max(1, trained_size(self.layout) + sum(self.layout[i].size for i in self.thawed))
+        self.steering.set_limits(size=self._size())
+
+    def _size(self) -> Size:
+        return size_of([s for i, s in enumerate(self.layout) if s.is_trained and (not s.frozen or i in self.thawed)])
 
     def _merge(self, contribution: Contribution) -> None:
         self.weights[contribution.site] = contribution.weight
-        for merge in self._merges:
-            merge.add(contribution, self.layout)
+        self.sparse.add(contribution, self.layout)
+        update = contribution.update
+        factors = thin.part_of(update, self.layout) if update.sparse is not None else {}
+        others = {index: payload for index, payload in update.tensors.items() if index not in factors}
+        self.dense.add(contribution._replace(update=Update(others)), self.layout)
 
     def _let_through(self) -> int:
         """Returns how many sites the guard has left out."""
@@ -151,5 +158,5 @@ def largest_message(layout: Layout, sync: Sync, sites: int) -> int:
     trained = [index for index in moving if layout[index].is_trained]
     allotment = Allotment(layout, trained, sync.densest)
     one = sum(largest_size(layout[i].size, allotment.count(layout[i], layout[i].shape)) for i in trained)
-    summary = math.ceil(1.01 * moments.starts_in([layout[index] for index in trained])[-1]) + _SMALL_FIELDS
+    summary = len(heterogeneity.places_in(layout)) // 4 + _SMALL_FIELDS
     return size + math.ceil(one * max(2, messages_a_site(sync, sites)) / 2) + summary

@@ -48,7 +48,7 @@ class Round(NamedTuple):
     total_weight: float
     sites: int  # This many will be sent the step.
     final: bool
-    other_bytes: int = 0  # The merges that have finished already sent this many, both ways.
+    other_bytes: int = 0  # The merges that have finished send the sites this many.
 
 
 class Merge(Protocol):

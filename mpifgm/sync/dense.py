@@ -43,7 +43,7 @@ def _is_exact(segment: Segment, sync: Sync) -> bool:
     return is_plain or segment.rule == Rule.COUNTER
 
 
-def _with_feedback(
+def with_feedback(
     codec: Codec, values: Array, residuals: dict[int, Array], index: int, on: Backend = HOST
 ) -> AnyPayload:
     """Takes `values` over, as the new residual."""
@@ -154,7 +154,7 @@ class DenseSite:
         codec = codec_for(segment, self._sync)
         if isinstance(codec, LowRankCodec) and cut:
             codec = codec.for_a_shard(segment.shape, cut.shape)
-        payload = _with_feedback(codec, values, self._residuals, index, backend(values.device))
+        payload = with_feedback(codec, values, self._residuals, index, backend(values.device))
         if self._sync.residual_bits == 16 and segment.is_trained:
             self._residuals[index] = values.bfloat16()
         return payload
@@ -202,7 +202,7 @@ class DenseMerge(Stateful):
             if _is_exact(segment, self._sync):
                 payload: AnyPayload = raw(change)
             else:
-                payload = _with_feedback(codec_for(segment, self._sync), change, self.residuals, index)
+                payload = with_feedback(codec_for(segment, self._sync), change, self.residuals, index)
             if round.anchor and index in round.anchor:
                 payload.add_to(round.anchor[index])
             payloads[index] = payload

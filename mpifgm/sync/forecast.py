@@ -12,8 +12,8 @@ from mpifgm.protocols.base import Setting
 from mpifgm.protocols.pacing import Pacer
 from mpifgm.sync.config import SPARSE_ROUND, Sync
 from mpifgm.sync.dense import codec_for
-from mpifgm.sync.rate import messages_a_site
-from mpifgm.sync.steering import LINK_TO_STAY_UNDER, Steering
+from mpifgm.sync.rate import Size, messages_a_site
+from mpifgm.sync.steering import LINK_SHARE, Limits, State, flush, plan
 
 _SITE_COPIES = {"sparse": 2.2, "low_rank": 4.0, "dense": 4.5}  # These are in float32, beyond what training needs.
 _SITE_SCRATCH_BYTES = 27e6
@@ -28,15 +28,15 @@ def forecast(
 ) -> dict[str, Any]:
     """`steps` are each site's batches. `link` is in bits a second."""
     if sync.sparse:
-        steering = Steering(sync, parameters)
-        steering.link_bits = link * step_seconds if link else None
-        rates = [steering.rate_after(steps * number // _POINTS, sites) for number in range(_POINTS)]
-        length, flush = SPARSE_ROUND, steering.flush_after(sum(rates) / _POINTS * steps)
+        limits = Limits(sync, Size(parameters), sites, link * step_seconds if link else None)
+        plans = [plan(State(batches=steps * number // _POINTS), limits) for number in range(_POINTS)]
+        rates, length = [each.rate.bit_rate for each in plans], SPARSE_ROUND
+        flushed = flush(State(batches=steps, bits_sent=sum(rates) / _POINTS * steps), plans[-1].limited_by)
         largest, last, mean = (
             bits * length * parameters / 8 * _SPARSE_CODING for bits in (max(rates), rates[-1], sum(rates) / _POINTS)
         )
         on_a_link = messages_a_site(sync, sites)
-        total = sites * on_a_link * (mean * steps / length + flush * parameters / 8 * _SPARSE_CODING)
+        total = sites * on_a_link * (mean * steps / length + flushed * parameters / 8 * _SPARSE_CODING)
         entries = [density_for(bits * length) * parameters for bits in (rates[-1], max(rates))]
         merging, merge_bytes = _SECONDS_AN_ENTRY * entries[0], _BYTES_AN_ENTRY * entries[1] * sites
     else:
@@ -45,7 +45,7 @@ def forecast(
         largest = last = whole * (_DENSE_CODING if sync.bits < 16 else 1)
         on_a_link, total = 2, 2 * sites * last * math.ceil(steps / length)
         merging, merge_bytes = _SECONDS_A_VALUE * parameters, 3 * 4 * parameters + sites * last
-    allowed = LINK_TO_STAY_UNDER * min(length, max(1, sync.max_lag)) * step_seconds
+    allowed = LINK_SHARE * min(length, max(1, sync.max_lag)) * step_seconds
     return {
         "codec": sync.codec,
         "steps": steps,

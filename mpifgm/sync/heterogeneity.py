@@ -1,52 +1,103 @@
-"""Telling unlike data from noise, by whether it lasts.
+"""How alike the sites are, judged from a sample of each drift.
 
-A site's *departure* is its message less the mean of all messages. Noise makes sites disagree as much as unlike data
-does, but only data points a site the same way in round after round. Momentum carries noise on for a round or two, so
-departures are compared three rounds apart, through a sketch. The magnitudes get a sketch of their own, because a site
-may keep to its own rows of an embedding table while the direction there changes.
+Every site looks at the same few hundred places of its drift, and sends the signs of the values that are larger than
+their mean. The *agreement* is the mean cosine between two sites' signs. A site's *departure* is its signs less the mean
+of all sites'. Noise makes sites disagree as much as unlike data does, but only data points a site the same way in round
+after round. The *persistence* is the cosine between departures that are a few rounds apart.
 """
 
-from collections.abc import Mapping
-from typing import ClassVar
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from mpifgm.compression.sparse import Entries
-from mpifgm.protocols.base import Stateful
+from mpifgm.compression import gaps
+from mpifgm.compression.dense import inflate
+from mpifgm.compression.segments import Layout, offsets
+from mpifgm.compression.update import Signs
+from mpifgm.sync.config import SPARSE_ROUND
 
-_LAG = 3
-_CELL_BITS = 8  # A sketch has 256 numbers.
-_MIXER = np.uint64(0x9E3779B97F4A7C15)  # Multiplying by this spreads neighbouring places over all the cells.
-
-
-class Departures(Stateful):
-    saved: ClassVar[tuple[str, ...]] = ("earlier",)
-    earlier: tuple[dict[int, np.ndarray], ...]
-
-    def __init__(self) -> None:
-        self.earlier = ()
-
-    def persistence(self, messages: Mapping[int, Entries]) -> float | None:
-        """The larger cosine between these departures and those of three rounds ago, once there are any."""
-        sketches = {site: _sketch(entries) for site, entries in messages.items()}
-        mean = np.mean(list(sketches.values()), 0)
-        now = {site: sketch - mean for site, sketch in sketches.items()}
-        then = self.earlier[0] if len(self.earlier) == _LAG else {}
-        self.earlier = (*self.earlier, now)[-_LAG:]
-        if not (both := [site for site in now if site in then]):
-            return None
-        ours, theirs = (np.hstack([side[site] for site in both]) for side in (now, then))
-        lengths = np.linalg.norm(ours, axis=1) * np.linalg.norm(theirs, axis=1)
-        return float(((ours * theirs).sum(1) / lengths).max()) if lengths.all() else None
+PLACES = 512  # With this many, chance moves a cosine by about 0.04.
+_LAG = 3 * SPARSE_ROUND  # A momentum of 0.9 has forgotten its noise after this many batches.
+_UNLIKE = 0.3  # In their first batches, the tuning tasks with like data stayed under 0.25, and unlike ones passed 0.33.
+_BY_HEART = 0.6  # A table of a few hundred rows at each site gave up to 0.5, once it had been learnt.
+_EARLY_BATCHES = 96  # Every tuning task with its own classes was found out within this many.
 
 
-def _sketch(entries: Entries) -> np.ndarray:
-    """It has a row for the values, and one for their magnitudes."""
-    mixed = entries.positions.astype(np.uint64) * _MIXER
-    cells = (mixed ^ (mixed >> np.uint64(32))) * _MIXER >> np.uint64(63 - _CELL_BITS)
-    sums = [
-        np.bincount(cells.astype(np.int64), values, 2 << _CELL_BITS)
-        for values in (entries.values, np.abs(entries.values))
-    ]
-    plus, minus = np.split(np.stack(sums), 2, axis=1)
-    return plus - minus
+class Sample(NamedTuple):
+    batches: int
+    signs: dict[int, np.ndarray]  # Each site has a row for its parameters, and one for its statistics.
+
+
+def places_in(layout: Layout) -> np.ndarray:
+    """Positions in the whole model. A tensor has a number that grows with the root of its size."""
+    roots = np.sqrt([segment.size * (segment.is_trained and not segment.frozen) for segment in layout])
+    counts = np.ceil(PLACES * roots / max(1.0, roots.sum())).astype(int)
+    # Multiples of the golden ratio spread evenly, and never fall into step with a matrix's rows.
+    spread = np.arange(counts.sum()) * (math.sqrt(5) - 1) / 2 % 1
+    starts = offsets(layout)
+    return np.unique(np.repeat(starts[:-1], counts) + (spread * np.repeat(np.diff(starts), counts)).astype(np.int64))
+
+
+def large_signs(values: np.ndarray) -> np.ndarray:
+    return (np.sign(values) * (np.abs(values) > np.abs(values).sum() / max(1, values.size))).astype(np.int8)
+
+
+def coded(signs: np.ndarray) -> Signs:
+    return Signs(len(signs), gaps.huffman((signs + 1).astype(np.uint8)))
+
+
+def decoded(signs: Signs) -> np.ndarray:
+    return np.frombuffer(inflate(signs.data, signs.size, -15), np.uint8).clip(0, 2).astype(np.int8) - 1
+
+
+def rows_of(signs: Signs, statistics: np.ndarray) -> np.ndarray:
+    """`statistics` is the drift of buffers such as BatchNorm's, which shows inputs of another scale."""
+    rows = np.zeros((2, PLACES), np.int8)
+    evenly = statistics[:: max(1, math.ceil(len(statistics) / PLACES))]
+    for row, values in zip(rows, (decoded(signs), large_signs(evenly)), strict=True):
+        row[: min(PLACES, len(values))] = values[np.linspace(0, len(values) - 1, min(PLACES, len(values)), dtype=int)]
+    return rows
+
+
+def agreement(signs: Sequence[np.ndarray]) -> float | None:
+    """It is None unless two sites have moved."""
+    rows = np.array([own[0] / np.linalg.norm(own[0]) for own in signs if own[0].any()])
+    if (count := len(rows)) < 2:
+        return None
+    return float((np.square(rows.sum(0)).sum() - count) / (count * (count - 1)))
+
+
+def followed(earlier: tuple[Sample, ...], now: Sample, persistence: float) -> tuple[tuple[Sample, ...], float]:
+    """The samples to keep, and the persistence as a running mean over about two rounds of like sites."""
+    if len(now.signs) < 2 or (earlier and now.batches - earlier[-1].batches < SPARSE_ROUND):
+        return earlier, persistence
+    old = [sample for sample in earlier if now.batches - sample.batches >= _LAG]
+    if old and (cosine := _persistence(old[-1].signs, now.signs)) is not None:
+        persistence = (persistence + cosine) / 2
+    return (*earlier[len(old) :], now), persistence
+
+
+def are_unlike(persistence: float, batches: int, best_agreement: float, were_unlike: bool) -> bool:
+    """Sites that have trained for a while, or that once agreed well, may only have learnt their own rows by heart."""
+    if were_unlike:  # Keeping close lowers the persistence a little, which must not end it.
+        return persistence > _UNLIKE / 2
+    is_early = batches <= _EARLY_BATCHES
+    return persistence > (np.clip(best_agreement, _UNLIKE, _BY_HEART).item() if is_early else _BY_HEART)
+
+
+def differ_from_the_start(batches: int, best_agreement: float) -> bool:
+    return batches <= _EARLY_BATCHES and best_agreement < _BY_HEART
+
+
+def _persistence(then: Mapping[int, np.ndarray], now: Mapping[int, np.ndarray]) -> float | None:
+    """The highest of three, because a site may keep to its own rows of an embedding while the signs there change."""
+    if len(both := sorted(then.keys() & now.keys())) < 2:
+        return None
+    departures = []
+    for signs in (then, now):
+        rows = np.array([(signs[site][0], np.abs(signs[site][0]), signs[site][1]) for site in both], float)
+        departures.append((rows - rows.mean(0)).swapaxes(0, 1).reshape(3, -1))
+    lengths = np.prod(np.linalg.norm(departures, axis=2), 0)
+    return float((np.prod(departures, 0).sum(1) / np.maximum(lengths, 1.0)).max())

@@ -1,10 +1,10 @@
 """Letting the sites' optimisers agree on the size of a step.
 
 Adam divides each gradient by the root of that site's own second moment. Where sites have unlike data, each divides by
-something else, and the mean of their steps no longer goes down the mean loss. So every few rounds the sites share the
+something else, and the mean of their steps no longer goes down the mean loss. So sites that keep close share the
 mean of the second moment over each row and each column of a tensor. A site then multiplies its drift by the root of
-its own moment over the shared one, which gives about the drift that the shared moment would have given. The optimiser
-itself is only read.
+its own moment over the shared one, value by value, which gives about the drift that the shared moment would have given.
+The optimiser itself is only read.
 """
 
 import math
@@ -89,10 +89,10 @@ class SiteMoments:
             rows, columns = (moments.view(shape).mean(side, keepdim=True) for side in (2, 1))
             means += [rows.flatten(), columns.flatten()]
             if self.agreed:
-                level = rows.mean(1, keepdim=True)
-                for side in (rows, columns):  # No site's moment can be more than all of the sum.
-                    ratios = side / level / next(shared).view(side.shape)
-                    drifts.view(shape).mul_(ratios.clamp_(max=self.agreed[1].sites).sqrt_())
+                ratios = moments.view(shape).div_(rows.mean(1, keepdim=True))
+                ratios.div_(next(shared).view(rows.shape)).div_(next(shared).view(columns.shape))
+                # No site's moment can be more than all of the sum.
+                drifts.view(shape).mul_(ratios.clamp_(max=self.agreed[1].sites).sqrt_())
         return torch.cat(means)
 
     def packed(self, buckets: list[Bucket], means: list[np.ndarray]) -> SecondMoments:

@@ -2,22 +2,36 @@
 
 import math
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from mpifgm.compression.segments import Layout, Segment
 from mpifgm.compression.sparse import density_for
 from mpifgm.sync.config import SPARSE_ROUND, Sync
 
 DOWN_MESSAGES = 3  # A step that is not relayed has this many times the values of one site's message.
-_GRADED_MESSAGES = 2.4  # Graded messages overlap so much that their sum is sent, and is not much longer.
+ROUND_OVERHEAD, START_OVERHEAD = 110, 5000  # These are bytes for each site, beside the payloads.
+_BITS_A_FACTOR = 3.3  # Huffman coding makes this of the four bits of a thin factor's value.
 _DENSEST_TENSOR, _LEAST_DENSITY = 0.5, 0.002
 _HEADROOM = 1.3
 _PAYLOAD_SHARE, _SET_ASIDE = 0.9, 30_000  # These leave room for headers, and for each site's start and end.
 
 
-def messages_a_site(sync: Sync, sites: int, is_graded: bool = False) -> float:
+class Size(NamedTuple):
+    parameters: int
+    bits_a_rank: float = 0.01  # Each rank of the thin factors costs this many for each value of the matrices.
+
+
+def size_of(trained: Sequence[Segment]) -> Size:
+    parameters = max(1, sum(segment.size for segment in trained))
+    matrices = [segment for segment in trained if segment.shape[1:] and segment.size and not segment.embedding]
+    if not matrices:
+        return Size(parameters)
+    sides = sum(segment.shape[0] + segment.size // segment.shape[0] for segment in matrices)
+    return Size(parameters, _BITS_A_FACTOR * sides / sum(segment.size for segment in matrices))
+
+
+def messages_a_site(sync: Sync, sites: int) -> float:
     """What a site's link carries in a round, both ways, in units of its own message."""
-    if is_graded:
-        return _GRADED_MESSAGES
     return sites if sync.relays(sites) else 1 + DOWN_MESSAGES
 
 

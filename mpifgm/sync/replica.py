@@ -24,6 +24,7 @@ from mpifgm.protocols.base import AS_IT_WAS, Rate
 from mpifgm.sync import drift
 from mpifgm.sync.absence import Absence
 from mpifgm.sync.base import SiteSync
+from mpifgm.sync.batch_norm import SharedBatchNorm
 from mpifgm.sync.config import Sync
 from mpifgm.sync.dense import DenseSite
 from mpifgm.sync.probes import DriftProbes
@@ -37,7 +38,9 @@ Decoded = list[tuple[Any, Collection[int]]]  # It has each SiteSync's delta, and
 
 
 class TensorReplica:
-    def __init__(self, tensors: Tensors, shard: Shard | None = None) -> None:
+    def __init__(self, tensors: Tensors, shard: Shard | None = None, trains_alone: bool = True) -> None:
+        """A rank that does not train alone leaves BatchNorm as it is, like the other ranks of its site."""
+        self._trains_alone = trains_alone and shard is None
         self.tensors, self.copies, self.absence = tensors, Copies(tensors, shard), Absence()
         self.probes = DriftProbes(self.copies, lambda: not self.absence.is_away)
         self.sync = Sync()
@@ -49,6 +52,7 @@ class TensorReplica:
         self._backlog: list[Decoded] = []  # These steps need a frozen tensor's values, so they wait for the loop.
         self._weights_lag = False
         self._placed = Update()
+        self.batch_norm, self._pooled_sites = SharedBatchNorm(tensors), 0
         self.is_loaded = self._changes_codec = False
 
     @property
@@ -84,6 +88,7 @@ class TensorReplica:
             self._meter.reset()
             if not self._helper:
                 _finite(measured())
+            self._pooled_sites = rate.sites if self._trains_alone else 0
             goes_whole = self.is_loaded or self._changes_codec
             packers = [self._encode_whole()] if goes_whole else [half.encode(batches, rate) for half in self._halves]
         if not self._helper:
@@ -140,6 +145,7 @@ class TensorReplica:
         self.attach()
         with self.copies.workplace():
             self.copies.reset(self.copies.shared())
+        self.batch_norm.follow(0, ())
 
     def forget_drift(self) -> None:
         """Also forgets whatever was held back or under way, which may have been sent since."""
@@ -170,6 +176,7 @@ class TensorReplica:
         state: dict[str, Any] = {"sent": serial.dumps(self._sent()._replace(tensors={}))}
         for half in self._halves:
             state |= half.state_dict()
+        state |= self.batch_norm.state_dict()
         return state | self.copies.state_dict() | {"whole": (self.is_loaded, self._changes_codec)}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -177,6 +184,8 @@ class TensorReplica:
         self.is_loaded, self._changes_codec = state["whole"]
         with copies.workplace():
             copies.load_state_dict(state)
+            self.batch_norm.load_state_dict(state, copies.anchor)
+            self._pooled_sites = state["batch_norm"][0] if self._trains_alone else 0
             for half in self._halves[:1] if was_dense else self._halves:
                 half.load_state_dict(state)
             if was_dense:
@@ -223,6 +232,7 @@ class TensorReplica:
             with copies.workplace():
                 for half in self._halves:
                     half.move_weights()
+                self.batch_norm.follow(self._pooled_sites, copies.anchor)
             self._shift(self._placed, self.tensors)
             self._weights_lag, self._placed = False, Update()
 

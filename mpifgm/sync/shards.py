@@ -11,7 +11,7 @@ from mpifgm.compression.segments import State, offsets
 from mpifgm.compression.sparse import Entries, Sparse
 from mpifgm.compression.update import Gauges, Tiled, Update
 from mpifgm.protocols.base import Rate
-from mpifgm.sync import moments
+from mpifgm.sync import heterogeneity, moments
 from mpifgm.sync.config import Sync
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.tensors.module import Tensors, plain_name
@@ -59,7 +59,7 @@ class ShardReplica(TensorReplica):
         return Update(
             payloads,
             packed,
-            Gauges(*np.sum(gauges, 0).tolist()) if gauges else None,
+            _joined_gauges(gauges) if gauges else None,
             moments.summed(summaries, [1.0] * len(summaries), 1) if summaries else None,
             parts[0].is_loaded,
         )
@@ -86,3 +86,9 @@ class ShardReplica(TensorReplica):
         indices = {id(self.tensors.held(index)): index for index in self.shard.cuts}
         named = self.tensors.module.state_dict(keep_vars=True).items()
         return {plain_name(name): indices[id(value)] for name, value in named if id(value) in indices}
+
+
+def _joined_gauges(parts: Sequence[Gauges]) -> Gauges:
+    """Each rank has signs at its own places, and zeros at the others."""
+    signs = [heterogeneity.decoded(part.signs) for part in parts if part.signs]
+    return Gauges(sum(part.adaptive for part in parts), heterogeneity.coded(np.sum(signs, 0)) if signs else None)

@@ -73,7 +73,7 @@ def finish(run: Training, reason: str | None) -> Work[int]:
     run.recorder.count_by_site(run.parts.quotas.examples)
     if marks and not hub.simulated:
         steering, seconds = run.parts.merger.steering, {site: mark.seconds for site, mark in marks.items()}
-        chose_to_wait = bool(steering and steering.are_opposed and run.parts.sync.may_wait)
+        chose_to_wait = bool(steering and steering.plan.rate.waits)
         remarks.insert(0, run.recorder.time_spent(seconds, run.link.bits_a_second(), chose_to_wait) or "")
     if hub.about["served"]:
         handout.note_owed(run.parts.out, absent := hub.members.site_batches.keys() - hub.live - hub.members.barred)

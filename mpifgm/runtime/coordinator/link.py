@@ -33,7 +33,7 @@ class LinkWatch:
         self._last: tuple[float, int] | None = None
 
     def after_round(self, steering: Steering) -> None:
-        now, batches = time.monotonic(), steering.batches
+        now, batches = time.monotonic(), steering.state.batches
         if self._last and batches > self._last[1]:
             turns = len(self._hub.live) if self._hub.simulated else 1  # Simulated sites train one after another.
             self._seconds_a_batch.append((now - self._last[0]) / (batches - self._last[1]) / max(1, turns))
@@ -43,7 +43,7 @@ class LinkWatch:
             self._seconds_a_bit.append(_busy_seconds(crossings) / mean(crossing.bits for crossing in crossings))
         speed = self.bits_a_second() or math.inf
         is_known = speed < math.inf and self._seconds_a_batch
-        steering.link_bits = median(self._seconds_a_batch) * speed if is_known else None
+        steering.set_limits(link_bits=median(self._seconds_a_batch) * speed if is_known else None)
 
     def bits_a_second(self) -> float | None:
         """It is infinite where the link is too fast to measure, and None where nothing is known of it."""

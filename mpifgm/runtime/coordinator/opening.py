@@ -168,8 +168,6 @@ def _set_up(
         raise Refusal("stop.accuracy needs classes and held-out data. Set data.test_path, or remove it.")
     sync, anchor = _choose_sync(hub, layout, quotas.total(), history), model.state() if model else None
     merger: Averager | Solver = Averager(layout, sync, anchor)
-    if merger.steering and (total := quotas.total()):
-        merger.steering.planned_batches = total * max(quotas.shares())
     if config.model.sums_exactly and anchor:
         merger = Solver(config.model, hub.sites, layout, anchor)
     largest = largest_message(list(merger.sent_segments.values()), sync, hub.sites)

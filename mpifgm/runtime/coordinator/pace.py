@@ -68,5 +68,7 @@ class Pace:
         slowest = min(self._hub.members.site_batches[site] for site in training)
         slack = max(_SLACK * slowest, self._max_lag, 2)
         # A site that dials in may come late, and the others must not stand still until it has caught up.
-        is_wanted = self._hub.job or (self._steering and self._steering.are_opposed and not self._hub.about["served"])
+        is_wanted = self._hub.job or (
+            self._steering and self._steering.state.are_unlike and not self._hub.about["served"]
+        )
         return dict.fromkeys(training, (math.ceil(slowest + slack) if is_wanted else 0, slack))

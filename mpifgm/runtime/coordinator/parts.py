@@ -18,6 +18,7 @@ from mpifgm.runtime.coordinator.quotas import Quotas
 from mpifgm.runtime.coordinator.validation import Validator
 from mpifgm.runtime.growth.base import SharedGrowth
 from mpifgm.runtime.shared_model import SharedModel
+from mpifgm.sync import diagnosis
 from mpifgm.sync.config import Sync
 
 
@@ -52,6 +53,13 @@ class Parts:
         if config.definition.needs_equal_sites and set(self.merger.ranks.values()) - {ready.ranks}:
             raise Refusal(f"{config.protocol.name} cannot weigh sites of different sizes. Use fgm, or equal sites.")
         self.merger.ranks[site] = ready.ranks
+
+    def planned_batches(self) -> float | None:
+        """At the fastest site."""
+        return total * max(self.quotas.shares()) if (total := self.quotas.total()) else None
+
+    def shortfall(self) -> float | None:
+        return diagnosis.shortfall(self.merger.steering, self.planned_batches()) if self.merger.steering else None
 
     def write_model(self, state: State, path: Path) -> None:
         with replacing(path) as draft:

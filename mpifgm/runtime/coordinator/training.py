@@ -37,7 +37,7 @@ class Training:
         # A site that comes back cannot be taken back to a checkpoint, so there each rank saves alone.
         saver = SoloSaver if roster.sites_return else PausingSaver
         self.saver = saver(hub, parts, self.timing, self.recorder, self.evaluator)
-        self._alerts = Alerts(parts)
+        self._alerts, self._is_starved = Alerts(parts), False
         self.is_to_export = False
         self._quorum: tuple[object, float] = None, 0.0  # It was reached for these answers, and at this time.
 
@@ -105,6 +105,9 @@ class Training:
         with hub.timed("transfer"):
             yield
         self.means.answer()
+        if machine.round != before and bool(shortfall := parts.shortfall()) != self._is_starved:
+            self._is_starved = bool(shortfall)
+            machine.notes.append(Note("starved", shortfall) if shortfall else Note("fed"))
         for notes in (machine.notes, parts.merger.notes):
             while notes:
                 self.recorder.note(note := notes.pop(0))

@@ -61,7 +61,7 @@ IN_TRAINING = {
         "Drift.update Violation.update Push.update Update.tensors Update.sparse Update.is_loaded Mix.values",
     ),
     "drift": Topic(
-        "How far its model has drifted, in which rough direction, and how much of that it has yet to send.",
+        "How far its model has drifted, and in which rough direction, such as the signs of a few hundred values.",
         "Drift.norm2 Violation.norm2 Probe.norm2 Probe.summary Increment.amount Zeta.value Update.gauges",
     ),
     "optimiser_moments": Topic(

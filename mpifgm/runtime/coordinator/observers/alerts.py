@@ -1,14 +1,13 @@
 """What rank 0 says about the synchronisation: how it begins, and when it is starved or has held a site back."""
 
-from mpifgm.compression.segments import Rule
 from mpifgm.protocols.base import Note
 from mpifgm.runtime.coordinator.parts import Parts
 from mpifgm.runtime.node import say
 from mpifgm.sync.config import Sync, SyncConfig
+from mpifgm.sync.heterogeneity import differ_from_the_start
 from mpifgm.sync.steering import Steering
 
 GOOD_MODEL_FILE = "last-good-model.safetensors"
-_EARLY_ROUNDS = 24  # Sites that have their own classes are found out within this many rounds.
 _REMEDIES = {
     "saving": "lower sync.saving, or remove it",
     "link": "use a faster link or fewer sites, or put more examples into each batch",
@@ -35,21 +34,21 @@ def opening_line(sync: Sync, config: SyncConfig) -> str:
 class Alerts:
     def __init__(self, parts: Parts) -> None:
         self._parts, self._hub = parts, parts.hub
-        self._has_warned = False
+        self._has_warned = self._has_said_unlike = False
         self._held_back: set[int] = set()
 
     def take(self, note: Note) -> None:
         if not (steering := self._parts.merger.steering):
             return
-        if note.kind == "starved" and steering.is_starved and not self._has_warned:
-            limit, self._has_warned = steering.limited_by, True
-            unless = "" if steering.planned_batches else ", unless the run lasts for thousands of batches"
+        if note.kind == "starved" and not self._has_warned:
+            limit, self._has_warned = steering.plan.limited_by, True
+            unless = "" if self._parts.planned_batches() else ", unless the run lasts for thousands of batches"
             say(
                 f"warning: training is starved by the {limit}. It needs at least {note.value:.0f} times the bytes that "
                 f"it is sent, so the model will probably end well behind DDP's{unless}. To mend that, "
                 f"{_REMEDIES[limit]}"
             )
-        elif note.kind == "unlike":
+        elif note.kind == "unlike" and not self._has_said_unlike:
             self._say_unlike(steering)
         elif note.kind == "held back" and note.site not in self._held_back and not note.value:
             kept = "" if self._held_back else self._keep_the_model()
@@ -60,22 +59,17 @@ class Alerts:
             )
 
     def _say_unlike(self, steering: Steering) -> None:
-        waits = ", so they wait for each step (sync.max_lag overrides that)" if self._parts.sync.may_wait else ""
-        if steering.rounds > _EARLY_ROUNDS:
-            say(
-                f"the sites agreed at first, but now pull in different directions{waits}. That is usual once each has "
-                "learnt its own examples by heart. If it is too early for that, check whether their data has changed"
+        self._has_said_unlike = True
+        finding = "the sites' data differs"
+        if not differ_from_the_start(steering.state.batches, steering.state.agreement):
+            finding = (
+                "each site has begun to pull its own way, as it does on new data or once it knows its rows by heart"
             )
+        if steering.limits.sync.densest:
+            say(f"warning: {finding}, so the model may end well behind DDP's. Remove sync.budget and sync.density")
             return
-        say(
-            f"warning: the sites pull in different directions, as if each had its own classes{waits}. The model may "
-            "end well behind one that is trained on the pooled data, so score it on examples from every site"
-        )
-        if any(segment.rule == Rule.STATISTIC and "running_" in segment.name for segment in self._parts.merger.layout):
-            say(
-                "warning: BatchNorm normalises by each site's own batches, so on unlike data the shared model may be "
-                "poor. Use GroupNorm or LayerNorm, or list those layers in local"
-            )
+        waits = " and wait for each step (sync.max_lag overrides that)" if steering.limits.sync.may_wait else ""
+        say(f"{finding}. While that lasts, the sites exchange more often{waits}")
 
     def _keep_the_model(self) -> str:
         merger = self._parts.merger

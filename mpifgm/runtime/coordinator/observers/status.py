@@ -43,11 +43,11 @@ class StatusFile:
             self.folder = None
 
     def _progress(self, parts: Parts, recorder: Recorder) -> dict[str, Any]:
-        batches, seconds, steering = self._hub.members.batches, recorder.train_seconds, parts.merger.steering
+        batches, seconds = self._hub.members.batches, recorder.train_seconds
         first, began = self._start = self._start or (batches, seconds)
         left = [status.seconds_left(batches, parts.quotas.total(), first, seconds - began)]
         left.append(max(0.0, limit - seconds) if (limit := self._hub.config.stop.seconds) else None)
         return {
             "seconds_left": min((each for each in left if each is not None), default=None),
-            "is_starved": bool(steering and steering.is_starved),
+            "is_starved": bool(parts.shortfall()),
         }

@@ -55,7 +55,7 @@ class Mirrored(GroupModel, TensorReplica):
     """The leader alone measures and encodes. The members are then given its bits, which no device can round anew."""
 
     def __init__(self, tensors: Tensors, site_group: SiteGroup) -> None:
-        super().__init__(tensors)
+        super().__init__(tensors, trains_alone=False)
         self._site_group = site_group
         self._new_weights, self._new_anchor = set(range(len(self.layout))), True
         self._compared = False
