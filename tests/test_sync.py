@@ -111,3 +111,13 @@ def test_weights_that_a_site_has_loaded_reach_every_site_whole(name):
     run.sites[1].attach()
     run.exchange()
     assert all(torch.allclose(site.tensors[0], loaded, atol=1e-5) for site in run.sites)
+
+
+def test_residuals_that_are_flushed_after_no_further_batch_are_averaged_and_not_added():
+    run, change = Run(4, {}), torch.randn(SHAPE, generator=torch.Generator().manual_seed(0))
+    run.round([change] * 4)
+    before, rate = run.moved, run.merger.rate(4)
+    for number, site in enumerate(run.sites, 1):
+        run.merger.add(own := site.capture(0, rate).update, number, batches=0)
+    run.sites[0].apply(run.merger.step(4, final=True, sites=4).for_site(1))
+    assert torch.allclose(run.moved - before, torch.from_numpy(own.sparse.values()).view(SHAPE), atol=1e-5)

@@ -25,7 +25,7 @@ def own_classes(x, y):
 
 def own_scale(x, y):
     owners = torch.arange(len(y)) % SITES
-    return x * 2.0 ** owners[:, None] + owners[:, None], owners
+    return x * 2.0 ** owners[:, None], owners
 
 
 def trained(out, deal, build, dtype=torch.float32, steps=200):

@@ -116,8 +116,10 @@ class RoundSite(SiteMachine):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         super().load_state_dict(state)
-        if not self.rate.bit_rate:  # The run may have gone over to a codec that needs one.
+        # The codec or a cap may have changed. A budget cannot have, and only the stored rate knows what is left of it.
+        if not (self.rate.bit_rate and self.setting.budget):
             self.rate = self.setting.rate
+            self.patience = min(self.patience, self.rate.length) if self.rate.bit_rate else self.patience
 
     def begin_round(self) -> list[Send]:
         return []

@@ -5,6 +5,7 @@ sparse messages, and each site works the step out for itself. With more it sends
 keeps the rest.
 """
 
+import math
 from typing import ClassVar
 
 import numpy as np
@@ -17,7 +18,7 @@ from mpifgm.compression.update import SecondMoments, SharedStep, Update
 from mpifgm.protocols.base import Stateful
 from mpifgm.sync import heterogeneity, outer_step
 from mpifgm.sync.base import Contribution, Round
-from mpifgm.sync.config import Sync
+from mpifgm.sync.config import SPARSE_ROUND, Sync
 from mpifgm.sync.moments import summed
 from mpifgm.sync.rate import DOWN_MESSAGES
 from mpifgm.sync.sparse import FADING, fading
@@ -97,13 +98,14 @@ class SparseMerge(Stateful):
     def _weights(self, heard: list[Contribution], agreement: float | None, is_final: bool) -> list[float]:
         weights = np.array([each.weight for each in heard]) / max(each.weight for each in heard)
         rate, batches = self._steering.plan.rate, np.array([each.batches for each in heard])
-        if is_final and rate.flush:  # The messages have most of the residuals, whose mean is wanted.
-            return (weights / weights.sum()).tolist()
-        # A site that has trained less in this round counts as that much of a site.
-        sites = max(1.0, weights @ batches / max(1, batches.max()))
+        # A site that has trained less in this round counts as that much of a site, unless it sends its residual too.
+        sites = weights.sum() if is_final and rate.flush else max(1.0, weights @ batches / max(1, batches.max()))
         moments = np.average([each.update.gauges.adaptive if each.update.gauges else 0 for each in heard], 0, weights)
         adaptive = min(1.0, float(moments) / self._steering.limits.size.parameters)
-        density = sparse.density_for(rate.bit_rate * rate.length or 1.0, densest=self._sync.densest)
+        # A longer round has a denser message, but no less of the residual fades in it.
+        bits = rate.bit_rate * min(rate.length, SPARSE_ROUND)
+        # Nothing fades after the last round.
+        density = math.inf if is_final else sparse.density_for(bits or 1.0, densest=self._sync.densest)
         return (weights * outer_step.factor(agreement, sites, adaptive, density) / sites).tolist()
 
     def _largest_of(self, relayed: Relayed, starts: np.ndarray) -> Sparse:

@@ -31,7 +31,8 @@ _CLOSE_RANK = 32  # At this rank, the tuning tasks with disjoint classes ended w
 _LEAST_SAVING = 33  # Unless the user asks for more, a run stays under a thirtieth of DDP's bytes.
 _FLUSH_SHARE = 0.1  # The last message empties the residuals with this share of all the bits that were sent before,
 _SHORT_RUN = 25  # and with at least a bit a parameter in a run this short, whose training is mostly still in them.
-_LONGEST_ROUND = 128  # However little may be sent, a site is heard this often.
+_LEAST_MESSAGE = 4 * ROUND_OVERHEAD  # Where very little may be sent, rounds grow so that it is not mostly headers,
+_LONGEST_ROUND = 128  # but a site is still heard this often.
 LINK_SHARE = 0.55  # An exchange that takes this share of a round is still hidden behind the training.
 _WHITENING_AGREEMENT = 0.3  # Fine-tunes that whitening harmed never agreed above 0.24, and the others passed 0.34.
 
@@ -76,11 +77,10 @@ def plan(state: State, limits: Limits) -> Plan:
     bit_rate = caps[limited_by]
     # A budget's bound on a message, and a density, speak of sparse messages alone.
     is_close = state.are_unlike and not sync.densest
-    # Where very little may be sent, rounds are made longer, so that headers take no more than a quarter of it.
-    least_bits = 4 * 8 * ROUND_OVERHEAD / size.parameters
+    least_bits = 8 * _LEAST_MESSAGE / size.parameters
     if is_close:
         least_bits = max(least_bits, 4 * _bits_a_rank(limits))
-    longest = SPARSE_ROUND if limited_by == "setting" else _LONGEST_ROUND  # A density is that of a usual round.
+    longest = SPARSE_ROUND if limited_by in ("need", "setting") else _LONGEST_ROUND
     length = min(longest, max(CLOSE_ROUND if is_close else SPARSE_ROUND, math.ceil(least_bits / bit_rate)))
     rate = Rate(
         bit_rate=min(bit_rate, bits_for(sync.densest or DENSEST) / length),
@@ -158,7 +158,8 @@ def _at_saving(state: State, limits: Limits, saving: float) -> float:
     """Whatever was sent beyond the saving, or short of one that was asked for, is made up for over a few rounds."""
     a_batch = ddp_bytes(_charged(limits), max(2, limits.sites), limits.sites) / saving
     credit = state.credit if state.saving == saving else 0.0
-    correction = np.clip(1 + credit / (3 * SPARSE_ROUND * a_batch), 0.2, 3 if limits.sync.saving else 1)
+    a_round = max(SPARSE_ROUND * a_batch, _LEAST_MESSAGE * limits.sites * messages_a_site(limits.sync, limits.sites))
+    correction = np.clip(1 + credit / (3 * a_round), 0.2, 3 if limits.sync.saving else 1)
     return _bit_rate_of(float(a_batch * correction), limits)
 
 
