@@ -3,12 +3,15 @@
     python -m suite reported                       from this folder's parent; nothing is set
     python -m suite reported sync.saving=1000      any keys of the config
     python -m suite llama,vit --seeds 0
+    python -m suite denoiser --longer 2            we take twice DDP's steps
+    python -m suite batchnorm-classes --pooled     we run at the pooled model's best rate
 
 DDP is run at each of the task's learning rates on seed 0, and we run at the best of them. Where a model has
 BatchNorm, one model on the pooled batches is run too, which is what SyncBatchNorm would give.
 """
 
 import argparse
+import dataclasses
 import json
 from pathlib import Path
 from typing import Any
@@ -59,6 +62,8 @@ def main() -> None:
     parser.add_argument("keys", nargs="*", metavar="KEY=VALUE")
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--only-ddp", action="store_true")
+    parser.add_argument("--longer", type=float, default=1.0)
+    parser.add_argument("--pooled", action="store_true")
     options = parser.parse_args()
     torch.set_num_threads(1)
     torch.set_flush_denormal(True)  # Adam's moments of unused rows decay into these, which a CPU is slow at.
@@ -71,8 +76,10 @@ def main() -> None:
             if not task.is_real and has_batch_norm(task.model()):
                 pooled = {"pooled": ddp(task, best_rate(task, pools=True), seed, pools=True)}
             run = {"task": task.name, "seed": seed, "keys": keys}
+            run |= {"longer": options.longer, "at_pooled_rate": options.pooled}
+            rate = best_rate(task, pools=True) if options.pooled else rate
             if not (options.only_ddp or any(run.items() <= row.items() for row in rows("suite"))):
-                ours = together(task, rate, seed, keys)
+                ours = together(dataclasses.replace(task, steps=round(task.steps * options.longer)), rate, seed, keys)
                 record(
                     "suite",
                     run | ours | pooled | {"rate": rate, "ddp": theirs, "gap": gap(task, ours["score"], theirs)},
