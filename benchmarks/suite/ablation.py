@@ -14,7 +14,7 @@ from suite.tasks import TASKS
 from suite.together import together
 
 RATES = {"gpt-short": 5e-3, "llama-fine-tune": 1e-2, "words": 1e-2, "cnn-disjoint": 3e-3, "cnn-sgd-digits": 0.05}
-RATES["cnn-12-steps"] = 3e-3
+RATES |= {"cnn-12-steps": 3e-3, "cnn-5-steps": 3e-3}
 # Each rule has its task, and what takes its place.
 RULES = {
     "whitening": ("gpt-short", "steering._WHITENING_AGREEMENT", 2.0),
@@ -23,6 +23,7 @@ RULES = {
     "fading": ("llama-fine-tune", "sparse.FADING", 1.0),
     "lookahead": ("llama-fine-tune", "sparse.LOOKAHEAD", 0.01),
     "flush": ("cnn-12-steps", "steering.flush", lambda *_: 0.0),
+    "flush, in a shorter run": ("cnn-5-steps", "steering.flush", lambda *_: 0.0),
     "keeping close": ("cnn-disjoint", "heterogeneity.are_unlike", lambda *_: False),
     "shared moments": ("cnn-disjoint", "merge._mean_moments", lambda _: None),
     "shared BatchNorm": ("cnn-sgd-digits", "batch_norm._can_share", lambda *_: False),

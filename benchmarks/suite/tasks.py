@@ -133,6 +133,7 @@ TUNED = [
     Task("llama-fine-tune", P(pretrained, True), like(headers), ADAM, steps=150, decays=False),
     Task("llama-lora", lambda: models.with_lora(pretrained(True)), like(headers), EMBEDDING, steps=300, sites=2),
     Classifier("cnn-12-steps", P(models.cnn, nn.Identity), like(mnist), ADAM, 12),
+    Classifier("cnn-5-steps", P(models.cnn, nn.Identity), like(mnist), ADAM, 5),
     Classifier("vit", models.VisionTransformer, like(P(sources.images, "fashion", 16)), ADAM, batch=16),
     Classifier("cnn-32-sites", models.cnn, skewed(fashion), ADAM, 300, batch=8, sites=32),
     Classifier("cnn-sgd-disjoint", models.cnn, disjoint(fashion), SGD, 600, optimizer="sgd"),

@@ -88,7 +88,8 @@ def are_unlike(persistence: float, batches: int, best_agreement: float, were_unl
 
 
 def differ_from_the_start(batches: int, best_agreement: float) -> bool:
-    return batches <= _EARLY_BATCHES and best_agreement < _BY_HEART
+    """For what the user is told. Even a site with very few rows takes longer than this to learn them by heart."""
+    return batches <= 2 * _LAG + SPARSE_ROUND and best_agreement < _BY_HEART
 
 
 def _persistence(then: Mapping[int, np.ndarray], now: Mapping[int, np.ndarray]) -> float | None:

@@ -83,7 +83,7 @@ def plan(state: State, limits: Limits) -> Plan:
     longest = SPARSE_ROUND if limited_by in ("need", "setting") else _LONGEST_ROUND
     length = min(longest, max(CLOSE_ROUND if is_close else SPARSE_ROUND, math.ceil(least_bits / bit_rate)))
     rate = Rate(
-        bit_rate=min(bit_rate, bits_for(sync.densest or DENSEST) / length),
+        bit_rate=bit_rate if sync.densest else min(bit_rate, bits_for(DENSEST) / length),
         length=length,
         flush=flush(state, limited_by),
         own_weight=1 / math.sqrt(sites),
