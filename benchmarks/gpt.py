@@ -1,6 +1,6 @@
 """The `gpt` preset's long run on 4 sites, and the example loop on four corpora, against DDP.
 
-preset    on --text: DDP's arithmetic in one process, then mpifgm with nothing set and with sync.saving=1000
+preset    on --text: DDP's arithmetic in one process, then mpifgm with nothing set
 muon      on --text: DDP's arithmetic under Muon, at three learning rates
 corpora   examples/gpt_loop.py with no arguments: in one process on all four batches, and under mpirun
 """
@@ -64,9 +64,8 @@ def muon(options: argparse.Namespace) -> None:
 def preset(options: argparse.Namespace) -> None:
     for seed in options.seeds:
         LEDGER.measure(f"ddp seed={seed}", functools.partial(ddp, options.text, seed))
-        for keys in ("", "sync.saving=1000"):
-            words = f"gpt {keys} seed={seed} threads=1 evaluation.every=0 --sites {SITES} --simulate"
-            LEDGER.measure(f"mpifgm {keys or 'nothing set'} seed={seed}", functools.partial(train, words, options.text))
+        words = f"gpt seed={seed} threads=1 evaluation.every=0 --sites {SITES} --simulate"
+        LEDGER.measure(f"mpifgm nothing set seed={seed}", functools.partial(train, words, options.text))
 
 
 def corpora(options: argparse.Namespace) -> None:
