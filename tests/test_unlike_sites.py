@@ -5,11 +5,15 @@ import copy
 import pytest
 import torch
 from ddp_script import digits
-from support import together
+from support import sync_for, together
 from torch import nn
 
 import mpifgm
+from mpifgm.compression.low_rank import Factored
+from mpifgm.protocols.base import Rate
+from mpifgm.sync.averager import Averager
 from mpifgm.sync.batch_norm import SharedBatchNorm
+from mpifgm.sync.shards import ShardReplica
 from mpifgm.tensors.module import Tensors
 
 SITES = 3
@@ -86,3 +90,12 @@ def test_a_copy_of_the_model_and_a_layer_with_its_own_forward_are_left_alone():
     SharedBatchNorm(Tensors(model)).follow(SITES, range(10))
     assert copy.deepcopy(model)[0](x).mean().abs() < 1e-4 < model[0](x).mean().abs()
     assert model[1](x).min() == 0
+
+
+def test_a_sharded_site_that_sends_only_factors_gets_factors_back():
+    site = ShardReplica(Tensors(nn.Linear(64, 64, bias=False)), ranks=1, is_first=True, monitors=False)
+    site.configure(sync := sync_for(64 * 64))
+    site.tensors[0].add_(torch.randn(64, 64))
+    merger = Averager(site.layout, sync, None)
+    merger.add(site.joined([site.capture(2, Rate(0.1, rank=4)).update]), 1, batches=2)
+    assert isinstance(merger.step(1, final=False).update.tensors[0], Factored)

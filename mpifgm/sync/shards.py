@@ -53,7 +53,9 @@ class ShardReplica(TensorReplica):
             # Such shards alternate within each row, and so would their magnitudes, at three bytes a change.
             if len(values := entries.within(starts[index], starts[index + 1]).values):
                 values[:] = sparse.signed(values)
-        packed = sparse.pack((int(starts[-1]),), entries, is_graded) if len(entries.values) else None
+        # Even an empty sparse part tells the coordinator that the factors beside it are the default's.
+        has_sparse = any(part.sparse is not None for part in parts)
+        packed = sparse.pack((int(starts[-1]),), entries, is_graded) if has_sparse else None
         gauges = [part.gauges for part in parts if part.gauges]
         summaries = [part.moments for part in parts if part.moments]
         return Update(
