@@ -24,6 +24,7 @@ RULES = {
     "lookahead": ("llama-fine-tune", "sparse.LOOKAHEAD", 0.01),
     "flush": ("cnn-12-steps", "steering.flush", lambda *_: 0.0),
     "flush, in a shorter run": ("cnn-5-steps", "steering.flush", lambda *_: 0.0),
+    "flush, in a longer run": ("llama-fine-tune", "steering.flush", lambda *_: 0.0),
     "keeping close": ("cnn-disjoint", "heterogeneity.are_unlike", lambda *_: False),
     "shared moments": ("cnn-disjoint", "merge._mean_moments", lambda _: None),
     "shared BatchNorm": ("cnn-sgd-digits", "batch_norm._can_share", lambda *_: False),

@@ -72,7 +72,8 @@ class SparseMerge(Stateful):
         weights = self._weights(heard, agreement, round.final)
         sent = [each.update.sparse.decoded() for each in heard if isinstance(each.update.sparse, Sparse)]
         relayed, starts = Relayed(Form.SUMMED, tuple(sent), tuple(weights)), offsets(round.layout)
-        is_relayed = self._sync.relays(round.sites) or not any(part.blocks for part in sent)
+        is_empty = not any(part.blocks for part in sent)
+        is_relayed = self._sync.relays(round.sites) or is_empty
         payload = relayed if is_relayed else self._largest_of(relayed, starts)
         if round.anchor is not None:
             entries = payload.entries()
@@ -81,7 +82,7 @@ class SparseMerge(Stateful):
         updates = [each.update for each in heard]
         factors = self.thin.step(updates, weights, round, max(1, rate.rank), fading(max(batches)))
         step = SharedStep(Update(factors, payload, moments=_mean_moments(heard)))
-        if not any(part.blocks for part in sent):
+        if is_empty:
             step = SharedStep(step.update._replace(sparse=None))
         elif isinstance(payload, Relayed):  # A late site has forgotten what it sent, so it is sent that too.
             own_parts = {each.site: number for number, each in enumerate(heard) if not each.late}

@@ -75,8 +75,7 @@ def plan(state: State, limits: Limits) -> Plan:
     caps = _caps(state, limits)
     limited_by = min(caps, key=caps.__getitem__)
     bit_rate = caps[limited_by]
-    # A budget's bound on a message, and a density, speak of sparse messages alone.
-    is_close = state.are_unlike and not sync.densest
+    is_close = _keeps_close(state, sync)
     least_bits = 8 * _LEAST_MESSAGE / size.parameters
     if is_close:
         least_bits = max(least_bits, 4 * _bits_a_rank(limits))
@@ -100,8 +99,7 @@ def observe(state: State, stats: RoundStats, limits: Limits, bit_rate: float) ->
     batches, saving = state.batches + stats.batches, limits.sync.saving or _LEAST_SAVING
     overhead = stats.sites * (ROUND_OVERHEAD + (0 if state.batches else START_OVERHEAD))
     allowed = ddp_bytes(_charged(limits), stats.sites, stats.all_batches) / saving
-    # What another saving left unspent is not this one's to spend.
-    credit = (state.credit if state.saving == saving else 0.0) + allowed - stats.payload_bytes - overhead
+    credit = _credit(state, saving) + allowed - stats.payload_bytes - overhead
     samples, persistence = heterogeneity.followed(state.samples, Sample(batches, stats.signs), state.persistence)
     agreement = max(state.agreement, stats.agreement or 0.0)
     return State(
@@ -118,7 +116,7 @@ def observe(state: State, stats: RoundStats, limits: Limits, bit_rate: float) ->
 
 def need(state: State, limits: Limits) -> float:
     parameters = limits.size.parameters
-    if state.are_unlike and not limits.sync.densest:
+    if _keeps_close(state, limits.sync):
         return _CLOSE_RANK * _bits_a_rank(limits) / CLOSE_ROUND
     floor = _LATE_BIT_RATE * max(1.0, _SMALL_MODEL / parameters)
     falling = max(floor, _EARLY_BIT_RATE / math.sqrt(_SHORT_RUN + state.batches))
@@ -132,6 +130,16 @@ def flush(state: State, limited_by: str) -> float:
     """The further bits of the run's last message, for each parameter. A cap of the user's leaves no room for any."""
     usual = min(1.0, _FLUSH_SHARE * state.bits_sent)
     return {"need": max(usual, (_SHORT_RUN / max(1, state.batches)) ** 2), "link": usual}.get(limited_by, 0.0)
+
+
+def _keeps_close(state: State, sync: Sync) -> bool:
+    """A budget's bound on a message, and a density, speak of sparse messages alone."""
+    return state.are_unlike and not sync.densest
+
+
+def _credit(state: State, saving: float) -> float:
+    """What another saving left unspent is not this one's to spend."""
+    return state.credit if state.saving == saving else 0.0
 
 
 def _caps(state: State, limits: Limits) -> dict[str, float]:
@@ -157,9 +165,8 @@ def _caps(state: State, limits: Limits) -> dict[str, float]:
 def _at_saving(state: State, limits: Limits, saving: float) -> float:
     """Whatever was sent beyond the saving, or short of one that was asked for, is made up for over a few rounds."""
     a_batch = ddp_bytes(_charged(limits), max(2, limits.sites), limits.sites) / saving
-    credit = state.credit if state.saving == saving else 0.0
     a_round = max(SPARSE_ROUND * a_batch, _LEAST_MESSAGE * limits.sites * messages_a_site(limits.sync, limits.sites))
-    correction = np.clip(1 + credit / (3 * a_round), 0.2, 3 if limits.sync.saving else 1)
+    correction = np.clip(1 + _credit(state, saving) / (3 * a_round), 0.2, 3 if limits.sync.saving else 1)
     return _bit_rate_of(float(a_batch * correction), limits)
 
 
