@@ -95,6 +95,8 @@ def test_a_part_of_a_long_sparse_message_is_picked_out_block_by_block():
 def test_the_quick_search_finds_what_topk_finds():
     magnitudes = torch.from_numpy(np.abs(noise((3, 4096))))
     assert torch.equal(devices.largest(magnitudes, 20).sort().values, magnitudes.topk(20).indices.sort().values)
+    tied = torch.tensor([[0, 2, 0, 0, 0], [1, 1, float("nan"), 1, 5], [3, 1, 4, 0, 2]], dtype=torch.float64)
+    assert devices.largest(tied, 3).tolist() == [[0, 1, 2], [0, 2, 4], [0, 2, 4]]
 
 
 @pytest.mark.parametrize("shape", [(40, 90), (90, 40)])

@@ -28,7 +28,20 @@ class BadPayload(ProtocolError):
 
 
 def _largest(magnitudes: np.ndarray, count: int) -> np.ndarray:
-    return np.argpartition(magnitudes, -count)[-count:]
+    """The places in each row come in rising order. numpy finds a threshold several times sooner than a top-k."""
+    size = magnitudes.shape[-1]
+    if not count:
+        return np.empty((*magnitudes.shape[:-1], 0), np.int64)
+    # As integers, magnitudes keep their order, and one that is not a number is the largest.
+    rows = np.ascontiguousarray(magnitudes).reshape(-1, size).view(f"i{magnitudes.itemsize}")
+    least = np.partition(rows, size - count)[:, size - count, None].copy()
+    is_chosen = rows >= least
+    if np.count_nonzero(is_chosen) > len(rows) * count:
+        for row, threshold, chosen in zip(rows, least, is_chosen, strict=True):
+            if surplus := np.count_nonzero(chosen) - count:
+                chosen[np.flatnonzero(row == threshold)[-surplus:]] = False
+    places = np.flatnonzero(is_chosen).reshape(-1, count) - size * np.arange(len(rows))[:, None]
+    return places.reshape(*magnitudes.shape[:-1], count)
 
 
 class Backend(NamedTuple):

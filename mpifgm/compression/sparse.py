@@ -62,8 +62,8 @@ Selection = Callable[[Entries], Entries]
 
 def _by_stretches(parts: list[Entries]) -> Entries:
     """Works on a stretch of positions at a time, so that the scratch space stays small and in the cache."""
-    if not parts:
-        return NO_ENTRIES
+    if len(parts) < 2:
+        return Entries.joined(parts)
     stride = max(_STRETCH // len(parts), _SHORTEST_PIECE)
     edges = max((part.positions for part in parts), key=len)[stride::stride]
     bounds = [[0, *np.searchsorted(part.positions, edges).tolist(), len(part.values)] for part in parts]

@@ -29,7 +29,7 @@ from mpifgm.sync.rate import Allotment
 from mpifgm.sync.whitening import whiten
 from mpifgm.tensors.buckets import Bucket, Part
 from mpifgm.tensors.copies import Copies
-from mpifgm.tensors.devices import OnTheirWay, backend, largest, to_device
+from mpifgm.tensors.devices import OnTheirWay, backend, is_accelerator, largest, to_device
 from mpifgm.tensors.module import Inputs
 
 FADING = 0.95  # The residual keeps this share over a round of like sites, as SparseLoCo's does.
@@ -116,8 +116,7 @@ class SparseSite:
 
     def move_anchor(self, delta: SparseDelta) -> None:
         for bucket in self._buckets():
-            if (change := _spread(bucket, delta.entries)) is not None:
-                torch._foreach_add_(bucket.of(self._copies.anchor.__getitem__), bucket.views(change))
+            _add(bucket, delta.entries, self._copies.anchor.__getitem__)
         self._is_stale |= delta.is_whole or len(self._missed) >= _MOST_MISSED
         self._missed = [] if self._is_stale else [*self._missed, delta._replace(entries=NO_ENTRIES)]
         if delta.moments:
@@ -132,6 +131,9 @@ class SparseSite:
             return
         others = Entries.combined(delta.others for delta in missed)
         for bucket in self._buckets():
+            if not (bucket.is_narrow or any(delta.factors for delta in missed)):
+                _add(bucket, others, copies.tensors.__getitem__, copies.reference.__getitem__)
+                continue
             change = _spread(bucket, others)
             for delta in missed:
                 change = self._with_factors(bucket, change, delta.factors)
@@ -250,7 +252,7 @@ class SparseSite:
             raise RunError(NOT_FINITE)
         starts = [part.position for stack in stacks for part in stack]
         places += np.repeat(starts, np.repeat([counts.of(stack) for stack in stacks], [len(stack) for stack in stacks]))
-        order = np.argsort(places)
+        order = np.argsort(places, kind="stable")  # It is quick on runs that are in order, as a CPU's are.
         size = int(offsets(shard.whole_layout)[-1])
         return sparse.pack((size,), shard.outward(Entries(places[order], values[order])), counts.is_graded)
 
@@ -292,6 +294,18 @@ def _whiten(bucket: Bucket, drift: torch.Tensor) -> None:
 def _room_for(bucket: Bucket, counts: _Counts) -> list[torch.Tensor]:
     count = sum(len(stack) * counts.of(stack) for stack in bucket.stacks)
     return [torch.empty(count, dtype=dtype, device=bucket.device) for dtype in (torch.int32, bucket.dtype)]
+
+
+def _add(bucket: Bucket, entries: Entries, *targets: Callable[[int], torch.Tensor]) -> None:
+    """An accelerator is charged by the call, and a CPU by the values that it touches."""
+    if not is_accelerator(bucket.device):
+        for part in bucket.parts:
+            places, values = map(torch.from_numpy, entries.within(part.position, part.position + part.size))
+            for target in targets if len(places) else ():
+                part.of(target(part.segment)).put_(places, values.to(bucket.dtype), accumulate=True)
+    elif (change := _spread(bucket, entries)) is not None:
+        for target in targets:
+            torch._foreach_add_(bucket.of(target), bucket.views(change))
 
 
 def _spread(bucket: Bucket, entries: Entries) -> torch.Tensor | None:

@@ -7,9 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 import torch
 
-from mpifgm.compression.base import Backend
-
-_GROUP = 16  # values of which one stands for the rest, while the largest are sought
+from mpifgm.compression.base import HOST, Backend
 
 
 def is_accelerator(device: torch.device) -> bool:
@@ -75,14 +73,10 @@ class Workplace:
 
 
 def largest(magnitudes: torch.Tensor, count: int) -> torch.Tensor:
-    """The places of the largest in each row. A CPU looks only in the groups with the largest maxima, where all lie."""
-    size = magnitudes.shape[-1]
-    groups = size // _GROUP
-    if 4 * count > groups or size % _GROUP or magnitudes.device.type != "cpu":
+    """The places of the largest in each row."""
+    if is_accelerator(magnitudes.device):
         return magnitudes.topk(count, sorted=False).indices
-    best = magnitudes.unflatten(-1, (_GROUP, groups)).amax(-2).topk(count, sorted=False).indices
-    members = (torch.arange(0, size, groups)[:, None] + best[..., None, :]).flatten(-2)
-    return members.gather(-1, magnitudes.gather(-1, members).topk(count, sorted=False).indices)
+    return torch.from_numpy(HOST.largest(magnitudes.numpy(), count))
 
 
 @functools.cache
