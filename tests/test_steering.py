@@ -91,14 +91,17 @@ def test_the_link_is_measured_from_the_gap_between_two_frames(out, monkeypatch, 
     sim, now = simulator(out), [0.0]
     monkeypatch.setattr(link.time, "monotonic", lambda: now[0])
     sim.hub.members.live, sim.hub.simulated = {1, 2}, False
-    watch, steering = link.LinkWatch(sim.hub), steered(0)
+    watch = link.LinkWatch(sim.hub, steering := steered(0))
     for _ in range(4):
         watch.timed(125_000, 1.004)
         now[0] += seconds_apart
         watch.timed(125_000, 1.004)
         now[0], steering.state = now[0] + 4 - seconds_apart, State(steering.state.batches + 8)
-        watch.after_round(steering)
+        watch.after_round()
     assert steering.limits.link_bits == pytest.approx(bits_a_second / 2)
+    now[0] += 10
+    watch.timed(125_000, 10.004)
+    assert steering.limits.link_bits == pytest.approx(1e5 / 2), "a slower link counts before the round has ended"
 
 
 @pytest.mark.parametrize(("text", "bits"), [("100Mbit", 1e8), ("1.5 gbit/s", 1.5e9), ("512kbps", 512e3)])

@@ -25,36 +25,49 @@ class _Crossing(NamedTuple):
 
 
 class LinkWatch:
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
+    def __init__(self, hub: Hub, steering: Steering | None) -> None:
+        self._hub, self._steering = hub, steering
         self._crossings: list[_Crossing] = []
         self._seconds_a_bit: deque[float] = deque(maxlen=_WINDOW)
         self._seconds_a_batch: deque[float] = deque(maxlen=_WINDOW)
-        self._last: tuple[float, int] | None = None
-
-    def after_round(self, steering: Steering) -> None:
-        now, batches = time.monotonic(), steering.state.batches
-        if self._last and batches > self._last[1]:
-            turns = len(self._hub.live) if self._hub.simulated else 1  # Simulated sites train one after another.
-            self._seconds_a_batch.append((now - self._last[0]) / (batches - self._last[1]) / max(1, turns))
-        self._last = now, batches
-        crossings, self._crossings = self._crossings, []
-        if crossings:
-            self._seconds_a_bit.append(_busy_seconds(crossings) / mean(crossing.bits for crossing in crossings))
-        speed = self.bits_a_second() or math.inf
-        is_known = speed < math.inf and self._seconds_a_batch
-        steering.set_limits(link_bits=median(self._seconds_a_batch) * speed if is_known else None)
-
-    def bits_a_second(self) -> float | None:
-        """It is infinite where the link is too fast to measure, and None where nothing is known of it."""
-        speeds = [given] if (given := self._hub.config.sync.link_bits) else []
-        if len(self._seconds_a_bit) > 2:
-            speeds.append(1 / seconds if (seconds := median(self._seconds_a_bit)) else math.inf)
-        return min(speeds, default=None)
+        self._last = time.monotonic(), steering.state.batches if steering else 0
 
     def timed(self, size: int, seconds: float) -> None:
         now = time.monotonic()
         self._crossings.append(_Crossing(now - max(0.0, seconds - _JITTER_SECONDS), now, 8 * size))
+        self._steer()
+
+    def after_round(self) -> None:
+        now, batches = time.monotonic(), self._steering.state.batches if self._steering else 0
+        if batches > self._last[1]:
+            turns = len(self._hub.live) if self._hub.simulated else 1  # Simulated sites train one after another.
+            self._seconds_a_batch.append((now - self._last[0]) / (batches - self._last[1]) / max(1, turns))
+        self._last = now, batches
+        if self._crossings:
+            self._seconds_a_bit.append(self._in_this_round())
+        self._crossings = []
+        self._steer()
+
+    def bits_a_second(self) -> float | None:
+        """It is infinite where the link is too fast to measure, and None where nothing is known of it."""
+        speeds = [given] if (given := self._hub.config.sync.link_bits) else []
+        if self._seconds_a_bit:
+            speeds.append(_speed(median(self._seconds_a_bit)))
+        return min(speeds, default=None)
+
+    def _steer(self) -> None:
+        """A link that slows down counts at once, as one thin round costs less than one that the sites wait for."""
+        speed = min(self.bits_a_second() or math.inf, _speed(self._in_this_round()))
+        if self._steering and self._seconds_a_batch:
+            self._steering.set_limits(link_bits=median(self._seconds_a_batch) * speed if speed < math.inf else None)
+
+    def _in_this_round(self) -> float:
+        """The seconds that a bit has taken."""
+        return _busy_seconds(self._crossings) / mean([crossing.bits for crossing in self._crossings] or [1])
+
+
+def _speed(seconds_a_bit: float) -> float:
+    return 1 / seconds_a_bit if seconds_a_bit else math.inf
 
 
 def _busy_seconds(crossings: list[_Crossing]) -> float:

@@ -33,7 +33,8 @@ class Training:
         self.roster, self.hub, self.parts, self.job = roster, hub, parts, job
         self.timing = FreeTiming(hub) if hub.config.timing == "free" else DealtTiming(hub, parts.quotas)
         self.recorder = Recorder(hub, parts.machine, parts.out)
-        self.evaluator, self.means, self.link = Evaluator(roster, parts, self.recorder), Means(hub), LinkWatch(hub)
+        self.evaluator, self.means = Evaluator(roster, parts, self.recorder), Means(hub)
+        self.link = LinkWatch(hub, parts.merger.steering)
         # A site that comes back cannot be taken back to a checkpoint, so there each rank saves alone.
         saver = SoloSaver if roster.sites_return else PausingSaver
         self.saver = saver(hub, parts, self.timing, self.recorder, self.evaluator)
@@ -113,8 +114,7 @@ class Training:
                 self.recorder.note(note := notes.pop(0))
                 self._alerts.take(note)
         if machine.round != before:
-            if parts.merger.steering:
-                self.link.after_round(parts.merger.steering)
+            self.link.after_round()
             self.recorder.row()
             if not machine.concluding:
                 if request := parts.validator.after_round():
