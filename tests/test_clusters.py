@@ -48,7 +48,55 @@ def test_plan_follows_the_keys():
 
     assert plan("sync.saving=1000")["saving"] == pytest.approx(1000, rel=0.1)
     assert plan("sync.link=10Mbit")["site_link_bits_a_second"] <= 10e6 < plan()["site_link_bits_a_second"]
+    assert plan("stop.batches=800", "--link", "1Gbit")["step_seconds"]["ddp"] == pytest.approx(1 + 28)
     assert cli("plan", "--parameters", "many", "--sites", 2, "--step-seconds", 1).returncode == 2
+
+
+PLANNED = """
+import os, pathlib, time, torch
+{begin}
+model = torch.nn.Sequential(torch.nn.Linear(100, 100).requires_grad_(False), torch.nn.Linear(100, 10 * sites))
+optimizer = torch.optim.Adam(model[1].parameters())
+print("the script's own")
+try:
+    with {block}:
+        while True:
+            for _ in range(2):
+                {model}(torch.randn(4, 100)).sum().backward()
+                time.sleep(0.02)
+            optimizer.step()
+finally:
+    pathlib.Path("overwritten").touch()
+"""
+FOR_TORCHRUN = 'torch.distributed.init_process_group("gloo"); sites = torch.distributed.get_world_size()'
+
+
+@pytest.mark.parametrize(
+    ("begin", "block", "model"),
+    [
+        (
+            FOR_TORCHRUN,
+            "torch.enable_grad(), (ddp := torch.nn.parallel.DistributedDataParallel(model)).no_sync()",
+            "ddp",
+        ),
+        ("import mpifgm; sites = mpifgm.init().count", "mpifgm.join(model, optimizer)", "model"),
+    ],
+)
+def test_plan_rehearses_a_script_as_one_of_its_sites(tmp_path, begin, block, model):
+    (tmp_path / "train.py").write_text(PLANNED.format(begin=begin, block=block, model=model))
+    done = cli("plan", "--json", "--sites", 3, "--steps", 100, "--link", "1Mbit", "train.py", "--json", cwd=tmp_path)
+    plan = json.loads(done.stdout)
+    step = plan["step_seconds"]
+    assert plan["parameters"] == 3030 and 0.04 <= step["batch"] < step["mpifgm"] and "script's own" in done.stderr
+    assert step["ddp"] == pytest.approx(step["batch"] + 3030 * 16 * 4 / 3 / 1e6)
+    assert plan["time"]["one_site_seconds"] == pytest.approx(plan["start_seconds"] + 300 * step["batch"])
+    assert [file.name for file in tmp_path.iterdir()] == ["train.py"]
+
+
+def test_plan_refuses_a_script_that_does_not_train(tmp_path):
+    (tmp_path / "train.py").write_text("raise SystemExit(3)")
+    done = cli("plan", "train.py", cwd=tmp_path)
+    assert done.returncode == 2 and "failed with status 3" in done.stderr and "Traceback" not in done.stderr
 
 
 @pytest.mark.parametrize(

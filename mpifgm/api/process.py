@@ -91,6 +91,7 @@ class _Process:
 
 
 _process: _Process | None = None
+_pretended_sites = 0
 
 
 def coordinate(comm: "Intracomm | None" = None, ranks_per_site: int | str | None = None) -> int:
@@ -142,6 +143,12 @@ def find_place(comm: "Intracomm | None", device: str, ranks_per_site: int | str 
             return _process.me
     _process = _under_mpi(comm, device, ranks_per_site, several_runs=is_ours)
     return _settled(_process)
+
+
+def pretend_sites(count: int) -> None:
+    """The script will train alone, but takes itself for the first of that many sites."""
+    global _pretended_sites
+    _pretended_sites = count
 
 
 def served_config() -> str | None:
@@ -251,6 +258,8 @@ def _invited(path: Path, device: str, wants_a_group: bool, may_return: bool = Tr
 
 
 def _alone(device: str, ranks_per_site: int | str | None) -> _Process:
+    if _pretended_sites:
+        return _Process(Me(0, _pretended_sites, placement.choose_device(device, 0), shards=_pretended_sites))
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise Refusal("Under torchrun each process would train alone. Use mpirun -n k+1, or set MPIFGM_INVITE.")
     say("training alone; start this script with mpirun -n k+1 to train on k sites")

@@ -1,66 +1,125 @@
-"""Say what link, memory and coordinator a run would need. Nothing is trained."""
+"""Say how long a run would take, and what link, memory and coordinator it would need."""
 
 import argparse
 import json
 import math
 import re
+from typing import Any
 
 from mpifgm.cli.arguments import positive
 from mpifgm.errors import Refusal
 
-EXAMPLE = "mpifgm plan --parameters 1B --sites 8 --step-seconds 1"
+EXAMPLE = "mpifgm plan --sites 4 --link 100Mbit --steps 5000 train.py --batch-size 16"
 _USUAL_STEPS = 10_000
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--parameters", metavar="N", type=_count, required=True, help="trained ones, such as 124M or 7B"
+    parser.usage = (
+        "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ITS ARGUMENTS ...]\n"
+        "       %(prog)s [OPTIONS] --parameters N --step-seconds S [KEY=VALUE ...]"
     )
-    parser.add_argument("--sites", metavar="K", type=positive, required=True)
-    parser.add_argument("--step-seconds", metavar="S", type=_seconds, required=True, help="one batch's time at a site")
-    parser.add_argument(
-        "overrides", metavar="KEY=VALUE", nargs="*", default=[], help="such as sync.saving=1000 or stop.batches=80000"
-    )
+    parser.epilog = "A script really runs, for about ten batches, and is then killed."
+    parser.add_argument("--sites", metavar="K", type=positive, default=2, help="(default: 2)")
+    parser.add_argument("--link", metavar="RATE", help="each site's link, such as 100Mbit")
+    parser.add_argument("--steps", metavar="N", type=positive, help=f"each site's batches (default: {_USUAL_STEPS:,})")
+    parser.add_argument("--parameters", metavar="N", type=_count, help="trained ones, such as 124M or 7B")
+    parser.add_argument("--step-seconds", metavar="S", type=_seconds, help="one batch's time at a site")
+    parser.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="such as sync.saving=1000")
     parser.add_argument("--json", action="store_true", help="print JSON")
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    parser.set_defaults(parse=parser.parse_args)
 
 
 def main(options: argparse.Namespace) -> int:
-    from rich.filesize import decimal
+    while options.words and re.match(r"[\w.]+=", options.words[0]):  # Options may follow a key, but not a script.
+        options.set.append(options.words[0])
+        options = options.parse(options.words[1:], options)
+    given = [options.parameters, options.step_seconds]
+    if any(given) if options.words else not all(given):
+        raise Refusal(f"Give either a script, or both --parameters and --step-seconds. For example: {EXAMPLE}")
+    plan = _planned(options)
+    print(json.dumps(plan, indent=2) if options.json else "\n".join([*_of_time(plan), *_of_needs(plan)]))
+    return 0
 
+
+def _planned(options: argparse.Namespace) -> dict[str, Any]:
     from mpifgm import config as configs
-    from mpifgm.sync.config import Task
-    from mpifgm.sync.forecast import forecast
-    from mpifgm.sync.rate import within_budget
+    from mpifgm.launch.options import Program
+    from mpifgm.launch.site import rehearsed
 
-    config = configs.for_a_script(configs.overridden({}, dict(map(configs.parse_override, options.overrides))))
-    config.check(options.sites)
+    config = configs.for_a_script(configs.overridden({}, dict(map(configs.parse_override, options.set))))
+    config.check(sites := options.sites)
     if config.protocol.name != "fgm":
         raise Refusal("mpifgm plan knows the default protocol only. Remove protocol.name.")
-    steps = max(1, (config.stop.batches or _USUAL_STEPS * options.sites) // options.sites)
-    sync = config.sync.resolve(Task(options.parameters, rebalances=config.rebalances))
-    sync = within_budget(sync, config.sync.budget_bytes, steps * options.sites, options.sites, options.parameters)
-    plan = forecast(options.parameters, options.sites, options.step_seconds, steps, sync, config.sync.link_bits)
-    if options.json:
-        print(json.dumps(plan, indent=2))
-        return 0
-    link, at_first, hub = (
-        f"{plan[key] / 1e6:,.3g} Mbit/s" if plan[key] < 1e9 else f"{plan[key] / 1e9:,.1f} Gbit/s"
-        for key in ("site_link_bits_a_second", "site_link_bits_a_second_at_first", "coordinator_link_bits_a_second")
-    )
-    saving = f", which is {plan['saving']:,.0f} times less than DDP" if options.sites > 1 else ""
-    print(
-        f"The run takes {steps:,} steps at each site; stop.batches sets that, counting all sites.\n"
-        f"It uses the {plan['codec']} codec, and sends {decimal(plan['bytes_total'])} in all{saving}.\n"
+    link = (config.with_keys({"sync.link": options.link}) if options.link else config).sync.link_bits
+    steps = options.steps or max(1, (config.stop.batches or _USUAL_STEPS * sites) // sites)
+    known = {"parameters": options.parameters, "step_seconds": options.step_seconds}
+    if options.words:
+        known = rehearsed(Program(options.words, options.is_module, options.set, 1), sites, steps)
+
+    from mpifgm.sync.config import Task
+    from mpifgm.sync.forecast import Costs, forecast, times
+    from mpifgm.sync.rate import within_budget
+
+    parameters, costs = known["parameters"], Costs(**{key: known[key] for key in Costs._fields if key in known})
+    sync = config.sync.resolve(Task(parameters, rebalances=config.rebalances))
+    sync = within_budget(sync, config.sync.budget_bytes, steps * sites, sites, parameters)
+    plan = forecast(parameters, sites, costs.step_seconds, steps, sync, link)
+    about = {"parameters": parameters, "sites": sites, "link_bits_a_second": link}
+    return about | plan | times(plan, parameters, sites, costs, link)
+
+
+def _of_time(plan: dict[str, Any]) -> list[str]:
+    step, whole, link = plan["step_seconds"], plan["time"], plan["link_bits_a_second"]
+    rows = {"mpifgm": (step["mpifgm"], whole["seconds"]), "one site": (step["one_site"], whole["one_site_seconds"])}
+    rows |= {"DDP": (step["ddp"], whole["ddp_seconds"])} if link else {}
+    start = f", and the script takes {_time(plan['start_seconds'])} to start" if plan["start_seconds"] else ""
+    lines = [
+        f"The model trains {plan['parameters']:,} parameters. A batch takes {_time(step['batch'])}{start}.",
+        f"A step is a batch for each of the {plan['sites']} sites; --sites and --steps set their numbers.",
+        "",
+        f"{f'On {_rate(link)}' if link else '':16}{'a step':>10}{format(plan['steps'], ',') + ' steps':>18}",
+        *(f"{name:16}{_time(each):>10}{_time(in_all):>18}" for name, (each, in_all) in rows.items()),
+        "",
+    ]
+    if not link:
+        lines.append("That is with a link that is fast enough. Give --link to compare with DDP on yours.")
+    if (share := plan["share_that_the_link_allows"]) < 1:
+        lines.append(f"The link allows only {share:.0%} of the usual bytes, so the model may need more steps.")
+    return lines
+
+
+def _of_needs(plan: dict[str, Any]) -> list[str]:
+    from rich.filesize import decimal
+
+    link, at_first = (_rate(plan[f"site_link_bits_a_second{when}"]) for when in ("", "_at_first"))
+    saving = f", which is {plan['saving']:,.0f} times less than DDP" if plan["sites"] > 1 else ""
+    rate = plan["link_bits_a_second"]
+    crossing = f", which takes {_time(8 * plan['model_bytes'] / rate)}" if rate else ""
+    return [
+        f"The run uses the {plan['codec']} codec, and sends {decimal(plan['bytes_total'])} in all{saving}.",
         f"A site sends {decimal(plan['message_bytes'])} every {plan['round_steps']} steps, "
-        f"and up to {decimal(plan['largest_message_bytes'])} at first.\n"
-        f"Each site needs a link of {link}, and can use {at_first} at first.\n"
+        f"and up to {decimal(plan['largest_message_bytes'])} at first.",
+        f"Each site needs a link of {link}, and can use {at_first} at first.",
         f"Each site needs {decimal(plan['site_memory_bytes'])} more on its device than training alone does, "
-        "divided among its ranks under FSDP.\n"
-        f"The coordinator needs a link of {hub}, {decimal(plan['coordinator_memory_bytes'])} of memory, "
-        f"and {plan['coordinator_cores']} or more cores."
-    )
-    return 0
+        "divided among its ranks under FSDP.",
+        f"The coordinator needs a link of {_rate(plan['coordinator_link_bits_a_second'])}, "
+        f"{decimal(plan['coordinator_memory_bytes'])} of memory, and {plan['coordinator_cores']} or more cores.",
+        f"Unless it is on the first site's host, the model's {decimal(plan['model_bytes'])} "
+        f"also cross that site's link{crossing}.",
+    ]
+
+
+def _rate(bits: float) -> str:
+    return f"{bits / 1e6:,.3g} Mbit/s" if bits < 1e9 else f"{bits / 1e9:,.1f} Gbit/s"
+
+
+def _time(seconds: float) -> str:
+    units = (("days", 86_400), ("h", 3600), ("min", 60), ("s", 1))
+    unit, size = next((pair for pair in units if seconds >= 2 * pair[1]), ("ms", 0.001))
+    return f"{seconds / size:,.{0 if seconds / size >= 100 else 1}f} {unit}"
 
 
 def _count(text: str) -> int:

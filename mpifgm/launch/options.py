@@ -21,12 +21,15 @@ class Program:
     ranks_per_site: int
 
     def check(self) -> None:
+        self.check_the_name()
+        check_config(configs.for_a_script(self.table()))
+
+    def check_the_name(self) -> None:
         name = self.words[0]
         if self.is_module and not (Path(name.partition(".")[0]).exists() or _is_importable(name)):
             raise Refusal(f"There is no module named {name!r}. Install it, or start this in its folder.")
         if not self.is_module and not Path(name).is_file():
-            raise Refusal(f"{name} is no file. Name the script, after the options of mpifgm launch.")
-        check_config(configs.for_a_script(self.table()))
+            raise Refusal(f"{name} is no file. Name the script, after mpifgm's own options.")
 
     def overrides(self) -> dict[str, object]:
         chosen = dict(map(configs.parse_override, self.settings))

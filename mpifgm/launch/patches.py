@@ -11,7 +11,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import distributed, nn
@@ -25,9 +25,12 @@ from mpifgm.launch.callers import sharding_refusal
 from mpifgm.launch.group import Gather, WorldGroup
 
 
-class Listener(Protocol):
+class Listener:
+    """What the patches tell. This one does nothing about it."""
+
     def takes(self, module: nn.Module) -> bool:
         """Whether the rounds keep this model together between the sites. Otherwise DDP does, as it always has."""
+        return True
 
     def wrapped(self, wrapper: DistributedDataParallel) -> None: ...
     def before_forward(self, wrapper: DistributedDataParallel) -> None: ...

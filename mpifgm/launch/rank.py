@@ -38,7 +38,7 @@ from mpifgm.tensors.rules import Rules
 _SAMPLE = 64
 
 
-class LaunchedRank:
+class LaunchedRank(patches.Listener):
     def __init__(self, program: Program, out: Path, launcher: Launcher | None) -> None:
         self._program, self._out = program, out.resolve()
         device = configs.for_a_script(program.table()).device
@@ -52,7 +52,7 @@ class LaunchedRank:
     def run(self) -> int:
         try:
             self._set_up()
-            self._run_the_script()
+            run_the_script(self._program)
             self._finish()
         except BaseException as error:
             self._fail(error)
@@ -68,26 +68,11 @@ class LaunchedRank:
         sites = {index: [rank for rank, place in enumerate(places) if place[0] == index] for index, _ in places}
         rank = sites[me.index][me.rank]
         nodes = [site if is_invited else host for site, host in places]
-        _set_variables(rank, nodes)
+        set_variables(rank, nodes)
         world = WorldGroup(rank, len(places), self._gather)
         self._groups = patches.Groups(world, list(sites.values()), self._world.gather_within)
         patches.install(self._groups, self)
         register_optimizer_step_pre_hook(self._before_any_step)
-
-    def _run_the_script(self) -> None:
-        name, is_module = self._program.words[0], self._program.is_module
-        sys.argv = list(self._program.words)
-        sys.path[0] = str(Path.cwd() if is_module else Path(name).resolve().parent)
-        for stream in (sys.stdout, sys.stderr):  # torchrun starts its ranks with python -u.
-            stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
-        try:
-            if is_module:
-                runpy.run_module(name, run_name="__main__", alter_sys=True)
-            else:
-                runpy.run_path(str(Path(name).absolute()), run_name="__main__")
-        except SystemExit as exit:
-            if exit.code:
-                raise
 
     def _finish(self) -> None:
         sys.stdout.flush()
@@ -196,6 +181,22 @@ class LaunchedRank:
         self._untrained = sample
 
 
+def run_the_script(program: Program) -> None:
+    name, is_module = program.words[0], program.is_module
+    sys.argv = list(program.words)
+    sys.path[0] = str(Path.cwd() if is_module else Path(name).resolve().parent)
+    for stream in (sys.stdout, sys.stderr):  # torchrun starts its ranks with python -u.
+        stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    try:
+        if is_module:
+            runpy.run_module(name, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(str(Path(name).absolute()), run_name="__main__")
+    except SystemExit as exit:
+        if exit.code:
+            raise
+
+
 def _optimizers_of(model: nn.Module) -> list[Optimizer]:
     """No call tells which there are, until each has stepped. They are in the order of the model's parameters."""
     gc.collect()
@@ -208,7 +209,7 @@ def _optimizers_of(model: nn.Module) -> list[Optimizer]:
     return sorted(found, key=found.__getitem__)
 
 
-def _set_variables(rank: int, nodes: list[object]) -> None:
+def set_variables(rank: int, nodes: list[object]) -> None:
     """`nodes` tells, for each rank, which ranks share a host."""
     neighbours, distinct = [other for other, node in enumerate(nodes) if node == nodes[rank]], [*dict.fromkeys(nodes)]
     variables = {"RANK": rank, "ROLE_RANK": rank, "WORLD_SIZE": len(nodes), "ROLE_WORLD_SIZE": len(nodes)}

@@ -1,6 +1,8 @@
-"""Starting the ranks of one site that has an invitation, and leaving none of them behind."""
+"""Starting the ranks of one site that has an invitation or is only rehearsed, and leaving none of them behind."""
 
 import contextlib
+import dataclasses
+import json
 import os
 import signal
 import socket
@@ -8,12 +10,13 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from mpifgm.errors import FAILED
+from mpifgm.errors import FAILED, Refusal
 from mpifgm.launch.options import Program
 from mpifgm.runtime import signals
 from mpifgm.transport.invitations import Invitation
@@ -37,6 +40,27 @@ def run_site(program: Program, out: Path, invitation: str) -> int:
             _kill(ranks)
 
 
+def rehearsed(program: Program, sites: int, steps: int) -> dict[str, float]:
+    """What `rehearsal.py` measures. The script's output goes to standard error."""
+    program.check_the_name()
+    with tempfile.TemporaryDirectory() as folder:
+        result, began = Path(folder, "result.json"), time.time()
+        task = json.dumps([dataclasses.astuple(program), sites, steps, str(result)])
+        (rank,) = _start([sys.executable, "-m", "mpifgm.launch.rehearsal", task], 1, output=2)
+        try:
+            exit_status = rank.wait()
+        finally:
+            _kill([rank])
+        if not result.exists():
+            how = f"failed with status {exit_status}" if exit_status else "ended"
+            raise Refusal(
+                f"The script has {how} before ten steps of a torch optimiser, so it could not be timed. Give it the "
+                "arguments of a real run, or give --parameters and --step-seconds in its place."
+            )
+        measured = json.loads(result.read_text())
+    return measured | {"start_seconds": max(0.0, measured["started_at"] - began)}
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
@@ -49,7 +73,7 @@ def _lines_before(end: str) -> list[str]:
     return lines
 
 
-def _start(command: list[str], count: int) -> list[subprocess.Popen[bytes]]:
+def _start(command: list[str], count: int, output: int | None = None) -> list[subprocess.Popen[bytes]]:
     """Each is in a session of its own, so that Ctrl-C reaches it only as a request to stop."""
     common = {"WORLD_SIZE": count, "LOCAL_WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     if "lo" in psutil.net_if_addrs() and "GLOO_SOCKET_IFNAME" not in os.environ:
@@ -57,8 +81,9 @@ def _start(command: list[str], count: int) -> list[subprocess.Popen[bytes]]:
     ranks = []
     for rank in range(count):
         variables = {name: str(value) for name, value in (common | {"RANK": rank, "LOCAL_RANK": rank}).items()}
+        environment = os.environ | variables
         ranks.append(
-            subprocess.Popen(command, env=os.environ | variables, stdin=subprocess.DEVNULL, start_new_session=True)
+            subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=output, start_new_session=True)
         )
     return ranks
 
