@@ -31,6 +31,7 @@ def ssh(tmp_path_factory):
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", root / key], check=True)
     (root / "keys").write_text((root / "user.pub").read_text())
     settings = f"HostKey {root}/host\nAuthorizedKeysFile {root}/keys\nStrictModes no\nPidFile none\nUsePAM no\n"
+    settings += "SetEnv OMP_NUM_THREADS=1\n"  # Each of the pretend hosts would otherwise take all the cores.
     (root / "sshd_config").write_text(f"ListenAddress 127.0.0.1:{port}\nPasswordAuthentication no\n{settings}")
     (root / "config").write_text(
         f"Host closed\nPort {free_port()}\nHost *\nHostName 127.0.0.1\nPort {port}\nUser {getpass.getuser()}\n"

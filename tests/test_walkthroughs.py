@@ -18,14 +18,17 @@ def commands_of(page):
     return re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
-def follow(commands, folder):
+def environment_for(folder, base=os.environ):
     (programs := folder / ".programs").mkdir()
     for name, words in {"python": python(), "mpifgm": python("-m", "mpifgm")}.items():
         (programs / name).write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
         (programs / name).chmod(0o700)
-    path = os.pathsep.join([str(programs), str(Path(sys.executable).parent), os.environ["PATH"]])
-    environment = mpirun_command(1)[1] | {"PATH": path, "CLONE": str(ROOT)}
-    script = "\n".join(commands).replace("7700", str(free_port()))
+    path = os.pathsep.join([str(programs), str(Path(sys.executable).parent), base["PATH"]])
+    return mpirun_command(1)[1] | {"PATH": path, "CLONE": str(ROOT)}
+
+
+def follow(commands, folder, environment=None):
+    script, environment = "\n".join(commands).replace("7700", str(free_port())), environment or environment_for(folder)
     done = subprocess.run(
         ["bash", "-ec", script], cwd=folder, env=environment, capture_output=True, text=True, timeout=400
     )
