@@ -51,7 +51,7 @@ class DistilGpt2(nn.Module):
         return self.body(ids).logits
 
 
-def _tokens(name: str, text: bytes) -> torch.Tensor:
+def tokens(name: str, text: bytes) -> torch.Tensor:
     tokenizer = _hub().AutoTokenizer.from_pretrained(name)
     return torch.tensor(tokenizer(text.decode(errors="ignore"), add_special_tokens=False)["input_ids"])
 
@@ -59,12 +59,12 @@ def _tokens(name: str, text: bytes) -> torch.Tensor:
 @functools.cache
 def authors(books: int = 5, length: int = 24) -> Split:
     """Passages of novels. The label is the novel."""
-    rows = [_tokens(MINILM, book[20_000:220_000]).unfold(0, length, length) for book in sources.books()[70:][:books]]
+    rows = [tokens(MINILM, book[20_000:220_000]).unfold(0, length, length) for book in sources.books()[70:][:books]]
     labels = [torch.full((len(own),), label) for label, own in enumerate(rows)]
     return sources.split(torch.cat(rows), torch.cat(labels), 1500)
 
 
 @functools.cache
 def code(length: int = 24) -> Split:
-    windows = _tokens(DISTILGPT2, b" ".join(sources.corpus("python")[:600_000].split())).unfold(0, length + 1, length)
+    windows = tokens(DISTILGPT2, b" ".join(sources.corpus("python")[:600_000].split())).unfold(0, length + 1, length)
     return sources.split(windows[:, :-1], windows[:, 1:], 128)

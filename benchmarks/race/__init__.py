@@ -1,0 +1,1 @@
+"""The race to DDP's loss, between two hosts on a slow link."""

@@ -1,0 +1,50 @@
+"""The race to DDP's loss. It needs root, an otherwise idle machine, and `pip install torchft hivemind`."""
+
+import compileall
+import contextlib
+import sys
+from pathlib import Path
+
+from harness import IMAGES, parser
+
+import mpifgm
+from race import figure, timing, tuning, works
+from race.timing import LINKS
+from race.tuning import OURS, PEERS, Reached
+
+
+def table_of(work: str) -> tuple[dict[str, list[Reached]], list[str]]:
+    """Each method's seconds on each link, and some lines about them."""
+    rows, lines = {"mpifgm": [timing.ours(work, link) for link in LINKS]}, []
+    for peer in PEERS:
+        seconds, entries = zip(*(timing.best_of(work, peer, link) for link in LINKS), strict=True)
+        rows[peer] = list(seconds)
+        lines.append(f"{peer} ran as: {'; '.join(map(str, entries))}")
+    rows |= {name: [seconds] * len(LINKS) for name, seconds in timing.limits(work).items()}
+    return rows, lines + _estimates(work, rows["DDP, 16 bits"])
+
+
+def _estimates(work: str, ddp: list[Reached]) -> list[str]:
+    """What the summary and the plan say, over what was measured, for as many batches as DDP trains."""
+    steps, lines = works.WORKS[work].steps, []
+    alone = timing.whole(work, tuning.ALONE, timing.UNLIMITED, steps)
+    one_site = alone["seconds"] + steps * alone["step_seconds"]
+    for link, (under_ddp, _) in zip(LINKS, ddp, strict=True):
+        run = timing.whole(work, OURS, link, steps)
+        measured = {"seconds": run["seconds"], "one_site_seconds": one_site, "ddp_seconds": under_ddp}
+        for name, said in (("summary", run["time"]), ("plan", timing.planned(work, link)["time"])):
+            lines.append(f"{link}, {name}: " + ", ".join(f"{key} {said[key] / measured[key]:.2f}" for key in measured))
+        lines.append(f"{link}: a site's speed is {timing.plain(work)['step_seconds'] / run['step_seconds']:.2f}")
+    return lines
+
+
+parser(__doc__).parse_args()
+compileall.compile_dir(Path(mpifgm.__file__).parent, quiet=1)  # The peers were compiled when they were installed.
+with contextlib.redirect_stdout(sys.stderr):
+    tables = {work: table_of(work) for work in works.WORKS}
+for work, (rows, lines) in tables.items():
+    print(f"\n| {work}, to a loss of {tuning.goal(work):.3f} | {' | '.join(map(str, LINKS))} |")
+    for name, row in rows.items():
+        print(f"| {name} | " + " | ".join(f"{'over ' * each.is_bound}{each.value:,.0f}" for each in row) + " |")
+    print(*lines, sep="\n")
+figure.draw({work: rows for work, (rows, _) in tables.items()}, IMAGES / "race.png")
