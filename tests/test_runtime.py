@@ -1,18 +1,16 @@
 """What the runtime promises whichever protocol runs: greetings, silence, stragglers and the farewell."""
 
-import re
 import time
 from collections import Counter
 from random import Random
 
 import pytest
-from support import ROOT, TOYS, at_each_turn, configure, simulator
+from support import TOYS, at_each_turn, configure, simulator
 from test_properties import check_every_batch_arrives
 
 from mpifgm import Refusal, serial
 from mpifgm.messages import Send
 from mpifgm.runtime import messages as m
-from mpifgm.runtime import phases
 from mpifgm.runtime.coordinator.observers import slowness
 from mpifgm.runtime.coordinator.stalls import StallWatch
 from mpifgm.runtime.drivers.simulator import Conditions
@@ -111,14 +109,6 @@ def test_a_slow_run_names_its_largest_cause():
     assert "the coordinator is busy" in slowness.advice({1: (5, 0, 5), 2: (5, 0, 5)}, 4.5)
     assert "wait for each step" in slowness.advice({1: (5, 4, 1), 2: (5, 4, 1)}, 0.5, chose_to_wait=True)
     assert "a site that was lost" in slowness.advice({1: (5, 0, 5), 2: (5, 0, 5)}, 0.5, given_up=4)
-
-
-def test_the_docs_show_every_move_between_phases():
-    rows = re.findall(r"^\| `([A-Z_]+)` \|.*\| (.*) \|$", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
-    shown = {(phase, *move) for phase, moves in rows for move in re.findall(r"(\w[\w ]*) → `(\w+)`", moves)}
-    tables = [*phases.SITE_MOVES.items(), *phases.RUN_MOVES.items()]
-    moves = {(phase.name, move, to.name) for phase, own in tables for move, to in own.items()}
-    assert shown == {move for move in moves if move[1] not in ("reopen", "depart")}
 
 
 def test_a_folder_that_is_moved_under_a_run_is_called_so(tmp_path, capsys):

@@ -1,4 +1,4 @@
-"""The phases of a site and of the coordinator, and every move between them. docs/architecture.md shows both tables."""
+"""The phases of a site and of the coordinator, and every move between them."""
 
 from enum import Enum, auto
 from typing import Generic, TypeVar
