@@ -2,7 +2,7 @@
 
 python analysis/compare.py runs/thesis/lenet-full [--csv]
 
-published.csv holds the result tables of that thesis; docs/walkthrough-protocols.md cites it. Published figures are shown
+published.csv holds the result tables of that thesis, which the manual cites. Published figures are shown
 only beside runs of the thesis's own length and model.
 """
 

@@ -61,9 +61,9 @@ def planned(work: str, link: Link) -> Result:
 
 
 def _found(work: str, entry: Entry, field: str) -> Reached:
-    if entry == FP16:  # Sixteen bits are taken to lose nothing.
+    if entry in (DDP, FP16):  # Sixteen bits are taken to lose nothing.
         run = tuning.tried(work, DDP, tuning.best_rate(work), works.WORKS[work].steps)
-        return Reached(run[field] / 2 if field == "bytes" else run[field])
+        return Reached(run[field] / 2 if (entry, field) == (FP16, "bytes") else run[field])
     return tuning.reached(work, entry, lambda steps: tuning.tried(work, entry, tuning.best_rate(work), steps), field)
 
 
@@ -80,9 +80,10 @@ def _from_a_sample(work: str, entry: Entry, link: Link) -> Reached:
     """For a method whose arithmetic the link does not change. Its first periods are not like the rest."""
     steps, period = _found(work, entry, "steps"), entry.period
     first, later = math.ceil(3 / period), min(6, math.ceil(16 / period))
-    # Most of PowerSGD's bytes are in its first two steps, which are not compressed.
-    share = 1.0 if "rank" in entry.settings else (first + later) * period / steps.value
-    if share * _on_the_wire(work, entry, link) > _LONGEST_SAMPLE:
+    crossing = _on_the_wire(work, entry, link) * (first + later) * period / steps.value
+    if "rank" in entry.settings:  # PowerSGD's first two steps are not compressed.
+        crossing += 2 * _on_the_wire(work, DDP, link) / works.WORKS[work].steps
+    if crossing > _LONGEST_SAMPLE:
         return Reached(_least_seconds(work, entry, link), is_bound=True)
     ends = whole(work, entry, link, (first + later) * period, scores=False)["ends"]
     a_period = (ends[-1] - ends[first - 1]) / later
