@@ -102,6 +102,9 @@ def test_the_link_is_measured_from_the_gap_between_two_frames(out, monkeypatch, 
     now[0] += 10
     watch.timed(125_000, 10.004)
     assert steering.limits.link_bits == pytest.approx(1e5 / 2), "a slower link counts before the round has ended"
+    watch.take_pace(1, 0.1), watch.take_pace(2, 0.2), watch.take_pace(2, math.nan)
+    watch.after_round()
+    assert steering.limits.link_bits == pytest.approx(bits_a_second * 0.2), "waiting is no time for the link"
 
 
 @pytest.mark.parametrize(("text", "bits"), [("100Mbit", 1e8), ("1.5 gbit/s", 1.5e9), ("512kbps", 512e3)])

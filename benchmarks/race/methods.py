@@ -89,12 +89,13 @@ def hivemind(model: nn.Module, optimizer: Optimizer, period: int) -> Joined:
     store.set("second" if host else "first", str(dht.get_visible_maddrs()[0]))
     swarm = hivemind.Optimizer(
         dht=dht, run_id="race", batch_size_per_step=1, target_batch_size=2 * period, optimizer=optimizer,
-        use_local_updates=True, matchmaking_time=1.0, averaging_timeout=600.0, next_chunk_timeout=60.0,
+        use_local_updates=True, matchmaking_time=1.0, averaging_timeout=60.0, next_chunk_timeout=60.0,
         state_averaging_compression=Float16Compression(), averager_opts={"request_timeout": 0.9},
         tracker_opts={"default_refresh_period": 0.5, "max_refresh_period": 0.5, "expected_drift_peers": 0},
     )  # fmt: skip
     store.get("second")
     yield model, swarm.step
+    swarm.shutdown()  # The other host would wait for an averaging that this one has scheduled.
 
 
 def _fragments(model: nn.Module, count: int) -> list[nn.Module]:

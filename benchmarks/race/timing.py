@@ -42,7 +42,7 @@ def best_of(work: str, peer: str, link: Link) -> tuple[Reached, Entry]:
     """A setting is timed only if it could beat the best so far."""
     entries, timed = tuning.contenders(work, peer), []
     if entries[0].method == "hivemind":
-        entry = min(entries, key=lambda entry: _found(work, entry, "seconds").value)
+        entry = entries[-1]  # It stands still at each averaging, so its longest period is its quickest.
         return _in_full(work, entry, link), entry
     for entry in sorted(entries, key=lambda entry: _least_seconds(work, entry, link)):
         if not timed or _least_seconds(work, entry, link) < min(seconds for seconds, _ in timed).value:
@@ -93,6 +93,9 @@ def _from_a_sample(work: str, entry: Entry, link: Link) -> Reached:
 def _in_full(work: str, entry: Entry, link: Link) -> Reached:
     """hivemind averages as often as the link lets it. It takes the steps that it needs with no limit."""
     steps = _found(work, entry, "steps")
+    one_site, an_averaging = limits(work)["One site"], _on_the_wire(work, FP16, link) / works.WORKS[work].steps
+    if an_averaging > one_site.value:  # Its hosts would each be done alone before they had averaged once.
+        return Reached(one_site.value, is_bound=True)
     if steps.is_bound:
         return Reached(_least_seconds(work, entry, Link(math.inf)), is_bound=True)
     run = whole(work, entry, link, math.ceil(steps.value))

@@ -34,11 +34,11 @@ def main(work: str, method: str, settings: dict, rate: float, steps: int, scored
             ends.append(time.time())
         model.eval()  # Under mpifgm launch, this waits for the shared model.
         result = {"host": host, "ready": ready, "ends": ends, "done": time.time()}
-        with torch.no_grad():
-            for name in scored[host]:
-                parts = zip(*(side.split(24) for side in data[name]), strict=True)
-                result[name] = torch.stack([loss_of(model, *part) for part in parts]).mean().item()
-        print(json.dumps(result), flush=True)
+    with torch.no_grad():
+        for name in scored[host]:
+            parts = zip(*(side.split(24) for side in data[name]), strict=True)
+            result[name] = torch.stack([loss_of(model, *part) for part in parts]).mean().item()
+    print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ same time, and those on a shared link cross in turn. So what counts is the time 
 
 import math
 import time
-from collections import deque
+from collections import defaultdict, deque
 from statistics import mean, median
 from typing import NamedTuple
 
@@ -30,12 +30,17 @@ class LinkWatch:
         self._crossings: list[_Crossing] = []
         self._seconds_a_bit: deque[float] = deque(maxlen=_WINDOW)
         self._seconds_a_batch: deque[float] = deque(maxlen=_WINDOW)
+        self._paces: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_WINDOW))
         self._last = time.monotonic(), steering.state.batches if steering else 0
 
     def timed(self, size: int, seconds: float) -> None:
         now = time.monotonic()
         self._crossings.append(_Crossing(now - max(0.0, seconds - _JITTER_SECONDS), now, 8 * size))
         self._steer()
+
+    def take_pace(self, site: int, batch_seconds: float | None) -> None:
+        if batch_seconds and 0 < batch_seconds < math.inf:
+            self._paces[site].append(batch_seconds)
 
     def after_round(self) -> None:
         now, batches = time.monotonic(), self._steering.state.batches if self._steering else 0
@@ -58,8 +63,14 @@ class LinkWatch:
     def _steer(self) -> None:
         """A link that slows down counts at once, as one thin round costs less than one that the sites wait for."""
         speed = min(self.bits_a_second() or math.inf, _speed(self._in_this_round()))
-        if self._steering and self._seconds_a_batch:
-            self._steering.set_limits(link_bits=median(self._seconds_a_batch) * speed if speed < math.inf else None)
+        if self._steering:
+            bits = speed * self._batch_seconds()
+            self._steering.set_limits(link_bits=bits if bits < math.inf else None)
+
+    def _batch_seconds(self) -> float:
+        """A round that waits for the link lasts longer, which must not count as more time for the link."""
+        slowest = max((median(own) for site, own in self._paces.items() if site in self._hub.live), default=math.inf)
+        return min(median(self._seconds_a_batch or [math.inf]), slowest)
 
     def _in_this_round(self) -> float:
         """The seconds that a bit has taken."""

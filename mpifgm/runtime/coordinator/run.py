@@ -157,6 +157,7 @@ class Coordinator:
                 if training := self._training:
                     training.timing.count_batches(site, message.batches)
                     training.recorder.progress(site, message)
+                    training.link.take_pace(site, message.batch_seconds)
             case _ if is_mail(message):
                 hub.mail.hold(site, message)
             case _:

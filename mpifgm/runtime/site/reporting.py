@@ -24,6 +24,7 @@ class Reporter:
         self._first = node.batches
         self._reported: Counter[str] = Counter()
         self._began = self._reported_at = time.monotonic()
+        self._timed = node.batches, sum(self.seconds()[:2])
         # Under a launcher, rank 0's bar shows the whole run.
         self._bar = ProgressBar(quota or None, node.batches, launched=False) if node.shows_progress else None
 
@@ -68,10 +69,19 @@ class Reporter:
         self._reported += new
         own, shared = (score if score.examples else None for score in (self._own, self._shared))
         sizes = new["bytes_peer"], new["bytes_control"]
-        node.send(COORDINATOR, m.Progress(node.batches, self.machine.round, own, shared, *sizes, self._metrics))
+        news = *sizes, self._metrics, self._batch_seconds()
+        node.send(COORDINATOR, m.Progress(node.batches, self.machine.round, own, shared, *news))
         if node.stands_alone:
             self._note_status(latest_loss(own, self._metrics))
         self._own, self._shared, self._metrics, self._reported_at = Score(), Score(), {}, time.monotonic()
+
+    def _batch_seconds(self) -> float | None:
+        """A run that must repeat exactly tells nothing that goes by the clock."""
+        (batches, busy), now = self._timed, (self._node.batches, sum(self.seconds()[:2]))
+        if not self._node.may_lag or now[0] <= batches:
+            return None
+        self._timed = now
+        return (now[1] - busy) / (now[0] - batches)
 
     def _note_status(self, loss: float | None) -> None:
         node, seconds = self._node, time.monotonic() - self._began

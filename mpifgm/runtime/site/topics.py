@@ -37,7 +37,7 @@ BEFORE_TRAINING = {
 IN_TRAINING = {
     "progress": Topic(
         "The number of batches trained, the time that they took, and when it pauses, saves or ends.",
-        _of("Progress", "batches round peer_bytes peer_control_bytes")
+        _of("Progress", "batches round peer_bytes peer_control_bytes batch_seconds")
         + _of("Digest", "keeps_state shares_folder attempt round batches")
         + _of("Heartbeat", "batches pieces")
         + _of("Report", "sent_to trained ready")
