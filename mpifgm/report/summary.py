@@ -57,10 +57,10 @@ def headline(summary: Summary) -> str:
     saving = summary["sync"]["saving"] or 0
     against = f", which is {saving:,.0f} times less than DDP would send" if saving >= 2 else ""
     starved = " The run was starved of bytes, so the model may be poor." if summary["sync"]["starved"] else ""
-    time, others = summary["time"], {"one_site_seconds": "one site", "ddp_seconds": "DDP on this link"}
-    estimates = [
-        f"{who} about {duration(time[key])}" for key, who in others.items() if time[key] and summary["sites"] > 1
-    ]
+    time = summary["time"]
+    # DDP's estimate leaves out latency, and all of a link that is too fast to time.
+    others = {"one_site_seconds": "one site about {}", "ddp_seconds": "DDP on this link {} or more"}
+    estimates = [text.format(duration(time[key])) for key, text in others.items() if time[key] and summary["sites"] > 1]
     beside = f" The same batches would take {', and '.join(estimates)}." if estimates else ""
     traffic = f"The traffic was {shown('bytes', summary['bytes_total'])}{against}."
     return f"{result}, in {duration(time['seconds'])}.{beside} {traffic}{starved}"
