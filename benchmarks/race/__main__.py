@@ -1,7 +1,11 @@
-"""The race to DDP's loss. It needs root, an otherwise idle machine, and `pip install torchft hivemind`."""
+"""The race to DDP's loss. It needs root, an otherwise idle machine, and the peers:
+
+pip install torchft hivemind 'opentelemetry-sdk==1.44.*' 'opentelemetry-exporter-otlp-proto-http==1.44.*' 'protobuf>=7'
+"""
 
 import compileall
 import contextlib
+import itertools
 import sys
 from pathlib import Path
 
@@ -11,6 +15,8 @@ import mpifgm
 from race import figure, timing, tuning, works
 from race.timing import LINKS
 from race.tuning import OURS, PEERS, Reached
+
+_NEAR = 2
 
 
 def table_of(work: str) -> tuple[dict[str, list[Reached]], list[str]]:
@@ -22,6 +28,19 @@ def table_of(work: str) -> tuple[dict[str, list[Reached]], list[str]]:
         lines.append(f"{peer} ran as: {'; '.join(map(str, entries))}")
     rows |= {name: [seconds] * len(LINKS) for name, seconds in timing.limits(work).items()}
     return rows, lines + _estimates(work, rows["DDP, 16 bits"])
+
+
+def repeat(work: str, lap: int) -> None:
+    """The limits run again, and so does each method that is near the winner on a link."""
+    rows, _ = table_of(work)
+    with timing.lap(lap):
+        timing.limits(work)
+        for column, link in enumerate(LINKS):
+            timing.ours(work, link)
+            winner = min(rows[name][column].value for name in ("mpifgm", *PEERS))
+            for peer in PEERS:
+                if not rows[peer][column].is_bound and rows[peer][column].value < _NEAR * winner:
+                    timing.best_of(work, peer, link)
 
 
 def _estimates(work: str, ddp: list[Reached]) -> list[str]:
@@ -38,9 +57,13 @@ def _estimates(work: str, ddp: list[Reached]) -> list[str]:
     return lines
 
 
-parser(__doc__).parse_args()
+command_line = parser(__doc__)
+command_line.add_argument("--laps", type=int, default=2, help="how often the close contests are run")
+laps = command_line.parse_args().laps
 compileall.compile_dir(Path(mpifgm.__file__).parent, quiet=1)  # The peers were compiled when they were installed.
 with contextlib.redirect_stdout(sys.stderr):
+    for lap, work in itertools.product(range(2, laps + 1), works.WORKS):
+        repeat(work, lap)
     tables = {work: table_of(work) for work in works.WORKS}
 for work, (rows, lines) in tables.items():
     print(f"\n| {work}, to a loss of {tuning.goal(work):.3f} | {' | '.join(map(str, LINKS))} |")

@@ -1,9 +1,15 @@
-"""The seconds that each method takes to reach DDP's loss on a link, from the start of its processes."""
+"""The seconds that each method takes to reach DDP's loss on a link, from the start of its processes.
 
+A virtual machine's neighbours only ever slow it down, so a run that was made several times counts at its quickest.
+"""
+
+import contextlib
 import json
 import math
 import os
 import sys
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 from harness import Ledger, Result, execute
 
@@ -14,11 +20,22 @@ from race.tuning import ALONE, DDP, FP16, OURS, Entry, Reached
 LEDGER = Ledger("race")
 LINKS = (Link(1000, 0.001), Link(100, 0.03), Link(10, 0.1), Link(1, 0.2))
 _LONGEST_SAMPLE = 25.0  # If a sample's bytes alone take more seconds than this, they stand in for it.
+_LAP = ContextVar("lap", default="")
+
+
+@contextlib.contextmanager
+def lap(number: int) -> Iterator[None]:
+    """Within it, each run that is asked for is made once more."""
+    token = _LAP.set(f"; lap {number}")
+    yield
+    _LAP.reset(token)
 
 
 def whole(work: str, entry: Entry, link: Link, steps: int, scores: bool = True) -> Result:
     name = f"{work}: {entry}, {link}, {steps} steps" + ", a sample" * (not scores)
-    return LEDGER.measure(name, lambda: tuning.train(work, entry, tuning.best_rate(work), steps, link, scores))
+    LEDGER.measure(name + _LAP.get(), lambda: tuning.train(work, entry, tuning.best_rate(work), steps, link, scores))
+    runs = [run for own, run in LEDGER.all().items() if own.partition("; lap")[0] == name]
+    return min(runs, key=lambda run: run["seconds"])
 
 
 def plain(work: str) -> Result:
@@ -91,12 +108,9 @@ def _from_a_sample(work: str, entry: Entry, link: Link) -> Reached:
 
 
 def _in_full(work: str, entry: Entry, link: Link) -> Reached:
-    """hivemind averages as often as the link lets it. It takes the steps that it needs with no limit."""
+    """hivemind averages by the clock, so no sample stands for it. It takes the steps that it needs with no limit."""
     steps = _found(work, entry, "steps")
-    one_site, an_averaging = limits(work)["One site"], _on_the_wire(work, FP16, link) / works.WORKS[work].steps
-    if an_averaging > one_site.value:  # Its hosts would each be done alone before they had averaged once.
-        return Reached(one_site.value, is_bound=True)
-    if steps.is_bound:
-        return Reached(_least_seconds(work, entry, Link(math.inf)), is_bound=True)
+    if steps.is_bound or _on_the_wire(work, entry, link) > _LONGEST_SAMPLE:
+        return Reached(_least_seconds(work, entry, link), is_bound=True)
     run = whole(work, entry, link, math.ceil(steps.value))
     return Reached(run["seconds"], is_bound=run["test"] > tuning.goal(work))
