@@ -5,7 +5,9 @@ import sys
 
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
+import torch
 from churn import Churn
 from opacus.accountants import PRVAccountant
 from PIL import Image
@@ -26,6 +28,7 @@ from mpifgm.protocols import PROTOCOLS
 from mpifgm.runtime.messages import Fetch, Progress
 from mpifgm.runtime.site.dialling import consent
 from mpifgm.runtime.site.disclosure import Gate, in_words
+from mpifgm.runtime.site.group.collectives import RankInfo, open_store
 from mpifgm.runtime.site.runner import SiteRunner
 from mpifgm.runtime.site.topics import TOPICS
 from mpifgm.settings import flatten
@@ -248,6 +251,36 @@ def test_a_column_that_the_site_ignores_is_not_read_on_the_coordinators_word(tmp
     whole, own = (Table(path, DataConfig(name="table", path=str(path), ignore=names)) for names in ([], ["u"]))
     with pytest.raises(mpifgm.Refusal, match="would use the column 'u'"):
         own.load(np.arange(50), Table.agree({1: whole.summarize(np.arange(50))}, whole.config))
+
+
+@pytest.mark.parametrize("label", [None, "ill"])
+def test_nor_is_it_read_as_the_label(tmp_path, label):
+    patients(50, 1).to_csv(path := tmp_path / "own.csv", index=False)
+    with pytest.raises(mpifgm.Refusal, match="label would be the column 'ill'"):
+        Table(path, DataConfig(name="table", path=str(path), label=label, ignore=["ill"]))
+
+
+@pytest.mark.parametrize("own", [{"data.path": "a.CSV.gz"}, {"data.path": "a.txt", "data.ignore": ["name"]}])
+def test_a_table_is_read_as_text_only_on_the_sites_own_word(own):
+    served = 'model.name = "gpt"\nstop.batches = 9\ndata = {name = "text", path = "{site}"}'
+    with pytest.raises(mpifgm.Refusal, match="add data.name=text"):
+        consent.for_a_worker(served, own, 1, 2)
+    for allowed in (own | {"data.name": "text"}, {"data.path": "a.txt"}):
+        assert consent.for_a_worker(served, allowed, 1, 2).data.name == "text"
+
+
+def test_a_private_site_keeps_the_time_of_its_batches():
+    gate, progress = Gate(1, False), Progress(1, 0, None, None, 0, 0, {}, 0.25)
+    assert gate(progress).batch_seconds == 0.25
+    gate.epsilon = 1
+    assert not gate(progress).batch_seconds
+
+
+def test_a_site_on_one_host_listens_to_no_other():
+    store, host, port = open_store(RankInfo(1, 1, 0, 2, 0, 2, 1, 0, 2, 0, 1))
+    torch.distributed.TCPStore(host, port, 2).set("from", "a member")
+    listening = [each.laddr for each in psutil.Process().net_connections() if each.status == "LISTEN"]
+    assert [ip for ip, own in listening if own == port] == ["127.0.0.1"] and store.get("from") == b"a member"
 
 
 def test_every_config_key_has_been_thought_about_and_any_other_is_refused():

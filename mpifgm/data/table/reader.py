@@ -31,6 +31,11 @@ class Table(Reader):
         ]
         self._label = self._find(config.label, "data.label") if config.label else max(named, default=0)
         ignored = {self._find(name, "data.ignore") for name in config.ignore}
+        if self._label in ignored:
+            raise Refusal(
+                f"The label would be the column {self.file.names[self._label]!r} of {path}, which data.ignore lists. "
+                "Set data.label to another column, or take it out of data.ignore."
+            )
         self._inputs = [position for position in named if position not in (self._label, *ignored)]
         if not self._inputs:
             raise Refusal(f"{path} has only a label column. Separate its columns by commas, semicolons or tabs.")

@@ -36,8 +36,8 @@ BEFORE_TRAINING = {
 }
 IN_TRAINING = {
     "progress": Topic(
-        "The number of batches trained, the time that they took, and when it pauses, saves or ends.",
-        _of("Progress", "batches round peer_bytes peer_control_bytes batch_seconds")
+        "The number of batches trained, its time in all, and when it pauses, saves or ends.",
+        _of("Progress", "batches round peer_bytes peer_control_bytes")
         + _of("Digest", "keeps_state shares_folder attempt round batches")
         + _of("Heartbeat", "batches pieces")
         + _of("Report", "sent_to trained ready")
@@ -55,6 +55,8 @@ IN_TRAINING = {
         + "Overdue.round Probe.round Wake.epoch Reached.epoch Paused.sent Digests.seconds Leaving.means_to_return "
         + "Given.batches Reading.batches Agreed Farewell Gone",
     ),
+    # A private batch has a secret size, which its time would show.
+    "pace": Topic("The time that its latest batches took.", "Progress.batch_seconds", False),
     "updates": Topic(
         "Updates of the model, and of statistics such as BatchNorm's. Without privacy.epsilon, these may reveal "
         "something of examples.",

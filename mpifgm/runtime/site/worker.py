@@ -56,7 +56,10 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
         stream = source.stream(schema, 0, node.ranks)
         held_out = source.held_out(schema) if config.sites_score else None
     if source.rows_left_out:
-        say(f"warning: site {node.rank} leaves out {source.rows_left_out:,} rows, whose classes are not in the model")
+        say(
+            f"warning: site {node.rank} leaves out {source.rows_left_out:,} rows, whose classes are not in the model; "
+            "merge a rare class into another, or lower data.common at the site"
+        )
     device = torch.device(node.about["device"])
     learner = _learner(config, schema, node.rank, device, node.site_group)
     if node.site_group and node.ranks > 1:

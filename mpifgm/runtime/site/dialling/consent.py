@@ -40,6 +40,7 @@ MAY_NAME_A_FILE = ("data.path", "data.test_path", "data.tokenizer", "data.args."
 # These are about the coordinator's own computer.
 PASSED_OVER = ("data.public_path", "model.init", "device", "threads")
 _ITS_OWN = ("data.", "model.args.", "device", "threads", "checkpoint.every", "privacy.", "model.init", *CODE)
+_TABLES = {".csv", ".tsv", ".parquet", ".pq"}
 
 
 def is_listed(key: str) -> bool:
@@ -116,6 +117,8 @@ def for_a_worker(served_config: str, own: Mapping[str, Any], site: int, sites: i
     config = configs.validate(table | {"privacy": tightest(wanted, asked).model_dump(exclude_none=True)})
     if config.data.name == "table" and config.data.header and "data.header" not in own:
         _check_the_header(config.data, site)
+    if config.data.name == "text" and "data.name" not in own:
+        _check_that_it_is_text(config.data, own)
     if config.data.name in FILES and not config.data.per_site and sites > 1:
         say(f"training on share {site} of {sites} of {config.data.path}; data.split=false takes all of it")
     return config
@@ -144,6 +147,15 @@ def _check_the_header(data: DataConfig, site: int) -> None:
         raise Refusal(
             f"The coordinator expects a header, but the first row of {path} looks like data, and would be sent. Add a "
             "header to the file, or add data.header=true if it has one."
+        )
+
+
+def _check_that_it_is_text(data: DataConfig, own: Mapping[str, Any]) -> None:
+    """Only a table's reader holds back identifiers, rare words and ignored columns."""
+    if own.get("data.ignore") or _TABLES.intersection(suffix.lower() for suffix in Path(str(data.path)).suffixes):
+        raise Refusal(
+            f"The coordinator would train on {data.path} as text, word for word, but it looks like a table. If that is "
+            "meant, add data.name=text."
         )
 
 

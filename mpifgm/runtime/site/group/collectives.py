@@ -54,8 +54,11 @@ class Agenda(NamedTuple):
 
 def open_store(info: RankInfo) -> tuple[distributed.Store, str, int]:
     """The leader's rendezvous, with its address."""
-    host = "127.0.0.1" if info.local_ranks == info.ranks else socket.gethostname()
-    store = distributed.TCPStore(host, 0, info.ranks, is_master=True, wait_for_workers=False)
+    host, port, listener = socket.gethostname(), 0, None
+    if info.local_ranks == info.ranks:  # Left to itself, torch listens on every interface, whatever the address.
+        loopback = socket.create_server(("127.0.0.1", 0))
+        (host, port), listener = loopback.getsockname(), loopback.detach()
+    store = distributed.TCPStore(host, port, info.ranks, True, wait_for_workers=False, master_listen_fd=listener)
     return store, host, store.port
 
 
