@@ -39,7 +39,7 @@ def repeat(work: str, lap: int) -> None:
             timing.ours(work, link)
             winner = min(rows[name][column].value for name in ("mpifgm", *PEERS))
             for peer in PEERS:
-                if not rows[peer][column].is_bound and rows[peer][column].value < _NEAR * winner:
+                if rows[peer][column].value < _NEAR * winner:
                     timing.best_of(work, peer, link)
 
 

@@ -15,7 +15,7 @@ from race import heats, works
 from race.network import UNLIMITED, Link
 
 LEDGER = Ledger("race-tuning")
-LENGTHS = (1 / 2, 2 / 3, 1, 3 / 2, 9 / 4)  # These are multiples of DDP's steps.
+LENGTHS = (1 / 2, 2 / 3, 1, 3 / 2, 9 / 4, 3)  # These are multiples of DDP's steps.
 
 
 class Entry(NamedTuple):
