@@ -12,6 +12,7 @@ _TITLES = {"gpt": "A GPT of 5M parameters, from scratch", "fine-tune": "A fine-t
 _LIMITS = {"DDP, no limit": "--", "One site": ":"}
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#8c6d31")
 _SHOWN_SECONDS = 3000
+_BITS = ticker.EngFormatter("bit/s")
 
 
 def draw(tables: dict[str, dict[str, list[Reached]]], file: Path) -> None:
@@ -29,7 +30,7 @@ def draw(tables: dict[str, dict[str, list[Reached]]], file: Path) -> None:
                 marker, fill = ("^", "white") if each.is_bound else ("o", colour)
                 axes.plot(speed, each.value, marker, color=colour, markerfacecolor=fill, markersize=5, zorder=order)
         axes.set(xscale="log", yscale="log", title=_TITLES[work], xlabel="The link, and its round trip")
-        axes.set_xticks(speeds, [f"{link}\n{1000 * link.round_trip:g} ms" for link in LINKS])
+        axes.set_xticks(speeds, [f"{_BITS(1e6 * link.megabits)}\n{1000 * link.round_trip:g} ms" for link in LINKS])
         axes.set_yticks([30, 100, 300, 1000, 3000])
         axes.set_ylim(20, _SHOWN_SECONDS)
         axes.yaxis.set_major_formatter(ticker.StrMethodFormatter("{x:,.0f} s"))
