@@ -53,7 +53,9 @@ def _estimates(work: str, ddp: list[Reached]) -> list[str]:
         measured = {"seconds": run["seconds"], "one_site_seconds": one_site, "ddp_seconds": under_ddp}
         for name, said in (("summary", run["time"]), ("plan", timing.planned(work, link)["time"])):
             lines.append(f"{link}, {name}: " + ", ".join(f"{key} {said[key] / measured[key]:.2f}" for key in measured))
-        lines.append(f"{link}: a site's speed is {timing.plain(work)['step_seconds'] / run['step_seconds']:.2f}")
+        speed = timing.plain(work)["step_seconds"] / run["step_seconds"]
+        computing = run["spent"]["compute_seconds"] / sum(run["spent"].values())
+        lines.append(f"{link}: a site's speed is {speed:.2f}, and it computes for {computing:.2f} of its time")
     return lines
 
 
