@@ -18,7 +18,7 @@ from mpifgm.learning.base import anchor_digest
 from mpifgm.messages import Send
 from mpifgm.protocols import rounds
 from mpifgm.protocols.base import Rate
-from mpifgm.sync import drift, replica, whitening
+from mpifgm.sync import drift, replica, sparse, whitening
 from mpifgm.sync.averager import Averager
 from mpifgm.sync.sparse import LOOKAHEAD
 from mpifgm.sync.whitening import whiten
@@ -62,7 +62,7 @@ class Copying(TorchFunctionMode):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    for module in (replica, buckets, whitening, drift):
+    for module in (replica, buckets, whitening, drift, sparse):
         monkeypatch.setattr(module, "is_accelerator", lambda device: True)
 
 

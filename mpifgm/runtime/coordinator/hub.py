@@ -138,7 +138,11 @@ class Hub(Node):
     def gather(self, kind: type[M], act: str, sites: Iterable[int] | None = None) -> Work[dict[int, M]]:
         """One reply from each site, in rank order. A site that is lost meanwhile is left out."""
         pending = self._pending[kind] = (self.live if sites is None else set(sites)) - self._replies[kind].keys()
-        yield from self.wait(lambda: not pending, lambda: f"the run waits for {sites_named(pending)} to {act}")
+
+        def doing() -> str:
+            return f"the run waits for {sites_named(pending) or 'no site'} to {act}"
+
+        yield from self.wait(lambda: not pending, doing)
         return {site: reply for site, reply in sorted(self._replies.pop(kind, {}).items()) if site in self.live}
 
     @contextlib.contextmanager
