@@ -25,8 +25,9 @@ def row(run: mpifgm.Run) -> dict:
     if model != "elm":  # the thesis's network tables leave out the broadcasts of the shared model
         messages = run.table("messages", 0)
         counted = messages.query("kind == 'model' and message not in ('Step', 'Weights')")["bytes"].sum()
+    rates = str(config["data"]["rates"]).replace("auto", "uniform")  # The thesis's sites have equal shards.
     return {
-        **{"model": model, "drift": config["data"]["drift"], "rates": str(config["data"]["rates"])},
+        **{"model": model, "drift": config["data"]["drift"], "rates": rates},
         **{"threshold": protocol["threshold"], "check_every": protocol["check_every"]},
         **{key: summary[key] for key in ("sites", "protocol", "batches", "rounds", "bytes_total")},
         **{"bytes": counted, "accuracy_percent": 100 * summary["accuracy"]},
