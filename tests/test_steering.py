@@ -61,6 +61,11 @@ def test_sites_that_disagree_only_by_noise_stay_apart_and_are_not_whitened():
     assert (noisy.rate(4).whitens, agreed.rate(4).whitens) == (False, True)
 
 
+def test_a_departure_as_weak_as_that_of_two_sites_with_five_classes_each_counts():
+    state = steered(10, common=0.0, lasting=0.62).state
+    assert 0.2 < state.persistence < 0.3 and state.are_unlike
+
+
 def test_a_departure_that_comes_late_must_be_a_strong_one():
     assert steered(30, common=0.0, lasting=1.2).state.are_unlike
     assert not steered(30, common=0.0, lasting=1.2, after=16).state.are_unlike

@@ -20,7 +20,8 @@ from mpifgm.sync.config import SPARSE_ROUND
 
 PLACES = 512  # With this many, chance moves a cosine by about 0.04.
 _LAG = 3 * SPARSE_ROUND  # A momentum of 0.9 has forgotten its noise after this many batches.
-_UNLIKE = 0.3  # In their first batches, the tuning tasks with like data stayed under 0.25, and unlike ones passed 0.33.
+# Early on, like sites that never agreed well stayed under 0.15, and two sites with five classes each passed 0.23.
+_UNLIKE, _ALIKE = 0.2, 0.15
 _BY_HEART = 0.6  # A table of a few hundred rows at each site gave up to 0.5, once it had been learnt.
 _EARLY_BATCHES = 96  # Every tuning task with its own classes was found out within this many.
 
@@ -82,7 +83,7 @@ def followed(earlier: tuple[Sample, ...], now: Sample, persistence: float) -> tu
 def are_unlike(persistence: float, batches: int, best_agreement: float, were_unlike: bool) -> bool:
     """Sites that have trained for a while, or that once agreed well, may only have learnt their own rows by heart."""
     if were_unlike:  # Keeping close lowers the persistence a little, which must not end it.
-        return persistence > _UNLIKE / 2
+        return persistence > _ALIKE
     is_early = batches <= _EARLY_BATCHES
     return persistence > (np.clip(best_agreement, _UNLIKE, _BY_HEART).item() if is_early else _BY_HEART)
 
