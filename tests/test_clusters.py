@@ -93,6 +93,11 @@ def test_plan_rehearses_a_script_as_one_of_its_sites(tmp_path, begin, block, mod
     assert [file.name for file in tmp_path.iterdir()] == ["train.py"]
 
 
+def test_plan_does_not_give_a_very_short_run_a_denser_message_than_there_is():
+    plan = json.loads(cli("plan", "--json", "--parameters", "80M", "--step-seconds", 1, "--steps", 6).stdout)
+    assert plan["message_bytes"] < plan["last_message_bytes"] < 3 * 80e6 / 8
+
+
 def test_plan_refuses_a_script_that_does_not_train(tmp_path):
     (tmp_path / "train.py").write_text("raise SystemExit(3)")
     done = cli("plan", "train.py", cwd=tmp_path)

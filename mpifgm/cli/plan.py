@@ -101,7 +101,8 @@ def _of_needs(plan: dict[str, Any]) -> list[str]:
     return [
         f"The run uses the {plan['codec']} codec, and sends {decimal(plan['bytes_total'])} in all{saving}.",
         f"A site sends {decimal(plan['message_bytes'])} every {plan['round_steps']} steps, "
-        f"and up to {decimal(plan['largest_message_bytes'])} at first.",
+        f"and up to {decimal(plan['largest_message_bytes'])} at first. Its last message has "
+        f"{decimal(plan['last_message_bytes'])}.",
         f"Each site needs a link of {link}, and can use {at_first} at first.",
         f"Each site needs {decimal(plan['site_memory_bytes'])} more on its device than training alone does, "
         "divided among its ranks under FSDP.",

@@ -225,6 +225,11 @@ def bits_for(density: float) -> float:
     return density * (math.log2(1 / density) + _BITS_BESIDE_POSITION)
 
 
+def most_bits() -> float:
+    """For each value, in the densest message that there is."""
+    return bits_for(_DENSEST_GRADED) + _DENSEST_GRADED * _BITS_A_GRADE
+
+
 def density_for(bits: float, is_graded: bool = False, densest: float = 0.0) -> float:
     """The share of values that about `bits` a value pay for, up to the densest that is asked for or is of use."""
     density, densest = 0.01, densest or (_DENSEST_GRADED if is_graded else DENSEST)

@@ -27,7 +27,10 @@ class Run:
         self.path = Path(path)
         self._logs = find_logs(self.path)
         if 0 not in self._logs:
-            raise Refusal(f"{self.path} has no rank-0.h5, so it is not a run. Name the --out folder of one.")
+            raise Refusal(
+                f"{self.path} has no rank-0.h5, so it is not a run, or one that has yet to begin training. Name the "
+                "--out folder of one."
+            )
         self._attempt = max(self._logs[0])
         self._abouts = {}
         for attempt, log in self._logs[0].items():

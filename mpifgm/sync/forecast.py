@@ -7,7 +7,7 @@ import math
 from typing import Any, NamedTuple
 
 from mpifgm.compression.segments import Layout, Segment, ddp_bytes
-from mpifgm.compression.sparse import density_for
+from mpifgm.compression.sparse import density_for, most_bits
 from mpifgm.protocols.base import Setting
 from mpifgm.protocols.pacing import Pacer
 from mpifgm.sync.config import SPARSE_ROUND, Sync
@@ -39,6 +39,7 @@ def forecast(
         plans = [plan(State(batches=steps * number // _POINTS), limits) for number in range(_POINTS)]
         rates, length = [each.rate.bit_rate for each in plans], SPARSE_ROUND
         flushed = flush(State(batches=steps, bits_sent=sum(rates) / _POINTS * steps), plans[-1].limited_by)
+        flushed = min(flushed, most_bits() - rates[-1] * length)
         largest, last, mean = (
             bits * length * parameters / 8 * _SPARSE_CODING for bits in (max(rates), rates[-1], sum(rates) / _POINTS)
         )
