@@ -1,7 +1,7 @@
 """A small GPT under mpirun on slow links, which `link.sh` shapes. It needs root, and an otherwise idle machine.
 
 Two sites share the one link, so each has half of it. A batch is padded with sleep, as a GPU's would leave the cores
-free. Each run is made with nothing set, and again with `sync.link`. One link drops to a tenth half-way.
+free. Two runs have nothing set, and two have `sync.link`. In one of each, the link drops to a tenth half-way.
 """
 
 import argparse
@@ -53,6 +53,6 @@ if __name__ == "__main__":
     if arguments := command_line.parse_args().site:
         site(*arguments)
     else:
-        cases = [(f"{2 * n}mbit", link, "") for n in (1, 10, 100) for link in ("", f"{n}Mbit")]
-        for case in (*cases, ("4mbit", "", "400kbit"), ("20mbit", "10Mbit", "2mbit")):
+        steady = ("2mbit", "", ""), ("20mbit", "10Mbit", "")
+        for case in (*steady, ("4mbit", "", "400kbit"), ("20mbit", "10Mbit", "2mbit")):
             Ledger("links").measure(" ".join(each or "-" for each in case), functools.partial(measure, *case))

@@ -20,7 +20,7 @@ def site() -> None:
     from torch import distributed, nn
 
     distributed.init_process_group("gloo")
-    task = dataclasses.replace(TASKS["cnn-disjoint"], sites=2, steps=STEPS)
+    task = dataclasses.replace(TASKS["cnn-disjoint"], sites=5, steps=STEPS)  # Each of our two has two digits.
     trainer, ends = Trainer(task, 3e-3, 0, [distributed.get_rank()]), []
     began = [0.0]
     # These lie within the batch, so its length leaves out mpifgm's work and waiting.
@@ -37,6 +37,8 @@ def site() -> None:
 
 def measure(*options: str) -> Result:
     printed, facts = heats.run([*options, "-m", "race.unlike", "site"], Link(100, 0.1), 2, is_ours=True)
+    if facts["rounds"] < (STEPS - KEEPING_CLOSE) / 2:
+        sys.exit("The sites have not kept close, so their waiting says nothing.")
     return (
         {key: facts[key] for key in ("rounds", "spent")}
         | printed[1]
