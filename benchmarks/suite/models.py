@@ -38,14 +38,17 @@ class Block(nn.Module):
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, llama: bool = False, width: int = 64, depth: int = 2) -> None:
+    def __init__(self, llama: bool = False, width: int = 64, depth: int = 2, words: int = 0) -> None:
+        """It reads bytes, or that many `words`, whose embeddings are then its head too."""
         super().__init__()
-        self.tokens = nn.Embedding(256, width)
+        self.tokens = nn.Embedding(words or 256, width)
         self.places = None if llama else nn.Embedding(CONTEXT, width)
         self.blocks = nn.Sequential(*(Block(width, llama) for _ in range(depth)))
         self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 256, False)
         for embedding in filter(None, (self.tokens, self.places)):
             nn.init.normal_(embedding.weight, std=0.1)
+        if words:
+            self.head.weight = self.tokens.weight
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         x = self.tokens(ids) + self.places.weight if self.places else self.tokens(ids)
@@ -148,14 +151,92 @@ def normalised_mlp(width: int = 256) -> nn.Module:
     return nn.Sequential(nn.Flatten(), *stage(196), *stage(width), nn.Linear(width, 10))
 
 
-def pretrained_resnet() -> nn.Module:
-    """ResNet-18 with timm's ImageNet weights and a new head. It takes grey images."""
+class Gru(nn.Module):
+    def __init__(self, width: int = 112) -> None:
+        super().__init__()
+        self.tokens, self.cell = nn.Embedding(256, 48), nn.GRU(48, width, batch_first=True)
+        self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 256))
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        return self.head(self.cell(self.tokens(ids))[0])
+
+
+class TiedLanguageModel(nn.Module):
+    """A model of words that is built of torch's own layers, with dropout, and whose head is its embedding table."""
+
+    def __init__(self, vocabulary: int = 2048, width: int = 64) -> None:
+        super().__init__()
+        self.tokens, self.places = nn.Embedding(vocabulary, width), nn.Embedding(CONTEXT, width)
+        layer = nn.TransformerEncoderLayer(width, 4, 4 * width, 0.1, "gelu", batch_first=True, norm_first=True)
+        self.layers = nn.TransformerEncoder(layer, 2, nn.LayerNorm(width), enable_nested_tensor=False)
+        for weights in self.parameters():
+            if weights.ndim == 2:
+                nn.init.normal_(weights, std=0.02)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+        return self.layers(self.tokens(ids) + self.places.weight, mask, is_causal=True) @ self.tokens.weight.T
+
+
+class Residual(nn.Sequential):
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return x + super().forward(x)
+
+
+class Mixer(nn.Module):
+    """An MLP-Mixer for images of 16 by 16 pixels."""
+
+    def __init__(self, width: int = 80) -> None:
+        super().__init__()
+
+        def mixing(size: int, hidden: int) -> nn.Module:
+            return Residual(nn.LayerNorm(size), nn.Linear(size, hidden), nn.GELU(), nn.Linear(hidden, size))
+
+        self.patches = nn.Conv2d(1, width, 4, 4)
+        self.blocks = nn.ModuleList(part for _ in range(2) for part in (mixing(width, 4 * width), mixing(16, 64)))
+        self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, 10)
+
+    def forward(self, images: torch.Tensor) -> torch.Tensor:
+        x = self.patches(images).flatten(2)
+        for block in self.blocks:
+            x = block(x.mT)
+        return self.head(self.norm(x.mT).mean(1))
+
+
+def small_resnet(width: int = 64) -> nn.Module:
+    def layer(inputs: int, outputs: int, stride: int = 1) -> list[nn.Module]:
+        return [nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+
+    stem = [*layer(1, width // 2, 2), *layer(width // 2, width, 2)]
+    block = Residual(*layer(width, width), *layer(width, width))
+    return nn.Sequential(*stem, block, nn.AdaptiveAvgPool2d(2), nn.Flatten(), nn.Linear(4 * width, 10))
+
+
+def flow_network(width: int = 48) -> nn.Module:
+    """It takes an image of 12 by 12 pixels, with the time as a second channel, and gives a velocity."""
+
+    def layer() -> list[nn.Module]:
+        return [nn.GroupNorm(8, width), nn.SiLU(), nn.Conv2d(width, width, 3, 1, 1)]
+
+    blocks = [Residual(*layer(), *layer()) for _ in range(2)]
+    return nn.Sequential(nn.Conv2d(2, width, 4, 2, 1), *blocks, nn.Conv2d(width, 4, 3, 1, 1), nn.PixelShuffle(2))
+
+
+def autoencoder(width: int = 224, code: int = 24) -> nn.Module:
+    def half(inputs: int, outputs: int) -> list[nn.Module]:
+        return [nn.Linear(inputs, width), nn.GELU(), nn.Linear(width, outputs)]
+
+    return nn.Sequential(nn.Flatten(), *half(196, code), nn.LayerNorm(code), *half(code, 196))
+
+
+def pretrained_resnet(name: str = "resnet18") -> nn.Module:
+    """A ResNet with timm's ImageNet weights and a new head. It takes grey images."""
     from huggingface_hub import hf_hub_download
     from safetensors.torch import load_file
-    from torchvision.models import resnet18
+    from torchvision.models import get_model
 
-    model = resnet18()
-    model.load_state_dict(load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")))
-    model.fc = nn.Linear(512, 10)
+    model = get_model(name)
+    model.load_state_dict(load_file(hf_hub_download(f"timm/{name}.a1_in1k", "model.safetensors")))
+    model.fc = nn.Linear(model.fc.in_features, 10)
     model.register_forward_pre_hook(lambda _, inputs: inputs[0].expand(-1, 3, -1, -1))
     return model

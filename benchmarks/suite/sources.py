@@ -1,5 +1,6 @@
 """The suite's data. Each function gives the training examples and the held-out ones, as pairs of tensors."""
 
+import collections
 import functools
 import gzip
 import os
@@ -74,6 +75,20 @@ def passages(first_book: int, vocabulary: int = 4096, length: int = 48) -> Split
     return split(torch.cat(rows), torch.cat(labels), 2 * _HELD_OUT)
 
 
+def words(vocabulary: int = 2048) -> Split:
+    """Forty novels as words and punctuation. All the rare words are one token."""
+    found = re.findall(rb"[a-z]+|[.,;!?]", b" ".join(book[60_000:160_000] for book in books()[20:60]).lower())
+    numbers = {word: n for n, (word, _) in enumerate(collections.Counter(found).most_common(vocabulary - 1), 1)}
+    windows = torch.tensor([numbers.get(word, 0) for word in found]).unfold(0, CONTEXT + 1, CONTEXT)
+    return split(windows[:, :-1], windows[:, 1:], 512)
+
+
+def hashed_words(first_book: int, books_read: int, vocabulary: int = 3000) -> Split:
+    found = re.findall(rb"\w+|[.,]", b" ".join(book[:300_000] for book in books()[first_book:][:books_read]))
+    windows = torch.tensor([zlib.crc32(word) % vocabulary for word in found]).unfold(0, CONTEXT + 1, CONTEXT)
+    return split(windows[:, :-1], windows[:, 1:], 256)
+
+
 def ratings(users: int = 2000, items: int = 1500) -> Split:
     """Made-up ratings of rank four, with noise. An input is a user and an item."""
     random = torch.Generator().manual_seed(0)
@@ -105,9 +120,21 @@ def noised() -> Split:
     return split(inputs, noise, _HELD_OUT)
 
 
-def few_images(side: int) -> Split:
+def flows() -> Split:
+    """Points on straight lines from noise to MNIST's digits. The target is the line's direction."""
+    random, x = torch.Generator().manual_seed(0), images("mnist", 12)[0][0]
+    noise, time = torch.randn(x.shape, generator=random), torch.rand(len(x), 1, 1, 1, generator=random)
+    return split(torch.cat([noise.lerp(x, time), time.expand_as(x)], 1), x - noise, _HELD_OUT)
+
+
+def as_their_own_targets(name: str) -> Split:
+    (x, _), (test_x, _) = images(name)
+    return (x, x.flatten(1)), (test_x, test_x.flatten(1))
+
+
+def few_images(side: int, name: str = "fashion") -> Split:
     """For a model that is slow to score."""
-    (x, y), (test_x, test_y) = images("fashion", 28)
+    (x, y), (test_x, test_y) = images(name, 28)
     x, test_x = (torch.nn.functional.interpolate(part, side, mode="bilinear") for part in (x[:5000], test_x[:1500]))
     return (x, y[:5000]), (test_x, test_y[:1500])
 

@@ -1,6 +1,7 @@
 """One task's training loop, which is the same at a site and under DDP's arithmetic."""
 
 import functools
+import math
 
 import torch
 from torch import nn
@@ -65,6 +66,8 @@ class Trainer:
             kept = kept or [buffer.clone() for buffer in self.model.buffers() if len(batches) > 1]
         for buffer, values in zip(self.model.buffers(), kept, strict=False):  # DDP keeps those of rank 0.
             buffer.copy_(values)
+        if self.task.clip:
+            nn.utils.clip_grad_norm_(self.model.parameters(), self.task.clip, foreach=True)
         for optimizer, schedule in zip(self.optimizers, self._schedules, strict=True):
             optimizer.step()
             schedule.step()
@@ -85,7 +88,13 @@ class Trainer:
 
     def _share_of_rate(self, step: int) -> float:
         steps = self.task.steps
-        return min(1, (step + 1) / (0.05 * steps), (steps - step) / (0.4 * steps)) if self.task.decays else 1.0
+        warm_up = min(1, (step + 1) / (0.05 * steps))
+        return {
+            "trapezoid": min(warm_up, (steps - step) / (0.4 * steps)),
+            "cosine": warm_up * (1 + math.cos(math.pi * step / steps)) / 2,
+            "linear": 1 - step / steps,
+            "constant": 1.0,
+        }[self.task.schedule]
 
 
 def has_batch_norm(model: nn.Module) -> bool:
@@ -100,10 +109,18 @@ def as_ddp(task: Task, rate: float, seed: int, pools: bool = False) -> nn.Module
     return trainer.model
 
 
+def alone(task: Task, rate: float, seed: int) -> nn.Module:
+    """The first site takes as many steps by itself, on its own data."""
+    trainer = Trainer(task, rate, seed, [0])
+    for _ in range(task.steps):
+        trainer.step()
+    return trainer.model
+
+
 @torch.no_grad()
 def score(task: Task, model: nn.Module, held_out: Examples | None = None) -> float:
     x, y = held_out or data_of(task)[1]
-    output = torch.cat([model.eval()(part) for part in x.split(500)])
+    output = torch.cat([model.eval()(part) for part in x.split(100 if task.is_real else 500)])
     return float((output.argmax(1) == y).float().mean() if task.measure == "accuracy" else _loss(output, y))
 
 
@@ -122,6 +139,10 @@ def _optimizers(task: Task, model: nn.Module, rate: float) -> list[torch.optim.O
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     if task.optimizer == "sgd":
         return [torch.optim.SGD(trained.values(), rate, momentum=0.9, fused=True)]
+    if task.optimizer == "nesterov":
+        return [torch.optim.SGD(trained.values(), rate, momentum=0.9, weight_decay=5e-4, nesterov=True, fused=True)]
+    if task.optimizer == "rmsprop":
+        return [torch.optim.RMSprop(trained.values(), rate, foreach=True)]
     if task.optimizer == "adam":
         return [torch.optim.Adam(trained.values(), rate, fused=True)]
     optimizers: list[torch.optim.Optimizer] = []
