@@ -191,6 +191,11 @@ class RunConfig(Section):
         return EXTERNAL in (self.model.name, self.data.name)
 
     @property
+    def may_go_by_length(self) -> bool:
+        """Whether the protocol's rounds have a length of their own, so that they can do without monitoring."""
+        return self.protocol.name == "fgm" and vars(self.protocol)["threshold"] == "auto" and not self.rebalances
+
+    @property
     def rebalances(self) -> bool:
         return getattr(self.protocol, "rebalance", "off") != "off"
 

@@ -2,10 +2,12 @@
 
 import json
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
+import torch.distributed._functional_collectives as functional
 from torch import nn
 
 assert not dist.is_initialized()
@@ -47,6 +49,17 @@ got["within a site"] = tensor, dist.get_rank(pairs[rank // 2])
 dist.all_reduce(tensor := own(), group=dist.new_group(backend="gloo"))
 got["a second world"] = tensor
 dist.monitored_barrier()
+dist.reduce_scatter_tensor(tensor := torch.empty(2), torch.arange(2.0 * size) + rank)
+got["reduce_scatter"] = tensor
+dist.all_to_all_single(tensor := torch.empty(size), torch.arange(1.0 * size) + 10 * rank)
+got["all_to_all"] = tensor
+got["functional"] = functional.all_reduce(own(), "sum", dist.group.WORLD) + 0
+got["functional gather"] = functional.all_gather_tensor(own(), 0, dist.group.WORLD) + 0
+dist.destroy_process_group(dist.new_group(backend="gloo"))
+with ThreadPoolExecutor(1) as pool:
+    in_a_thread = pool.submit(dist.all_reduce, summed := own(), group=dist.new_group(backend="gloo"))
+    dist.all_reduce(tensor := own(), dist.ReduceOp.MAX)
+    got["two threads"] = in_a_thread.result(), summed, tensor
 
 torch.manual_seed(rank)
 first = nn.parallel.DistributedDataParallel(nn.Linear(2, 1))
@@ -54,9 +67,6 @@ got["first weights"] = first.module.weight.detach().clone()
 optimizer = torch.optim.SGD(first.parameters(), 0.1)
 first(torch.ones(2) * rank).backward()
 optimizer.step()
-later = nn.parallel.DistributedDataParallel(nn.Linear(2, 1))
-later(torch.ones(2) * rank).backward()
-got["a later model's gradient"] = later.module.weight.grad
 
 Path(sys.argv[1], f"{rank}.json").write_text(json.dumps(got, default=torch.Tensor.tolist))
 dist.destroy_process_group()

@@ -211,7 +211,7 @@ def test_what_cannot_work_gets_one_message(tmp_path, text, status, words):
     [
         ("--sites 2 absent.py", "absent.py is no file"),
         (f"{SCRIPT}", "Say where the sites are"),
-        (f"--sites 2 --set timing=lockstep {SCRIPT}", "timing"),
+        (f"--sites 2 --set timing=serial {SCRIPT}", "timing"),
         (f"--sites 2 --set stop.batches=5 {SCRIPT}", "Remove stop.batches"),
         (f"--hosts=-oProxyCommand=x {SCRIPT}", "ssh"),
     ],

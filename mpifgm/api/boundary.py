@@ -4,13 +4,12 @@ Everything here runs on the user's thread, except `while_away`. That never touch
 """
 
 import contextlib
-import functools
 import statistics
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum, auto
 
 import torch
@@ -43,9 +42,6 @@ _AWAY_BATCHES, _AWAY_SECONDS = 4, 0.5
 _LISTENING_SECONDS = 0.1
 _MOST_PASSED_OVER = 2  # absences in a row; then the others wait, or its training might never be shared
 _OPTIMISER_CHECKS = (1, 8, 32)  # the steps after which its state is looked at
-
-# It calls the site's other ranks, and at its end gives these tensors the values that they had at its start.
-Meeting = Callable[[list[int]], contextlib.AbstractContextManager[None]]
 
 
 class Doing(Enum):
@@ -173,24 +169,6 @@ class Boundary:
             self._runner.pass_on_mean(self._runner.mean)
             return self._runner.mean
 
-    def edited(self) -> list[int] | None:
-        """The tensors that the script has set since its last step. None if the model shows other weights altogether."""
-        if self._showing:
-            return None
-        edited, layout = self._watch.edited(self._edits.habitual()), self.tensors.layout
-        trained = sum(layout[index].size for index in self._replica.copies.trained())
-        return None if 2 * sum(layout[index].size for index in edited) > trained else edited
-
-    def wait(self, has_come: Callable[[], object], meeting: Meeting) -> None:
-        """The script waits in a collective of its own, and the rounds must go on meanwhile."""
-        with self._waiting():
-            self._rank.drive(self._until(has_come, meeting))
-
-    def settle(self, edited: list[int], meeting: Meeting) -> None:
-        """Waits until the shared model holds every site's training, up to this batch."""
-        with self._waiting(), self._at_work(edited, meeting):
-            self._rank.drive(self._runner.settle())
-
     def stop(self) -> None:
         if not self._node.site_group:  # whose ranks must all end at one batch, which rank 0's answer sets
             self._stopping, self._doing = True, Doing.BETWEEN_BATCHES
@@ -291,34 +269,6 @@ class Boundary:
             began = time.monotonic()
             yield
             self._node.times["compute"] -= time.monotonic() - began
-
-    @contextlib.contextmanager
-    def _at_work(self, edited: list[int], meeting: Meeting) -> Iterator[None]:
-        """What the script has set is no training. It is kept out of the rounds, and `meeting` puts it back."""
-        copies = self._replica.copies
-        self._edits.before_batch()
-        with meeting(edited):
-            copies.put_back({index: copies.reference[index] for index in edited if index in copies.reference})
-            yield
-            self._watch.remember()
-
-    def _until(self, has_come: Callable[[], object], meeting: Meeting) -> Work[None]:
-        """A backward pass may be yet to come, so within a batch the weights are touched only as a last resort."""
-        node, runner = self._node, self._runner
-        not_before = time.monotonic() + (0 if self._doing is Doing.BETWEEN_BATCHES else self._usual_absence())
-        edited = functools.cache(self.edited)
-        node.listen()
-        while not has_come():
-            is_wanted = node.orders or node.mail.next_sender() is not None or node.phase.now is SitePhase.AWAY
-            if is_wanted and time.monotonic() >= not_before and edited() is not None:
-                with self._at_work(edited() or [], meeting):
-                    return (yield from runner.attend(has_come))
-            if is_wanted and time.monotonic() >= not_before:
-                runner.leave()
-                runner.serve()
-            yield False
-            node.listen()
-        return None
 
     def _until_mean(self, share: m.Share, keeps_its_turn: bool) -> Work[None]:
         runner, mail = self._runner, self._node.mail

@@ -23,20 +23,24 @@ class Following:
     def __init__(
         self, site_group: SiteGroup, follower: Follower, exit: Exit, replica: TensorReplica, random: RandomState
     ) -> None:
-        self._site_group, self._follower, self._exit, self._replica, self._random = (
+        self._site_group, self._follower, self._exit, self.replica, self._random = (
             site_group,
             follower,
             exit,
             replica,
             random,
         )
-        self._metrics, self.tensors = Metrics(follower), replica.tensors
+        self._metrics = Metrics(follower)
         self.steps = follower.batches
         self._in_a_batch = self._showing = False
 
     @property
     def interrupted(self) -> bool:
         return self._follower.interrupted
+
+    @property
+    def round(self) -> int:
+        return self._follower.round
 
     def begin_batch(self) -> bool:
         if not (self._in_a_batch or self._showing):
@@ -65,7 +69,7 @@ class Following:
             return
         self._showing = True
         try:
-            with showing_shared(self._replica.copies, keep_edits):
+            with showing_shared(self.replica.copies, keep_edits):
                 yield
         finally:
             self._showing = False
@@ -95,7 +99,7 @@ class Following:
             if error:
                 raise error
             self._metrics.write(everything=True)
-            with adapters_apart(self._replica.tensors.module):
+            with adapters_apart(self.replica.tensors.module):
                 exit_status = self._follower.until_end()
         except BaseException as fault:
             self._exit.fail(fault)

@@ -110,15 +110,13 @@ def init(comm: "Intracomm | None" = None, device: str = "auto", ranks_per_site: 
     return find_place(comm, device, ranks_per_site, only_own_gpu=False)
 
 
-def for_a_job(
-    device: str, ranks_per_site: int, launcher: launch.Launcher | None
-) -> tuple[Me, Connection | FollowerLink, SiteGroup]:
-    """The place of a rank of `mpifgm launch`, which sees every GPU of its host. Rank 0 coordinates, and exits."""
+def for_a_job(ranks_per_site: int, launcher: launch.Launcher | None) -> tuple[Me, Connection | FollowerLink, SiteGroup]:
+    """The place of a rank of `mpifgm launch`. It leaves CUDA for the script to start. Rank 0 coordinates, and exits."""
     global _process
     if path := os.environ.get(INVITATION_VARIABLE):
-        _process = _invited(Path(path), device, wants_a_group=True, may_return=False)
+        _process = _invited(Path(path), "cpu", wants_a_group=True, may_return=False)
     else:
-        _process = _under_mpi(launch.start_mpi(), device, ranks_per_site, several_runs=False, launcher=launcher)
+        _process = _under_mpi(launch.start_mpi(), "cpu", ranks_per_site, several_runs=False, launcher=launcher)
     assert _process.connection and _process.site_group
     return _settled(_process), _process.connection, _process.site_group
 

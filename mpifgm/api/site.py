@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
@@ -80,6 +80,7 @@ class Script:
     restoring: Restoring
     state: Mapping[str, Saveable] = field(default_factory=dict)
     total_steps: int | None = None
+    lead: Callable[..., Any] = Boundary  # It makes the loop of the rank that speaks for the site.
 
     def __post_init__(self) -> None:
         self.succession = optimizers.Succession(self.optimizers)
@@ -146,7 +147,7 @@ class Script:
                 node.site_group.watchdog.let_go()
             connection.rank.leave(FINISHED)
             return finished
-        return Boundary(connection.rank, runner, replica, self.optimizers, random)
+        return self.lead(connection.rank, runner, replica, self.optimizers, random)
 
     def _follow(self, link: process.FollowerLink) -> Loop:
         site_group, config = link.site_group, self._read_config()

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import os
+import signal
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -55,7 +56,7 @@ def main(options: argparse.Namespace) -> int:
             return FINISHED
         raise
     if is_under_mpi or (options.invite and "RANK" in os.environ):
-        signals.restore({number: handler for number, handler in handlers.items() if number != signals.STOPPING[0]})
+        signals.restore({signal.SIGINT: handlers[signal.SIGINT]})
         return _be_a_rank(program, out, options)
     if options.invite:
         from mpifgm.launch.site import run_site
@@ -65,7 +66,7 @@ def main(options: argparse.Namespace) -> int:
         from mpifgm.launch.hosts import run_on_hosts
 
         return _summed_up(run_on_hosts(program, out, [host.strip() for host in options.hosts.split(",")]), out)
-    return _summed_up(launch.launch(program.command(out), 1 + options.sites * program.ranks_per_site, False), out)
+    return _summed_up(launch.launch(program.command(out), 1 + options.sites * program.ranks_per_site, False, True), out)
 
 
 def _check_the_place(options: argparse.Namespace, is_under_mpi: bool) -> None:

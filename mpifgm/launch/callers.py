@@ -32,11 +32,6 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def path_here() -> int:
-    """It is the same whenever the script comes by the same calls."""
-    return hash(tuple((frame.f_code.co_filename, frame.f_lineno) for frame in frames()))
-
-
 def sharding_refusal(name: str) -> Refusal:
     return Refusal(
         f"The script uses {name}, which splits one model over all the sites, and would need a fast link between them. "

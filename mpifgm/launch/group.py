@@ -11,6 +11,7 @@ import torch
 from torch._C._distributed_c10d import _create_work_from_future
 from torch.distributed import ProcessGroup, ReduceOp
 
+from mpifgm import serial
 from mpifgm.errors import Refusal, RunError
 
 Gather = Callable[[str, bytes], list[bytes]]
@@ -32,15 +33,19 @@ _Base: Any = ProcessGroup  # Its methods have overloads that torch.distributed n
 
 
 class WorldGroup(_Base):
-    def __init__(self, rank: int, size: int, gather: Gather) -> None:
+    def __init__(self, rank: int, size: int, gather: Gather, name: str) -> None:
         super().__init__(rank, size)
-        self._gather = gather
+        self._gather, self._name = gather, name
 
     def getBackendName(self) -> str:
         return "mpifgm"
 
-    def getGroupName(self) -> str:
-        return "mpifgm"
+    def getGroupName(self) -> Any:
+        return self._name
+
+    @property
+    def group_name(self) -> str:
+        return self._name
 
     @property
     def _device_types(self) -> list[torch.device]:
@@ -85,14 +90,48 @@ class WorldGroup(_Base):
         whole = self._gather("scatter", packed(inputs[0]) if inputs else b"")[options.rootRank]
         return _done(write(outputs, [unpacked(whole, [outputs[0]] * self.size())[self.rank()]]))
 
+    def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, options: Any = None) -> Any:
+        for output, input in zip(outputs, inputs, strict=True):
+            self.all_gather_single(output, input)
+        return _done(outputs)
+
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+
+    def reduce_scatter(self, outputs: Tensors, inputs: Sequence[Tensors], options: Any = None) -> Any:
+        own = [self._reduced("reduce_scatter", each, options)[self.rank()] for each in inputs]
+        return _done(write(outputs, own))
+
+    def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, options: Any = None) -> Any:
+        pieces = [whole.reshape(self.size(), *own.shape).unbind() for own, whole in zip(outputs, inputs, strict=True)]
+        return self.reduce_scatter(outputs, pieces, options)
+
+    def reduce_scatter_single(self, output: torch.Tensor, input: torch.Tensor, options: Any = None) -> Any:
+        return self.reduce_scatter_single_coalesced([output], [input], options)
+
+    reduce_scatter_tensor_coalesced, _reduce_scatter_base = reduce_scatter_single_coalesced, reduce_scatter_single
+
+    def alltoall(self, outputs: Tensors, inputs: Tensors, options: Any = None) -> Any:
+        parts = self._gather("all_to_all", bytes(serial.dumps([packed([tensor]) for tensor in inputs])))
+        return _done(
+            write(outputs, unpacked(b"".join(serial.loads(bytearray(p))[self.rank()] for p in parts), outputs))
+        )
+
+    def all_to_all_single(
+        self, output: torch.Tensor, input: torch.Tensor, taken: list[int], given: list[int], options: Any = None
+    ) -> Any:
+        size = self.size()
+        self.alltoall(output.split(taken or len(output) // size), input.split(given or len(input) // size))
+        return _done([output])
+
+    alltoall_base = all_to_all_single
+
     def _refuse(self, *arguments: Any, **named: Any) -> NoReturn:
         raise Refusal(
             "The script passes tensors from rank to rank, as a model that is split over the ranks does. Under mpifgm "
             "launch, each rank holds a whole model in DistributedDataParallel. To split it within a site, use join."
         )
 
-    send = recv = recv_anysource = alltoall = alltoall_base = all_to_all_single = _refuse
-    reduce_scatter = _reduce_scatter_base = reduce_scatter_single = _refuse
+    send = recv = recv_anysource = _refuse
 
     def _reduced(self, operation: str, tensors: Tensors, options: Any) -> list[torch.Tensor]:
         how = getattr(options, "reduceOp", ReduceOp.SUM if options is None else options)

@@ -53,8 +53,10 @@ def check_config(config: configs.RunConfig) -> None:
     """The sites are one job, in which each waits for every other."""
     if not config.definition.can_be_paced:
         raise Refusal(f"mpifgm launch runs fgm, gm or dms. For {config.protocol.name}, call mpifgm.join in the script.")
-    keys, needed = dict(flatten(config.table())), {"timing": "free", "fault_tolerance": False, "sync.quorum": 1}
+    keys = dict(flatten(config.table()))
+    needed: dict[str, object] = {"fault_tolerance": False, "sync.quorum": 1}
     needed |= {"checkpoint.every": 0, "stop.batches": None, "stop.seconds": None, "sync.budget": None}
+    needed |= {"network.delay": 0, "timing": "lockstep" if config.timing == "lockstep" else "free"}
     for key, value in needed.items():
         if keys.get(key, value) != value:
             raise Refusal(f"mpifgm launch cannot keep to {key} = {keys[key]!r}. Remove it, or call mpifgm.join.")

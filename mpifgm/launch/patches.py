@@ -1,106 +1,60 @@
 """Every place where `mpifgm launch` changes torch.
 
 - `init_process_group`, `destroy_process_group` and `new_group` give groups of the world that spans the sites.
-- `DistributedDataParallel` is given the site's own group, and tells when it is called.
+- `DistributedDataParallel` and `SyncBatchNorm` are given the site's own group.
 - `Join`, for uneven inputs, waits for all sites at its end.
-- `Module.train`, pickling or copying a module, and `torch.save` tell that the script reads its model.
+- A forward pass through DDP, a backward pass and an optimiser's step tell that the script trains.
+- Some methods of a module, and `torch.save`, tell that the script reads its model.
 - `DeviceMesh` and `torch.multiprocessing.spawn` are refused.
 """
 
+import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import distributed, nn
+from torch import nn
 from torch.distributed import device_mesh
 from torch.distributed import distributed_c10d as c10d
 from torch.distributed.algorithms.join import Join
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from mpifgm.errors import Refusal
 from mpifgm.launch.callers import sharding_refusal
-from mpifgm.launch.group import Gather, WorldGroup
+from mpifgm.launch.groups import Groups
+
+Block = contextlib.AbstractContextManager[object]
 
 
 class Listener:
-    """What the patches tell. This one does nothing about it."""
-
-    def takes(self, module: nn.Module) -> bool:
-        """Whether the rounds keep this model together between the sites. Otherwise DDP does, as it always has."""
-        return True
+    """What the patches tell. This one does nothing about it. A block surrounds the script's call."""
 
     def wrapped(self, wrapper: DistributedDataParallel) -> None: ...
-    def before_forward(self, wrapper: DistributedDataParallel) -> None: ...
-    def before_scoring(self, module: nn.Module) -> None: ...
-    def before_copying(self, module: nn.Module) -> None: ...
-    def before_saving(self) -> None: ...
+    def made(self, optimizer: Optimizer) -> None: ...
+    def read(self, call: str, module: nn.Module) -> None: ...
+    def scaled(self, loss: Any) -> None: ...
+    def before_scripting(self) -> None: ...
+    def after_uneven_inputs(self) -> None: ...
 
+    def forward(self, wrapper: DistributedDataParallel) -> Block:
+        return contextlib.nullcontext()
 
-class Groups:
-    """`sites` has the world's ranks at each site. The site's own group is the default one when this is made."""
+    def backward(self, tensors: Any) -> Block:
+        return contextlib.nullcontext()
 
-    def __init__(self, world: WorldGroup, sites: Sequence[Sequence[int]], gather_within: Gather) -> None:
-        self.world, self.site, self._sites = world, c10d._get_default_group(), sites
-        self._own = next(ranks for ranks in sites if world.rank() in ranks)
-        self._gather_within, self.has_begun = gather_within, False
-        self._know(self.site, self._own)
-        c10d._update_default_pg(None)
+    def gradients(self) -> Block:
+        return contextlib.nullcontext()
 
-    def begin(self, backend: str | None = None, *arguments: Any, **named: Any) -> None:
-        if distributed.is_initialized():
-            raise ValueError("trying to initialize the default process group twice!")
-        backend = str(backend or ("nccl" if torch.cuda.is_available() else "gloo"))
-        self._register(self.world, range(self.world.size()), backend)
-        c10d._update_default_pg(self.world)
-        self.has_begun = True
+    def step(self, optimizer: Optimizer) -> Block:
+        return contextlib.nullcontext()
 
-    def end(self, group: Any = None) -> None:
-        """The site's own groups are still needed for the last round."""
-        if group is None or group is self.world:
-            c10d._update_default_pg(None)
-
-    def new(self, ranks: Sequence[int] | None = None, *arguments: Any, **named: Any) -> Any:
-        if ranks is None or len(ranks) == self.world.size():
-            return self.world
-        if len(ranks) > 1 and sorted(ranks) not in map(list, self._sites):
-            raise Refusal(
-                f"The script makes a group of the ranks {sorted(ranks)}. Under mpifgm launch a group has one rank, one "
-                "site's ranks, or all of them. Choose --nproc-per-node to suit."
-            )
-        if self.world.rank() not in ranks:
-            return c10d.GroupMember.NON_GROUP_MEMBER
-        gather = self._gather_within if len(ranks) > 1 else lambda operation, part: [part]
-        group = WorldGroup(sorted(ranks).index(self.world.rank()), len(ranks), gather)
-        self._register(group, sorted(ranks), c10d.get_backend())
-        return group
-
-    def _register(self, group: WorldGroup, ranks: Sequence[int], backend: str) -> None:
-        registry: Any = c10d._world
-        registry.pg_map[group] = backend, registry.pg_map[self.site][1]
-        registry.pg_names[group], registry.pg_backend_config[group] = group.getGroupName(), backend
-        self._know(group, ranks)
-
-    def within_the_site(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        """The function, with the site for its default group."""
-
-        @functools.wraps(function)
-        def within(*arguments: Any, **named: Any) -> Any:
-            before = c10d._world.default_pg
-            c10d._update_default_pg(self.site)
-            self._know(self.site, range(len(self._own)))
-            try:
-                return function(*arguments, **named)
-            finally:
-                self._know(self.site, self._own)
-                c10d._update_default_pg(before)
-
-        return within
-
-    def _know(self, group: Any, ranks: Sequence[int]) -> None:
-        c10d._world.pg_group_ranks[group] = {rank: number for number, rank in enumerate(ranks)}
+    def saving(self) -> Block:
+        return contextlib.nullcontext()
 
 
 def install(groups: Groups, listener: Listener) -> None:
@@ -114,45 +68,70 @@ def install(groups: Groups, listener: Listener) -> None:
             if vars(module).get(name) is original:
                 setattr(module, name, function)
     _patch_ddp(groups, listener)
-    _patch_join(groups)
+    _patch_sync_batch_norm(groups)
+    _patch_join(groups, listener)
+    _patch_training(listener)
     _patch_reading(listener)
     _patch_spawn(groups)
     device_mesh.DeviceMesh.__init__ = _refuse_a_mesh  # type: ignore[method-assign]
 
 
+def patch_checkpoints() -> None:
+    """torch's distributed checkpoint takes each tensor from any rank. Optimisers differ, so all must come from one."""
+    planner: Any = sys.modules.get("torch.distributed.checkpoint.default_planner")
+    if planner and inspect.isfunction(dedup := planner.dedup_save_plans):
+        planner.dedup_save_plans = functools.partial(lambda plans, *_, **__: dedup(plans, True))
+
+
 def _patch_ddp(groups: Groups, listener: Listener) -> None:
     ddp: Any = DistributedDataParallel
-    construct, forward, register = ddp.__init__, ddp.forward, ddp.register_comm_hook
-    before_forward = torch.compiler.disable(listener.before_forward)
+    construct, register, check = ddp.__init__, ddp.register_comm_hook, ddp._check_default_group
 
     @functools.wraps(construct)
     def constructing(wrapper: Any, *arguments: Any, **named: Any) -> None:
         call = inspect.signature(construct).bind(wrapper, *arguments, **named)
-        spans_the_world = (call.arguments.get("process_group") or c10d._get_default_group()) is groups.world
-        if is_ours := spans_the_world and listener.takes(call.arguments["module"]):
+        if is_ours := groups.spans_the_world(call.arguments.get("process_group")):
+            groups.choose(next(call.arguments["module"].parameters(), torch.empty(0)).device)
             call.arguments["process_group"] = groups.site
         construct(*call.args, **call.kwargs)
         if is_ours:
             listener.wrapped(wrapper)
 
-    @functools.wraps(forward)
-    def forwarding(wrapper: Any, *inputs: Any, **named: Any) -> Any:
-        before_forward(wrapper)
-        return forward(wrapper, *inputs, **named)
-
     @functools.wraps(register)
     def registering(wrapper: Any, state: Any, hook: Callable[..., Any]) -> None:
         """A hook that compresses gradients does so within the site."""
-        if wrapper.process_group is groups.site:
-            if getattr(state, "process_group", None) is groups.world:
+        if groups.is_the_sites(wrapper.process_group):
+            if getattr(state, "process_group", None) and groups.spans_the_world(state.process_group):
                 state.process_group = groups.site
-            state, hook = groups.site if state is groups.world else state, groups.within_the_site(hook)
+            state = groups.site if state is not None and groups.spans_the_world(state) else state
+            hook = groups.within_the_site(hook)
         register(wrapper, state, hook)
 
-    ddp.__init__, ddp.forward, ddp.register_comm_hook = constructing, forwarding, registering
+    ddp.__init__, ddp.register_comm_hook = constructing, registering
+    ddp._check_default_group = lambda wrapper: groups.is_the_sites(wrapper.process_group) or check(wrapper)
+    ddp.__setstate__ = groups.within_the_site(ddp.__setstate__)
+    ddp.forward = _within(lambda wrapper, *_, **__: listener.forward(wrapper), ddp.forward)
 
 
-def _patch_join(groups: Groups) -> None:
+def _patch_sync_batch_norm(groups: Groups) -> None:
+    """Between sites, each layer would take two trips through the coordinator at every batch."""
+    forward = nn.SyncBatchNorm.forward
+
+    @functools.wraps(forward)
+    def forwarding(layer: nn.SyncBatchNorm, input: torch.Tensor) -> torch.Tensor:
+        given = layer.process_group
+        if not groups.spans_the_world(given):
+            return forward(layer, input)
+        layer.process_group = groups.site
+        try:
+            return forward(layer, input)
+        finally:
+            layer.process_group = given
+
+    nn.SyncBatchNorm.forward = forwarding if groups.site.size() > 1 else _BatchNorm.forward  # type: ignore[method-assign, assignment]
+
+
+def _patch_join(groups: Groups, listener: Listener) -> None:
     def entering(join: Any) -> None:
         if join._enable and (groups.site.size() > 1 or join._throw_on_early_termination):
             raise Refusal(
@@ -162,20 +141,34 @@ def _patch_join(groups: Groups) -> None:
 
     def leaving(join: Any, kind: Any, *error: Any) -> None:
         if join._enable and not kind:
-            groups.world.barrier()
+            listener.after_uneven_inputs()
 
     _call_first(Join, "__enter__", entering)
     _call_first(Join, "__exit__", leaving)
 
 
-def _patch_reading(listener: Listener) -> None:
-    def changing_mode(module: nn.Module, mode: bool = True) -> None:
-        if not mode:
-            listener.before_scoring(module)
+def _patch_training(listener: Listener) -> None:
+    optimizer: Any = Optimizer
+    hooked = optimizer.profile_hook_step  # Every optimiser's class has its step wrapped by this.
+    optimizer.profile_hook_step = staticmethod(
+        lambda step: _within(lambda stepping, *_, **__: listener.step(stepping), hooked(step))
+    )
+    _call_first(Optimizer, "_patch_step_function", listener.made)
+    autograd: Any = torch.autograd
+    autograd.backward = _within(lambda tensors=None, *_, **__: listener.backward(tensors), autograd.backward)
+    autograd.grad = _within(lambda *_, **__: listener.gradients(), autograd.grad)
+    _call_first(torch.amp.GradScaler, "scale", lambda scaler, outputs: listener.scaled(outputs))
 
-    _call_first(nn.Module, "train", changing_mode)
-    _call_first(nn.Module, "__reduce_ex__", lambda module, protocol: listener.before_copying(module))
-    _call_first(torch, "save", lambda *arguments, **named: listener.before_saving())
+
+def _patch_reading(listener: Listener) -> None:
+    def reading(call: str, module: nn.Module, *arguments: Any, **named: Any) -> None:
+        if call != "train" or not (arguments[0] if arguments else named.get("mode", True)):
+            listener.read(call, module)
+
+    for call in ("train", "state_dict", "load_state_dict", "__reduce_ex__", "_apply"):
+        _call_first(nn.Module, call, functools.partial(reading, call))
+    _call_first(torch.jit._recursive, "create_script_module", lambda *_, **__: listener.before_scripting())
+    torch.save = _within(lambda *_, **__: listener.saving(), torch.save)
 
 
 def _patch_spawn(groups: Groups) -> None:
@@ -195,10 +188,33 @@ def _call_first(owner: Any, name: str, first: Callable[..., object]) -> None:
 
     @functools.wraps(original)
     def both(*arguments: Any, **named: Any) -> Any:
-        first(*arguments, **named)
+        if not torch.compiler.is_compiling():
+            first(*arguments, **named)
         return original(*arguments, **named)
 
     setattr(owner, name, both)
+
+
+def _within(block: Callable[..., Block], function: Callable[..., Any]) -> Callable[..., Any]:
+    """`torch.compile` leaves the block alone, and still compiles the function."""
+
+    @torch.compiler.disable
+    def enter(exits: contextlib.ExitStack, *arguments: Any, **named: Any) -> None:
+        exits.enter_context(block(*arguments, **named))
+
+    leave = torch.compiler.disable(lambda exits, *error: exits.__exit__(*error))
+
+    def inside(*arguments: Any, **named: Any) -> Any:
+        enter(exits := contextlib.ExitStack(), *arguments, **named)
+        try:
+            result = function(*arguments, **named)
+        except BaseException:
+            leave(exits, *sys.exc_info())
+            raise
+        leave(exits, None, None, None)
+        return result
+
+    return functools.wraps(function)(torch.compiler.disable(inside, recursive=False))
 
 
 def _refuse_a_mesh(*arguments: Any, **named: Any) -> None:

@@ -1,58 +1,44 @@
 """One rank of a launched script, from before its first line until after its last."""
 
-import gc
 import os
 import runpy
+import signal
 import socket
 import sys
 import traceback
-import weakref
+import types
 from pathlib import Path
-from typing import Any, NoReturn
-
-import torch
-from torch import nn
-from torch.nn.parallel import DistributedDataParallel
-from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from typing import NoReturn
 
 from mpifgm import config as configs
 from mpifgm import serial
 from mpifgm.api import process
-from mpifgm.api.optimizers import stepping
-from mpifgm.api.site import Script
-from mpifgm.api.watch import spread
 from mpifgm.errors import FINISHED, REFUSED, Refusal, RunError
 from mpifgm.launch import callers, patches
-from mpifgm.launch.first_weights import start_alike
-from mpifgm.launch.group import WorldGroup
+from mpifgm.launch.groups import Groups
+from mpifgm.launch.models import Models
 from mpifgm.launch.options import Program, check_config
-from mpifgm.launch.training import Training
 from mpifgm.launch.world import World
+from mpifgm.runtime import gpus, placement, signals
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.drivers.launch import Launcher
 from mpifgm.runtime.node import Ended
 from mpifgm.runtime.site.dialling import consent
-from mpifgm.tensors.rules import Rules
 
-_SAMPLE = 64
+_replaced_modules: list[types.ModuleType] = []
 
 
-class LaunchedRank(patches.Listener):
+class LaunchedRank:
     def __init__(self, program: Program, out: Path, launcher: Launcher | None) -> None:
         self._program, self._out = program, out.resolve()
-        device = configs.for_a_script(program.table()).device
-        self._me, self._link, site_group = process.for_a_job(device, program.ranks_per_site, launcher)
+        self._me, self._link, site_group = process.for_a_job(program.ranks_per_site, launcher)
         self._world, self._costs = World(self._link, site_group), callers.Costs()
-        self._wrappers: list[weakref.ref[DistributedDataParallel]] = []
-        self._training: Training | None = None
-        self._untrained: list[torch.Tensor] | None = None
         self._tells = isinstance(self._link, process.Connection) and self._link.node.tells_the_user
 
     def run(self) -> int:
         try:
             self._set_up()
-            run_the_script(self._program)
+            self._run_the_script()
             self._finish()
         except BaseException as error:
             self._fail(error)
@@ -61,30 +47,43 @@ class LaunchedRank(patches.Listener):
     def _set_up(self) -> None:
         served, table = process.served_config(), self._program.table()
         check_config(config := configs.for_a_script(consent.for_a_script(served, table) if served else table))
-        self._rules = Rules(*config.rules)
-        me, is_invited = self._me, served is not None
-        own = me.index, "" if is_invited else socket.gethostname()
+        if config.device == "cuda" and not gpus.count():
+            placement.choose_device("cuda", 0)
+        own = self._me.index, "" if served is not None else socket.gethostname()
         places = [serial.loads(bytearray(part)) for part in self._world.gather(m.START, bytes(serial.dumps(own)))]
         sites = {index: [rank for rank, place in enumerate(places) if place[0] == index] for index, _ in places}
-        rank = sites[me.index][me.rank]
-        nodes = [site if is_invited else host for site, host in places]
-        set_variables(rank, nodes)
-        world = WorldGroup(rank, len(places), self._gather)
-        self._groups = patches.Groups(world, list(sites.values()), self._world.gather_within)
-        patches.install(self._groups, self)
-        register_optimizer_step_pre_hook(self._before_any_step)
+        rank = sites[self._me.index][self._me.rank]
+        _take_a_node(rank, places)
+        self._groups = Groups(rank, list(sites.values()), self._gather, self._world.gather_within)
+        self._models = Models(self._world, self._groups, config, table, self._out)
+        patches.install(self._groups, self._models)
+        os.register_at_fork(after_in_child=_die_on_sigterm)
+
+    def _run_the_script(self) -> None:
+        """After a signal, a script has done its duty however it ends."""
+        try:
+            run_the_script(self._program)
+        except (KeyboardInterrupt, SystemExit):
+            if not self._world.is_stopping:
+                raise
+        if self._world.is_stopping:
+            signals.listen()
 
     def _finish(self) -> None:
         sys.stdout.flush()
         self._warn_of_costs(is_over=True)
-        has_read = any(self._world.gather(m.END, b"1" if self._training and self._training.is_showing else b""))
-        if self._training:
-            if has_read:  # What a rank has saved is then the run's final model too.
-                self._training.read_now()
-            self._training.close(None)
+        self._world.stop_at(m.END)
+        self._world.close()
+        with self._world.at_work():
+            self._world.is_over = True
+            training, self._models.training = self._models.training, None
+            if training:
+                training.close()
+        self._groups.close()
 
     def _fail(self, error: BaseException) -> NoReturn:
         link = self._link
+        self._world.close()
         if isinstance(error, SystemExit):
             if isinstance(link, process.Connection) and link.rank.exit_status is not None:
                 raise error
@@ -94,17 +93,18 @@ class LaunchedRank(patches.Listener):
             error = RunError(f"{type(error).__name__}: {error}")
         if isinstance(link, process.FollowerLink):
             link.exit.fail(error)
-        if self._training:
-            self._training.close(error)
+        self._world.fail(error)
         process.end(link.rank, error)
 
     def _as_a_fault(self, exit: SystemExit) -> Exception:
-        if exit.code == REFUSED and not self._training:
+        if exit.code == REFUSED and not self._world.training:
             return Refusal("The script has ended with status 2 before training. Its own message says why.")
         return RunError(f"the script has ended with {'status ' * isinstance(exit.code, int)}{exit.code}")
 
     def _gather(self, operation: str, part: bytes) -> list[bytes]:
         callers.refuse_sharding()
+        patches.patch_checkpoints()
+        self._models.note_collective(operation, len(part))
         parts = self._world.gather(operation, part)
         if self._tells:
             self._costs.add(list(map(len, parts)))
@@ -115,98 +115,25 @@ class LaunchedRank(patches.Listener):
         if isinstance(self._link, process.Connection):
             self._costs.warn(max(0, self._link.node.wire.totals.total() - self._costs.total), is_over)
 
-    # What the patches tell.
-
-    def takes(self, module: nn.Module) -> bool:
-        if not self._training:
-            return True
-        return set(map(id, module.parameters())) <= set(map(id, self._training.model.parameters()))
-
-    def wrapped(self, wrapper: DistributedDataParallel) -> None:
-        self._wrappers.append(weakref.ref(wrapper))
-        if self._training:  # Then only what the script has set itself can differ.
-            self._training.read_now()
-        start_alike(wrapper, self._world.gather, self._rules, is_first=not self._groups.world.rank())
-
-    def before_forward(self, wrapper: DistributedDataParallel) -> None:
-        if wrapper.process_group is not self._groups.site:
-            return
-        if not torch.is_grad_enabled():
-            self.before_scoring(wrapper.module)
-            return
-        if not self._training:
-            self._join_if_it_trains()
-        if self._training:
-            self._training.before_training(wrapper.module.training)
-
-    def before_scoring(self, module: nn.Module) -> None:
-        if self._training and self._training.is_of(module):
-            self._training.read()
-
-    def before_copying(self, module: nn.Module) -> None:
-        if self._training and self._training.is_of(module, or_a_part=True):
-            self._training.read()
-
-    def before_saving(self) -> None:
-        if self._training:
-            self._training.before_saving()
-
-    def _before_any_step(self, optimizer: Optimizer, *arguments: Any) -> None:
-        if not self._groups.has_begun:
-            raise Refusal(
-                "The script trains without init_process_group, so each site would train alone. Give it the options "
-                "that it needs under torchrun, or call mpifgm.join in it and start it with mpirun."
-            )
-
-    # Joining.
-
-    def _models(self) -> list[nn.Module]:
-        wrappers = [wrapper for reference in self._wrappers if (wrapper := reference()) is not None]
-        return list({id(wrapper.module): wrapper.module for wrapper in wrappers}.values())
-
-    def _join_if_it_trains(self) -> None:
-        models = self._models()
-        model = models[0] if len(models) == 1 else nn.ModuleList(models)
-        if optimizers := _optimizers_of(model):
-            self._world.hand_over()
-            script = Script(model, optimizers, self._out, None, self._program.table(), m.Restoring.SCRIPT)
-            self._training = self._world.training = Training(script, self._world)
-            return
-        sample = [spread(parameter.detach(), _SAMPLE).clone() for parameter in model.parameters()]
-        if self._untrained and not all(map(torch.equal, sample, self._untrained)):
-            raise Refusal(
-                "The script changes its weights with no torch.optim.Optimizer, so its batches cannot be counted. Use "
-                "one, or call mpifgm.join with site.step()."
-            )
-        self._untrained = sample
-
 
 def run_the_script(program: Program) -> None:
+    """It stays `__main__` afterwards, as an exit handler may pickle its classes."""
     name, is_module = program.words[0], program.is_module
     sys.argv = list(program.words)
     sys.path[0] = str(Path.cwd() if is_module else Path(name).resolve().parent)
     for stream in (sys.stdout, sys.stderr):  # torchrun starts its ranks with python -u.
         stream.reconfigure(line_buffering=True)  # type: ignore[union-attr]
+    _replaced_modules.append(sys.modules["__main__"])
+    main = sys.modules["__main__"] = types.ModuleType("__main__")
     try:
         if is_module:
-            runpy.run_module(name, run_name="__main__", alter_sys=True)
+            runpy._run_module_as_main(name)  # type: ignore[attr-defined]
         else:
-            runpy.run_path(str(Path(name).absolute()), run_name="__main__")
+            main.__file__ = str(Path(name).absolute())
+            exec(compile(Path(name).read_bytes(), main.__file__, "exec", dont_inherit=True), vars(main))
     except SystemExit as exit:
         if exit.code:
             raise
-
-
-def _optimizers_of(model: nn.Module) -> list[Optimizer]:
-    """No call tells which there are, until each has stepped. They are in the order of the model's parameters."""
-    gc.collect()
-    places = {id(parameter): number for number, parameter in enumerate(model.parameters())}
-    found = {}
-    for optimizer in stepping([each for each in gc.get_objects() if issubclass(type(each), Optimizer)]):
-        groups = vars(optimizer).get("param_groups", ())
-        if own := [places[id(p)] for group in groups for p in group["params"] if id(p) in places]:
-            found[optimizer] = min(own)
-    return sorted(found, key=found.__getitem__)
 
 
 def set_variables(rank: int, nodes: list[object]) -> None:
@@ -216,6 +143,27 @@ def set_variables(rank: int, nodes: list[object]) -> None:
     variables |= {"LOCAL_RANK": neighbours.index(rank), "LOCAL_WORLD_SIZE": len(neighbours)}
     variables |= {"GROUP_RANK": distinct.index(nodes[rank]), "GROUP_WORLD_SIZE": len(distinct)}
     os.environ.update({name: str(value) for name, value in variables.items()}, TORCHELASTIC_RUN_ID="mpifgm")
+    os.environ.setdefault("TORCHELASTIC_RESTART_COUNT", "0")
+    os.environ.setdefault("TORCHELASTIC_MAX_RESTARTS", "0")
+
+
+def _take_a_node(rank: int, places: list[tuple[int, str]]) -> None:
+    """`places` has each rank's site and host. A script takes its LOCAL_RANK for the number of a GPU.
+
+    So where the hosts' ranks are more than its GPUs, each site is shown some of those, and counts as a host.
+    """
+    site, host = places[rank]
+    here = [other for other, name in places if name == host]
+    is_short = bool(host) and 0 < gpus.count() < len(here) and len(set(here)) > 1
+    if is_short:
+        gpus.show_only(here.index(site), here.count(site))
+    set_variables(rank, [other if is_short or not name else name for other, name in places])
+
+
+def _die_on_sigterm() -> None:
+    """A pool ends its workers with it."""
+    if signal.getsignal(signal.SIGTERM) is signals.note:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
 
 
 def _print_as_python_would(error: BaseException) -> None:

@@ -1,7 +1,7 @@
 """For `mpifgm plan`: a few batches of a script, as rank 0 of a world whose other ranks give just what it gives.
 
-The process ends without unwinding, or a `finally` clause of the script might save a model of ten batches over a real
-one. Whoever started it kills what it leaves behind, such as a loader's workers.
+Nothing may save a model of ten batches over a real one. So the script runs in a sandbox, and the process ends without
+unwinding. Whoever started it kills what it leaves behind, such as a loader's workers.
 """
 
 import json
@@ -23,10 +23,9 @@ from mpifgm import config as configs
 from mpifgm.api import process
 from mpifgm.api.optimizers import stepping
 from mpifgm.compression.segments import trained_size
-from mpifgm.launch import patches, rank
-from mpifgm.launch.group import WorldGroup
+from mpifgm.launch import patches, rank, sandbox
+from mpifgm.launch.groups import Groups
 from mpifgm.launch.options import Program
-from mpifgm.runtime import placement
 from mpifgm.runtime.site.group.collectives import start_alone
 from mpifgm.sync.averager import Averager
 from mpifgm.sync.config import SPARSE_ROUND, Task
@@ -46,6 +45,7 @@ class Rehearsal:
         self._called: dict[int, nn.Module] = {}
         self._optimizers: list[Optimizer] = []
         self._ends: list[float] = []
+        self._sandbox = sandbox.Sandbox(result.parent)
         self._watching = register_module_forward_pre_hook(self._before_forward)
         register_optimizer_step_post_hook(self._after_step)
 
@@ -53,6 +53,7 @@ class Rehearsal:
         self._called[id(module)] = module
 
     def _after_step(self, optimizer: Optimizer, *arguments: Any) -> None:
+        self._sandbox.takes_new_files = True
         if stepping(optimizer) == [optimizer] and optimizer not in self._optimizers:
             self._optimizers.append(optimizer)
         if [optimizer] != self._optimizers[:1]:
@@ -111,9 +112,9 @@ def _timed(work: Callable[[], R]) -> tuple[R, float]:
 
 def rehearse(program: Program, sites: int, steps: int, result: Path) -> None:
     config = configs.for_a_script(configs.overridden({}, dict(map(configs.parse_override, program.settings))))
-    start_alone(1, placement.choose_device(config.device, 0))
-    world = WorldGroup(0, sites, lambda operation, part: [part] * sites)
-    groups = patches.Groups(world, [[site] for site in range(sites)], lambda operation, part: [part])
+    start_alone(1, torch.device("cpu"))
+    alone = [[site] for site in range(sites)]
+    groups = Groups(0, alone, lambda operation, part: [part] * sites, lambda operation, part: [part])
     patches.install(groups, patches.Listener())
     rank.set_variables(0, list(range(sites)))
     process.pretend_sites(sites)

@@ -1,166 +1,249 @@
 """A launched script's model as a site. It joins at its first batch, and stays until the script ends.
 
-Nothing tells when the script wants the shared model, so *reading* is the sign: `eval()`, a forward pass without
-gradients, `state_dict()`, `load_state_dict()`, or a copy. The rounds are then settled, and the model shows the shared
-weights until its next batch. A line that reads at every batch is part of the training, such as a teacher's forward pass
-or a moving average, and it gets the site's own weights.
+The model shows the shared weights except while it trains, as `weights.py` explains. A batch is counted as soon as the
+optimiser has stepped, and a round's step takes effect after the same batch at every site. So all ranks see one model.
+
+That model lacks what the sites have yet to send. A call that is known to *read* it, such as `eval()` or `state_dict()`,
+therefore asks for a flush first. A call that is made at every batch is part of the training, and asks for none.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator
+import math
+import threading
+from collections.abc import Callable, Sequence
 from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
-from mpifgm.api.boundary import Boundary
+from mpifgm import serial
 from mpifgm.api.following import Following
 from mpifgm.api.hooks import Hooks, entries
+from mpifgm.api.optimizers import Succession, refuse_second_copies
 from mpifgm.api.site import Script
-from mpifgm.launch import callers
-from mpifgm.launch.world import World
-from mpifgm.tensors.hooks import Uncopied
+from mpifgm.config import RunConfig
+from mpifgm.errors import Refusal
+from mpifgm.launch import world as worlds
+from mpifgm.launch.leading import Leading
+from mpifgm.launch.weights import Weights
+from mpifgm.records.schema import TRAINING_LOSS
+from mpifgm.runtime import messages as m
+from mpifgm.tensors.module import Tensors
+from mpifgm.tensors.rules import Rules
 
-_HABIT = 2  # A line reads by habit once it has done so at this many batches in a row.
+_REPEATS = 4  # A call that was made at this many batches in a row is part of the training.
+_FIRST_CHECK, _CHECKS_GROW = 4, 2  # The sites compare their shared models after these batches.
+_ROUNDING = 1e-4  # Devices of different kinds may round an edit differently, by less than this.
 
 
 class Training:
-    def __init__(self, script: Script, world: World) -> None:
-        self.model, self._world, self._exits = script.model, world, contextlib.ExitStack()
-        self._loop = cast(Boundary | Following, script.open(self._exits, takes_signals=False))
-        self._shown: contextlib.ExitStack | None = None
-        self._readers: dict[int, tuple[int, int]] = {}  # For each line, these are its last batch and its streak.
-        self._in_a_batch = self._is_busy = False
-        self._taken_at = 0
-        self._batches, self._roots = 0, [self.model, *(self.model if isinstance(self.model, nn.ModuleList) else ())]
-        self._hooks = Hooks(self, self.model, script.succession, watches_forward=False)
-        for module in self.model.modules():
-            self._hooks.enter_context(module.register_state_dict_pre_hook(Uncopied(self._before_state_dict)))
-            self._hooks.callback(module._load_state_dict_pre_hooks.pop, id(self), None)
-            module._load_state_dict_pre_hooks[id(self)] = Uncopied(self.read)
-        for module in entries(self.model):
-            self._hooks.enter_context(module.register_forward_pre_hook(Uncopied(self._before_forward), prepend=True))
+    def __init__(self, script: Script, world: worlds.World, config: RunConfig) -> None:
+        self._world, self._config, self._exits = world, config, contextlib.ExitStack()
+        self._loop = cast(Leading | Following, script.open(self._exits, takes_signals=False))
+        self.batches = self.passes = self._counted = self._round = self._depth = self._asked_at = 0
+        self._in_a_batch = self._has_stepped = self._owes_a_pass = self._syncs = False
+        self._loss: torch.Tensor | None = None
+        self._watch(script.succession)
+        self._loop.begin_batch()
 
     @property
-    def is_showing(self) -> bool:
-        return self._shown is not None
+    def place(self) -> int:
+        return 2 * self.batches + self._in_a_batch
 
-    def is_of(self, module: nn.Module, or_a_part: bool = False) -> bool:
-        return any(module is each for each in (self.model.modules() if or_a_part else self._roots))
+    @property
+    def is_at_work(self) -> bool:
+        return self._depth > 0
 
-    # What the script's own calls lead to.
+    def covers(self, module: nn.Module) -> bool:
+        return all(self._kinds.get(id(p)) == (p.device, p.dtype) for p in module.parameters())
 
-    def read(self, *arguments: Any) -> None:
-        if torch.compiler.is_compiling() or self._is_busy or self.is_showing or not self._batches:
+    def is_trained_by(self, optimizer: Optimizer) -> bool:
+        return any(id(p) in self._kinds for group in optimizer.param_groups for p in group["params"])
+
+    def start_over(self, model: nn.Module, optimizers: Sequence[Optimizer], is_first: bool) -> None:
+        """The script trains another model from here on."""
+        self._weights.show()
+        succession = Succession(optimizers)
+        tensors = Tensors(model, Rules(*self._config.rules), succession.current)
+        self._world.gather(m.NEW_MODEL, bytes(serial.dumps(tensors.layout)) if is_first else b"")
+        self._hooks.close()
+        self._loop.replica.start_over(tensors)
+        if isinstance(self._loop, Leading):
+            self._loop.start_over()
+        self._watch(succession)
+
+    def close(self) -> None:
+        """The model is left with the run's final weights."""
+        self._hooks.close()
+        self._depth += 1
+        replica, kept = self._loop.replica, self._weights.kept_by_the_script()
+        if isinstance(self._loop, Leading):
+            edited = self._weights.ever_edited()
+            self._loop.end_with(lambda: dict(zip(edited, replica.anchor_arrays(edited), strict=True)) | kept)
+        with self._exits:
+            self._loop.close(None)
+        self._weights.follow_the_anchor()
+
+    def _watch(self, succession: Succession) -> None:
+        tensors = self._loop.replica.tensors
+        self.model, self._optimizers = tensors.module, succession.current
+        self._weights = Weights(self._loop.replica.copies)
+        held = map(tensors.held, range(len(tensors.layout)))
+        self._kinds = {id(tensor): (tensor.device, tensor.dtype) for tensor in held}
+        self._modules = set(map(id, self.model.modules()))
+        self._reads: dict[tuple[str, int], tuple[int, int]] = {}  # Each call has its last batch, and its repeats.
+        self._state_taken_at, self._began_at, self._next_check = 0, self.batches, _FIRST_CHECK
+        self._hooks = Hooks(self, self.model, succession, watches_forward=False)
+        for module in entries(self.model):  # Unlike a hook, this is left out of copies, pickles and TorchScript.
+            self._hooks.callback(setattr, module, "_compiled_call_impl", module._compiled_call_impl)
+            module._compiled_call_impl = self._reading(module, module._compiled_call_impl or module._call_impl)
+
+    # Reading.
+
+    def read(self, call: str, module: nn.Module) -> None:
+        if id(module) not in self._modules or not self._is_the_scripts_own_call():
             return
-        last, streak = self._readers.get(line := callers.path_here(), (-1, 0))
-        streak = streak if last == self._batches else streak + 1 if last == self._batches - 1 else 0
-        self._readers[line] = self._batches, streak
-        if streak < _HABIT:
-            self._world.before_reading()
-
-    def read_now(self) -> None:
-        """Whatever the script's habits are."""
-        if self._batches and not (self._is_busy or self.is_showing):
-            self._world.before_reading()
+        self._weights.show()
+        last, repeats = self._reads.get((call, id(module)), (-1, 0))
+        repeats = repeats if last == self.batches else repeats + 1 if last == self.batches - 1 else 0
+        self._reads[call, id(module)] = self.batches, repeats
+        if call == "state_dict":
+            self._state_taken_at = self.place
+        if repeats < _REPEATS:
+            self._ask_for_a_flush()
 
     def before_saving(self) -> None:
-        """A `state_dict` shares the model's memory, so one that was taken by habit can still be given shared values."""
-        if self._taken_at == self._batches:
-            self.read_now()
+        """A `state_dict` shares the model's memory, so one that was taken at every batch can still be flushed."""
+        if self._state_taken_at == self.place and self._is_the_scripts_own_call():
+            self._ask_for_a_flush()
 
-    def _before_state_dict(self, *arguments: Any) -> None:
-        self._taken_at = self._batches
-        self.read()
+    def before_scripting(self) -> None:
+        """TorchScript could not compile a BatchNorm that sees all the sites. The next step makes it one again."""
+        self._loop.replica.batch_norm.follow(0, ())
 
-    def _before_forward(self, module: nn.Module, inputs: Any) -> None:
-        if not (torch.compiler.is_compiling() or torch.is_grad_enabled()):
-            self.busy_elsewhere()
-            self.read()
+    def _is_the_scripts_own_call(self) -> bool:
+        is_traced = torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+        return not (self._depth or is_traced) and threading.current_thread() is self._world.thread
 
-    def before_training(self, is_in_training_mode: bool) -> None:
+    def _ask_for_a_flush(self) -> None:
+        # The site's other ranks may be waiting for this one in a backward pass.
+        may_ask = not (self._owes_a_pass and self._world.site_group.size > 1)
+        if may_ask and self.batches and self._asked_at != self.place and not self._weights.are_replaced():
+            self._asked_at = self.place
+            self._world.stop_at(m.READ)
+
+    def _reading(self, module: nn.Module, call: Callable[..., Any]) -> Callable[..., Any]:
+        read = torch.compiler.disable(self.read)
+
+        def reading(*arguments: Any, **named: Any) -> Any:
+            if not (torch.compiler.is_compiling() or torch.is_grad_enabled()):
+                read("forward", module)
+            return call(*arguments, **named)
+
+        return reading
+
+    # Training. The script's forward pass, backward pass and step each lie between `enter` and `leave`.
+
+    def before_forward(self, is_in_training_mode: bool, syncs: bool) -> None:
         """Every rank comes here, for a forward pass with gradients through DistributedDataParallel."""
-        if is_in_training_mode or not self.is_showing:
-            self._take_turn()
+        self._owes_a_pass, self._syncs = True, syncs
+        if is_in_training_mode or self._asked_at != self.place or not self.batches:  # Otherwise it is validating.
+            self.begin_batch()
+            self._world.stop_at(worlds.FORWARD)
+
+    def before_backward(self, loss: torch.Tensor | None) -> None:
+        if self._in_a_batch:
+            self._weights.take_own()
+        if self._owes_a_pass and loss is not None:
+            self._loss = loss.detach() + (0 if self._loss is None else self._loss.to(loss.device))
+        self.passes += self._syncs
+        self._owes_a_pass = self._syncs = False
+
+    def before_gradients(self) -> None:
+        if self._in_a_batch:
+            self._weights.take_own()
+
+    def before_step(self) -> None:
+        self._weights.take_own()
+        self._has_stepped = True
+
+    def enter(self) -> None:
+        self._depth += 1
+
+    def leave(self) -> None:
+        self._depth -= 1
+        if not self._depth and self._has_stepped:
+            self._after_steps()
 
     def begin_batch(self) -> bool:
-        """An optimiser is about to step."""
-        if self.is_showing or not self._in_a_batch:
-            self._take_turn()
-        else:
-            self._loop.begin_batch()
+        self._weights.take_own()
+        self._in_a_batch = True
         return True
 
-    def _take_turn(self) -> None:
-        self._world.before_batch()
-        with self._at_work():
-            if self._shown:
-                self._shown.close()
-                self._shown = None
-            self._loop.begin_batch()
-        self._in_a_batch = True
-
     def end_batch(self, steps: int = 1) -> None:
-        self._batches, self._in_a_batch = self._batches + 1, False
-        self._loop.end_batch(steps)
+        self.batches, self._in_a_batch, self._has_stepped = self.batches + steps, False, True
+        if not self._depth:  # A GradScaler has left the step out.
+            self._after_steps()
 
     def part_of_a_batch(self) -> None:
-        self._loop.part_of_a_batch()
+        """`leave` shows the shared weights after each optimiser's step."""
 
     def busy_elsewhere(self) -> None:
-        self._loop.busy_elsewhere()
+        """A job's sites wait for each other."""
 
-    def close(self, error: BaseException | None) -> None:
-        """The weights that are being shown stay, as the script may have saved them as its final model."""
-        self._hooks.close()
-        self._is_busy = True
-        with self._exits:
-            self._loop.close(error)
+    def _after_steps(self) -> None:
+        self._has_stepped = self._owes_a_pass = False
+        self._weights.show()
+        if self.batches == self._counted:
+            return
+        with self._world.at_work():
+            self._world.stop_at(worlds.STEP)
+            # Under Opacus, nothing but the noisy gradients may depend on the data.
+            if self._loss is not None and not any(hasattr(each, "noise_multiplier") for each in self._optimizers):
+                self._loop.log({TRAINING_LOSS: self._loss})
+            self._loss = None
+            self._count(has_trained=True)
+            if self._round != self._loop.round:
+                self._round = self._loop.round
+                self._weights.follow_the_anchor()
+
+    def _count(self, has_trained: bool) -> None:
+        self._loop.end_batch(self.batches - self._counted)
+        self._counted = self.batches
+        if not self._config.may_go_by_length:
+            self._world.tell_the_place()
+        self._loop.begin_batch()
+        if not self._config.may_go_by_length:  # Any batch may end a round, so no site can go on until that is known.
+            self._world.stop_at(m.MEET)
+        if self.batches - self._began_at >= self._next_check:
+            self._next_check *= _CHECKS_GROW
+            self._compare(self._weights.lengths() if has_trained else {})
+
+    def _compare(self, own: dict[int, float]) -> None:
+        """An edit that differs between the sites would have each train those tensors alone."""
+        refuse_second_copies(self._optimizers)
+        edited = self._weights.ever_edited()
+        told = bytes(serial.dumps({index: length for index, length in own.items() if index in edited}))
+        for part in self._world.gather(m.COMPARISON, told):
+            for index, length in serial.loads(bytearray(part)).items():
+                if not math.isclose(length, own.get(index, length), rel_tol=_ROUNDING):
+                    raise Refusal(
+                        f"The script sets {self._loop.replica.layout[index].name} outside its optimiser's step, and "
+                        "not alike on all ranks, as from its own gradients or from a copy that the optimiser trains. "
+                        "Give the parameter itself to a torch optimiser, and use autocast for mixed precision."
+                    )
 
     # What the world asks.
 
-    def batches(self) -> int:
-        return self._loop.steps
+    def settle(self, is_for_a_reader: bool) -> None:
+        with self._weights.flushing() if is_for_a_reader else contextlib.nullcontext():
+            self._loop.meet()
+        self._round = self._loop.round if is_for_a_reader else self._round
 
-    def meet(self, edited: list[int]) -> None:
-        with self._at_work(), self._keeping(edited):
-            cast(Following, self._loop).meet()
-
-    def wait(self, has_come: Callable[[], object]) -> None:
-        with self._at_work():
-            cast(Boundary, self._loop).wait(has_come, self._meeting)
-
-    def settle(self) -> list[int] | None:
-        """None if the script has put a model of its own there, such as a moving average, which it means to read."""
-        boundary = cast(Boundary, self._loop)
-        if (edited := boundary.edited()) is not None:
-            with self._at_work():
-                boundary.settle(edited, self._meeting)
-        return edited
-
-    def show(self, edited: list[int]) -> None:
-        with self._at_work(), self._keeping(edited):
-            self._shown = contextlib.ExitStack()
-            self._shown.enter_context(self._loop.shared(keep_edits=True))
-
-    def _meeting(self, edited: list[int]) -> contextlib.AbstractContextManager[None]:
-        self._world.call_the_other_ranks(edited)
-        return self._keeping(edited)
-
-    @contextlib.contextmanager
-    def _keeping(self, edited: list[int]) -> Iterator[None]:
-        kept = {index: self._loop.tensors[index].clone() for index in edited}
-        yield
-        for index, values in kept.items():
-            self._loop.tensors.write(index, values)
-
-    @contextlib.contextmanager
-    def _at_work(self) -> Iterator[None]:
-        """Within a batch, a backward pass may be yet to come. It may use weights that have moved by a round."""
-        parameters = tuple(self.model.parameters()) if self._in_a_batch else ()
-        was_busy, self._is_busy = self._is_busy, True
-        try:
-            with torch.autograd._unsafe_preserve_version_counter(parameters):
-                yield
-        finally:
-            self._is_busy = was_busy
+    def catch_up(self, batches: int) -> None:
+        with self._weights.flushing():
+            while self.batches < batches:
+                self.batches += 1
+                self._count(has_trained=False)
+        self._round = self._loop.round

@@ -125,6 +125,7 @@ class Setting:
     examples: int = 1  # in this site's shard
     budget: Budget | None = None
     rate: Rate = AS_IT_WAS  # A site uses this until a round names another.
+    monitors: bool = True  # Otherwise a round ends by its length alone, and so after the same batch at every site.
     quorum: float = 1.0  # the share of the sites whose answers suffice
 
     @property
@@ -175,6 +176,7 @@ class Machine(Stateful):
 
 class SiteMachine(Machine):
     saved: ClassVar[tuple[str, ...]] = ("round", "batches", "resting")
+    sent = False  # A drift has gone, and the coordinator has not answered.
 
     def __init__(self, rank: int, config: Any, setting: Setting, replica: Any) -> None:
         self.rank, self.config, self.setting, self.replica = rank, config, setting, replica

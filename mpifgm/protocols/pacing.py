@@ -85,7 +85,7 @@ class Pacer(Stateful):
         length = rate.length if is_set_by_codec else self.length()
         if is_set_by_codec and self.setting.budget:  # Its largest messages may not use it up.
             length = max(_SHORTEST_ROUND, min(length, self.length()))
-        if longest and measure > 0:
+        if longest and measure > 0 and self.setting.monitors:
             predicted = measure * (length / longest) ** (1 if self.setting.sums else _DRIFT_EXPONENT)
             # Averaging with the old value lets a burst of drift end rounds early, as monitoring should.
             # After a rise this large, though, the old value dates from a learning rate near zero.

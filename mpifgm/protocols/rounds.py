@@ -63,7 +63,6 @@ class RoundSite(SiteMachine):
         self.rate = setting.rate
         self.patience = self.began = self.captured_at = self.flushed_at = 0
         self.held_at: int | None = None  # the batch at which an exchange, still under way, began
-        self.sent = False  # a drift has gone, and the coordinator has not answered
 
     @property
     def waiting(self) -> bool:

@@ -14,7 +14,7 @@ from mpifgm.compression.segments import ddp_bytes
 from mpifgm.errors import Refusal
 from mpifgm.records import warnings
 from mpifgm.records.files import about, last_row, open_log
-from mpifgm.records.schema import BYTE_COLUMNS, TABLES, TIME_EVENTS, find_logs
+from mpifgm.records.schema import BYTE_COLUMNS, TABLES, TIME_EVENTS, TRAINING_LOSS, find_logs
 
 _LARGEST_EXPONENT = 700
 _AT_RANK_0 = ("progress", "events", "evaluations", "by_site")
@@ -85,6 +85,8 @@ class Run:
             lost, sites = set(last.index[last == "lost"].tolist()), len(last)
         waiting = events["value"][events["kind"] == b"waiting"].tolist()
         byte_counts = {column: progress.get(column, 0) for column in BYTE_COLUMNS}
+        by_site = self._by_site()
+        losses = [site[TRAINING_LOSS] for site in by_site if site[TRAINING_LOSS] is not None]
         summary = {
             "path": str(self.path),
             "status": outcome.get("status", "incomplete"),
@@ -98,13 +100,14 @@ class Run:
             "bytes_total": sum(byte_counts.values()),
             "accuracy": evaluation.get("accuracy"),
             "loss": evaluation.get("loss"),
+            TRAINING_LOSS: float(np.mean(losses)) if losses else None,
             "metrics": self._metrics(evaluation),
             **{name: progress.get(name) for name in ("prequential_accuracy", "shared_prequential_accuracy")},
             **{name: progress.get(name, 0.0) for name in ("seconds", "train_seconds")},
             "time": self._time(progress),
             "waiting_share": waiting[-1] if waiting else None,
             "sync": self._sync(progress.get("batches", 0), sum(byte_counts.values()), sites),
-            "by_site": self._by_site(),
+            "by_site": by_site,
             "warnings": warnings.read(self.path),
             "config": self.config,
         }
@@ -160,7 +163,7 @@ class Run:
                     "name": about.get("names", {}).get(str(number), f"site {number}"),
                     **counts,
                     "bytes": int(sizes.get(number, 0)),
-                    "epsilon": values.pop("epsilon", None),
+                    **{name: values.pop(name, None) for name in ("epsilon", TRAINING_LOSS)},
                     **_scores(values, classes),
                     "alone": _scores(alone, classes) if alone else None,
                 }

@@ -7,6 +7,7 @@ import numpy as np
 
 FORMAT = 3  # Version 1 had no metrics table, and version 2 no by_site.
 CONFIG_FILE = "config.toml"
+TRAINING_LOSS = "training_loss"  # A metric of this name is the loss of a batch.
 LONGEST_METRIC_NAME = 64  # bytes
 BYTE_COLUMNS = ("bytes_up", "bytes_down", "bytes_peer", "bytes_control", "bytes_runtime")
 TIME_COLUMNS = ("compute_seconds", "transfer_seconds", "wait_seconds")

@@ -24,6 +24,7 @@ _WORDS = {
     "bytes_up": "Updates from the sites", "bytes_down": "Steps to the sites", "bytes_peer": "Models between sites",
     "bytes_control": "Monitoring, and a script's own exchanges", "bytes_runtime": "Start-up, progress and scores",
     "bytes_total": "All traffic", "accuracy": "Held-out accuracy", "loss": "Held-out loss",
+    "training_loss": "Loss of the last batches",
     "prequential_accuracy": "Accuracy on each batch, before learning it",
     "shared_prequential_accuracy": "The same, by the shared model", "seconds": "Time in all",
     "train_seconds": "Time from the first batch to the last", "waiting_share": "Share of that time not spent training",
@@ -61,7 +62,8 @@ def headline(summary: Summary) -> str:
     # DDP's estimate leaves out latency, and all of a link that is too fast to time.
     others = {"one_site_seconds": "one site about {}", "ddp_seconds": "DDP on this link {} or more"}
     estimates = [text.format(duration(time[key])) for key, text in others.items() if time[key] and summary["sites"] > 1]
-    beside = f" The same batches would take {', and '.join(estimates)}." if estimates else ""
+    # The run has trained no other model, so it cannot say that its batches were worth as much as theirs.
+    beside = f" As many batches would take {', and '.join(estimates)}; their models may differ." if estimates else ""
     traffic = f"The traffic was {shown('bytes', summary['bytes_total'])}{against}."
     return f"{result}, in {duration(time['seconds'])}.{beside} {traffic}{starved}"
 
@@ -90,6 +92,7 @@ def results(summary: Summary) -> list[tuple[str, Any]]:
     """The fields that apply to this run and are not settings, with each metric as one."""
     fields = list(flatten({field: value for field, value in summary.items() if field not in _SHOWN_APART}))
     fields = [(field, value) for field, value in fields if value not in (None, []) and (value or field not in _IF_ANY)]
+    fields = [(field, value) for field, value in fields if field != "metrics.training_loss"]
     if has_repeated_rows(summary):
         fields = [(field, value) for field, value in fields if "prequential" not in field]
     by_class = sorted((pair for pair in fields if pair[0].startswith("metrics.recall.")), key=lambda pair: pair[1] or 0)

@@ -17,12 +17,22 @@ _SUCCESS = 0
 def hide_others(rank: int, ranks_per_site: int) -> None:
     """This is for libraries that take the first GPU that they see, or all of them. Call it before MPI starts."""
     local_rank = next((int(os.environ[name]) for name in _LOCAL_RANKS if name in os.environ), None)
-    if not rank or local_rank is None or (count := torch.cuda.device_count()) < 2 or driver_has_started():
+    if not rank or local_rank is None or torch.cuda.device_count() < 2 or driver_has_started():
         return
     position = local_rank - 1 if rank == local_rank else local_rank  # On the first host, rank 0 takes no GPU.
-    first = position - position % ranks_per_site
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(count)))).split(",")
-    own = (visible[(first + number) % count] for number in range(min(ranks_per_site, count)))
+    show_only(position - position % ranks_per_site, ranks_per_site)
+
+
+def count() -> int:
+    """Unlike torch's own count, it never falls back on starting CUDA."""
+    return torch.cuda.device_count() if torch.version.hip else max(0, torch.cuda._device_count_nvml())
+
+
+def show_only(first: int, wanted: int) -> None:
+    """The numbers go round the GPUs that are visible now."""
+    present = torch.cuda.device_count()
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(present)))).split(",")
+    own = (visible[(first + number) % present] for number in range(min(wanted, present)))
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(own)
 
 

@@ -211,34 +211,49 @@ class Mean(Message, kind="control", code=20):
 
 
 class Given(Message, kind="control", code=114):
-    """A site's part in a collective of a launched script: some bytes from each of its ranks. It waits for the rest."""
+    """A site's part in a collective of a launched script: some bytes from each of its ranks. See `job.py`."""
 
     operation: str
-    batches: int  # It has trained this many since the run began.
+    place: int  # This is twice the batches that it has trained, and one more while it is in the next.
+    passes: int  # It has made this many backward passes in which DDP would have averaged the gradients.
     parts: tuple[bytes, ...]
 
 
 class Gathered(Message, kind="control", code=115):
-    others: dict[int, tuple[bytes, ...]]
+    """With no parts, the collective has not taken place: the site is behind that batch, or is to go on without it."""
+
+    others: dict[int, tuple[bytes, ...]] | None
+    batches: int = 0
+    is_background: bool = False
 
 
-START, END = "start", "exit"  # These are every launched script's first and last operations.
-
-
-class Reading(Message, kind="control", code=116):
-    """A launched script is about to save or score its model, which is to hold every site's batches up to this one."""
-
-    batches: int
+# These are the operations that mean something to rank 0.
+START, END, NEW_MODEL, UNEVEN_END = "start", "exit", "a new model", "the end of join()"
+COMPARISON = "a comparison of the models"
+READ, MEET, PASSED, BACKGROUND = "read", "meet", "passed", "in a thread: "
 
 
 class Awaited(Message, kind="control", code=117):
-    """The site is to say when it has trained this many batches."""
+    """The site is to say when it comes to this place, and when it goes past it."""
 
-    batches: int
+    place: int
+
+
+class Settling(Message, kind="control", code=116):
+    """The site is to take its mail until `Settled` comes."""
 
 
 class Settled(Message, kind="control", code=118):
     pass
+
+
+class Signal(Message, kind="runtime", code=123):
+    """Every rank's script is to get this signal."""
+
+    name: str
+
+
+FOR_A_JOB = (Gathered, Awaited, Settling, Signal)
 
 
 class FirstBatch(Message, kind="runtime", code=119):
@@ -389,24 +404,7 @@ class Gone(Message, kind="runtime", code=36):
 
 # Mail is delivered when the timing says so. All other messages are acted on as they arrive.
 _OF_PROTOCOLS = [cls for protocol in PROTOCOLS.values() for cls in protocol.messages]
-MAIL = tuple(
-    dict.fromkeys(
-        [
-            Resting,
-            Stop,
-            Quota,
-            Assess,
-            Assessed,
-            Limit,
-            Share,
-            Mean,
-            Reading,
-            Awaited,
-            Settled,
-            *growth.MESSAGES,
-            *_OF_PROTOCOLS,
-        ]
-    )
-)
+_OF_THE_RUNTIME = [Resting, Stop, Quota, Assess, Assessed, Limit, Share, Mean, Settled]
+MAIL = tuple(dict.fromkeys([*_OF_THE_RUNTIME, *growth.MESSAGES, *_OF_PROTOCOLS]))
 IMMEDIATE = tuple(cls for cls in Message.__subclasses__() if cls.__module__ == __name__ and cls not in MAIL)
 ALL = IMMEDIATE + MAIL

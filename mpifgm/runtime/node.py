@@ -77,8 +77,17 @@ class Node:
 
     def configure(self, config: RunConfig) -> None:
         self.config = config
-        self.mail.notes_receivers = config.timing != "free"
+        self.mail.notes_receivers = self.has_dealt_turns
         self._heard = {}
+
+    @property
+    def is_in_a_job(self) -> bool:
+        raise NotImplementedError
+
+    @property
+    def has_dealt_turns(self) -> bool:
+        """A job's sites keep in step by their batch numbers, so they need no turns to be deterministic."""
+        return self.config.timing != "free" and not self.is_in_a_job
 
     @property
     def seconds(self) -> float:

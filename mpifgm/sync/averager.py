@@ -17,6 +17,7 @@ from mpifgm.sync.dense import DenseMerge, codec_for
 from mpifgm.sync.guard import Guard, Length, length_of_a_new_model
 from mpifgm.sync.merge import SparseMerge
 from mpifgm.sync.rate import Allotment, Size, messages_a_site, size_of
+from mpifgm.sync.steering import State as SteeringState
 from mpifgm.sync.steering import Steering
 
 _SMALL_FIELDS = 64  # A sparse update's gauges and weights take no more bytes than this.
@@ -100,6 +101,13 @@ class Averager(Stateful):
     def reshape(self, layout: Layout, anchor: State) -> None:
         self.layout, self.anchor = layout, anchor
         self.dense.reshape(layout)
+
+    def start_over(self, layout: Layout) -> None:
+        """Another model takes the place of this one, between two rounds."""
+        self.layout, self.anchor, self.marks, self.thawed = layout, None, {}, set()
+        self.guard, self.steering.state = Guard(), SteeringState()
+        self.dense, self.sparse = self._merges = DenseMerge(self.sync), SparseMerge(self.sync, self.steering)
+        self.steering.set_limits(size=self._size())
 
     def forget_round(self) -> None:
         self.weights, self.waiting, self.loads = {}, (), ()

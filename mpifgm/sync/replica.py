@@ -44,6 +44,7 @@ class TensorReplica:
         self.tensors, self.copies, self.absence = tensors, Copies(tensors, shard), Absence()
         self.probes = DriftProbes(self.copies, lambda: not self.absence.is_away)
         self.sync = Sync()
+        self._configured = self.sync, False, True
         self._halves: list[SiteSync[Any]] = [DenseSite(self.copies, self.sync, lambda _: True, False)]
         self._helper: ThreadPoolExecutor | None = None
         self._meter = drift.LateMeter()
@@ -63,12 +64,22 @@ class TensorReplica:
         """With `may_lag`, an accelerator is never waited for, and its drift is read one batch late."""
         copies, in_background = self.copies, may_lag and is_accelerator(self.copies.device)
         self.sync, copies.takes_newcomers = sync, takes_newcomers
+        self._configured = sync, may_lag, takes_newcomers
         self._helper = ThreadPoolExecutor(1, "mpifgm-codec", copies.workplace.claim_thread) if in_background else None
         self._halves = [
             DenseSite(copies, sync, lambda segment: not (sync.sparse and segment.is_trained), in_background)
         ]
         if sync.sparse:
             self._halves.append(SparseSite(copies, sync))
+
+    def start_over(self, tensors: Tensors) -> None:
+        """Another model takes the place of this one, between two rounds."""
+        self.batch_norm.follow(0, ())
+        if self._helper:
+            self._helper.shutdown()
+        sync, may_lag, takes_newcomers = self._configured
+        TensorReplica.__init__(self, tensors, trains_alone=self._trains_alone)
+        self.configure(sync, may_lag, takes_newcomers)
 
     def after_batch(self) -> None:
         self._meter.after_batch()

@@ -45,6 +45,9 @@ class Tensors:
         order: Sequence[str] | None = None,
     ) -> None:
         self.module, self.optimizers, self._rules = module, optimizers, rules or Rules()
+        self.own: dict[
+            int, torch.Tensor
+        ] = {}  # Under `launch` the site's weights are here, wherever the module points.
         self._sharding = [part for part in module.modules() if "FSDPModule" in _class_names(part)]
         self.reshard()
         self._slots = list(_slots_in(module))
@@ -75,7 +78,7 @@ class Tensors:
         return [self.segment_of(slot)._replace(aliases=tuple(names[id(slot.tensor)][1:])) for slot in slots]
 
     def __getitem__(self, index: int) -> torch.Tensor:
-        return _real(self.held(index))
+        return real(self.own[index] if index in self.own else self.held(index))
 
     def held(self, index: int) -> torch.Tensor:
         _, tensor, owner, buffer = self._slots[index]
@@ -145,20 +148,20 @@ class Tensors:
         """If something stands in for this parameter, it gets those values and that index."""
         index = self._stand_ins.pop(slot.name, None)
         if index is not None:
-            if _real(slot.tensor).shape != self[index].shape:
+            if real(slot.tensor).shape != self[index].shape:
                 raise Refusal(f"The sites added the parameter {slot.name} in different shapes. Add the same ones.")
-            _real(slot.tensor).copy_(self[index])
+            real(slot.tensor).copy_(self[index])
             self._slots[index] = slot
         return index
 
     def unregistered(self) -> dict[str, bytes]:
         """Digests of the tensors that the module has gained, and that no optimiser was given."""
-        return {slot.name: digest([to_host(_real(slot.tensor).double())]) for slot in self._gained()}
+        return {slot.name: digest([to_host(real(slot.tensor).double())]) for slot in self._gained()}
 
     def gained_buffers(self, names: Collection[str]) -> dict[str, np.ndarray]:
         slots = (slot for slot in self._gained() if slot.buffer and slot.name in names)
         return {
-            slot.name: to_host(_real(slot.tensor).to(getattr(torch, self.segment_of(slot).anchor_dtype)))
+            slot.name: to_host(real(slot.tensor).to(getattr(torch, self.segment_of(slot).anchor_dtype)))
             for slot in slots
         }
 
@@ -188,14 +191,15 @@ class Tensors:
         """The module's state, less the `untrained` segments. Of the buffers, only local ones are ever left out."""
         kept = {index for index in self.buffers if self.layout[index].rule != Rule.LOCAL}
         left_out = {id(self.held(index)) for index in untrained if index not in kept}
+        own = {id(self.held(index)): weights for index, weights in self.own.items()}
         return {
-            plain_name(name): local(value)
+            plain_name(name): local(own.get(id(value), value))
             for name, value in self.module.state_dict(keep_vars=True).items()
             if isinstance(value, torch.Tensor) and value.layout == torch.strided and id(value) not in left_out
         }
 
     def segment_of(self, slot: Slot) -> Segment:
-        tensor = _real(slot.tensor)
+        tensor = real(slot.tensor)
         rule = self._rules.of(plain_name(slot.name), tensor, is_buffer=bool(slot.buffer))
         if slot.buffer:  # Infinities have no differences, so a statistic that starts with one is merged at the end.
             frozen = rule == Rule.STATISTIC and not bool(tensor.isfinite().all())
@@ -216,7 +220,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor).detach()
 
 
-def _real(tensor: torch.Tensor) -> torch.Tensor:
+def real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(local(tensor)) if tensor.is_complex() else local(tensor)
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 
 from mpifgm.compression.segments import State, digest_of
 from mpifgm.errors import FINISHED, INTERRUPTED, ProtocolError, RunError
@@ -17,13 +18,14 @@ from mpifgm.runtime.coordinator.stalls import sites_named
 from mpifgm.runtime.coordinator.training import Training
 from mpifgm.runtime.node import Ended, Work, say
 
+_ANSWER_SECONDS, _HEARTBEATS = 10.0, 3  # In that time, a site that sends no more pieces than these is not answering.
 _COPIES_DIFFER = "the ranks' copies of the shared model differ. Please report this, with the config."
 
 
 def interrupt(run: Training, cause: str) -> Work[int]:
     """The sites are paused; or they have dialled in, and will wait for the next start."""
-    if run.hub.job:
-        yield from _halt_the_job(run, cause)
+    if run.hub.job:  # Only the script knows how to resume it.
+        raise Ended(INTERRUPTED, f"stopped by {cause} at batch {run.hub.members.batches:,}")
     run.evaluator.finish()
     yield from run.saver.save()
     if run.hub.phase.allows("close"):
@@ -33,13 +35,21 @@ def interrupt(run: Training, cause: str) -> Work[int]:
     return INTERRUPTED
 
 
-def _halt_the_job(run: Training, cause: str) -> Work[None]:
-    """Only the script knows how to resume it. So the shared model is kept, with all that the sites have trained."""
-    hub, machine = run.hub, run.parts.machine
-    hub.mail.post(machine.flush())
-    yield from hub.wait(lambda: not machine.is_flushing)
-    yield from run.evaluator.export(file := run.parts.out / EXPORTED_FILE)
-    raise Ended(INTERRUPTED, f"stopped by {cause} at batch {hub.members.batches:,}; the shared model is in {file}")
+def keep_the_model(run: Training) -> Work[None]:
+    """Whatever has ended a job, some site may still be able to send the shared model. No other message is acted on."""
+    hub, request = run.hub, m.Fetch(run.evaluator.lacking())
+    for site in sorted(hub.live, key=lambda site: (hub.silence(site) > hub.heartbeat_seconds, site)):
+        hub.send(site, request)
+        asked_at, pieces = time.monotonic(), hub.wire.transport.pieces_from[site]
+        while time.monotonic() - asked_at < _ANSWER_SECONDS:
+            for _, message in hub.wire.receive():
+                if isinstance(message, m.Snapshot):
+                    run.parts.write_model(message.state, file := run.parts.out / EXPORTED_FILE)
+                    say(f"the shared model is in {file}")
+                    return
+            if hub.wire.transport.pieces_from[site] > pieces + _HEARTBEATS:  # A large model is on its way.
+                asked_at, pieces = time.monotonic(), hub.wire.transport.pieces_from[site]
+            yield False
 
 
 def finish(run: Training, reason: str | None) -> Work[int]:

@@ -92,16 +92,24 @@ class Evaluator:
         self._hub.send(1, m.Fetch(tuple(common_segments(self._merger.layout))))
         return (yield from self._hub.gather(m.Snapshot, "send its model", [1]))[1].state
 
-    def export(self, path: Path) -> Work[None]:
-        """What rank 0 lacks comes from a site."""
-        hub, layout = self._hub, self._merger.layout
-        kept = (self._merger.anchor or {}) if hub.config.definition.keeps_anchor else {}
+    def lacking(self) -> tuple[int, ...]:
+        """The tensors of an export that must come from a site."""
+        layout, kept = self._merger.layout, self._kept()
         lacking = [index for index in common_segments(layout) if index not in kept]
-        if hub.config.save == "trained":
+        if self._hub.config.save == "trained":
             lacking = [index for index in lacking if not layout[index].frozen or index in self._merger.thawed]
+        return tuple(lacking)
+
+    def _kept(self) -> State:
+        """A job's script may have edited the shared model, which rank 0 does not see."""
+        is_known = self._hub.config.definition.keeps_anchor and not self._hub.job
+        return (self._merger.anchor or {}) if is_known else {}
+
+    def export(self, path: Path) -> Work[None]:
+        hub, lacking, kept = self._hub, self.lacking(), self._kept()
         fetched: State = {}
         while lacking and hub.live and not fetched:
-            hub.send(site := min(hub.live), m.Fetch(tuple(lacking)))
+            hub.send(site := min(hub.live), m.Fetch(lacking))
             for snapshot in (yield from hub.gather(m.Snapshot, "send the shared model", [site])).values():
                 fetched = snapshot.state
         self._parts.write_model(fetched | kept, path)

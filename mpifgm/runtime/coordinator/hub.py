@@ -183,6 +183,10 @@ class Hub(Node):
     def listeners(self, last_beat: float) -> list[int]:
         return sorted(self.live | self.members.those(Status.JOINING))
 
+    @property
+    def is_in_a_job(self) -> bool:
+        return bool(self.job)
+
     def keep_alive(self) -> None:
         super().keep_alive()
         if self.claim and time.monotonic() - self._renewed_at > RENEWAL_SECONDS:

@@ -108,8 +108,8 @@ class InvitedRoster(Roster):
     def checked(self, message: Message) -> Message:
         if isinstance(message, growth.MESSAGES):
             raise RunError("a model cannot grow while sites come and go; add its parameters before join")
-        interrupts = isinstance(message, m.Request) and message.interrupt and not self.hub.job
-        if isinstance(message, m.Trouble) or interrupts:
+        interrupts = isinstance(message, m.Trouble) or (isinstance(message, m.Request) and message.interrupt)
+        if interrupts and not self.hub.job:
             raise ProtocolError("only the coordinator halts or interrupts the run")
         if isinstance(message, m.Digest | m.Leaving):  # The first answers the last step of the handshake.
             return message

@@ -1,85 +1,178 @@
 """The sites of `mpifgm launch`, whose scripts take themselves for the ranks of one job.
 
-Rank 0 does two things for them. It relays their own collectives: once every site has given its part, each is sent the
-others'. And it *settles* the model for a script that is about to read it. That waits until every site has trained as
-many batches since the last collective as the reader has, or is held up in the next. A round then ends as the last one
-of a run would.
+Each site tells its *place* in the script's loop whenever it stops, and rank 0 does three things with that.
+
+- It relays the script's collectives. Once every site has given its part, each is sent the others'.
+- It *flushes* for a script that reads its model: a round in which the sites also send their residuals. That happens
+  only if all sites have stopped at the reader's place, so every rank that reads there gets the same model.
+- It tells a site that waits in a collective behind the others, as under DDP's `join()`, to count empty batches.
 """
 
-from mpifgm.errors import FAILED, FINISHED, ProtocolError, Refusal
-from mpifgm.messages import Send
-from mpifgm.protocols.base import CoordinatorMachine
+import time
+from collections import Counter
+from typing import cast
+
+from mpifgm import serial
+from mpifgm.compression.segments import Segment
+from mpifgm.errors import FAILED, FINISHED, Refusal
+from mpifgm.messages import Message
+from mpifgm.protocols.rounds import Drift
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.coordinator.membership import Status
+from mpifgm.runtime import signals
+from mpifgm.runtime.coordinator.parts import Parts
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.node import Ended
+from mpifgm.sync.averager import Averager
 
 _NO_TRAINING = "the script has ended, and it trained no model through DistributedDataParallel"
+# A reader waits this long for sites that idle at its place, as they may be waiting for the file that it will write.
+_READERS_SECONDS = 30.0
+LED_APART = (
+    "Every rank must make the same backward passes and call the same collectives, as under torchrun. Check that all "
+    "resume from the same checkpoint, for which --copy helps. Each site has its own gradients, so a decision that goes "
+    "by their norm must be agreed with an all_reduce."
+)
 
 
 class Job:
     def __init__(self, roster: Roster) -> None:
         self._roster, self._hub = roster, roster.hub
-        self.given: dict[int, m.Given] = {}
-        self._readers: dict[int, int] = {}
-        self._being_served: list[int] = []
-        self._met_at: dict[int, int] = {}  # These are each site's batches at the last collective,
-        self._settled_at: dict[int, int] = {}  # and when the model was last settled.
+        self.given: dict[int, m.Given] = {}  # These sites have stopped, and wait for an answer.
+        self._background: dict[int, m.Given] = {}
+        self._places, self._batches, self._awaited = Counter[int](), Counter[int](), Counter[int]()
+        self._decided_at = 0  # A reader at this place gets the model as it is.
+        self._is_settling = self._has_stopped = False
+        self._reading_since: float | None = None
+        self._deadline: float | None = None
 
-    def relay(self, site: int, given: m.Given, has_joined: bool) -> None:
+    def take(self, site: int, given: m.Given, has_joined: bool) -> None:
         hub = self._hub
         if site not in hub.job and (hub.job or has_joined or given.operation != m.START):
             raise Refusal("This run has begun, or is for scripts that call join. Start every site in the same way.")
-        self.given[site] = given
-        if len(self.given) < self._roster.wanted:
+        if given.operation.startswith(m.BACKGROUND):
+            self._background[site] = given
+            if len(self._background) == len(hub.job):
+                self._relay(self._background)
+            return
+        self._places[site] = max(self._places[site], given.place)
+        if given.operation != m.PASSED:
+            self.given[site] = given
+        if has_joined or len(self.given) < self._roster.wanted:
             return
         if not hub.job:
             hub.job = set(self.given)
             self._roster.trust_the_sites()
-        parts, self.given = dict(sorted(self.given.items())), {}
-        if other := next((other for other in parts if parts[other].operation != given.operation), None):
-            raise Ended(
-                FAILED,
-                f"the script is at {given.operation[:40]} at site {site}, and at {parts[other].operation[:40]} at site "
-                f"{other}. Every rank must call the same collectives in the same order, as under torchrun.",
-            )
-        if given.operation == m.END and not has_joined:
+        if self._operations() == {m.END}:
             raise Ended(FINISHED, _NO_TRAINING)
-        self._met_at = {site: each.batches for site, each in parts.items()} if has_joined else {}
-        for receiver in parts:
-            hub.send(receiver, m.Gathered({other: each.parts for other, each in parts.items() if other != receiver}))
+        self._relay(self.given)
+
+    def count(self, site: int, message: Message) -> None:
+        """A site that waits for a step says nothing but its drift."""
+        if isinstance(message, Drift):
+            self._batches[site] += message.batches
+            self._places[site] = max(self._places[site], 2 * self._batches[site])
 
     def awaited(self) -> set[int]:
         return self._hub.job - self.given.keys() if self.given else set()
 
-    def read(self, site: int, batches: int) -> None:
-        if site not in self._hub.job:
-            raise ProtocolError("it reads the model as a launched script, and is none")
-        self._readers[site] = batches
-        self._hub.members.count_batches(site, batches)
-        self._hub.mail.post([Send(other, m.Awaited(due)) for other, due in self._behind(site).items()])
+    def stop(self, cause: str) -> bool:
+        """Passes a signal on to the scripts. True once they have ended, or their time is up."""
+        if self._deadline is None:
+            self._deadline = time.monotonic() + signals.GRACE_SECONDS
+            self._hub.broadcast(m.Signal("SIGINT" if cause == "SIGINT" else "SIGTERM"))
+        return self._has_stopped or time.monotonic() > self._deadline
 
-    def settle(self, machine: CoordinatorMachine) -> None:
-        """Call this whenever something has come."""
-        if machine.is_flushing:
+    def advance(self, parts: Parts) -> None:
+        """Call this whenever the mail has been delivered."""
+        if self._is_settling and not (parts.machine.is_flushing or parts.machine.awaited()):
+            self._is_settling = False
+            self._hub.mail.post(parts.machine.broadcast(m.Settled()))
+            self.given = {site: each for site, each in self.given.items() if each.operation not in (m.READ, m.MEET)}
+        if self._is_settling or not self.given:
             return
-        served, ready = self._being_served, [site for site in sorted(self._readers) if not self._behind(site)]
-        self._readers = {site: batches for site, batches in self._readers.items() if site not in ready}
-        is_stale = bool(ready) and self._batches() != self._settled_at
-        served, self._being_served = (served, ready) if is_stale else (served + ready, [])
-        self._hub.mail.post([Send(site, m.Settled()) for site in served])
-        if is_stale:
-            self._settled_at = self._batches()
-            self._hub.mail.post(machine.flush())
+        self._catch_up()
+        self._answer_readers()
+        if self.given and not self.awaited():
+            self._go_on_together(parts)
 
-    def _batches(self) -> dict[int, int]:
-        counted = self._hub.members.site_batches
-        given = self._met_at | {site: each.batches for site, each in self.given.items()}
-        return {site: max(counted[site], given.get(site, 0)) for site in sorted(self._hub.job)}
+    def _operations(self) -> set[str]:
+        return {each.operation for each in self.given.values()}
 
-    def _behind(self, reader: int) -> dict[int, int]:
-        """The sites that the reader must wait for, and the batch that each must reach."""
-        since = self._readers[reader] - self._met_at.get(reader, 0)
-        at_rest, batches = self.given.keys() | self._hub.members.those(Status.DONE), self._batches()
-        due = {site: self._met_at.get(site, 0) + since for site in batches if site not in at_rest}
-        return {site: count for site, count in due.items() if batches[site] < count}
+    def _catch_up(self) -> None:
+        ((foremost, place),) = self._places.most_common(1) or ((0, 0),)
+        for site, given in list(self.given.items()):
+            if given.place // 2 >= place // 2 or given.operation in (m.READ, m.MEET):
+                continue
+            # A site that has skipped some steps has made their backward passes all the same.
+            if place // 2 > given.passes and given.operation != m.UNEVEN_END and self._deadline is None:
+                raise Ended(
+                    FAILED,
+                    f"the script is at {given.operation[:40]} after {given.place // 2:,} batches at site {site}, and "
+                    f"has trained on at site {foremost}. {LED_APART}",
+                )
+            del self.given[site]
+            self._hub.send(site, m.Gathered(None, place // 2))
+
+    def _answer_readers(self) -> None:
+        readers = {site: each.place for site, each in self.given.items() if each.operation == m.READ}
+        if not readers:
+            self._reading_since = None
+            return
+        place, others = max(readers.values()), self.awaited()
+        for site in sorted(site for site in others if self._awaited[site] < place):
+            self._awaited[site] = place
+            self._hub.send(site, m.Awaited(place))
+        if others and all(self._places[site] == place for site in others):
+            self._reading_since = self._reading_since or time.monotonic()
+        is_overdue = time.monotonic() - (self._reading_since or time.monotonic()) > _READERS_SECONDS
+        is_held_short = any(each.place < place and site not in readers for site, each in self.given.items())
+        if is_overdue or (is_held_short and m.MEET not in self._operations()):
+            self._decided_at = place
+        for site, own in readers.items():
+            if own <= self._decided_at or own < max(self._places.values()):
+                del self.given[site]
+                self._hub.send(site, m.Gathered(None))
+
+    def _go_on_together(self, parts: Parts) -> None:
+        """Every site has stopped."""
+        hub, operations = self._hub, self._operations()
+        place = max(each.place for each in self.given.values())
+        is_stopping = self._deadline is not None and m.END in operations
+        needs_a_flush = m.READ in operations or operations == {m.NEW_MODEL} or (is_stopping and len(operations) == 1)
+        if operations == {m.MEET}:
+            self._is_settling = True
+        elif needs_a_flush and place > self._decided_at:
+            self._is_settling, self._decided_at = True, place
+            hub.broadcast(m.Settling())
+            hub.mail.post(parts.machine.flush())
+        elif is_stopping:
+            self._has_stopped = len(operations) == 1
+            for site in [site for site, each in self.given.items() if each.operation != m.END]:
+                del self.given[site]
+                hub.send(site, m.Gathered(None))
+        else:
+            if operations == {m.NEW_MODEL}:
+                self._start_over(parts)
+            self._relay(self.given)
+
+    def _start_over(self, parts: Parts) -> None:
+        layout = list(
+            serial.as_type(tuple[Segment, ...], serial.loads(bytearray(self.given[min(self.given)].parts[0])))
+        )
+        cast(Averager, parts.merger).start_over(layout)
+        self._roster.learn_model(layout, parts.merger.sent_segments)
+
+    def _relay(self, given: dict[int, m.Given]) -> None:
+        (first, ours), *others = sorted(given.items())
+        may_differ = ours.operation in (m.UNEVEN_END, m.COMPARISON) or self._deadline is not None
+        for site, theirs in others:
+            if theirs.operation != ours.operation or (theirs.passes != ours.passes and not may_differ):
+                raise Ended(
+                    FAILED,
+                    f"the script is at {ours.operation[:40]} after {ours.passes:,} backward passes at site {first}, "
+                    f"and at {theirs.operation[:40]} after {theirs.passes:,} at site {site}. {LED_APART}",
+                )
+        for receiver in sorted(given):
+            parts = {site: each.parts for site, each in given.items() if site != receiver}
+            self._hub.send(receiver, m.Gathered(parts, is_background=given is self._background))
+        given.clear()

@@ -14,6 +14,7 @@ from mpifgm.data.source import Source, reader_class
 from mpifgm.errors import Refusal
 from mpifgm.learning.elm.exact import Solver
 from mpifgm.learning.init import saved_schema
+from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.protocols.base import Setting
 from mpifgm.records.claim import Claim
 from mpifgm.records.files import replacing
@@ -41,6 +42,8 @@ from mpifgm.sync.averager import Averager, largest_message
 from mpifgm.sync.config import Sync, Task
 from mpifgm.sync.rate import within_budget
 from mpifgm.tensors import rules
+
+_EARLIER = "earlier"
 
 
 def open_run(roster: Roster, admission: Admission, config: RunConfig | None, out: Path | None) -> Work[Parts]:
@@ -184,6 +187,7 @@ def _set_up(
         sums=config.model.sums_exactly,
         budget=allowance.budget,
         rate=merger.rate(len(readies)),
+        monitors=not (hub.job and config.may_go_by_length),
         quorum=config.sync.quorum,
     )
     machine = config.definition.coordinator(config.protocol, setting, merger)
@@ -255,7 +259,12 @@ def _choose_sync(hub: Hub, layout: Layout, batches: int | None, history: History
 
 def _claim(hub: Hub, history: History) -> None:
     hub.claim = Claim(history.out, history.attempt)
-    (history.out / EXPORTED_FILE).unlink(missing_ok=True)
+    if history.restoring is m.Restoring.CHECKPOINT:  # Otherwise it may be the only copy of that start's training.
+        (history.out / EXPORTED_FILE).unlink(missing_ok=True)
+    for name in (EXPORTED_FILE, MODEL_FILE) if hub.job else (EXPORTED_FILE,):
+        if (history.out / name).exists():
+            (history.out / _EARLIER).mkdir(exist_ok=True)
+            (history.out / name).rename(history.out / _EARLIER / f"before-start-{history.attempt + 1}.{name}")
     with replacing(history.out / CONFIG_FILE) as draft:
         draft.write_text(hub.config.toml(), "utf-8")
     hub.open_log(history.out, history.attempt)

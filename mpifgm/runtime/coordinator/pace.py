@@ -4,11 +4,11 @@ A site's progress is measured by how long it still has to go: its remaining batc
 A site that is ahead of the slowest by more than the slack waits. The slowest is never limited, so no run can lock up.
 
 Scripts that do not say how long they are most likely run the same loop. So they are kept at the same batch, where
-their data is unlike or they are one job.
+their data is unlike.
 """
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from mpifgm.messages import Send
 from mpifgm.runtime import messages as m
@@ -28,6 +28,7 @@ class Pace:
         # The other timings and protocols deal the batches out themselves, and a quorum means not to wait.
         self._is_on = (
             config.timing == "free"
+            and not hub.job
             and config.definition.can_be_paced
             and config.sync.quorum == 1
             and (config.is_for_a_script or config.data.may_differ_by_site)
@@ -35,12 +36,9 @@ class Pace:
         self._limits: dict[int, int] = {}
         self._seen: object = None
 
-    def look(self, held_up: Collection[int]) -> None:
-        """The sites that are `held_up` wait for the others in a collective, so nobody must wait for them."""
+    def look(self) -> None:
         members, plans = self._hub.members, self._quotas.plans()
         training = members.those(Status.TRAINING)
-        if self._hub.job:  # Under DDP, the others would wait while one rank validates or saves.
-            training = (training | members.those(Status.AWAY)) - set(held_up)
         if not self._is_on or self._seen == (members.batches, training, plans):
             return
         self._seen, sends = (members.batches, set(training), dict(plans)), []
@@ -68,7 +66,5 @@ class Pace:
         slowest = min(self._hub.members.site_batches[site] for site in training)
         slack = max(_SLACK * slowest, self._max_lag, 2)
         # A site that dials in may come late, and the others must not stand still until it has caught up.
-        is_wanted = self._hub.job or (
-            self._steering and self._steering.state.are_unlike and not self._hub.about["served"]
-        )
+        is_wanted = self._steering and self._steering.state.are_unlike and not self._hub.about["served"]
         return dict.fromkeys(training, (math.ceil(slowest + slack) if is_wanted else 0, slack))

@@ -64,6 +64,9 @@ class Coordinator:
                     self._training.recorder.close()
                     if isinstance(error, SiteLost):
                         self._training.saver.rescue()
+                if self._hub.job and not isinstance(error, GeneratorExit):
+                    with contextlib.suppress(OSError):
+                        yield from ending.keep_the_model(self._training)
             raise
         finally:
             self._status.remove()
@@ -143,7 +146,7 @@ class Coordinator:
             case m.Trouble(exit_status, text, site_says_why):
                 raise Ended(exit_status, text, site_says_why)
             case m.Given():
-                self._job.relay(site, message, has_joined=bool(self._training or self._admission.readies))
+                self._job.take(site, message, has_joined=bool(self._training or self._admission.readies))
             case _ if status is Status.JOINING and not (isinstance(message, m.Request) and site in hub.job):
                 self._admission.take(site, message)
             case m.FirstBatch(digest):
@@ -176,13 +179,12 @@ class Coordinator:
                         training.recorder.note(note, message.batches)
                 case m.Assessed():
                     training.evaluator.take(site, message)
-                case m.Reading(batches):
-                    self._job.read(site, batches)
                 case m.Share():
                     training.means.shares[site] = message
                 case _ if isinstance(message, growth.MESSAGES):
                     training.announce(parts.growth.grant(message))
                 case _:
+                    self._job.count(site, message)
                     hub.mail.post(parts.machine.handle(site, message))
 
     def _join_in(self, training: Training, site: int) -> None:

@@ -31,7 +31,7 @@ class Training:
     def __init__(self, roster: Roster, parts: Parts, job: Job) -> None:
         hub = roster.hub
         self.roster, self.hub, self.parts, self.job = roster, hub, parts, job
-        self.timing = FreeTiming(hub) if hub.config.timing == "free" else DealtTiming(hub, parts.quotas)
+        self.timing = DealtTiming(hub, parts.quotas) if hub.has_dealt_turns else FreeTiming(hub)
         self.recorder = Recorder(hub, parts.machine, parts.out)
         self.evaluator, self.means = Evaluator(roster, parts, self.recorder), Means(hub)
         self.link = LinkWatch(hub, parts.merger.steering)
@@ -67,7 +67,7 @@ class Training:
                 yield from self.timing.advance()
                 yield from self.evaluator.look()
                 self.recorder.update()
-                pace.look(self.job.given.keys())
+                pace.look()
                 early_finishers.look()
                 if self.is_to_export:
                     yield from self.evaluator.export(self.parts.out / requests.EXPORTED_FILE)
@@ -82,7 +82,7 @@ class Training:
                     hub.phase.move("stop")
                     hub.mail.post([Send(site, m.Stop()) for site in sorted(hub.live)])
                 elif asked and asked.interrupt:
-                    if hub.job or (yield from self.saver.prepare_to_interrupt()):
+                    if self.job.stop(asked.reason) if hub.job else (yield from self.saver.prepare_to_interrupt()):
                         return asked
                 elif not reason:
                     yield from self.saver.save_if_due()
@@ -96,7 +96,7 @@ class Training:
             with self.acting():
                 self.hub.mail.post(self.parts.machine.go_on())
         elif self.hub.job:
-            self.job.settle(self.parts.machine)
+            self.job.advance(self.parts)
 
     @contextlib.contextmanager
     def acting(self) -> Iterator[None]:

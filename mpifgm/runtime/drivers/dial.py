@@ -135,5 +135,7 @@ def _under_torchrun(site: int, device: str) -> SiteGroup:
     if not distributed.is_initialized():
         store = next(distributed.rendezvous("env://"))[0]
         store = distributed.PrefixStore("default_pg", store)
-        distributed.init_process_group(backend_for(info, chosen, store), store=store, rank=rank, world_size=ranks)
+        distributed.init_process_group(
+            backend_for(rank, ranks, chosen, store), store=store, rank=rank, world_size=ranks
+        )
     return SiteGroup(info.dialling(site))

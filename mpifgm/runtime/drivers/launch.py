@@ -21,6 +21,7 @@ from mpifgm.errors import FAILED, INTERRUPTED, Refusal
 from mpifgm.runtime import signals
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
+_RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "SLURM_PROCID")
 _MARKER = "mpifgm-exit-status "
 _LINGER_SECONDS = 5.0
 _SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
@@ -40,8 +41,7 @@ def launched_size(starts_its_own: bool = False) -> tuple[str, int] | None:
 
 
 def launched_rank() -> int:
-    names = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "SLURM_PROCID")
-    return next((int(os.environ[name]) for name in names if name in os.environ), 0)
+    return next((int(os.environ[name]) for name in _RANK_VARIABLES if name in os.environ), 0)
 
 
 def start_mpi() -> Any:
@@ -102,7 +102,7 @@ class Launcher:
             return True
 
 
-def launch(arguments: Sequence[str], ranks: int, fault_tolerant: bool) -> int:
+def launch(arguments: Sequence[str], ranks: int, fault_tolerant: bool, runs_a_script: bool = False) -> int:
     """Runs `mpifgm ARGUMENTS` on that many ranks, and returns rank 0's exit status."""
     command, environment = mpirun_command(ranks, fault_tolerant)
     command += [sys.executable, "-m", "mpifgm", arguments[0]]
@@ -117,15 +117,17 @@ def launch(arguments: Sequence[str], ranks: int, fault_tolerant: bool) -> int:
 
     def pass_on(number: int, frame: Any) -> None:
         asked.append(number)
+        signals.note(number, frame)
         if asked.count(signal.SIGINT) > 1:  # a second Ctrl-C does not wait for the checkpoint
             _end(process)
-        else:
+        elif not (runs_a_script and _signal_rank_0(process, number)):
             _ask_for_a_checkpoint(process)
 
     for number in signals.STOPPING:
         signal.signal(number, pass_on)
     exit_status = None
-    reaper = threading.Timer(_LINGER_SECONDS, _end, [process])  # a stopped rank would keep mpirun waiting
+    # A stopped rank would keep mpirun waiting. A script's last act may be long, though, such as a save at its exit.
+    reaper = threading.Timer(signals.GRACE_SECONDS if runs_a_script else _LINGER_SECONDS, _end, [process])
     assert process.stdout
     for line in _lines(cast(io.BufferedReader, process.stdout)):
         before, marker, status = line.partition(_MARKER.encode())
@@ -133,7 +135,8 @@ def launch(arguments: Sequence[str], ranks: int, fault_tolerant: bool) -> int:
         sys.stdout.flush()
         if marker and exit_status is None:
             exit_status = int(status)
-            reaper.start()
+            if exit_status or not runs_a_script:
+                reaper.start()
     process.wait()
     reaper.cancel()
     if exit_status is None:
@@ -148,6 +151,16 @@ def _lines(pipe: io.BufferedReader) -> Iterator[bytes]:
         *lines, rest = re.split(rb"(?<=[\r\n])", rest + chunk)
         yield from lines
     yield rest
+
+
+def _signal_rank_0(process: subprocess.Popen[bytes], number: int) -> bool:
+    """mpirun would answer anything but SIGUSR1 by killing the ranks."""
+    with contextlib.suppress(psutil.Error):
+        for rank in psutil.Process(process.pid).children(recursive=True):
+            if "0" in map(rank.environ().get, _RANK_VARIABLES[:-1]) and rank.cmdline()[:1] == [sys.executable]:
+                rank.send_signal(number)
+                return True
+    return False
 
 
 def _ask_for_a_checkpoint(process: subprocess.Popen[bytes]) -> None:

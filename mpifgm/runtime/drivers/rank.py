@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar, cast
 
 from mpifgm.config import RunConfig
-from mpifgm.errors import FAILED, FINISHED, INTERRUPTED, REFUSED, RankDied, RankFailed, Refusal
+from mpifgm.errors import FAILED, FINISHED, INTERRUPTED, REFUSED, RankDied, RankFailed, Refusal, RunError
 from mpifgm.messages import COORDINATOR
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
@@ -98,7 +98,8 @@ class Rank:
         ended = node.explain(error)
         node.fall_quiet()
         # A failure must end the job promptly. A refusal can wait for ranks that are still loading, and so end quietly.
-        grace = 4 if ended.exit_status == FAILED else 60
+        # So can a job, whose shared model is fetched first, and whose script may be in the midst of a save.
+        grace = 4 if ended.exit_status == FAILED and not node.is_in_a_job else 60
         if isinstance(node, Hub):
             if not ended.is_said_elsewhere:
                 say(ended.text)
@@ -114,7 +115,12 @@ class Rank:
         self._close(ended)
         if isinstance(node, SiteNode) and node.stands_alone:  # its user sees only this side
             say(ended.text)
-            if not isinstance(error, Ended) or ended.exit_status == INTERRUPTED:
+            if node.job and not isinstance(error, Ended):
+                text = f"site {node.rank} has ended with status {ended.exit_status}; its own output says why"
+                node.send(COORDINATOR, m.Trouble(ended.exit_status, text))
+                with contextlib.suppress(RunError):
+                    self._await(m.Halt, {COORDINATOR}, grace)
+            elif not isinstance(error, Ended) or ended.exit_status == INTERRUPTED:
                 # The cause might quote the site's data.
                 node.send(COORDINATOR, m.Leaving(f"has ended with status {ended.exit_status}"))
             return ended.exit_status
@@ -155,8 +161,13 @@ class Rank:
                     if isinstance(message, kind):
                         ranks.discard(sender)
                         found = message
+                    elif isinstance(message, m.Fetch) and isinstance(self.node, SiteNode):
+                        self.node.orders.append(message)
             except Refusal:  # another release, with which nothing more can be said
                 return None
+            if isinstance(self.node, SiteNode):
+                with contextlib.suppress(RuntimeError):  # The fault may be the device's.
+                    self.node.answer_fetches()
             self.transport.wait(0.01)
         return None if ranks else found
 

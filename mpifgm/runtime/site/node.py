@@ -3,12 +3,13 @@
 import dataclasses
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TypeVar
 
 import torch
 
+from mpifgm.compression.segments import State
 from mpifgm.config import RunConfig
 from mpifgm.errors import ProtocolError
 from mpifgm.messages import COORDINATOR, Message
@@ -18,7 +19,7 @@ from mpifgm.runtime.node import Ended, Node, Work, is_mail
 from mpifgm.runtime.phases import SITE_MOVES, Phases, SitePhase
 from mpifgm.runtime.site.disclosure import Gate
 from mpifgm.runtime.site.group.collectives import SiteGroup
-from mpifgm.runtime.site.timing import DealtTurns, OwnTurns
+from mpifgm.runtime.site.timing import DealtTurns, JobTurns, OwnTurns
 from mpifgm.transport.base import Transport
 
 M = TypeVar("M", bound=Message)
@@ -49,7 +50,8 @@ class SiteNode(Node):
         self.share = 0.0
         self.gate = self.wire.gate = Gate(self.rank, hides_paths=self.stands_alone)
         self.orders: deque[Message] = deque()
-        self.gathered: m.Gathered | None = None
+        self.job: Callable[[Message], None] | None = None  # Under `mpifgm launch`, it is given `m.FOR_A_JOB`.
+        self.shared_state: Callable[[Sequence[int]], State] | None = None
         self._request: m.Request | None = None
         self._place: m.Placement | None = None
         self.shown: dict[str, float | None] = {}  # This is for `mpifgm status`.
@@ -58,7 +60,11 @@ class SiteNode(Node):
 
     def configure(self, config: RunConfig) -> None:
         super().configure(config)
-        self.turns = OwnTurns() if config.timing == "free" else DealtTurns()
+        self.turns = JobTurns() if self.job else DealtTurns() if self.has_dealt_turns else OwnTurns()
+
+    @property
+    def is_in_a_job(self) -> bool:
+        return self.job is not None
 
     @property
     def done(self) -> bool:
@@ -70,7 +76,7 @@ class SiteNode(Node):
 
     @property
     def may_lag(self) -> bool:
-        return self.turns.goes_by_the_clock and not self.simulated
+        return self.config.timing == "free" and not self.simulated
 
     def arrive(self) -> Work[m.Placement]:
         if not self._place:
@@ -126,10 +132,17 @@ class SiteNode(Node):
             raise Ended(message.exit_status, message.text)
         if isinstance(message, m.WriteStacks):
             self.write_stacks(message.why)
-        elif isinstance(message, m.Gathered):
-            self.gathered = message
+        elif self.job and isinstance(message, m.FOR_A_JOB):
+            self.job(message)
         elif not isinstance(message, m.Heartbeat):
             self.orders.append(message)
+
+    def answer_fetches(self) -> None:
+        """A job's script never touches the shared model, so that can be sent wherever the script is."""
+        for order in list(self.orders):
+            if isinstance(order, m.Fetch) and self.shared_state:
+                self.orders.remove(order)
+                self.send(COORDINATOR, m.Snapshot(self.shared_state(order.segments)))
 
     def listeners(self, last_beat: float) -> list[int]:
         """A site that is stuck in a batch falls silent, though its process lives."""

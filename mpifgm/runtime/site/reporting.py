@@ -8,6 +8,7 @@ from mpifgm.learning.score import Score, latest_loss
 from mpifgm.messages import COORDINATOR
 from mpifgm.protocols.base import SiteMachine
 from mpifgm.records import status
+from mpifgm.records.schema import TRAINING_LOSS
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.display import ProgressBar
 from mpifgm.runtime.site.node import SiteNode
@@ -60,6 +61,8 @@ class Reporter:
 
     def metric(self, name: str, value: float, batch: int) -> None:
         node, self._metrics[name] = self._node, value
+        if name == TRAINING_LOSS:
+            self._own = self._own.plus(Score(1, value))
         if node.log:
             node.log.add("metrics", node.seconds, batch, node.rank, name.encode(), value)
 

@@ -10,7 +10,7 @@ it may have more to do for that batch, and the batch is counted when the next on
 something else, a background thread calls `leave` and `serve`, so that the site goes on answering without its weights.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 from mpifgm.errors import ProtocolError
@@ -58,8 +58,8 @@ class SiteRunner:
         self.node.waits_for = self._waits_for
         self._dealt = quota
         self.reporter = Reporter(self.node, machine, self.quota or self.workload.total_steps)
-        self.uncounted = self._limit = self._awaited = 0
-        self._is_settled = False
+        self.uncounted = self._limit = 0
+        self._is_settling = False
         self.mean: tuple[float, ...] | None = ()  # It is None while the site waits for one.
         self.closing = Closing(self.node, self.workload, self.reporter)
 
@@ -118,7 +118,7 @@ class SiteRunner:
             self._replica.after_batch()
             self._mail.post(self.machine.after_batch())
         self.reporter.batch(own, shared)
-        if self.node.batches in (self._limit, self._awaited):  # Rank 0 is waiting to hear that.
+        if self.node.batches == self._limit:  # Rank 0 is waiting to hear that.
             self.reporter.progress()
         self._check_quota()
         self._end_turn(trained=True)
@@ -151,20 +151,13 @@ class SiteRunner:
             self._announce()
             self._check_quota()
 
-    def attend(self, is_over: Callable[[], object]) -> Work[None]:
-        """Takes its part in the rounds, with its weights, while the script waits for something else."""
-        yield from self.come_back()
+    def settle(self) -> Work[None]:
+        """Takes its part in the rounds until rank 0 says that they are at rest."""
+        self._is_settling = True
         self.serve()
-        while not is_over():
+        while self._is_settling:
             yield False
             self.serve()
-
-    def settle(self) -> Work[None]:
-        """Until the shared model holds every site's batches, up to this site's last."""
-        yield from SiteRunner.until_turn(self)
-        self._is_settled = False
-        self._mail.post([Send(COORDINATOR, m.Reading(self.node.batches))])
-        yield from SiteRunner.attend(self, lambda: self._is_settled)
 
     def share(self, values: Sequence[float], weight: float) -> m.Share:
         """The site's part in a mean."""
@@ -192,9 +185,9 @@ class SiteRunner:
         node, mail = self.node, self._mail
         node.listen()
         while self._may_act():
-            while self._turns.takes_mail(self._phase.now) and (sender := mail.next_sender()) is not None:
+            while self._takes_mail() and (sender := mail.next_sender()) is not None:
                 message = mail.peek(sender)
-                if isinstance(message, Step) and self._able() and not self._replica.ready_for(message.update):
+                if isinstance(message, Step) and not self._takes(message):
                     break
                 self._deliver(sender)
                 if isinstance(message, m.Mean):  # Every site has had the same steps by now.
@@ -204,6 +197,13 @@ class SiteRunner:
             node.orders.popleft()
         if node.log:
             node.log.flush_if_due()
+
+    def _takes_mail(self) -> bool:
+        return self._turns.takes_mail(self._phase.now, not self._able() or self.machine.sent)
+
+    def _takes(self, step: Step) -> bool:
+        """A step that can wait is decoded meanwhile."""
+        return not self._able() or (self._replica.ready_for(step.update) and self._turns.steps_when_ready)
 
     def _may_act(self) -> bool:
         return not self.is_cut_off and self._turns.may_act(self._phase.now, self._able())
@@ -219,7 +219,7 @@ class SiteRunner:
 
     def _able(self) -> bool:
         growing = self.workload.growth and self.workload.growth.wanted
-        return not (self.node.done or self.machine.waiting or growing or self.mean is None)
+        return not (self.node.done or self.machine.waiting or growing or self.mean is None or self._is_settling)
 
     def _has_turn(self) -> bool:
         return self._turns.has_turn(self._phase.now, self._able() and not self._is_ahead())
@@ -260,11 +260,8 @@ class SiteRunner:
                     self._check_quota()
                 case m.Limit(batches):
                     self._limit = batches
-                case m.Awaited(batches):
-                    self._awaited = batches
-                    self.reporter.progress()
                 case m.Settled():
-                    self._is_settled = True
+                    self._is_settling = False
                 case m.Assess(batches, validation):
                     score = self.workload.assessor.answer(message) if self.workload.assessor else None
                     self._mail.post([Send(COORDINATOR, m.Assessed(batches, score, validation))])

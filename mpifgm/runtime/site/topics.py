@@ -53,7 +53,7 @@ IN_TRAINING = {
         + _of("Assessed", "batches validation")
         + _of("Trouble", "exit_status site_says_why")
         + "Overdue.round Probe.round Wake.epoch Reached.epoch Paused.sent Digests.seconds Leaving.means_to_return "
-        + "Given.batches Reading.batches Agreed Farewell Gone",
+        + "Given.place Given.passes Agreed Farewell Gone",
     ),
     # A private batch has a secret size, which its time would show.
     "pace": Topic("The time that its latest batches took.", "Progress.batch_seconds", False),
@@ -93,7 +93,10 @@ IN_TRAINING = {
     ),
     "score_histograms": Topic("Counts of those held-out rows, by class and by score.", "Scored.tally", False),
     "logged_values": Topic(
-        "Whatever a script gives to site.log.", "Progress.metrics", False, lambda message: sorted(message.metrics)
+        "Whatever a script gives to site.log, and under mpifgm launch its loss.",
+        "Progress.metrics",
+        False,
+        lambda message: sorted(message.metrics),
     ),
     "means": Topic("Whatever a script gives to site.mean.", "Share.values Share.weight", False),
     "collectives": Topic(

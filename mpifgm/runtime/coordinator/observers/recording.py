@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from mpifgm import serial
 from mpifgm.learning.score import Score, latest_loss
 from mpifgm.protocols.base import CoordinatorMachine, Note
-from mpifgm.records.schema import LONGEST_METRIC_NAME, TIME_EVENTS
+from mpifgm.records.schema import LONGEST_METRIC_NAME, TIME_EVENTS, TRAINING_LOSS
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.membership import Status
@@ -87,7 +87,8 @@ class Recorder:
         members = self._hub.members
         for site, batches in sorted(members.site_batches.items()):
             size = {"examples": examples[site]} if examples.get(site) else {}
-            self.of_site(site, size | {"batches": batches}, members.batches)
+            loss = {name: value for name, value in self.scores.get(site, {}).items() if name == TRAINING_LOSS}
+            self.of_site(site, size | loss | {"batches": batches}, members.batches)
 
     def time_spent(self, sites: dict[int, Seconds], link_bits: float | None, chose_to_wait: bool) -> str | None:
         """Logs where the sites' time went, and returns what to do if much of it was not training."""
@@ -151,7 +152,7 @@ class Recorder:
         self._own = self._own.plus(progress.own or Score())
         self._shared = self._shared.plus(progress.shared or Score())
         if (loss := latest_loss(progress.own, progress.metrics)) is not None:
-            self.scores.setdefault(site, {})["training_loss"] = loss
+            self.scores.setdefault(site, {})[TRAINING_LOSS] = loss
         for name, value in progress.metrics.items():
             self._add("metrics", hub.seconds, hub.members.batches, site, name.encode(), value)
             self._metrics.setdefault(name, {})[site] = value

@@ -1,5 +1,6 @@
 """A site's ranks, on torch.distributed. The default group is the user's; what we say goes over Gloo groups of ours."""
 
+import copy
 import os
 import socket
 from collections.abc import Sequence
@@ -78,7 +79,8 @@ def start_default_group(info: RankInfo, device: torch.device, host: str, port: i
     if info.local_ranks == info.ranks and "lo" in psutil.net_if_addrs():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     store = store or distributed.TCPStore(host, port, info.ranks)
-    distributed.init_process_group(backend_for(info, device, store), store=store, rank=info.rank, world_size=info.ranks)
+    backend = backend_for(info.rank, info.ranks, device, store)
+    distributed.init_process_group(backend, store=store, rank=info.rank, world_size=info.ranks)
 
 
 def start_alone(site: int, device: torch.device) -> RankInfo:
@@ -90,14 +92,14 @@ def start_alone(site: int, device: torch.device) -> RankInfo:
     return info
 
 
-def backend_for(info: RankInfo, device: torch.device, store: Any) -> str:
+def backend_for(rank: int, ranks: int, device: torch.device, store: Any) -> str:
     """NCCL refuses ranks that share a GPU. Under Slurm each may see only its own, so they compare UUIDs."""
-    store.set(f"mpifgm-gpu-{info.rank}", gpus.uuid_of(device) or "none")
-    uuids = [store.get(f"mpifgm-gpu-{rank}").decode() for rank in range(info.ranks)]
-    if "none" not in uuids and len(set(uuids)) == info.ranks:
+    store.set(f"mpifgm-gpu-{rank}", gpus.uuid_of(device) or "none")
+    uuids = [store.get(f"mpifgm-gpu-{other}").decode() for other in range(ranks)]
+    if "none" not in uuids and len(set(uuids)) == ranks:
         return "cpu:gloo,cuda:nccl"
-    if set(uuids) != {"none"} and not info.rank:
-        say(f"warning: site {info.site} lacks a GPU for each rank, so its gradients go over Gloo, which is slow")
+    if set(uuids) != {"none"} and not rank:
+        say("warning: a site lacks a GPU for each of its ranks, so its gradients go over Gloo, which is slow")
     return "gloo"
 
 
@@ -111,6 +113,12 @@ class SiteGroup:
         self.fast: Any = distributed.group.WORLD  # It is the default group, until `mpifgm launch` puts another there.
         self._agenda = Agenda(meet=1)
         self._summing: tuple[Any, torch.Tensor] | None = None
+
+    def sibling(self) -> "SiteGroup":
+        """The same ranks, for another thread to talk among."""
+        sibling = copy.copy(self)
+        sibling._group = distributed.new_group(backend="gloo", timeout=_FOREVER)
+        return sibling
 
     @property
     def agenda(self) -> Agenda:

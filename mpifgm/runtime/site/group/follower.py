@@ -68,7 +68,7 @@ class Follower:
         self._shard = self._replica if isinstance(self._replica, ShardReplica) else None
         files = Checkpoints(workload.out, site_group.info.site, site_group.rank)
         self._rank_state = RankState(files, workload.objects, self._shard, self._replica.tensors)
-        self.batches, self._round = 0, 0
+        self.batches, self.round = 0, 0
         self.schedule: tuple[float, float] | None = None
         self.interrupted = self.wants_to_stop = False
         self._exit_status: int | None = None
@@ -93,7 +93,7 @@ class Follower:
         self._replica.after_batch()
         times = time.monotonic() - self._began - self._meeting_seconds, self._meeting_seconds, 0.0
         scores = score.examples, score.mean_loss, score.accuracy, math.nan
-        self._record("batches", self.batches, self._seconds(), self._round, *scores, math.nan, *times)
+        self._record("batches", self.batches, self._seconds(), self.round, *scores, math.nan, *times)
 
     def metric(self, name: str, value: float, batch: int) -> None:
         self._record("metrics", self._seconds(), batch, self._site_group.info.site, name.encode(), value)
@@ -143,7 +143,7 @@ class Follower:
                 self._exit.log = Log(self._workload.out, site_group.info.number, attempt, about | own)
                 self._exit.born = time.monotonic() - seconds
             case "adjourn", going_on, ended, batches, schedule, round:
-                self.interrupted, self.batches, self.schedule, self._round = ended, batches, schedule, round
+                self.interrupted, self.batches, self.schedule, self.round = ended, batches, schedule, round
                 self._propose()
                 return going_on
             case "over", file, batches:

@@ -4,7 +4,7 @@ Weights are read for sending, changed or saved only in a meeting. Whether the ne
 the batch before it, so all ranks act at the same batch, and no other boundary waits for anything.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from mpifgm.learning.score import Score
 from mpifgm.protocols.base import SiteMachine
@@ -58,17 +58,11 @@ class Leader(SiteRunner):
         self._site_group.watchdog.let_go()
         return finish
 
-    def attend(self, is_over: Callable[[], object]) -> Work[None]:
-        return self._in_a_meeting(super().attend(is_over))
-
     def settle(self) -> Work[None]:
-        return self._in_a_meeting(super().settle())
-
-    def _in_a_meeting(self, work: Work[None]) -> Work[None]:
         """The other ranks have been told to come, though no batch begins."""
         self._site_group.convene()
         self._model.begin_meeting()
-        yield from work
+        yield from super().settle()
         self._adjourn(going_on=True, meet_next=True)
 
     def share(self, values: Sequence[float], weight: float) -> m.Share:

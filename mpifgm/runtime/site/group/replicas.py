@@ -60,6 +60,10 @@ class Mirrored(GroupModel, TensorReplica):
         self._new_weights, self._new_anchor = set(range(len(self.layout))), True
         self._compared = False
 
+    def start_over(self, tensors: Tensors) -> None:
+        super().start_over(tensors)
+        self._new_weights, self._new_anchor = set(range(len(self.layout))), True
+
     def begin_meeting(self) -> None:
         if self._compared or self.absence.is_away or self._new_weights:  # Then the others have yet to be given ours.
             return
