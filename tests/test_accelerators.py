@@ -20,7 +20,6 @@ from mpifgm.protocols import rounds
 from mpifgm.protocols.base import Rate
 from mpifgm.sync import drift, replica, sparse, whitening
 from mpifgm.sync.averager import Averager
-from mpifgm.sync.sparse import LOOKAHEAD
 from mpifgm.sync.whitening import whiten
 from mpifgm.tensors import buckets
 from mpifgm.tensors.devices import to_host
@@ -146,7 +145,7 @@ def test_what_a_site_has_not_sent_stays_in_its_weights():
     exchange([site], RATE._replace(whitens=False, own_weight=1.0, flush=0.0))
     sent = site.copies.anchor[0] - before
     assert 0 < (sent != 0).float().mean() < 0.1
-    assert torch.allclose(sent + (site.tensors[0] - site.copies.anchor[0]) / LOOKAHEAD, drift, atol=1e-5)
+    assert torch.allclose(sent + site.tensors[0] - site.copies.anchor[0], drift, atol=1e-5)
 
 
 def test_weights_that_are_not_finite_are_never_sent(as_on_a_gpu):

@@ -1,5 +1,6 @@
 """The contract that every codec keeps."""
 
+import math
 from collections.abc import Callable
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
@@ -9,6 +10,7 @@ import numpy as np
 from mpifgm.errors import ProtocolError
 
 Array = Any  # of numpy or of torch, as its `Backend` says
+_LONG_ROW, _SAMPLED, _MARGIN = 1 << 15, 512, 1.2  # A sample has this many chosen values, which errs by a twentieth.
 
 
 class Form(IntEnum):
@@ -34,6 +36,8 @@ def _largest(magnitudes: np.ndarray, count: int) -> np.ndarray:
         return np.empty((*magnitudes.shape[:-1], 0), np.int64)
     # As integers, magnitudes keep their order, and one that is not a number is the largest.
     rows = np.ascontiguousarray(magnitudes).reshape(-1, size).view(f"i{magnitudes.itemsize}")
+    if size >= _LONG_ROW and count >= _SAMPLED and 4 * count <= size:
+        return np.array([_largest_in(row, count) for row in rows]).reshape(*magnitudes.shape[:-1], count)
     least = np.partition(rows, size - count)[:, size - count, None].copy()
     is_chosen = rows >= least
     if np.count_nonzero(is_chosen) > len(rows) * count:
@@ -42,6 +46,21 @@ def _largest(magnitudes: np.ndarray, count: int) -> np.ndarray:
                 chosen[np.flatnonzero(row == threshold)[-surplus:]] = False
     places = np.flatnonzero(is_chosen).reshape(-1, count) - size * np.arange(len(rows))[:, None]
     return places.reshape(*magnitudes.shape[:-1], count)
+
+
+def _largest_in(row: np.ndarray, count: int) -> np.ndarray:
+    """A sample gives a threshold that a few too many pass, and only those are compared."""
+    sample = row[:: count // _SAMPLED | 1]
+    rank = len(sample) - math.ceil(_MARGIN * count * len(sample) / len(row))
+    candidates = np.flatnonzero(row >= np.partition(sample, rank)[rank])
+    if len(candidates) < count:
+        candidates = np.arange(len(row))
+    values = row[candidates]
+    least = np.partition(values, len(values) - count)[len(values) - count]
+    is_chosen = values >= least
+    if surplus := np.count_nonzero(is_chosen) - count:
+        is_chosen[np.flatnonzero(values == least)[-surplus:]] = False
+    return candidates[is_chosen]
 
 
 class Backend(NamedTuple):

@@ -6,7 +6,7 @@ A *graded* payload is more exact, and is worth its bytes where many values are s
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -139,15 +139,33 @@ class Sparse(NamedTuple):
     def nbytes(self) -> int:
         return 16 + sum(18 + 5 * len(b.runs) + sum(map(len, b[2:])) for b in self.blocks)
 
+    @property
+    def length(self) -> int:
+        return sum(sum(block.runs) for block in self.blocks)
+
     def entries(self, kept: Selection = everything) -> Entries:
         """`kept` is applied block by block, so that a shard never holds the whole model's."""
-        parts, last = [], -1
+        return Entries.joined(map(kept, self._unpacked()))
+
+    def in_pieces(self, ends: Iterable[int], kept: Selection = everything) -> Iterator[Entries]:
+        """The entries before each of these positions in turn, so that a dense payload is never unpacked whole."""
+        blocks, rest = map(kept, self._unpacked()), NO_ENTRIES
+        for end in ends:
+            held = [rest]
+            while not (held[-1].positions[-1:] >= end).any() and (block := next(blocks, None)):
+                held.append(block)
+            positions, values = Entries.joined(held)
+            cut = np.searchsorted(positions, end)
+            rest = Entries(positions[cut:].copy(), values[cut:].copy())
+            yield Entries(positions[:cut], values[:cut])
+
+    def _unpacked(self) -> Iterator[Entries]:
+        last = -1
         for positions, values in workers.map(Block.unpacked, self.blocks):
             positions += last
             last = positions[-1]
             require(last < math.prod(self.shape), "a position lies outside the model")
-            parts.append(kept(Entries(positions, values)))
-        return Entries.joined(parts)
+            yield Entries(positions, values)
 
     def norm2(self) -> float:
         """No position is unpacked for it."""
@@ -239,14 +257,14 @@ def density_for(bits: float, is_graded: bool = False, densest: float = 0.0) -> f
     return density
 
 
-def pack(shape: tuple[int, ...], entries: Entries, is_graded: bool = False) -> Sparse:
-    """`entries` hold values from `signed` or `graded`, in any order."""
+def pack(shape: tuple[int, ...], entries: Entries, is_graded: bool = False, after: int = -1) -> Sparse:
+    """`entries` hold values from `signed` or `graded`, in any order. Its blocks can follow some that end at `after`."""
     order = np.argsort(entries.positions, kind="stable")
     order = order if entries.values.all() else order[entries.values[order] != 0]
 
     def block(start: int) -> Block:
         positions, values = (field[order[start : start + _BLOCK]] for field in entries)
-        steps = np.diff(positions.astype(np.int64), prepend=entries.positions[order[start - 1]] if start else -1)
+        steps = np.diff(positions.astype(np.int64), prepend=entries.positions[order[start - 1]] if start else after)
         return (_packed_graded if is_graded else _packed)(steps, values.astype(np.float32))
 
     return Sparse(Form.SPARSE, shape, tuple(workers.map(block, range(0, len(order), _BLOCK))))

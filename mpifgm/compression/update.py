@@ -53,7 +53,7 @@ class Signs(NamedTuple):
 class Gauges(NamedTuple):
     """What a site tells beside a compressed drift."""
 
-    adaptive: int  # Its optimisers keep a second moment for this many values.
+    adaptive: int  # Its optimisers normalise the step of this many values, as Adam and Muon do.
     signs: Signs | None = None
 
 

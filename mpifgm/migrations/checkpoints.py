@@ -1,5 +1,6 @@
-"""Checkpoints of formats 1 to 3, as format 4 has them.
+"""Checkpoints of formats 1 to 4, as format 5 has them.
 
+Format 4 lacks only the last fields of a round's rate and of the steering's state, which take their defaults.
 Up to format 3, a sparse step could be *relayed* so that each value was the mean of the sites that had sent it.
 Formats 1 and 2 kept a drift or a step as one dict, with the sparse payload under the key −1, and marked a late drift
 by a negative site number. Format 1 differs from format 2 only by lacking some keys.
@@ -18,7 +19,7 @@ from mpifgm.compression.sparse import NO_ENTRIES, Entries, Relayed, Sparse
 from mpifgm.compression.update import Update
 from mpifgm.migrations import ans
 
-FORMAT = 4
+FORMAT = 5
 _OLD_SPARSE_KEY, _RELAYED = -1, 5
 _KEPT_RATE_FIELDS = 5
 _ENDS_WITH_AN_UPDATE = ("Drift", "Step", "Violation", "Balanced", "Push")

@@ -28,6 +28,8 @@ class Rate(NamedTuple):
     shares_moments: bool = False
     rank: int = 0  # Sites that keep close send each matrix at this rank,
     sites: int = 0  # and let BatchNorm see this many sites.
+    lag: int = 0  # A site that does not wait trains on for this many batches at most.
+    fading: float = 1.0  # A residual keeps this share over each batch.
 
 
 AS_IT_WAS = Rate()

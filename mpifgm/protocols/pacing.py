@@ -6,7 +6,7 @@ from typing import ClassVar, NamedTuple
 from mpifgm.protocols.base import Rate, Setting, Stateful
 
 FIRST_ROUND = 4  # batches a site; there is no drift yet to calibrate from
-LONGEST_ROUND, _SHORTEST_ROUND = 500, 2
+LONGEST_ROUND, SHORTEST_ROUND = 500, 2
 # Rounds last this many times the root of a site's batches: in the whole run, or so far if its length is unknown.
 _LENGTH_FACTOR, _OPEN_ENDED_FACTOR = 1.1, 2.0
 _DRIFT_EXPONENT = 1.4  # squared drift grows with batches between diffusion (1) and a straight line (2)
@@ -59,9 +59,9 @@ class Pacer(Stateful):
             return UNMONITORED
         if self.fixed is not None:
             return Terms(self.fixed * unit, 0)
-        return Terms(
-            math.inf, round(self.length()) if self.setting.budget and not self.setting.rate.bit_rate else FIRST_ROUND
-        )
+        if self.setting.rate.bit_rate:
+            return Terms(math.inf, min(FIRST_ROUND, self.setting.rate.length))
+        return Terms(math.inf, round(self.length()) if self.setting.budget else FIRST_ROUND)
 
     def count_round(self, batches: list[int]) -> None:
         self.clock += max(batches, default=0)
@@ -84,7 +84,7 @@ class Pacer(Stateful):
         is_set_by_codec = rate.length and (rate.bit_rate or not self.setting.budget)
         length = rate.length if is_set_by_codec else self.length()
         if is_set_by_codec and self.setting.budget:  # Its largest messages may not use it up.
-            length = max(_SHORTEST_ROUND, min(length, self.length()))
+            length = max(SHORTEST_ROUND, min(length, self.length()))
         if longest and measure > 0 and self.setting.monitors:
             predicted = measure * (length / longest) ** (1 if self.setting.sums else _DRIFT_EXPONENT)
             # Averaging with the old value lets a burst of drift end rounds early, as monitoring should.
@@ -92,7 +92,8 @@ class Pacer(Stateful):
             trusted = predicted < 16 * self.calibrated
             self.calibrated = math.sqrt(predicted * self.calibrated) if trusted else predicted
         if is_set_by_codec:
-            return Terms(_SPARSE_HEADROOM * self.calibrated if self.calibrated else math.inf, round(length))
+            could_end_sooner = self.calibrated and length > SHORTEST_ROUND
+            return Terms(_SPARSE_HEADROOM * self.calibrated if could_end_sooner else math.inf, round(length))
         if not self.setting.budget and self._batches_left() < _PATIENCE * length:
             return Terms(math.inf, math.ceil(_PATIENCE * length))  # the final synchronisation is near enough
         return Terms(self.calibrated or math.inf, math.ceil(length * (_PATIENCE if self.calibrated else 1)))

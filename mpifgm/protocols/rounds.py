@@ -81,7 +81,7 @@ class RoundSite(SiteMachine):
 
     @property
     def _max_lag(self) -> int:
-        return 0 if self.rate.waits else self.setting.max_lag
+        return 0 if self.rate.waits else self.rate.lag or self.setting.max_lag
 
     def after_batch(self) -> list[Send]:
         self.batches += 1

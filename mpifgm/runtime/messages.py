@@ -155,6 +155,7 @@ class Progress(Message, kind="runtime", code=13):
     peer_control_bytes: int
     metrics: dict[str, float]  # the latest value of each name that was logged meanwhile
     batch_seconds: float | None = None  # Each of those batches took this long, not counting any wait.
+    overheads: tuple[float, ...] = ()  # The rounds' work, and the waiting, as shares of the time spent training.
 
 
 class Heartbeat(Message, kind="runtime", code=14):

@@ -5,51 +5,73 @@ layer normalises by the statistics of a pooled batch: this site's share is its b
 running statistics less this site's part of them. Those are exchanged in every round already, so nothing more is sent.
 """
 
+import functools
 from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.utils.checkpoint import checkpoint
 
-from mpifgm.tensors.hooks import Uncopied
 from mpifgm.tensors.module import Tensors
 
 _LEAST_MOMENTUM = 0.1  # It is torch's default. Slower statistics would lag too far behind the weights.
 
 
 class _Layer:
-    """Each tensor has a row of means, and one of mean squares about the shared mean."""
+    """It takes the place of the module's `forward`. torch.compile notices that, and would not notice a hook.
+
+    Each tensor has a row of means, and one of mean squares about the shared mean. They are only ever changed in place,
+    as a CUDA graph needs.
+    """
 
     def __init__(self, module: Any) -> None:
-        self._module, self._sites = module, 1
-        self.own = self.shared = self.others = self.running = self._read()
-        self.handle = module.register_forward_hook(Uncopied(self._normalised), prepend=True)
+        self._module = module
+        self.own, self.shared, self.others, self.running = (self._read() for _ in range(4))
+        self._share = torch.ones((), device=self.own.device)
+        module.forward = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the model normalises as torch does, and needs no mpifgm."""
+        return functools.partial, (_BatchNorm.forward, self._module)
+
+    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+        module = self._module
+        if not (module.training and input.numel()):
+            return _BatchNorm.forward(module, input)
+        # Only the input is kept for the backward pass, as under torch's own layer, and not its copy in float32.
+        output, batch = checkpoint(self._normalised, input, use_reentrant=False, preserve_rng_state=False)
+        with torch.no_grad():
+            momentum = max(_LEAST_MOMENTUM, module.momentum or 0.0)
+            self.own.lerp_(batch, momentum)
+            self.running.lerp_(batch, momentum)
+            module.running_mean.copy_(self.running[0])
+            module.running_var.copy_(self.running[1])
+            module.num_batches_tracked.add_(1)
+        return output
 
     def follow(self, sites: int) -> None:
-        self.shared = self.running = self._read()
-        self.others, self._sites = self.shared - self.own / sites, sites
+        self.running.copy_(self.shared.copy_(self._read()))
+        self.others.copy_(self.shared - self.own / sites)
+        self._share.fill_(1 / sites)
+
+    def remove(self) -> None:
+        del self._module.forward
 
     def _read(self) -> torch.Tensor:
         return torch.stack([self._module.running_mean, self._module.running_var]).float()
 
-    def _normalised(self, module: Any, inputs: tuple[torch.Tensor, ...], output: torch.Tensor) -> torch.Tensor | None:
-        if not (module.training and inputs and output.numel()):
-            return None
-        x, shape = inputs[0].float(), (-1, *[1] * (output.ndim - 2))
+    def _normalised(self, input: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        module, x, shape = self._module, input.float(), (-1, *[1] * (input.ndim - 2))
         variance, mean = torch.var_mean(x, (0, *range(2, x.ndim)), correction=0)
         batch = torch.stack([mean, variance + (mean - self.shared[0]).square()])
-        with torch.no_grad():
-            momentum = max(_LEAST_MOMENTUM, module.momentum or 0.0)
-            self.own, self.running = self.own.lerp(batch, momentum), self.running.lerp(batch, momentum)
-            module.running_mean.copy_(self.running[0])
-            module.running_var.copy_(self.running[1])
-        mean, square = self.others + batch / self._sites
+        mean, square = self.others + batch * self._share
         # The pooled variance is never less than this site's share of it.
-        variance = torch.maximum(square - (mean - self.shared[0]).square(), variance / self._sites)
+        variance = torch.maximum(square - (mean - self.shared[0]).square(), variance * self._share)
         scale = (variance + module.eps).rsqrt() * (1 if module.weight is None else module.weight)
         shift = (0 if module.bias is None else module.bias) - mean * scale
-        return torch.addcmul(shift.view(shape), x, scale.view(shape)).to(output.dtype)
+        return torch.addcmul(shift.view(shape), x, scale.view(shape)).to(input.dtype), batch.detach()
 
 
 class SharedBatchNorm:
@@ -63,7 +85,7 @@ class SharedBatchNorm:
         self._sites = sites
         if sites < 2:
             for layer in self._layers:
-                layer.handle.remove()
+                layer.remove()
             self._layers = []
         elif not self._layers:
             held = {id(self._tensors.held(index)) for index in shared}
@@ -83,6 +105,6 @@ class SharedBatchNorm:
 
 
 def _can_share(module: nn.Module, shared: set[int]) -> Any:
-    """A subclass with a forward of its own may do more than normalise, which the hook would undo."""
-    is_plain = isinstance(module, _BatchNorm) and type(module).forward is _BatchNorm.forward
+    """A subclass with a forward of its own may do more than normalise, which would be lost."""
+    is_plain = isinstance(module, _BatchNorm) and type(module).forward in (_BatchNorm.forward, nn.SyncBatchNorm.forward)
     return is_plain and id(module.running_mean) in shared and id(module.running_var) in shared

@@ -7,7 +7,7 @@ from pydantic import ByteSize, Field, TypeAdapter, ValidationError, field_valida
 
 from mpifgm.settings import AnyCase, Natural, Section
 
-SPARSE_ROUND = 8  # A round of the sparse codec lasts this many batches.
+SPARSE_ROUND = 8  # A round of the sparse codec lasts this many batches at most, unless very little may be sent.
 _MOST_RELAYED = 8  # With more sites than this, the coordinator sends the largest values of their mean.
 
 
@@ -55,7 +55,7 @@ class Sync(NamedTuple):
     saving: float = 0.0
     spends_link: bool = False
     has_budget: bool = False
-    may_wait: bool = False  # Nobody has set `max_lag`, so sites whose data is unlike may wait for each step.
+    may_wait: bool = False  # Nobody has set `max_lag`, so the steering chooses how long a step may be late.
     guard: bool = False
 
     @property

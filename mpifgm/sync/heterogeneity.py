@@ -4,10 +4,14 @@ Every site looks at the same few hundred places of its drift, and sends the sign
 their mean. The *agreement* is the mean cosine between two sites' signs. A site's *departure* is its signs less the mean
 of all sites'. Noise makes sites disagree as much as unlike data does, but only data points a site the same way in round
 after round. The *persistence* is the cosine between departures that are a few rounds apart.
+
+The common direction is *lasting* as far as one site's signs now agree with another's of a few rounds ago. A lasting
+direction, like a momentum, makes drifts agree far more than gradients do. So the gradients' agreement is judged by the
+*news*, which is how each site's signs have changed since the last round.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -29,6 +33,17 @@ _EARLY_BATCHES = 96  # Every tuning task with its own classes was found out with
 class Sample(NamedTuple):
     batches: int
     signs: dict[int, np.ndarray]  # Each site has a row for its parameters, and one for its statistics.
+
+
+class News(NamedTuple):
+    agreement: float | None = None  # It is a running mean.
+    signs: dict[int, np.ndarray] = {}
+
+    def after(self, signs: dict[int, np.ndarray]) -> "News":
+        now = agreement([(own - self.signs.get(site, 0))[0] for site, own in signs.items()])
+        if now is None:
+            return self
+        return News(now if self.agreement is None else _running(self.agreement, now), signs)
 
 
 def places_in(layout: Layout) -> np.ndarray:
@@ -64,20 +79,32 @@ def rows_of(signs: Signs, statistics: np.ndarray) -> np.ndarray:
 
 def agreement(signs: Sequence[np.ndarray]) -> float | None:
     """It is None unless two sites have moved."""
-    rows = np.array([own[0] / np.linalg.norm(own[0]) for own in signs if own[0].any()])
-    if (count := len(rows)) < 2:
-        return None
-    return float((np.square(rows.sum(0)).sum() - count) / (count * (count - 1)))
+    moved = [own for own in signs if own.any()]
+    return _across_sites(moved, moved) if len(moved) > 1 else None
 
 
-def followed(earlier: tuple[Sample, ...], now: Sample, persistence: float) -> tuple[tuple[Sample, ...], float]:
-    """The samples to keep, and the persistence as a running mean over about two rounds of like sites."""
+def followed(
+    earlier: tuple[Sample, ...], now: Sample, persistence: float, lasting: float
+) -> tuple[tuple[Sample, ...], float, float]:
+    """The samples to keep, and the running means of the persistence and of how lasting the common direction is."""
     if len(now.signs) < 2 or (earlier and now.batches - earlier[-1].batches < SPARSE_ROUND):
-        return earlier, persistence
+        return earlier, persistence, lasting
     old = [sample for sample in earlier if now.batches - sample.batches >= _LAG]
-    if old and (cosine := _persistence(old[-1].signs, now.signs)) is not None:
-        persistence = (persistence + cosine) / 2
-    return (*earlier[len(old) :], now), persistence
+    if old and len(both := sorted(old[-1].signs.keys() & now.signs.keys())) > 1:
+        then, since = ([sample.signs[site] for site in both] for sample in (old[-1], now))
+        persistence = _running(persistence, _persistence(then, since))
+        lasting = _running(lasting, _across_sites([own[0] for own in then], [own[0] for own in since]))
+    return (*earlier[len(old) :], now), persistence, lasting
+
+
+def _running(mean: float, value: float) -> float:
+    return (mean + value) / 2
+
+
+def _across_sites(one: Sequence[np.ndarray], other: Sequence[np.ndarray]) -> float:
+    """The mean cosine between a site's row in `one` and any other site's in `other`."""
+    first, second = (np.array([row / max(1.0, float(np.linalg.norm(row))) for row in rows]) for rows in (one, other))
+    return float((first.sum(0) @ second.sum(0) - (first * second).sum()) / (len(one) * (len(one) - 1)))
 
 
 def are_unlike(persistence: float, batches: int, best_agreement: float, were_unlike: bool) -> bool:
@@ -93,13 +120,11 @@ def differ_from_the_start(batches: int, best_agreement: float) -> bool:
     return batches <= 2 * _LAG + SPARSE_ROUND and best_agreement < _BY_HEART
 
 
-def _persistence(then: Mapping[int, np.ndarray], now: Mapping[int, np.ndarray]) -> float | None:
+def _persistence(then: Sequence[np.ndarray], now: Sequence[np.ndarray]) -> float:
     """The highest of three, because a site may keep to its own rows of an embedding while the signs there change."""
-    if len(both := sorted(then.keys() & now.keys())) < 2:
-        return None
     departures = []
     for signs in (then, now):
-        rows = np.array([(signs[site][0], np.abs(signs[site][0]), signs[site][1]) for site in both], float)
+        rows = np.array([(own[0], np.abs(own[0]), own[1]) for own in signs], float)
         departures.append((rows - rows.mean(0)).swapaxes(0, 1).reshape(3, -1))
     lengths = np.prod(np.linalg.norm(departures, axis=2), 0)
     return float((np.prod(departures, 0).sum(1) / np.maximum(lengths, 1.0)).max())

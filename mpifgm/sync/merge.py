@@ -21,7 +21,6 @@ from mpifgm.sync.base import Contribution, Round
 from mpifgm.sync.config import SPARSE_ROUND, Sync
 from mpifgm.sync.moments import summed
 from mpifgm.sync.rate import DOWN_MESSAGES
-from mpifgm.sync.sparse import FADING, fading
 from mpifgm.sync.steering import RoundStats, Steering
 from mpifgm.sync.thin import ThinMerge
 
@@ -68,29 +67,29 @@ class SparseMerge(Stateful):
         if not heard:
             return SharedStep(Update())
         signs, batches = _signs(heard, round.layout), [each.batches for each in heard]
-        agreement, rate = heterogeneity.agreement(list(signs.values())), self._steering.plan.rate
+        agreement, rate = self._steering.state.news.after(signs).agreement, self._steering.plan.rate
+        fading = rate.fading ** max(batches)
         weights = self._weights(heard, agreement, round.final)
         sent = [each.update.sparse.decoded() for each in heard if isinstance(each.update.sparse, Sparse)]
         relayed, starts = Relayed(Form.SUMMED, tuple(sent), tuple(weights)), offsets(round.layout)
         is_empty = not any(part.blocks for part in sent)
         is_relayed = self._sync.relays(round.sites) or is_empty
-        payload = relayed if is_relayed else self._largest_of(relayed, starts)
+        payload = relayed if is_relayed else self._largest_of(relayed, starts, fading)
         if round.anchor is not None:
             entries = payload.entries()
             for index in round.anchor.keys() & entries.segments(starts):
                 entries.within(starts[index], starts[index + 1]).add_to(round.anchor[index])
         updates = [each.update for each in heard]
-        factors = self.thin.step(updates, weights, round, max(1, rate.rank), fading(max(batches)))
+        factors = self.thin.step(updates, weights, round, max(1, rate.rank), fading)
         step = SharedStep(Update(factors, payload, moments=_mean_moments(heard)))
         if is_empty:
             step = SharedStep(step.update._replace(sparse=None))
         elif isinstance(payload, Relayed):  # A late site has forgotten what it sent, so it is sent that too.
             own_parts = {each.site: number for number, each in enumerate(heard) if not each.late}
             step = SharedStep(step.update._replace(sparse=payload.coded()), own_parts)
-        if max(batches) and not round.final:
-            own = sum(sent[number].nbytes for number in step.own_parts.values())
-            size = sum(update.nbytes for update in updates) + round.sites * step.update.nbytes - own + round.other_bytes
-            self._steering.observe(RoundStats(round.sites, max(batches), sum(batches), size, agreement, signs))
+        own = sum(sent[number].nbytes for number in step.own_parts.values())
+        size = sum(update.nbytes for update in updates) + round.sites * step.update.nbytes - own + round.other_bytes
+        self._steering.observe(RoundStats(round.sites, max(batches), sum(batches), size, signs))
         return step
 
     def forget_round(self) -> None:
@@ -109,7 +108,7 @@ class SparseMerge(Stateful):
         density = math.inf if is_final else sparse.density_for(bits or 1.0, densest=self._sync.densest)
         return (weights * outer_step.factor(agreement, sites, adaptive, density) / sites).tolist()
 
-    def _largest_of(self, relayed: Relayed, starts: np.ndarray) -> Sparse:
+    def _largest_of(self, relayed: Relayed, starts: np.ndarray, fading: float) -> Sparse:
         """A few times as many of each tensor's values as one site sent. The next largest wait for later rounds."""
         parts = relayed.decoded_parts()
         counts = np.max([np.diff(np.searchsorted(part.positions, starts)) for part in parts], 0)
@@ -118,7 +117,7 @@ class SparseMerge(Stateful):
             start, stop, count = starts[index], starts[index + 1], counts[index]
             own = [part.within(start, stop) for part in parts]
             new = Entries.combined(map(Entries.scaled, own, relayed.weights))
-            places, values = Entries.combined([new, self.unsent.within(start, stop).scaled(FADING)])
+            places, values = Entries.combined([new, self.unsent.within(start, stop).scaled(fading)])
             count = min(len(values), DOWN_MESSAGES * count, max(count, (stop - start) // 2))
             chosen = HOST.largest(np.abs(values), count)
             sent = np.zeros(len(values), np.float32)

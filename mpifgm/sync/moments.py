@@ -8,8 +8,9 @@ The optimiser itself is only read.
 """
 
 import math
+import re
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 import torch
@@ -23,6 +24,7 @@ from mpifgm.tensors.devices import to_device
 from mpifgm.tensors.module import local
 
 _STATE_KEYS = ("exp_avg_sq", "square_avg", "sum")  # These are Adam's, RMSprop's and Adagrad's names for it.
+_NORMALISING = re.compile("adam|adafactor|muon|lion|dion|scion", re.IGNORECASE)
 _TINY = 2.0**-100
 _STEPS_AN_OCTAVE = 2
 
@@ -73,6 +75,13 @@ class SiteMoments:
                 if is_like and not (index in cuts and cuts[index].side):
                     found[index] = local(moment)
         return found
+
+    def count_normalised(self, found: Collection[int]) -> int:
+        """The values whose step is as long whatever the gradient's size. Some such optimisers keep no second moment."""
+        tensors = self._copies.tensors
+        normalising = (each for each in tensors.optimizers if _NORMALISING.search(type(each).__name__))
+        theirs = {id(p) for each in normalising for group in each.param_groups for p in group["params"]}
+        return sum(tensors[i].numel() for i in self._copies.trained() if i in found or id(tensors.held(i)) in theirs)
 
     def rescale(self, bucket: Bucket, drift: torch.Tensor, found: dict[int, torch.Tensor]) -> torch.Tensor:
         """Changes `drift` in place. Returns the bucket's own means, for `packed`."""

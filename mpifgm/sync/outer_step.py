@@ -2,18 +2,18 @@
 
 Sites that disagree have a short mean, though each has made real progress. So the mean is *stretched* towards the sites'
 own length. The stretch is limited by how much a batch that many times larger would lengthen the optimiser's step: by
-the root of the number of sites under Adam, and not at all under SGD. A *gain* then makes up for what fades from a
-residual before it is sent, which is more where messages are sparser.
+the root of the number of sites under Adam or Muon, and not at all under SGD. A *gain* then makes up for what fades
+from a residual before it is sent, which is more where messages are sparser.
 """
 
 import math
 
-_GAIN = 0.08  # Over the root of the density, it did better than any constant gain on the like tuning tasks.
-_MOST_GAIN = 2.0  # Runs that are starved of bytes did best at about this gain.
+_GAIN = 0.08  # It is divided by the root of the density. A higher one acts as a higher learning rate.
+_MOST_GAIN = 2.0  # Beyond this, the sparsest messages would overshoot.
 
 
 def factor(agreement: float | None, sites: float, adaptive: float, density: float) -> float:
-    """What the mean of the messages is multiplied by. `adaptive` is the share of the model with a second moment."""
+    """What the mean of the messages is multiplied by. `adaptive` is the share of the model whose step is normalised."""
     if agreement is None:
         return 1.0
     stretch = math.sqrt(sites / (1 + (sites - 1) * max(0.0, agreement)))

@@ -1,28 +1,29 @@
 """A site's side of the default synchronisation.
 
-A site adds each drift to a *residual*, which fades a little in every round, and sends the signs of the residual's
-largest values. The residual takes no memory of its own. The site trains from the anchor plus `LOOKAHEAD` times the
-residual, so that it does not learn again what it has yet to send, and the reference minus the anchor gives the
-residual back.
+A site adds each drift to a *residual*, which fades unless the sites keep moving one way, and sends the signs of the
+residual's largest values. The site trains from the anchor plus the residual, so that it does not learn again what it
+has yet to send. The residual then takes no memory of its own, as it is the reference minus the anchor.
 
 Sites that keep close take thin factors out of the same residual instead, for all but their embedding tables.
 """
 
-from collections.abc import Callable, Collection
-from typing import Any, NamedTuple
+import itertools
+from collections.abc import Callable, Collection, Iterator
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
 
 from mpifgm import serial
 from mpifgm.compression import sparse
+from mpifgm.compression.base import Form
 from mpifgm.compression.segments import Layout, offsets
-from mpifgm.compression.sparse import NO_ENTRIES, Entries, Sparse
+from mpifgm.compression.sparse import NO_ENTRIES, Entries, Relayed, Sparse
 from mpifgm.compression.update import AnyPayload, Gauges, SecondMoments, Update
 from mpifgm.errors import NOT_FINITE, RunError
 from mpifgm.protocols.base import Rate
 from mpifgm.sync import heterogeneity, thin
-from mpifgm.sync.config import SPARSE_ROUND, Sync
+from mpifgm.sync.config import Sync
 from mpifgm.sync.dense import check_finite
 from mpifgm.sync.moments import SiteMoments
 from mpifgm.sync.rate import Allotment
@@ -32,20 +33,43 @@ from mpifgm.tensors.copies import Copies
 from mpifgm.tensors.devices import OnTheirWay, backend, is_accelerator, largest, to_device
 from mpifgm.tensors.module import Inputs
 
-FADING = 0.95  # The residual keeps this share over a round of like sites, as SparseLoCo's does.
-LOOKAHEAD = 0.7  # The tuning tasks did better with this share than with all of the residual.
 _MOST_MISSED = 16  # After this many steps, an absent site's residual is stale and is dropped.
+_PIECE = 1 << 21  # Entries take many times their coded size, so those of a dense message are handled this many at once.
 
 
-def fading(batches: float) -> float:
-    return FADING ** (batches / SPARSE_ROUND)
+class Pieces:
+    """A step's entries for one stretch of the model after another, each with what moves the weights.
+
+    That is less, as the weights have some of this site's own message already.
+    """
+
+    def __init__(self, step: Update, sent: Update, copies: Copies, own_weight: float) -> None:
+        relayed = step.sparse if isinstance(step.sparse, Relayed) else None
+        self._parts = [*(relayed.parts if relayed else [step.sparse] * bool(step.sparse))]
+        self._weights = relayed.weights if relayed else (1.0,) * len(self._parts)
+        self._own = sent.sparse if isinstance(sent.sparse, Sparse) else sparse.pack((0,), NO_ENTRIES)
+        self._shard, self._own_weight = copies.shard, own_weight
+        length = sum(cast(Sparse, part or self._own).length for part in self._parts)
+        size = int(offsets(copies.layout)[-1])
+        # Unpacked, this many take about as much memory as the model.
+        is_small = length <= max(_PIECE, size // 4)
+        self._ends = np.linspace(0, size, 2 if is_small else 2 + length // _PIECE)[1:].astype(np.int64).tolist()
+        self._unpacked = list(self._unpack()) if is_small else None
+
+    def __iter__(self) -> Iterator[tuple[Entries, Entries]]:
+        return self._unpack() if self._unpacked is None else iter(self._unpacked)
+
+    def _unpack(self) -> Iterator[tuple[Entries, Entries]]:
+        streams = [part and cast(Sparse, part).in_pieces(self._ends, self._shard.inward) for part in self._parts]
+        for own in self._own.in_pieces(self._ends, self._shard.inward):
+            parts = (next(stream) if stream else own for stream in streams)
+            entries = Entries.combined(map(Entries.scaled, parts, self._weights))
+            positions, values = Entries.combined([entries, own.scaled(-self._own_weight)])
+            yield entries, Entries(positions[values != 0], values[values != 0])
 
 
 class SparseDelta(NamedTuple):
-    """The weights have this site's own entries already, so they move by `others`."""
-
-    entries: Entries
-    others: Entries
+    pieces: Pieces
     factors: dict[int, AnyPayload]
     moments: tuple[SecondMoments, SecondMoments] | None
     is_whole: bool  # The step has exact values of trained tensors, which take the place of all that was held back.
@@ -80,10 +104,10 @@ class SparseSite:
                 means.append(self._moments.rescale(bucket, drift, found))
             if rate.whitens:
                 _whiten(bucket, drift)
-            self._choose(bucket, drift, counts, fading(batches), output)
+            self._choose(bucket, drift, counts, rate.fading**batches, output)
             del drift
         factors = self._take_factors(rate.rank) if rate.rank else {}
-        adaptive = sum(moment.numel() for moment in found.values())
+        adaptive = self._moments.count_normalised(found)
         arriving = OnTheirWay([tensor for output in outputs for tensor in output])
         seen, totals = OnTheirWay(samples), OnTheirWay(sums)
         summarised = OnTheirWay(means if rate.shares_moments else [])
@@ -103,22 +127,22 @@ class SparseSite:
         return pack
 
     def decode(self, step: Update, sent: Update) -> tuple[SparseDelta, Collection[int]]:
-        inward = self._copies.shard.inward
-        own = sent.entries(kept=inward)
-        entries = step.entries(own, inward)
-        positions, values = Entries.combined([entries, own.scaled(-self._own_weight)])
-        others = Entries(positions[values != 0], values[values != 0])
+        pieces = Pieces(step, sent, self._copies, self._own_weight)
         moments = (sent.moments, step.moments) if sent.moments and step.moments else None
         layout = self._copies.layout
         factors = thin.part_of(step, layout)
         is_whole = any(layout[index].is_trained for index in step.tensors.keys() - factors)
-        return SparseDelta(entries, others, factors, moments, is_whole), entries.segments(offsets(layout))
+        moved = set(self._copies.trained())
+        if len(moved) < sum(segment.is_trained for segment in layout):  # Another site may have thawed the rest.
+            moved = {index for entries, _ in pieces for index in entries.segments(offsets(layout))}
+        return SparseDelta(pieces, factors, moments, is_whole), moved
 
     def move_anchor(self, delta: SparseDelta) -> None:
-        for bucket in self._buckets():
-            _add(bucket, delta.entries, self._copies.anchor.__getitem__)
+        for entries, _ in delta.pieces:
+            for bucket in self._buckets():
+                _add(bucket, entries, self._copies.anchor.__getitem__)
         self._is_stale |= delta.is_whole or len(self._missed) >= _MOST_MISSED
-        self._missed = [] if self._is_stale else [*self._missed, delta._replace(entries=NO_ENTRIES)]
+        self._missed = [] if self._is_stale else [*self._missed, delta]
         if delta.moments:
             self._moments.agree(*delta.moments)
 
@@ -129,14 +153,17 @@ class SparseSite:
             copies.rebase(copies.trained())
             self.forget()
             return
-        others = Entries.combined(delta.others for delta in missed)
+        for delta in missed:
+            for number, (_, others) in enumerate(delta.pieces):
+                self._move_weights_by(others, {} if number else delta.factors)
+
+    def _move_weights_by(self, others: Entries, factors: dict[int, AnyPayload]) -> None:
+        copies = self._copies
         for bucket in self._buckets():
-            if not (bucket.is_narrow or any(delta.factors for delta in missed)):
+            if not (bucket.is_narrow or factors):
                 _add(bucket, others, copies.tensors.__getitem__, copies.reference.__getitem__)
                 continue
-            change = _spread(bucket, others)
-            for delta in missed:
-                change = self._with_factors(bucket, change, delta.factors)
+            change = self._with_factors(bucket, _spread(bucket, others), factors)
             if change is None:
                 continue
             weights, reference = bucket.of(copies.tensors.__getitem__), bucket.of(copies.reference.__getitem__)
@@ -188,14 +215,14 @@ class SparseSite:
             reference = copies.tensors.widened(index, copies.reference[index], copy=True)
             if index in self._rounding:
                 reference += self._rounding[index]
-            residual = (reference - copies.anchor[index]).div_(LOOKAHEAD)
+            residual = reference - copies.anchor[index]
             check_finite(segment.name, residual.sum().item())
             if not residual.any():
                 continue
             if cut := copies.shard.cuts.get(index):
                 codec = codec.for_a_shard(segment.shape, cut.shape)
             payloads[index], sent = codec.encode(residual, backend(residual.device))
-            copies.reference[index].copy_(reference.sub_(sent, alpha=LOOKAHEAD))
+            copies.reference[index].copy_(reference.sub_(sent))
             copies.tensors[index].copy_(reference)
             if index in self._rounding:
                 self._rounding[index].copy_(reference.sub_(copies.reference[index]))
@@ -225,7 +252,7 @@ class SparseSite:
         if bucket.is_narrow:
             reference = bucket.views(exact := self._exact_reference(bucket))
         torch._foreach_sub_(reference, anchor)
-        torch._foreach_add_(parts, reference, alpha=fading / LOOKAHEAD)
+        torch._foreach_add_(parts, reference, alpha=fading)
         chosen = []
         # Each tensor has its own share, or those that move least would never be sent.
         for stack, rows in zip(bucket.stacks, bucket.stacked(residual), strict=True):
@@ -235,10 +262,10 @@ class SparseSite:
             rounded = sparse.graded if counts.is_graded else sparse.signed
             sent = rounded(rows.gather(1, places), backend(bucket.device)).to(rows.dtype)
             # What is sent counts from now, so a step that comes late brings little more than the other sites' part.
-            rows.scatter_add_(1, places, sent * (self._own_weight / LOOKAHEAD - 1))
+            rows.scatter_add_(1, places, sent * (self._own_weight - 1))
             chosen.append((places.flatten(), sent.flatten()))
         torch._foreach_copy_(reference, anchor)
-        torch._foreach_add_(reference, parts, alpha=LOOKAHEAD)
+        torch._foreach_add_(reference, parts)
         torch._foreach_copy_(weights, reference)
         if bucket.is_narrow:
             self._set_reference(bucket, exact)
@@ -246,15 +273,24 @@ class SparseSite:
             torch.cat(field, out=room)
 
     def _pack(self, buckets: list[Bucket], counts: "_Counts", arrays: list[np.ndarray]) -> Sparse:
-        stacks, shard = [stack for bucket in buckets for stack in bucket.stacks], self._copies.shard
-        places, values = Entries.joined(map(Entries, arrays[::2], arrays[1::2]))
-        if not np.isfinite(values).all():
-            raise RunError(NOT_FINITE)
-        starts = [part.position for stack in stacks for part in stack]
-        places += np.repeat(starts, np.repeat([counts.of(stack) for stack in stacks], [len(stack) for stack in stacks]))
-        order = np.argsort(places, kind="stable")  # It is quick on runs that are in order, as a CPU's are.
-        size = int(offsets(shard.whole_layout)[-1])
-        return sparse.pack((size,), shard.outward(Entries(places[order], values[order])), counts.is_graded)
+        shard, found = self._copies.shard, list[tuple[int, np.ndarray, np.ndarray]]()
+        for bucket, places, values in zip(buckets, arrays[::2], arrays[1::2], strict=True):
+            if not np.isfinite(values).all():
+                raise RunError(NOT_FINITE)
+            ends = np.cumsum([counts.of(stack) for stack in bucket.stacks for _ in stack])[:-1]
+            found += zip(
+                [part.position for part in bucket.parts], np.split(places, ends), np.split(values, ends), strict=True
+            )
+        found.sort(key=lambda part: part[0])
+        numbers = np.cumsum([len(places) for _, places, _ in found]) // _PIECE
+        shape, blocks, last = (int(offsets(shard.whole_layout)[-1]),), list[sparse.Block](), -1
+        for _, piece in itertools.groupby(zip(numbers, found, strict=True), lambda pair: pair[0]):
+            positions, values = Entries.joined(Entries(own + np.int64(start), sent) for _, (start, own, sent) in piece)
+            order = np.argsort(positions, kind="stable")  # It is quick on runs that are in order, as a CPU's are.
+            entries = shard.outward(Entries(positions[order], values[order]))
+            blocks += sparse.pack(shape, entries, counts.is_graded, last).blocks
+            last = int(entries.positions[entries.values != 0].max(initial=last))
+        return Sparse(Form.SPARSE, shape, tuple(blocks))
 
     def _exact_reference(self, bucket: Bucket) -> torch.Tensor:
         for index in {part.segment for part in bucket.parts} - self._rounding.keys():

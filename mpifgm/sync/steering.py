@@ -1,11 +1,12 @@
-"""Planning each round from what the rounds before it have shown.
+"""The one controller, which plans each round from what the rounds before it have shown, and from the limits.
 
-`plan` and `observe` are pure. Like sites train on their own for eight batches, and send a sparse message whose bit
-rate starts high and falls. Unlike sites keep *close*: they wait for each other every two batches, and send each matrix
-at a low rank. That bit rate or rank is the *need*. A saving, a density, a budget and the link are each a cap on the
-same rate, and the lowest holds.
+`plan` and `observe` are pure. A round is as short, its step as prompt and its message as full as they can be without
+slowing the sites. The time that rounds may take is generous at first, when a model changes fastest, and falls to a
+tenth. A saving, a density, a budget and the link are each a cap on the bit rate, and the lowest holds.
 
-Only numbers from the sites' messages are used, and the link if the runtime gives one. So a deterministic run stays so.
+Unlike sites keep *close*: they have the shortest rounds whatever those cost, and send each matrix at a low rank.
+
+A deterministic run is told nothing that goes by the clock, so it stays deterministic.
 """
 
 import math
@@ -14,27 +15,28 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from mpifgm.compression.segments import ddp_bytes
-from mpifgm.compression.sparse import DENSEST, bits_for
+from mpifgm.compression.sparse import DENSEST, bits_for, most_bits
 from mpifgm.protocols.base import Note, Rate, Stateful
+from mpifgm.protocols.pacing import SHORTEST_ROUND
 from mpifgm.sync import heterogeneity
 from mpifgm.sync.config import SPARSE_ROUND, Sync
 from mpifgm.sync.heterogeneity import Sample
 from mpifgm.sync.rate import ROUND_OVERHEAD, START_OVERHEAD, Size, messages_a_site
 
-CLOSE_ROUND = 2  # On disjoint classes, rounds of one batch were no better, and rounds of four lost over a point.
-_EARLY_BIT_RATE = 0.32  # Over the root of the batches, it gave DDP's loss to the small language models.
-_LATE_BIT_RATE = 0.012  # With this floor, the `gpt` preset saves 400 times.
-_SMALL_MODEL = 100_000  # A smaller model may send as much as one of this size, because its headers cost as much.
-_WIDE_MODEL = 2e6  # Beyond this size, the need falls with the cube root of the parameters,
-_WIDEST_MODEL = 30e6  # and this is about the largest size on which that was tried.
-_CLOSE_RANK = 32  # At this rank, the tuning tasks with disjoint classes ended within two points of DDP.
 _LEAST_SAVING = 33  # Unless the user asks for more, a run stays under a thirtieth of DDP's bytes.
-_FLUSH_SHARE = 0.1  # The last message empties the residuals with this share of all the bits that were sent before,
-_SHORT_RUN = 25  # and with at least a bit a parameter in a run this short, whose training is mostly still in them.
+LINK_SHARE = 0.55  # An exchange may take this share of a round. More would risk waiting for the link.
+_OVERHEAD, _EARLY_OVERHEAD = 0.1, 2.0  # Rounds may add these shares to the sites' time, late and early in a run.
+_EARLY_BATCHES = 150  # Around this batch, the one gives way to the other. A later turn favours the model over time.
+_CODED_A_SECOND = 1e8  # A core packs or unpacks about this many bits. A higher figure gives fuller, dearer messages.
+_LEAST_BIT_RATE = 0.012  # However dear its rounds, a run sends this much,
+_FIRST_NEED = 25  # and more until the square of this many batches.
+_SMALL_MODEL = 100_000  # A smaller model may send as much as one of this size, because its headers cost as much.
+_CLOSE_RANK = 32  # A higher rank carries more of unlike sites' pulls, for more bytes.
+_FLUSH_SHARE = 0.15  # Under a cap, this share of the bits is kept for the last message, which empties the residuals.
 _LEAST_MESSAGE = 4 * ROUND_OVERHEAD  # Where very little may be sent, rounds grow so that it is not mostly headers,
 _LONGEST_ROUND = 128  # but a site is still heard this often.
-LINK_SHARE = 0.55  # An exchange that takes this share of a round is still hidden behind the training.
-_WHITENING_AGREEMENT = 0.3  # Fine-tunes that whitening harmed never agreed above 0.24, and the others passed 0.34.
+_FADING = 0.95  # A residual keeps this share over a batch. Less suits high learning rates, and loses training at low.
+_LASTING = 0.2  # Nothing fades once the sites' common direction lasts this well, as it does at a low learning rate.
 
 
 class State(NamedTuple):
@@ -46,6 +48,8 @@ class State(NamedTuple):
     persistence: float = 0.0
     are_unlike: bool = False
     samples: tuple[Sample, ...] = ()
+    lasting: float = 0.0
+    news: heterogeneity.News = heterogeneity.News()
 
 
 class Limits(NamedTuple):
@@ -54,6 +58,9 @@ class Limits(NamedTuple):
     sites: int
     link_bits: float | None = None  # A site's link carries this many while a batch is trained.
     allowance: float = math.inf  # A budget leaves these bytes for each batch of the fastest site.
+    round_cost: float = 0.0  # A site's own work on a round takes as long as this many batches,
+    exchange: float = 0.0  # and its step comes this many after its drift has gone.
+    batch_seconds: float = math.inf
 
 
 class Plan(NamedTuple):
@@ -66,7 +73,6 @@ class RoundStats(NamedTuple):
     batches: int  # This many were trained at the fastest site,
     all_batches: int  # and this many at all of them.
     payload_bytes: int
-    agreement: float | None = None
     signs: dict[int, np.ndarray] = {}  # See `heterogeneity.py`.
 
 
@@ -76,21 +82,22 @@ def plan(state: State, limits: Limits) -> Plan:
     limited_by = min(caps, key=caps.__getitem__)
     bit_rate = caps[limited_by]
     is_close = _keeps_close(state, sync)
-    least_bits = 8 * _LEAST_MESSAGE / size.parameters
-    if is_close:
-        least_bits = max(least_bits, 4 * _bits_a_rank(limits))
+    length, lag = (SHORTEST_ROUND, 0) if is_close else _length_and_lag(state, limits)
+    least_bits = max(8 * _LEAST_MESSAGE / size.parameters, 4 * _bits_a_rank(limits) * is_close)
     longest = SPARSE_ROUND if limited_by in ("need", "setting") else _LONGEST_ROUND
-    length = min(longest, max(CLOSE_ROUND if is_close else SPARSE_ROUND, math.ceil(least_bits / bit_rate)))
+    length = min(longest, max(length, math.ceil(least_bits / bit_rate)))
     rate = Rate(
         bit_rate=bit_rate if sync.densest else min(bit_rate, bits_for(DENSEST) / length),
         length=length,
         flush=flush(state, limited_by),
         own_weight=1 / math.sqrt(sites),
-        whitens=not is_close and (sites == 1 or state.agreement > _WHITENING_AGREEMENT),
-        waits=is_close and sync.may_wait,
+        whitens=not is_close,
+        waits=sync.may_wait and not lag,
         shares_moments=is_close and state.batches % SPARSE_ROUND < length,
         rank=max(1, round(bit_rate * length / _bits_a_rank(limits))) if is_close else 0,
         sites=sites if is_close else 0,
+        lag=lag if sync.may_wait else 0,
+        fading=_FADING ** (1 - min(1.0, max(0.0, state.lasting / _LASTING))),
     )
     return Plan(rate, limited_by)
 
@@ -99,37 +106,53 @@ def observe(state: State, stats: RoundStats, limits: Limits, bit_rate: float) ->
     batches, saving = state.batches + stats.batches, limits.sync.saving or _LEAST_SAVING
     overhead = stats.sites * (ROUND_OVERHEAD + (0 if state.batches else START_OVERHEAD))
     allowed = ddp_bytes(_charged(limits), stats.sites, stats.all_batches) / saving
-    credit = _credit(state, saving) + allowed - stats.payload_bytes - overhead
-    samples, persistence = heterogeneity.followed(state.samples, Sample(batches, stats.signs), state.persistence)
-    agreement = max(state.agreement, stats.agreement or 0.0)
+    sample = Sample(batches, stats.signs)
+    samples, persistence, lasting = heterogeneity.followed(state.samples, sample, state.persistence, state.lasting)
+    agreement = max(state.agreement, heterogeneity.agreement([own[0] for own in stats.signs.values()]) or 0.0)
     return State(
         batches=batches,
         bits_sent=state.bits_sent + bit_rate * stats.batches,
         saving=saving,
-        credit=credit,
+        credit=_credit(state, saving) + allowed - stats.payload_bytes - overhead,
         agreement=agreement,
         persistence=persistence,
         are_unlike=heterogeneity.are_unlike(persistence, batches, agreement, state.are_unlike),
         samples=samples,
+        lasting=lasting,
+        news=state.news.after(stats.signs),
     )
 
 
 def need(state: State, limits: Limits) -> float:
-    parameters = limits.size.parameters
+    """The least bit rate that trains well. Only a cap gives less."""
     if _keeps_close(state, limits.sync):
-        return _CLOSE_RANK * _bits_a_rank(limits) / CLOSE_ROUND
-    floor = _LATE_BIT_RATE * max(1.0, _SMALL_MODEL / parameters)
-    falling = max(floor, _EARLY_BIT_RATE / math.sqrt(_SHORT_RUN + state.batches))
-    for_its_size = np.clip(parameters / _WIDE_MODEL, 1, _WIDEST_MODEL / _WIDE_MODEL) ** (-1 / 3)
-    # A step that is not relayed is compressed a second time, and half as much again makes up for that.
-    twice = 1.0 if limits.sync.relays(limits.sites) else 1.5
-    return min(bits_for(DENSEST) / SPARSE_ROUND, float(falling * for_its_size * twice))
+        return _CLOSE_RANK * _bits_a_rank(limits) / SHORTEST_ROUND
+    early = _FIRST_NEED / math.sqrt(_FIRST_NEED + state.batches)
+    small = _SMALL_MODEL / limits.size.parameters
+    return min(bits_for(DENSEST) / SPARSE_ROUND, _LEAST_BIT_RATE * max(1.0, early, small))
 
 
 def flush(state: State, limited_by: str) -> float:
-    """The further bits of the run's last message, for each parameter. A cap of the user's leaves no room for any."""
-    usual = min(1.0, _FLUSH_SHARE * state.bits_sent)
-    return {"need": max(usual, (_SHORT_RUN / max(1, state.batches)) ** 2), "link": usual}.get(limited_by, 0.0)
+    """The further bits of the run's last message, for each parameter. A density or a budget leaves no room for any."""
+    if limited_by in ("saving", "link"):
+        return min(most_bits(), _FLUSH_SHARE * state.bits_sent)
+    return most_bits() if limited_by == "need" else 0.0
+
+
+def _overhead(state: State) -> float:
+    """The share of a site's time that the rounds may add now."""
+    return min(_EARLY_OVERHEAD, max(_OVERHEAD, (_EARLY_BATCHES / max(1, state.batches)) ** 2))
+
+
+def _length_and_lag(state: State, limits: Limits) -> tuple[int, int]:
+    """The shortest round that the sites can afford, and the fewest batches by which its step must then be late."""
+    overhead = _overhead(state)
+    shortest = SPARSE_ROUND if limits.sync.densest else SHORTEST_ROUND  # A density speaks of the longest rounds.
+    for length in range(shortest, SPARSE_ROUND + 1):
+        lag = max(0, math.ceil(limits.exchange - overhead * length / 2))
+        if limits.round_cost <= overhead * length and lag < length:
+            break
+    return length, min(lag, length - 1)
 
 
 def _keeps_close(state: State, sync: Sync) -> bool:
@@ -143,7 +166,7 @@ def _credit(state: State, saving: float) -> float:
 
 
 def _caps(state: State, limits: Limits) -> dict[str, float]:
-    """The need is a cap only where the user has set none."""
+    """Where the user has set none, the least saving and the processor are the cap, which is called the need."""
     sync, caps = limits.sync, dict[str, float]()
     if sync.saving:
         caps["saving"] = _at_saving(state, limits, sync.saving)
@@ -156,7 +179,10 @@ def _caps(state: State, limits: Limits) -> dict[str, float]:
         caps["budget"] = _bit_rate_of(for_payloads, limits)
     link = math.inf if limits.link_bits is None else _bit_rate_of(limits.sites * limits.link_bits / 8, limits)
     if not caps:
-        caps["need"] = min(need(state, limits), _at_saving(state, limits, _LEAST_SAVING))
+        coded = _bit_rate_of(limits.sites * _overhead(state) * limits.batch_seconds * _CODED_A_SECOND / 8, limits)
+        fullest = _bit_rate_of(_under_ddp(limits.size.parameters, limits) / _LEAST_SAVING, limits)
+        wanted = max(need(state, limits), 0.0 if _keeps_close(state, sync) else min(coded, fullest))
+        caps["need"] = min(wanted, _at_saving(state, limits, _LEAST_SAVING))
         if sync.spends_link and caps["need"] < LINK_SHARE / 2 * link < math.inf:
             caps = {"link": LINK_SHARE / 2 * link}
     return {"link": LINK_SHARE * link} | caps
@@ -164,10 +190,16 @@ def _caps(state: State, limits: Limits) -> dict[str, float]:
 
 def _at_saving(state: State, limits: Limits, saving: float) -> float:
     """Whatever was sent beyond the saving, or short of one that was asked for, is made up for over a few rounds."""
-    a_batch = ddp_bytes(_charged(limits), max(2, limits.sites), limits.sites) / saving
+    a_batch = _under_ddp(_charged(limits), limits) / saving
     a_round = max(SPARSE_ROUND * a_batch, _LEAST_MESSAGE * limits.sites * messages_a_site(limits.sync, limits.sites))
-    correction = np.clip(1 + _credit(state, saving) / (3 * a_round), 0.2, 3 if limits.sync.saving else 1)
+    spare = _credit(state, saving) - flush(state, "saving") / _bit_rate_of(1.0, limits)
+    correction = np.clip(1 + spare / (3 * a_round), 0.2, 3 if limits.sync.saving else 1)
     return _bit_rate_of(float(a_batch * correction), limits)
+
+
+def _under_ddp(parameters: int, limits: Limits) -> float:
+    """The bytes on all links, for a batch at each site."""
+    return ddp_bytes(parameters, max(2, limits.sites), limits.sites)
 
 
 def _charged(limits: Limits) -> int:
@@ -207,7 +239,7 @@ class Steering(Stateful):
 
     def observe(self, stats: RoundStats) -> None:
         before, self.state = self.state, observe(self.state, stats, self.limits, self.plan.rate.bit_rate)
-        if stats.sites > 1:
+        if stats.sites > 1 and stats.batches:
             allowed = ddp_bytes(self.limits.size.parameters, stats.sites, stats.all_batches)
             self.notes.append(Note("saving", allowed / (stats.payload_bytes + ROUND_OVERHEAD * stats.sites)))
         if self.state.are_unlike != before.are_unlike:

@@ -83,7 +83,7 @@ def finish(run: Training, reason: str | None) -> Work[int]:
     run.recorder.count_by_site(run.parts.quotas.examples)
     if marks and not hub.simulated:
         steering, seconds = run.parts.merger.steering, {site: mark.seconds for site, mark in marks.items()}
-        chose_to_wait = bool(steering and steering.plan.rate.waits)
+        chose_to_wait = bool(steering and steering.plan.rate.waits and steering.plan.rate.rank)
         remarks.insert(0, run.recorder.time_spent(seconds, run.link.bits_a_second(), chose_to_wait) or "")
     if hub.about["served"]:
         handout.note_owed(run.parts.out, absent := hub.members.site_batches.keys() - hub.live - hub.members.barred)

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, TypeVar
 
 from mpifgm.errors import FOLDER_MOVED, RunError
@@ -55,6 +55,7 @@ class Hub(Node):
         self.claim: Claim | None = None
         self.request: m.Request | None = None
         self.job: set[int] = set()  # These sites run one script under `mpifgm launch`, so none can come or go.
+        self.given_limits: Mapping[str, float] = {}  # A simulation tells the steering these, which it cannot measure.
         self.unseen_bytes: Counter[str] = Counter()  # These went between sites, or in earlier attempts.
         self.seconds_given_up = 0.0  # They were spent waiting for sites that never answered.
         self._events: deque[Event] = deque()

@@ -1,4 +1,4 @@
-"""Telling the steering how many bits a site's link carries while one batch is trained.
+"""Measuring for the steering: the bits that a site's link carries while a batch is trained, and what a round costs.
 
 A site sends a tiny frame just before each drift. The time between the two arrivals is how long the drift took to cross
 the link, whatever the latency was and however long the site took to answer. Drifts on links of their own cross at the
@@ -8,6 +8,7 @@ same time, and those on a shared link cross in turn. So what counts is the time 
 import math
 import time
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from statistics import mean, median
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from mpifgm.sync.steering import Steering
 
 _WINDOW = 5
 _JITTER_SECONDS = 0.004  # A busy host puts this much between two frames, even on the fastest link.
+# A private site does not tell its times, so its rounds are taken to be dear, and its steps slow to come.
+_UNTOLD = {"round_cost": 1.0, "exchange": 2.0}
 
 
 class _Crossing(NamedTuple):
@@ -32,15 +35,23 @@ class LinkWatch:
         self._seconds_a_batch: deque[float] = deque(maxlen=_WINDOW)
         self._paces: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_WINDOW))
         self._last = time.monotonic(), steering.state.batches if steering else 0
+        self._costs: dict[int, deque[tuple[float, float]]] = defaultdict(lambda: deque(maxlen=_WINDOW))
+        if steering and hub.config.timing != "free":
+            steering.set_limits(exchange=2.0 * hub.config.network.delay)
+        elif steering:
+            steering.set_limits(**hub.given_limits if hub.simulated else _UNTOLD)
 
     def timed(self, size: int, seconds: float) -> None:
         now = time.monotonic()
         self._crossings.append(_Crossing(now - max(0.0, seconds - _JITTER_SECONDS), now, 8 * size))
         self._steer()
 
-    def take_pace(self, site: int, batch_seconds: float | None) -> None:
+    def take_pace(self, site: int, batch_seconds: float | None, overheads: Sequence[float] = ()) -> None:
         if batch_seconds and 0 < batch_seconds < math.inf:
             self._paces[site].append(batch_seconds)
+        if self._steering and len(overheads) == 2 and all(0 <= share < math.inf for share in overheads):
+            rate = self._steering.plan.rate
+            self._costs[site].append((overheads[0] * rate.length, rate.lag + overheads[1] * rate.length))
 
     def after_round(self) -> None:
         now, batches = time.monotonic(), self._steering.state.batches if self._steering else 0
@@ -51,6 +62,7 @@ class LinkWatch:
         if self._crossings:
             self._seconds_a_bit.append(self._in_this_round())
         self._crossings = []
+        self._tell_the_costs()
         self._steer()
 
     def bits_a_second(self) -> float | None:
@@ -60,10 +72,18 @@ class LinkWatch:
             speeds.append(_speed(median(self._seconds_a_bit)))
         return min(speeds, default=None)
 
+    def _tell_the_costs(self) -> None:
+        costs = [own for site, own in self._costs.items() if site in self._hub.live]
+        if self._steering and costs:
+            work, exchange = ([median(pair[side] for pair in own) for own in costs] for side in (0, 1))
+            # A job's sites wait for the slowest in any case, so only that one's wait is the exchange's.
+            waited = min(exchange) if self._hub.job else max(exchange)
+            self._steering.set_limits(round_cost=median(work), exchange=waited, batch_seconds=self._batch_seconds())
+
     def _steer(self) -> None:
         """A link that slows down counts at once, as one thin round costs less than one that the sites wait for."""
         speed = min(self.bits_a_second() or math.inf, _speed(self._in_this_round()))
-        if self._steering:
+        if self._steering and "link_bits" not in self._hub.given_limits:
             bits = speed * self._batch_seconds()
             self._steering.set_limits(link_bits=bits if bits < math.inf else None)
 

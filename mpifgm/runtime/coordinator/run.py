@@ -160,7 +160,7 @@ class Coordinator:
                 if training := self._training:
                     training.timing.count_batches(site, message.batches)
                     training.recorder.progress(site, message)
-                    training.link.take_pace(site, message.batch_seconds)
+                    training.link.take_pace(site, message.batch_seconds, message.overheads)
             case _ if is_mail(message):
                 hub.mail.hold(site, message)
             case _:

@@ -6,8 +6,8 @@ import itertools
 import resource
 import time
 import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from mpifgm.config import RunConfig
@@ -29,6 +29,9 @@ class Conditions:
 
     batch_time: Callable[[int], float] | None = None
     latency: Callable[[int, int], float] = lambda sender, receiver: 0.0
+    measured: Mapping[str, float] = field(
+        default_factory=dict
+    )  # The steering's `Limits`, as a real run would find them.
 
 
 class Simulator:
@@ -54,6 +57,7 @@ class Simulator:
         self._fastest = 0.0
         self._ends = [MemoryTransport(rank, sites + 1, self._post) for rank in range(sites + 1)]
         self.hub = Hub(self._ends[0], simulated=True)
+        self.hub.given_limits = self.conditions.measured
         self.sites = [SiteNode(end, simulated=True) for end in self._ends[1:]]
         self.running = {0: coordinate(FixedRoster(self.hub), None if config.is_for_a_script else config, out)}
         self.running |= {site.rank: site_work(site, config, out) for site in self.sites}

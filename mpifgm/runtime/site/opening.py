@@ -20,11 +20,6 @@ from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.runner import SiteRunner
 from mpifgm.runtime.site.workload import Workload
 
-_UNDER_MUON = (
-    "warning: Muon gains most from one large batch, and each site has only its own, so the loss may end a tenth above "
-    "DDP's under Muon. Compare it with a run under AdamW"
-)
-
 
 class RunIsOver(Ended):
     """The site has come to a run that has finished, and has been given its model."""
@@ -67,16 +62,7 @@ class Session:
         kind = Leader if isinstance(self.workload.replica, GroupModel) else SiteRunner
         runner = kind(self, machine, go.quota)
         runner.begin(anew=not start.whole, was_done=self._was_done)
-        self._warn_of_muon()
         return runner
-
-    def _warn_of_muon(self) -> None:
-        """Nothing that the sites observe shows this loss, so it goes by the optimiser's name."""
-        node, optimizers = self.node, self.workload.replica.tensors.optimizers
-        may_have_peers = node.stands_alone or node.sites > 1
-        uses_muon = any("muon" in type(optimizer).__name__.lower() for optimizer in optimizers)
-        if uses_muon and may_have_peers and node.tells_the_user:
-            say(_UNDER_MUON)
 
     def _ready(self) -> m.Ready:
         node, workload = self.node, self.workload

@@ -7,6 +7,7 @@ from collections import Counter
 from mpifgm.learning.score import Score, latest_loss
 from mpifgm.messages import COORDINATOR
 from mpifgm.protocols.base import SiteMachine
+from mpifgm.protocols.pacing import SHORTEST_ROUND
 from mpifgm.records import status
 from mpifgm.records.schema import TRAINING_LOSS
 from mpifgm.runtime import messages as m
@@ -25,7 +26,7 @@ class Reporter:
         self._first = node.batches
         self._reported: Counter[str] = Counter()
         self._began = self._reported_at = time.monotonic()
-        self._timed = node.batches, sum(self.seconds()[:2])
+        self._timed = node.batches, self.seconds()
         # Under a launcher, rank 0's bar shows the whole run.
         self._bar = ProgressBar(quota or None, node.batches, launched=False) if node.shows_progress else None
 
@@ -72,19 +73,21 @@ class Reporter:
         self._reported += new
         own, shared = (score if score.examples else None for score in (self._own, self._shared))
         sizes = new["bytes_peer"], new["bytes_control"]
-        news = *sizes, self._metrics, self._batch_seconds()
+        news = *sizes, self._metrics, *self._pace()
         node.send(COORDINATOR, m.Progress(node.batches, self.machine.round, own, shared, *news))
         if node.stands_alone:
             self._note_status(latest_loss(own, self._metrics))
         self._own, self._shared, self._metrics, self._reported_at = Score(), Score(), {}, time.monotonic()
 
-    def _batch_seconds(self) -> float | None:
+    def _pace(self) -> tuple[float | None, tuple[float, ...]]:
         """A run that must repeat exactly tells nothing that goes by the clock."""
-        (batches, busy), now = self._timed, (self._node.batches, sum(self.seconds()[:2]))
-        if not self._node.may_lag or now[0] <= batches:
-            return None
-        self._timed = now
-        return (now[1] - busy) / (now[0] - batches)
+        (batches, before), now = self._timed, self.seconds()
+        training, *rest = (later - earlier for earlier, later in zip(before, now, strict=True))
+        # Fewer batches than a round has might hold none of its work.
+        if not self._node.may_lag or self._node.batches - batches < SHORTEST_ROUND or training <= 0:
+            return None, ()
+        self._timed = self._node.batches, now
+        return (training + rest[0]) / (self._node.batches - batches), tuple(max(0.0, each / training) for each in rest)
 
     def _note_status(self, loss: float | None) -> None:
         node, seconds = self._node, time.monotonic() - self._began

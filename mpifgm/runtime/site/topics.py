@@ -56,7 +56,7 @@ IN_TRAINING = {
         + "Given.place Given.passes Agreed Farewell Gone",
     ),
     # A private batch has a secret size, which its time would show.
-    "pace": Topic("The time that its latest batches took.", "Progress.batch_seconds", False),
+    "pace": Topic("The time that its latest batches took.", "Progress.batch_seconds Progress.overheads", False),
     "updates": Topic(
         "Updates of the model, and of statistics such as BatchNorm's. Without privacy.epsilon, these may reveal "
         "something of examples.",

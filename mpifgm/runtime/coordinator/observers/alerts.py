@@ -27,7 +27,7 @@ def opening_line(sync: Sync, config: SyncConfig) -> str:
     elif config.link:
         how = f"sending sparse updates, as large as a link of {config.link} allows"
     else:
-        how = "sending sparse updates, as large as the training needs"
+        how = "sending sparse updates, as large as the link and the processor allow"
     return f"{how}, within {config.budget}" if config.budget is not None else how
 
 
