@@ -11,6 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from mpifgm.compression.base import HOST
 from mpifgm.compression.segments import Segment
 from mpifgm.compression.update import Update
 from mpifgm.errors import RunError
@@ -179,3 +180,20 @@ def test_a_thin_matrix_is_whitened_as_if_it_were_padded_to_a_square():
     padded = torch.cat([thin, torch.zeros(3, 120, 128)], 1)
     whiten(thin), whiten(padded)
     assert torch.allclose(thin, padded[:, :8], atol=1e-3)
+
+
+def test_a_message_that_is_handled_in_pieces_gives_the_same_bits(monkeypatch):
+    def after_a_flush():
+        exchange(sites := [trained(seed) for seed in (1, 2, 3)], RATE._replace(flush=2.0))
+        return anchor_digest(sites[0]), sites[0].tensors[0]
+
+    whole = after_a_flush()
+    monkeypatch.setattr("mpifgm.sync.sparse._PIECE", 1000)
+    in_pieces = after_a_flush()
+    assert in_pieces[0] == whole[0] and torch.equal(in_pieces[1], whole[1])
+
+
+@pytest.mark.parametrize("values", [lambda x: x, lambda x: x.round(), lambda x: x * (np.arange(len(x)) % 9 == 0)])
+def test_the_largest_of_a_long_row_are_those_that_sorting_finds(values):
+    row = np.abs(values(np.random.default_rng(0).normal(size=100_000))).astype(np.float32)
+    assert np.array_equal(HOST.largest(row, 4500), np.sort(np.argsort(-row, kind="stable")[:4500]))

@@ -86,7 +86,7 @@ def test_after_a_crash_no_row_is_repeated(tmp_path, run_until):
 
 
 def test_a_handler_only_sets_a_flag(out):
-    signals._note(10, None)
+    signals.note(10, None)
     assert simulator(out).run() == 75 and mpifgm.Run(out).summary()["stop_reason"] == "SIGUSR1"
 
 

@@ -125,7 +125,7 @@ def test_a_folder_that_is_moved_under_a_run_is_called_so(tmp_path, capsys):
 
 @pytest.mark.parametrize("protocol", ["fgm", "gm"])
 def test_a_round_of_known_length_takes_one_round_trip(out, protocol):
-    words = f"model.hidden=32 protocol.name={protocol} sync.max_lag=0 stop.batches=480 data.validation=0"
+    words = f"sync.density=0.1 protocol.name={protocol} sync.max_lag=0 stop.batches=480 data.validation=0"
     sim, done_at = simulator(out, words, 2, Conditions(lambda site: 1.0, lambda sender, receiver: 50.0)), {}
     at_each_turn(sim, lambda: done_at.setdefault(sim.sites[0].batches // 80, sim.now))
     assert sim.run() == 0 and done_at[2] - done_at[1] == pytest.approx(10 * (8 + 100), rel=0.15)

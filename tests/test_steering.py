@@ -29,23 +29,65 @@ from mpifgm.tensors.module import Tensors
 WIDE = "model.hidden=2048 optimizer.lr=2e-3 evaluation.every=0"
 
 
-def steered(rounds, common=1.0, lasting=0.0, link_bits=None, statistics=0.0, after=0, **keys):
-    """Each site's drift is noise, a part that all share, and from `after` rounds on a pull of its own that lasts."""
+def steered(rounds, common=1.0, lasting=0.0, link_bits=None, statistics=0.0, after=0, steady=0.0, **keys):
+    """Each site's drift is noise, a part that all share, and from `after` rounds on a pull of its own that lasts.
+
+    A round counts here as eight batches, however the steering divides those.
+    """
     steering = Steering(SyncConfig(**keys).resolve(Task(10**6)), size_of([Segment("", (1000, 1000), "float32")]))
     steering.set_limits(link_bits=link_bits)
     random = np.random.default_rng(0)
     pulls = random.normal(size=(4, 2, 512)) * np.array([[lasting], [statistics]])
-    for number in range(rounds):
+    direction = steady * random.normal(size=512)
+    while (batches := steering.state.batches) < 8 * rounds:
         rate = steering.rate(4)
-        drifts = pulls * (number >= after) + common * random.normal(size=512) + random.normal(size=pulls.shape)
+        shared = direction + common * random.normal(size=512)
+        drifts = pulls * (batches >= 8 * after) + shared + random.normal(size=pulls.shape)
         signs = {site: np.array(list(map(heterogeneity.large_signs, rows))) for site, rows in enumerate(drifts)}
-        size, agreement = round(2 * rate.length * rate.bit_rate * 10**6), heterogeneity.agreement([*signs.values()])
-        steering.observe(RoundStats(4, rate.length, 4 * rate.length, size, agreement, signs))
+        size = round(2 * rate.length * rate.bit_rate * 10**6)
+        steering.observe(RoundStats(4, rate.length, 4 * rate.length, size, signs))
     return steering
 
 
-def test_the_rate_starts_high_and_falls():
-    assert steered(1).rate(4).bit_rate > 4 * steered(100).rate(4).bit_rate
+def planned(batches, **measured):
+    steering = steered(0)
+    steering.state = State(batches=batches)
+    steering.set_limits(**measured)
+    return steering.rate(4)
+
+
+def test_rounds_that_cost_nothing_are_short_and_prompt_and_just_under_a_thirtieth_of_ddps_bytes():
+    rate, bits_under_ddp = planned(10_000), 2 * 16 * 3 / 4
+    assert (rate.length, rate.waits) == (2, True)
+    assert 30 < bits_under_ddp / (4 * rate.bit_rate) < 35
+
+
+@pytest.mark.parametrize(
+    ("batches", "measured", "length", "lag"),
+    [
+        (50, {"round_cost": 1.0, "exchange": 1.0}, 2, 0),
+        (1000, {"round_cost": 0.45}, 5, 0),
+        (1000, {"exchange": 2.5}, 4, 3),
+        (1000, {"round_cost": 9.0, "exchange": 50.0}, 8, 7),
+    ],
+)
+def test_dear_rounds_and_slow_steps_are_borne_at_first_and_then_make_rounds_longer(batches, measured, length, lag):
+    rate = planned(batches, **measured)
+    assert (rate.length, rate.lag, rate.waits) == (length, lag, not lag)
+
+
+def test_batches_too_quick_for_the_coding_get_thinner_messages_but_never_less_than_the_need():
+    rates = [planned(1000, batch_seconds=seconds).bit_rate for seconds in (1.0, 0.02, 1e-4, 1e-5)]
+    assert rates[0] > rates[1] > rates[2] == rates[3]
+
+
+def test_a_residual_fades_only_while_the_common_direction_does_not_last():
+    assert steered(10, steady=1.5).rate(4).fading == 1 > 0.96 > steered(10).rate(4).fading
+
+
+def test_a_direction_that_lasts_is_not_taken_for_agreement_of_the_gradients():
+    state = steered(10, common=0.0, steady=1.5).state
+    assert state.agreement > 0.5 and abs(state.news.agreement) < 0.1
 
 
 @pytest.mark.parametrize("kind", ["lasting", "statistics"])
@@ -55,10 +97,9 @@ def test_sites_whose_departures_last_keep_close_and_wait_unless_max_lag_is_set(k
     assert not steered(10, **{kind: 2.0}, max_lag=8).rate(4).waits
 
 
-def test_sites_that_disagree_only_by_noise_stay_apart_and_are_not_whitened():
+def test_sites_that_disagree_only_by_noise_stay_apart():
     noisy, agreed = steered(40, common=0.0), steered(40)
     assert "unlike" not in [note.kind for note in noisy.notes + agreed.notes]
-    assert (noisy.rate(4).whitens, agreed.rate(4).whitens) == (False, True)
 
 
 def test_a_departure_as_weak_as_that_of_two_sites_with_five_classes_each_counts():
@@ -85,8 +126,8 @@ def test_unlike_sites_under_a_tight_cap_get_longer_rounds_and_keep_a_useful_rank
 
 def test_a_link_is_spent_only_if_it_is_given_and_is_never_overrun():
     need = steered(20).rate(4).bit_rate
-    assert steered(20, link_bits=1e6).rate(4).bit_rate == need
-    assert steered(20, link_bits=1e6, link="100Mbit").rate(4).bit_rate > 2 * need
+    assert steered(20, link_bits=1e7).rate(4).bit_rate == need
+    assert steered(20, link_bits=1e7, link="100Mbit").rate(4).bit_rate > 2 * need
     slow = steered(20, link_bits=4e4)
     assert 4 * 10**6 * slow.rate(4).bit_rate < 4e4 and slow.plan.limited_by == "link"
 
@@ -110,6 +151,16 @@ def test_the_link_is_measured_from_the_gap_between_two_frames(out, monkeypatch, 
     watch.take_pace(1, 0.1), watch.take_pace(2, 0.2), watch.take_pace(2, math.nan)
     watch.after_round()
     assert steering.limits.link_bits == pytest.approx(bits_a_second * 0.2), "waiting is no time for the link"
+
+
+@pytest.mark.parametrize(("is_a_job", "exchange"), [(True, 1.0), (False, 3.0)])
+def test_a_rounds_cost_and_its_exchange_are_measured_from_the_sites_times(out, is_a_job, exchange):
+    hub = simulator(out).hub
+    hub.members.live, hub.job = {1, 2}, {1, 2} if is_a_job else set()
+    watch = link.LinkWatch(hub, steering := steered(1))
+    watch.take_pace(1, 0.1, (0.25, 0.5)), watch.take_pace(2, 0.1, (0.25, 1.5)), watch.take_pace(2, 0.1, (math.nan, 0))
+    watch.after_round()
+    assert (steering.limits.round_cost, steering.limits.exchange) == (0.5, exchange)
 
 
 @pytest.mark.parametrize(("text", "bits"), [("100Mbit", 1e8), ("1.5 gbit/s", 1.5e9), ("512kbps", 512e3)])
@@ -200,12 +251,13 @@ def test_graded_values_arrive_as_they_were_chosen():
     assert np.linalg.norm(graded - values) < 0.21 * np.linalg.norm(values)
 
 
-@pytest.mark.parametrize(("name", "sites", "warnings"), [("Muon", 2, 1), ("Muon", 1, 0), ("SGD", 2, 0)])
-def test_several_sites_under_muon_are_warned_once(out, capsys, monkeypatch, name, sites, warnings):
-    # torch's own Muon takes no biases, and its older releases have none.
-    monkeypatch.setattr(torch.optim, "Muon", type("Muon", (torch.optim.SGD,), {}), raising=False)
-    simulate(out, f"optimizer.name={name} stop.batches=8", sites)
-    assert capsys.readouterr().err.count("Muon gains most") == warnings
+@pytest.mark.parametrize(("name", "normalised"), [("Muon", 16), ("SGD", 0)])
+def test_an_optimiser_that_normalises_its_step_with_no_second_moment_is_stretched_too(name, normalised):
+    model = nn.Linear(4, 4, bias=False)
+    site = TensorReplica(Tensors(model, optimizers=[type(name, (torch.optim.SGD,), {})(model.parameters())]))
+    site.configure(SyncConfig(density=1.0).resolve(Task(16)))
+    site.tensors[0].add_(1.0)
+    assert site.capture(2, Rate(1.0)).update.gauges.adaptive == normalised
 
 
 def test_like_sites_that_have_learnt_their_rows_are_not_told_that_their_data_differs(out, capsys):

@@ -7,7 +7,7 @@ from support import Rounds
 from torch import nn
 
 from mpifgm.learning.base import anchor_digest
-from mpifgm.sync import sparse
+from mpifgm.sync import sparse, steering
 
 SHAPE = 60, 40
 # Each has its number of sites and its keys. Above eight sites, the default no longer relays their messages.
@@ -63,7 +63,7 @@ def test_error_feedback_loses_nothing(name):
 
 def test_every_batch_of_a_site_reaches_the_model_once_under_the_default(monkeypatch):
     """Each batch adds 1 to a weight of its own. With no fading and no whitening, all of it must arrive, and no more."""
-    monkeypatch.setattr(sparse, "FADING", 1.0)
+    monkeypatch.setattr(steering, "_FADING", 1.0)
     monkeypatch.setattr(sparse, "whiten", lambda matrices: None)
     run, marks = Run(1, {"density": 0.01}), torch.eye(2400)[:900].view(10, 1, 90, *SHAPE).sum(2)
     for changes in [*marks, *torch.zeros(150, 1, *SHAPE)]:
@@ -90,9 +90,10 @@ def test_a_bf16_site_keeps_a_residual_that_its_weights_are_too_coarse_for(monkey
 
     monkeypatch.setattr(sparse, "whiten", lambda matrices: None)
     run, change = Run(1, {"density": 0.001}, build), torch.full((1, *SHAPE), 2**-7)
+    fading = run.merger.rate(1).fading ** 8
     for changes in [change, *torch.zeros(30, 1, *SHAPE)]:
         run.round(changes)
-    assert run.moved[run.moved != 0].min() == pytest.approx(2**-7 * sparse.FADING**30, rel=0.02)
+    assert run.moved[run.moved != 0].min() == pytest.approx(2**-7 * fading**30, rel=0.02)
 
 
 @pytest.mark.parametrize("name", SYNCS)

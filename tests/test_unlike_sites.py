@@ -1,6 +1,7 @@
 """Sites whose data differs, on the defaults: they keep close, and BatchNorm sees them all."""
 
 import copy
+import pickle
 
 import pytest
 import torch
@@ -99,3 +100,30 @@ def test_a_sharded_site_that_sends_only_factors_gets_factors_back():
     merger = Averager(site.layout, sync, None)
     merger.add(site.joined([site.capture(2, Rate(0.1, rank=4)).update]), 1, batches=2)
     assert isinstance(merger.step(1, final=False).update.tensors[0], Factored)
+
+
+def shared_batch_norm(model):
+    (sharing := SharedBatchNorm(tensors := Tensors(model))).follow(3, range(len(tensors.layout)))
+    return sharing
+
+
+def test_a_model_that_was_compiled_before_sites_kept_close_shares_batchnorm_too():
+    torch.manual_seed(0)
+    plain, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)), 3 + torch.randn(16, 4)
+    compiled = torch.compile(model := copy.deepcopy(plain), backend="eager")
+    apart, _ = plain(x), compiled(x)
+    shared_batch_norm(plain), shared_batch_norm(model)
+    assert torch.allclose(compiled(x), shared := plain(x), atol=1e-5) and not torch.allclose(shared, apart, atol=0.1)
+    assert torch.allclose(pickle.loads(pickle.dumps(plain))(x), apart, atol=1e-5), "a copy normalises by itself"
+
+
+def test_shared_batchnorm_keeps_no_more_for_the_backward_pass_than_torchs_own():
+    def kept_bytes(model):
+        kept = {}
+        with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.setdefault(t.data_ptr(), t), lambda t: t):
+            model(torch.randn(8, 16, 20, 20, dtype=torch.bfloat16, requires_grad=True))
+        return sum(tensor.nbytes for tensor in kept.values())
+
+    own = kept_bytes(model := torch.nn.BatchNorm2d(16))
+    shared_batch_norm(model)
+    assert 0.9 * own < kept_bytes(model) < 1.1 * own

@@ -66,7 +66,7 @@ def _planned(options: argparse.Namespace) -> dict[str, Any]:
     parameters, costs = known["parameters"], Costs(**{key: known[key] for key in Costs._fields if key in known})
     sync = config.sync.resolve(Task(parameters, rebalances=config.rebalances))
     sync = within_budget(sync, config.sync.budget_bytes, steps * sites, sites, parameters)
-    plan = forecast(parameters, sites, costs.step_seconds, steps, sync, link)
+    plan = forecast(parameters, sites, costs.step_seconds, steps, sync, link, costs.round_seconds)
     about = {"parameters": parameters, "sites": sites, "link_bits_a_second": link}
     return about | plan | times(plan, parameters, sites, costs, link)
 
@@ -87,7 +87,9 @@ def _of_time(plan: dict[str, Any]) -> list[str]:
     if not link:
         lines.append("That is with a link that is fast enough. Give --link to compare with DDP on yours.")
     if (share := plan["share_that_the_link_allows"]) < 1:
-        lines.append(f"The link allows only {share:.0%} of the usual bytes, so the model may need more steps.")
+        lines.append(
+            f"The link allows only {share:.0%} of the bytes that training needs, so the model may need more steps."
+        )
     return lines
 
 

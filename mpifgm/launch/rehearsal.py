@@ -78,25 +78,26 @@ class Rehearsal:
     def _finish(self, ends: list[float]) -> None:
         step = statistics.median(later - earlier for earlier, later in zip(ends, ends[1:], strict=False))
         measured = {"parameters": trained_size(self._replica.layout), "step_seconds": step}
-        measured |= {"started_at": ends[0] - _WARM_UP * step, "extra_seconds": self._cost_of_rounds()}
+        measured |= {"started_at": ends[0] - _WARM_UP * step, "round_seconds": self._cost_of_a_round(step)}
         self._result.write_text(json.dumps(measured))
         sys.stdout.flush()
         os._exit(0)
 
-    def _cost_of_rounds(self) -> float:
-        """The seconds for each batch, with a message of the size that it has in the middle of the run."""
+    def _cost_of_a_round(self, step_seconds: float) -> float:
+        """With a message of the size that it has in the middle of the run."""
         replica, sites = self._replica, min(self._sites, _MOST_MERGED)
         sync = self._config.sync.resolve(Task(trained_size(replica.layout)))._replace(guard=False)
         replica.configure(sync)
         merger = Averager(replica.layout, sync, None)
         if merger.steering:
-            merger.steering.state = merger.steering.state._replace(batches=self._steps // 2, agreement=1.0)
-        _, testing = _timed(replica.drift_norm2)
-        capture, encoding = _timed(lambda: replica.capture(SPARSE_ROUND, merger.rate(sites)._replace(flush=0.0)))
+            merger.steering.state = merger.steering.state._replace(batches=self._steps // 2)
+            merger.steering.set_limits(batch_seconds=step_seconds)
+        rate = merger.rate(sites)._replace(flush=0.0)
+        capture, encoding = _timed(lambda: replica.capture(rate.length, rate))
         for site in range(1, sites + 1):
-            merger.add(capture.update, site, batches=SPARSE_ROUND)  # type: ignore[arg-type]
+            merger.add(capture.update, site, batches=rate.length)  # type: ignore[arg-type]
         step = merger.step(sites, False, sites).for_site(1)
-        return testing + (encoding + _timed(lambda: replica.apply(step))[1]) / SPARSE_ROUND
+        return encoding + _timed(lambda: replica.apply(step))[1]
 
 
 def _now() -> float:

@@ -10,10 +10,10 @@ from mpifgm.compression.segments import Layout, Segment, ddp_bytes
 from mpifgm.compression.sparse import density_for, most_bits
 from mpifgm.protocols.base import Setting
 from mpifgm.protocols.pacing import Pacer
-from mpifgm.sync.config import SPARSE_ROUND, Sync
+from mpifgm.sync.config import Sync
 from mpifgm.sync.dense import codec_for
 from mpifgm.sync.rate import Size, messages_a_site
-from mpifgm.sync.steering import LINK_SHARE, Limits, State, flush, plan
+from mpifgm.sync.steering import LINK_SHARE, Limits, Plan, State, flush, need, plan
 
 _SITE_COPIES = {"sparse": 2.2, "low_rank": 4.0, "dense": 4.5}  # These are in float32, beyond what training needs.
 _SITE_SCRATCH_BYTES = 27e6
@@ -21,40 +21,50 @@ _SPARSE_CODING, _DENSE_CODING = 0.95, 0.8  # Messages take this share of their n
 _SECONDS_AN_ENTRY, _SECONDS_A_VALUE = 70e-9, 6e-9
 _BYTES_AN_ENTRY, _PROCESS_BYTES = 24, 600e6
 _POINTS = 200
-_UNMEASURED_ROUNDS = 1.5  # The first of the two is half as long.
+_UNMEASURED_ROUNDS = 1  # Its messages are sent before the link has been timed.
 
 
 class Costs(NamedTuple):
     step_seconds: float
-    extra_seconds: float = 0.0  # The rounds add these to each batch.
+    round_seconds: float = 0.0
     start_seconds: float = 0.0
 
 
 def forecast(
-    parameters: int, sites: int, step_seconds: float, steps: int, sync: Sync, link: float | None
+    parameters: int,
+    sites: int,
+    step_seconds: float,
+    steps: int,
+    sync: Sync,
+    link: float | None,
+    round_seconds: float = 0.0,
 ) -> dict[str, Any]:
-    """`steps` are each site's batches. `link` is in bits a second."""
+    """`steps` are each site's batches. `link` is in bits a second. `round_seconds` is a site's work on a round."""
     if sync.sparse:
         limits = Limits(sync, Size(parameters), sites, link * step_seconds if link else None)
-        plans = [plan(State(batches=steps * number // _POINTS), limits) for number in range(_POINTS)]
-        rates, length = [each.rate.bit_rate for each in plans], SPARSE_ROUND
+        limits = limits._replace(round_cost=round_seconds / step_seconds, batch_seconds=step_seconds)
+        states = [State(batches=steps * number // _POINTS) for number in range(_POINTS)]
+        plans = [plan(state, limits) for state in states]
+        plans = [plan(state, _with_exchange(limits, each)) for state, each in zip(states, plans, strict=True)]
+        rates, length = [each.rate.bit_rate for each in plans], plans[-1].rate.length
+        rounds = sum(steps / _POINTS / each.rate.length for each in plans)
         flushed = flush(State(batches=steps, bits_sent=sum(rates) / _POINTS * steps), plans[-1].limited_by)
         flushed = min(flushed, most_bits() - rates[-1] * length)
-        largest, last, mean = (
-            bits * length * parameters / 8 * _SPARSE_CODING for bits in (max(rates), rates[-1], sum(rates) / _POINTS)
-        )
-        unlimited = [plan(State(batches=at), limits._replace(link_bits=None)).rate.bit_rate for at in (0, steps)]
-        first = unlimited[0] * length * parameters / 8 * _SPARSE_CODING
-        final, share = last + flushed * parameters / 8 * _SPARSE_CODING, min(1.0, rates[-1] / unlimited[1])
+        a_bit = parameters / 8 * _SPARSE_CODING
+        sizes = [each.rate.bit_rate * each.rate.length * a_bit for each in plans]
+        largest, last, mean = max(sizes), sizes[-1], sum(rates) / _POINTS * length * a_bit
+        unlimited = [plan(state, limits._replace(link_bits=None)).rate for state in (states[0], states[-1])]
+        first = unlimited[0].bit_rate * unlimited[0].length * a_bit
+        final, share = last + flushed * a_bit, min(1.0, rates[-1] / need(states[-1], limits))
         on_a_link = messages_a_site(sync, sites)
-        total = sites * on_a_link * (mean * steps / length + flushed * parameters / 8 * _SPARSE_CODING)
-        entries = [density_for(bits * length) * parameters for bits in (rates[-1], max(rates))]
+        total = sites * on_a_link * (mean * steps / length + flushed * a_bit)
+        entries = [density_for(size / a_bit) * parameters for size in (last, largest)]
         merging, merge_bytes = _SECONDS_AN_ENTRY * entries[0], _BYTES_AN_ENTRY * entries[1] * sites
     else:
         length = round(Pacer("auto", Setting([1 / sites] * sites, batches=steps * sites)).length())
         whole = sum(codec_for(segment, sync).largest_size(segment.shape) for segment in _transformer(parameters))
         largest = last = whole * (_DENSE_CODING if sync.bits < 16 else 1)
-        first, final, share = last, last, 1.0
+        first, final, share, rounds = last, last, 1.0, steps / length
         on_a_link, total = 2, 2 * sites * last * math.ceil(steps / length)
         merging, merge_bytes = _SECONDS_A_VALUE * parameters, 3 * 4 * parameters + sites * last
     allowed = LINK_SHARE * min(length, max(1, sync.max_lag)) * step_seconds
@@ -62,6 +72,7 @@ def forecast(
         "codec": sync.codec,
         "steps": steps,
         "round_steps": length,
+        "rounds": math.ceil(rounds),
         "message_bytes": round(last),
         "largest_message_bytes": round(largest),
         "first_message_bytes": round(first),
@@ -82,7 +93,8 @@ def forecast(
 
 def times(plan: dict[str, Any], parameters: int, sites: int, costs: Costs, link: float | None) -> dict[str, Any]:
     """A *step* is a batch at every site. DDP's gradients go round a ring at 16 bits, with no overlap."""
-    step = {"mpifgm": costs.step_seconds + costs.extra_seconds, "one_site": sites * costs.step_seconds}
+    extra = costs.round_seconds * plan["rounds"] / plan["steps"]
+    step = {"mpifgm": costs.step_seconds + extra, "one_site": sites * costs.step_seconds}
     unhidden = 0.0
     if link:
         step["ddp"] = costs.step_seconds + 8 * ddp_bytes(parameters, sites, sites) / sites / link
@@ -101,6 +113,16 @@ def times(plan: dict[str, Any], parameters: int, sites: int, costs: Costs, link:
             "ddp_seconds": whole.get("ddp"),
         },
     }
+
+
+def _with_exchange(limits: Limits, planned: Plan) -> Limits:
+    bits = (
+        planned.rate.bit_rate
+        * planned.rate.length
+        * limits.size.parameters
+        * messages_a_site(limits.sync, limits.sites)
+    )
+    return limits._replace(exchange=bits / (limits.link_bits or math.inf))
 
 
 def _transformer(parameters: int) -> Layout:

@@ -85,7 +85,8 @@ def plan(state: State, limits: Limits) -> Plan:
     length, lag = (SHORTEST_ROUND, 0) if is_close else _length_and_lag(state, limits)
     least_bits = max(8 * _LEAST_MESSAGE / size.parameters, 4 * _bits_a_rank(limits) * is_close)
     longest = SPARSE_ROUND if limited_by in ("need", "setting") else _LONGEST_ROUND
-    length = min(longest, max(length, math.ceil(least_bits / bit_rate)))
+    fullness = bit_rate / _LEAST_BIT_RATE  # Thin messages say more if they come less often, and less fades meanwhile.
+    length = min(longest, max(length, math.ceil(least_bits / bit_rate), math.ceil(SPARSE_ROUND / max(1.0, fullness))))
     rate = Rate(
         bit_rate=bit_rate if sync.densest else min(bit_rate, bits_for(DENSEST) / length),
         length=length,
@@ -97,7 +98,7 @@ def plan(state: State, limits: Limits) -> Plan:
         rank=max(1, round(bit_rate * length / _bits_a_rank(limits))) if is_close else 0,
         sites=sites if is_close else 0,
         lag=lag if sync.may_wait else 0,
-        fading=_FADING ** (1 - min(1.0, max(0.0, state.lasting / _LASTING))),
+        fading=_FADING ** (min(1.0, fullness) * (1 - min(1.0, max(0.0, state.lasting / _LASTING)))),
     )
     return Plan(rate, limited_by)
 

@@ -10,7 +10,7 @@ import torch
 
 from mpifgm.tensors.devices import is_accelerator
 
-_WIDEST_TILE, _NARROWEST_TILE = 128, 16  # of inputs that are whitened together, which bounds the work a value
+_WIDEST_TILE, _NARROWEST_TILE = 64, 16  # of inputs that are whitened together, which bounds the work a value
 # The sum of √p / (x + p) over these is near 1 / √(x + 0.03) from 0 to 30. Unlike an eigensolver, it never waits.
 _POLES = (0.05, 0.7, 10.0)
 

@@ -8,7 +8,7 @@ same time, and those on a shared link cross in turn. So what counts is the time 
 import math
 import time
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from statistics import mean, median
 from typing import NamedTuple
 
@@ -27,6 +27,13 @@ class _Crossing(NamedTuple):
     bits: int
 
 
+def limits_at_first(hub: Hub) -> Mapping[str, float]:
+    """They hold for good in a run that measures nothing."""
+    if hub.config.timing != "free":
+        return {"exchange": 2.0 * hub.config.network.delay}
+    return hub.given_limits if hub.simulated else _UNTOLD
+
+
 class LinkWatch:
     def __init__(self, hub: Hub, steering: Steering | None) -> None:
         self._hub, self._steering = hub, steering
@@ -36,10 +43,6 @@ class LinkWatch:
         self._paces: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_WINDOW))
         self._last = time.monotonic(), steering.state.batches if steering else 0
         self._costs: dict[int, deque[tuple[float, float]]] = defaultdict(lambda: deque(maxlen=_WINDOW))
-        if steering and hub.config.timing != "free":
-            steering.set_limits(exchange=2.0 * hub.config.network.delay)
-        elif steering:
-            steering.set_limits(**hub.given_limits if hub.simulated else _UNTOLD)
 
     def timed(self, size: int, seconds: float) -> None:
         now = time.monotonic()

@@ -27,6 +27,7 @@ from mpifgm.runtime.coordinator.admission import Admission
 from mpifgm.runtime.coordinator.budget import Allowance
 from mpifgm.runtime.coordinator.history import History
 from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.coordinator.link import limits_at_first
 from mpifgm.runtime.coordinator.observers.alerts import opening_line
 from mpifgm.runtime.coordinator.parts import Parts, Resume
 from mpifgm.runtime.coordinator.quotas import Quotas
@@ -173,6 +174,8 @@ def _set_up(
     merger: Averager | Solver = Averager(layout, sync, anchor)
     if config.model.sums_exactly and anchor:
         merger = Solver(config.model, hub.sites, layout, anchor)
+    if merger.steering:
+        merger.steering.set_limits(**limits_at_first(hub))
     largest = largest_message(list(merger.sent_segments.values()), sync, hub.sites)
     allowance = Allowance(hub, layout, largest, sends_model_file=model is None, batches=quotas.total())
     if resume:
