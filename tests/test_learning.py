@@ -180,7 +180,7 @@ def test_a_users_safe_function(out):
 
 @pytest.mark.parametrize("protocol", ["fgm", "dms", "fda"])
 def test_auto_finds_a_like_number_of_rounds_at_any_learning_rate_and_schedule(tmp_path, protocol):
-    cases = ["optimizer.lr=1e-5", "optimizer.lr=1e-2", "optimizer.warmup=0.5", "model.hidden=256"]
+    cases = ["optimizer.lr=1e-5", "optimizer.lr=1e-2", "optimizer.warmup=0.5", "model.hidden=24"]
     words = f"stop.batches=600 protocol.name={protocol}"
     counts = [simulate(tmp_path / str(n), f"{words} {case}").summary()["rounds"] for n, case in enumerate(cases)]
     assert min(counts) >= 7 and max(counts) <= 2 * min(counts)

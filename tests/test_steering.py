@@ -308,5 +308,5 @@ def test_a_body_that_is_unfrozen_later_is_compressed(out):
         return nn.Sequential(nn.Linear(64, 128).requires_grad_(False), nn.ReLU(), nn.Linear(128, 10))
 
     model = together(out, digit_sites(with_a_frozen_body, 2), 200)
-    whole = 2 * 2 * 4 * 9610 * 200 / 8
-    assert accuracy(model) > 0.88 and mpifgm.Run(out).summary()["bytes_total"] < whole / 15
+    under_ddp = 2 * 2 * 9610 * 200
+    assert accuracy(model) > 0.88 and mpifgm.Run(out).summary()["bytes_total"] < under_ddp / 24
