@@ -6,7 +6,7 @@ mpirun -n 4 --oversubscribe --bind-to none python -m suite.repeats mixture-disjo
 import sys
 
 import mpifgm
-from suite.__main__ import record
+from suite.baselines import record
 from suite.tasks import TASKS
 from suite.training import Trainer, score
 

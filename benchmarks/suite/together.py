@@ -8,6 +8,7 @@ from typing import Any
 
 import mpifgm
 from mpifgm import config as configs
+from mpifgm.compression.segments import ddp_bytes
 from mpifgm.learning.scoring import Score
 from mpifgm.runtime.drivers.simulator import Conditions, Simulator
 from mpifgm.runtime.node import Work
@@ -20,12 +21,14 @@ from suite.sources import Examples
 from suite.tasks import Task
 from suite.training import Trainer, score
 
-WARNINGS = ("starved", "data differs", "own way", "far larger", "Muon")
-LATENCY = 1.0  # Each message takes as long as this many batches.
+WARNINGS = ("starved", "data differs", "own way", "far larger")
+ROUND_COST = 0.5  # A site's own work on a round takes as long as this many batches.
+EXCHANGE = {"fast": 0.25, "slow": 4.0}  # A step comes this many batches after its drift has gone.
+SLOW_LINK = 1 / 100  # While a batch is trained, it carries this share of the bytes that DDP would need.
 
 
 def together(
-    task: Task, rate: float, seed: int, keys: dict[str, Any], held_out: Examples | None = None
+    task: Task, rate: float, seed: int, keys: dict[str, Any], held_out: Examples | None = None, link: str = "fast"
 ) -> dict[str, Any]:
     config = configs.for_a_script(configs.overridden({"checkpoint": {"every": 0}, "threads": 1}, keys))
     trainers = [Trainer(task, rate, seed, [site]) for site in range(task.sites)]
@@ -43,7 +46,11 @@ def together(
         yield from runner.until_end()
         return 0
 
-    conditions = Conditions(latency=lambda sender, receiver: LATENCY)
+    measured = {"round_cost": ROUND_COST, "exchange": EXCHANGE[link]}
+    if link == "slow":
+        trained = sum(parameter.numel() for parameter in trainers[0].model.parameters() if parameter.requires_grad)
+        measured["link_bits"] = SLOW_LINK * 8 * ddp_bytes(trained, task.sites, 1)
+    conditions = Conditions(latency=lambda sender, receiver: EXCHANGE[link] / 2, measured=measured)
     with tempfile.TemporaryDirectory() as out, contextlib.redirect_stderr(io.StringIO()) as said:
         if Simulator(config, Path(out), task.sites, conditions, site_work).run():
             raise RuntimeError(said.getvalue())
@@ -52,6 +59,7 @@ def together(
     return {
         "score": score(task, trainers[0].model, held_out),
         "warned": warned,
+        "rounds": summary["rounds"],
         "bytes": summary["bytes_total"],
         **summary["sync"],
     }
