@@ -20,7 +20,7 @@ test: install
 test-gpu: install
 	$(BIN)/python -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch sees no GPU here')"
 	$(BIN)/mpifgm check --sites 1
-	$(BIN)/python -m pytest tests/test_cuda.py
+	$(BIN)/python -m pytest tests/test_cuda.py tests/test_devices.py -k cuda
 	cd benchmarks && $(abspath $(BIN))/python gpu.py
 
 lint: install

@@ -17,7 +17,7 @@ from mpifgm.api.loop import Alone
 from mpifgm.config import StopConfig
 from mpifgm.runtime import gpus
 from mpifgm.runtime.drivers.checkup import problems
-from mpifgm.runtime.site.group.collectives import RankInfo, backend_for
+from mpifgm.runtime.site.group.collectives import backend_for
 from mpifgm.transport.grpc import client
 from mpifgm.transport.invitations import Invitations, checked_address
 
@@ -127,7 +127,7 @@ def test_other_gpus_are_hidden_unless_it_is_too_late(monkeypatch, rank, local_ra
 def test_ranks_that_each_see_one_gpu_use_nccl_unless_it_is_the_same_one(monkeypatch, capsys, other, backend):
     monkeypatch.setattr(gpus, "uuid_of", lambda device: "a")
     (store := torch.distributed.HashStore()).set("mpifgm-gpu-1", other)
-    assert backend_for(RankInfo(1, 1, 0, 2, 0, 2, 1, 0, 2, 0, 1), torch.device("cuda"), store) == backend
+    assert backend_for(0, 2, torch.device("cuda"), store) == backend
     assert ("Gloo" in capsys.readouterr().err) == (backend == "gloo")
 
 

@@ -36,6 +36,7 @@ def ssh(tmp_path_factory):
     (root / "config").write_text(
         f"Host closed\nPort {free_port()}\nHost *\nHostName 127.0.0.1\nPort {port}\nUser {getpass.getuser()}\n"
         f"IdentityFile {root}/user\nUserKnownHostsFile {root}/known\nStrictHostKeyChecking no\nLogLevel ERROR\n"
+        f"LocalForward 127.0.0.1:{port} 127.0.0.1:9\n"  # That port is taken, as by the user's own session.
     )
     (root / "ssh").write_text(f'#!/bin/sh\nexec {shutil.which("ssh")} -F {root}/config "$@"\n')
     (root / "ssh").chmod(0o700)
@@ -58,6 +59,7 @@ def test_two_hosts_train_one_model_from_a_folder_with_an_awkward_name(ssh, tmp_p
     job = start(ssh, folder, "a,b", SCRIPT, folder)
     output, said = job.communicate(timeout=120)
     assert (job.returncode, output) == (0, b"done\rand no end of line"), said
+    assert b"connect_to" not in said and b"forward" not in said
     assert [(each["RANK"], each["LOCAL_RANK"]) for each in told(folder, 2)] == [(0, 0), (1, 0)]
     assert score(saved(folder)) > 0.88 and is_the_runs_model(folder)
 
@@ -88,3 +90,27 @@ def test_a_host_that_lacks_a_package_is_named_before_anything_starts(ssh, tmp_pa
     )
     assert b"a lacks only_here" in job.communicate(timeout=60)[1] and job.returncode == 2
     assert not (tmp_path / "run").exists()
+
+
+FAILS_ONCE = """
+import json, os, sys, psutil
+from pathlib import Path
+names = "RANK", "WORLD_SIZE", "TORCHELASTIC_RESTART_COUNT", "TORCHELASTIC_MAX_RESTARTS", "TOKEN", "MODE"
+family = psutil.Process().parent().children(recursive=True) + psutil.Process().parents()[:2]
+noted = [os.environ[name] for name in names], [" ".join(each.cmdline()) for each in family]
+addresses = [own.laddr.ip for own in psutil.Process().net_connections() if own.status == "LISTEN"]
+Path(f"{os.environ['RANK']}.json").write_text(json.dumps([*noted, addresses]))
+sys.exit(os.environ["TORCHELASTIC_RESTART_COUNT"] == "0")
+"""
+
+
+@pytest.mark.parametrize("where", ["--hosts a,closed,b --min-sites 2", "--sites 2"])
+def test_a_restart_has_the_hosts_that_answer_and_a_secret_reaches_only_the_ranks(ssh, tmp_path, where):
+    (tmp_path / "train.py").write_text(FAILS_ONCE)
+    words = f"launch {where} --out run --max-restarts 3 --nproc-per-node 2 --env TOKEN --env MODE=a=b train.py"
+    environment = ssh[1] | {"TOKEN": "s3cret"}
+    done = subprocess.run([*PROGRAM, *words.split()], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0 and "restart 1 of 3" in done.stderr and "s3cret" not in done.stderr, done.stderr
+    for rank, (variables, command_lines, addresses) in enumerate(told(tmp_path, 4)):
+        assert variables == [str(rank), "4", "1", "3", "s3cret", "a=b"]
+        assert "s3cret" not in str(command_lines) and all(address.endswith("127.0.0.1") for address in addresses)

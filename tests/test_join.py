@@ -71,3 +71,25 @@ def test_a_logged_loss_that_ends_far_above_its_start_is_doubted(last, is_doubted
         metrics.add({"train_loss": 1.0 if batch < 10 else last, "lr": 10.0**batch}, batch)
     metrics.write(everything=True)
     assert len(list(metrics.doubts())) == is_doubted
+
+
+def test_a_model_that_is_given_another_type_inside_the_block_ends_as_the_shared_one(tmp_path):
+    text = """
+import mpifgm, torch
+from ddp_script import build, digits
+me, (x, y) = mpifgm.init(), digits()
+optimizer = torch.optim.Adam((model := build()).parameters(), 3e-3)
+with mpifgm.join(model, optimizer, out="run"):
+    for rows in torch.randint(1400, (21, 32)):
+        optimizer.zero_grad()
+        torch.nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
+        optimizer.step()
+    model.double()
+torch.save(model.state_dict(), f"{me.index}.pt")
+"""
+    done = mpirun(3, sys.executable, "-c", text, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr[-3000:]
+    final = {name: values.double() for name, values in weights(tmp_path / "run").items()}
+    torch.testing.assert_close(
+        [torch.load(tmp_path / f"{index}.pt") for index in range(2)], [final] * 2, rtol=0, atol=0
+    )

@@ -213,6 +213,9 @@ def test_what_cannot_work_gets_one_message(tmp_path, text, status, words):
         (f"{SCRIPT}", "Say where the sites are"),
         (f"--sites 2 --set timing=serial {SCRIPT}", "timing"),
         (f"--sites 2 --set stop.batches=5 {SCRIPT}", "Remove stop.batches"),
+        (f"--nnodes 2 --node_rank 0 {SCRIPT}", "Name the nodes with --hosts"),
+        (f"--sites 2 --env NOT_SET_HERE {SCRIPT}", "not set here"),
+        (f"--hosts a,b --min-sites 3 {SCRIPT}", "at most the number of --hosts"),
         (f"--hosts=-oProxyCommand=x {SCRIPT}", "ssh"),
     ],
 )

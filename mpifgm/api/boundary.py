@@ -184,7 +184,7 @@ class Boundary:
             if error:
                 rank.leave(rank.fail(error, show=False))  # Python shows the user's own exception
                 return
-            with process.failing(rank), adapters_apart(self._replica.tensors.module):
+            with process.failing(rank), self._replica.copies.as_first_placed(), adapters_apart(self.model):
                 self._runner.stop_training()
                 look = None if self.interrupted else self._end_the_loop()
                 finish = rank.drive(self._runner.until_end())

@@ -99,7 +99,7 @@ class Following:
             if error:
                 raise error
             self._metrics.write(everything=True)
-            with adapters_apart(self.replica.tensors.module):
+            with self.replica.copies.as_first_placed(), adapters_apart(self.replica.tensors.module):
                 exit_status = self._follower.until_end()
         except BaseException as fault:
             self._exit.fail(fault)

@@ -3,19 +3,30 @@
 import argparse
 import contextlib
 import os
+import re
 import signal
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from mpifgm.cli import summary
 from mpifgm.cli.arguments import STATUSES, positive
-from mpifgm.errors import FINISHED, Refusal
+from mpifgm.errors import FAILED, FINISHED, Refusal
+from mpifgm.escaping import printable
 
 if TYPE_CHECKING:
     from mpifgm.launch.options import Program
 
 EXAMPLE = "mpifgm launch --sites 4 --out runs/a train.py --epochs 3"
+_MEETING = "mpifgm finds its own way to the ranks. Leave it out, and run one command with --hosts a,b,c"
+_OF_TORCHRUN = {
+    "nnodes": "Name the nodes with --hosts a,b,c. For a range, add --min-sites",
+    **dict.fromkeys(("node-rank", "master-addr", "master-port", "local-addr"), _MEETING),
+    **dict.fromkeys(("rdzv-backend", "rdzv-endpoint", "rdzv-id", "rdzv-conf"), _MEETING),
+    **dict.fromkeys(("log-dir", "redirects", "tee"), "Leave it out, and redirect the command's own output"),
+    **dict.fromkeys(("monitor-interval", "start-method", "role"), "Leave it out"),
+}
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -26,11 +37,19 @@ def configure(parser: argparse.ArgumentParser) -> None:
     where.add_argument("--sites", metavar="K", type=positive, help="K sites on this host; not under mpirun or srun")
     where.add_argument("--hosts", metavar="A,B,C", help="one site on each host, started over ssh")
     where.add_argument("--invite", metavar="FILE", help="this host is one site of a run that mpifgm serve coordinates")
-    parser.add_argument(
-        "--nproc-per-node", "--nproc_per_node", metavar="N", type=positive, default=1, help="the ranks of each site"
+    add = parser.add_argument
+    add("--nproc-per-node", "--nproc_per_node", metavar="N", type=_ranks, default=1, help="a site's ranks, or gpu")
+    add(
+        "--max-restarts", "--max_restarts", metavar="N", type=_natural, default=0, help="further starts after a failure"
     )
-    parser.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="a key of the config")
-    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
+    add("--min-sites", metavar="M", type=positive, help="go on if this many of the hosts answer (default: all)")
+    add("--copy", metavar="PATH", type=Path, action="append", default=[], help="from the first host to the others")
+    add("--env", metavar="NAME[=VALUE]", action="append", default=[], help="a variable for every rank")
+    add("--set", metavar="KEY=VALUE", action="append", default=[], help="a key of the config")
+    add("-m", "--module", dest="is_module", action="store_true", help="run a module, as python -m does")
+    add("--standalone", action="store_true", help=argparse.SUPPRESS)
+    for flag in _OF_TORCHRUN:
+        add(*{f"--{flag}", f"--{flag.replace('-', '_')}"}, dest=flag, help=argparse.SUPPRESS)
     parser.add_argument("--launcher", nargs=2, help=argparse.SUPPRESS)
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
@@ -51,10 +70,13 @@ def main(options: argparse.Namespace) -> int:
     try:
         program.check()
         _check_the_place(options, is_under_mpi)
+        variables = dict(map(_variable, options.env))
     except Refusal:
         if is_under_mpi and launch.launched_rank():  # Rank 0 says it, for all.
             return FINISHED
         raise
+    if not options.hosts:
+        os.environ.update(variables)
     if is_under_mpi or (options.invite and "RANK" in os.environ):
         signals.restore({signal.SIGINT: handlers[signal.SIGINT]})
         return _be_a_rank(program, out, options)
@@ -63,13 +85,69 @@ def main(options: argparse.Namespace) -> int:
 
         return run_site(program, out, options.invite)
     if options.hosts:
-        from mpifgm.launch.hosts import run_on_hosts
+        from mpifgm.launch.hosts import Hosts
 
-        return _summed_up(run_on_hosts(program, out, [host.strip() for host in options.hosts.split(",")]), out)
-    return _summed_up(launch.launch(program.command(out), 1 + options.sites * program.ranks_per_site, False, True), out)
+        names = [host.strip() for host in options.hosts.split(",")]
+        with Hosts(program, out, names, options.min_sites or len(names), options.copy) as hosts:
+            return _summed_up(_with_restarts(lambda own: hosts.start(variables | own), options.max_restarts), out)
+    program = program.for_this_host(options.sites)
+
+    def start(own: dict[str, str]) -> int:
+        os.environ.update(own)
+        return launch.launch(program.command(out), 1 + options.sites * int(program.ranks_per_site), False, True)
+
+    return _summed_up(_with_restarts(start, options.max_restarts), out)
+
+
+def _with_restarts(start: Callable[[dict[str, str]], int], most: int) -> int:
+    from mpifgm.runtime import signals
+
+    for count in range(most + 1):
+        if count:
+            print(f"mpifgm: starting the script again (restart {count} of {most})", file=sys.stderr)
+        try:
+            exit_status = start({"TORCHELASTIC_RESTART_COUNT": str(count), "TORCHELASTIC_MAX_RESTARTS": str(most)})
+        except Refusal as refusal:
+            if not count:
+                raise
+            print(printable(f"mpifgm: {refusal}"), file=sys.stderr)
+            exit_status = FAILED
+            break
+        if exit_status != FAILED or signals.received:
+            break
+    return exit_status
+
+
+def _ranks(text: str) -> int | str:
+    return text if text == "gpu" else positive(text)
+
+
+def _natural(text: str) -> int:
+    return 0 if text == "0" else positive(text)
+
+
+def _variable(text: str) -> tuple[str, str]:
+    """No message quotes the text, which may be a secret."""
+    name, has_a_value, value = text.partition("=")
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise Refusal("--env takes a variable's name, as in --env HF_TOKEN or --env WANDB_MODE=offline.")
+    if not has_a_value and name not in os.environ:
+        raise Refusal("--env names a variable that is not set here. Export it first, or write --env NAME=VALUE.")
+    return name, value if has_a_value else os.environ[name]
 
 
 def _check_the_place(options: argparse.Namespace, is_under_mpi: bool) -> None:
+    for flag, remedy in _OF_TORCHRUN.items():
+        if getattr(options, flag) is not None and (flag, getattr(options, flag)) != ("nnodes", "1"):
+            raise Refusal(f"--{flag} is torchrun's. {remedy}.")
+    if options.max_restarts and not (options.sites or options.hosts):
+        raise Refusal("--max-restarts needs --sites or --hosts, so that mpifgm starts the ranks. Or leave it out.")
+    if (options.min_sites or 0) > (options.hosts.count(",") + 1 if options.hosts else options.sites or 0):
+        raise Refusal("--min-sites should be at most the number of --hosts. Lower it, or leave it out.")
+    if options.copy and not (options.sites or options.hosts):
+        raise Refusal("--copy needs --hosts, as it goes over ssh. Leave it out, and copy the files yourself.")
+    if is_under_mpi and options.nproc_per_node == "gpu":
+        raise Refusal("A launcher has started the ranks already. Give --nproc-per-node their number at each site.")
     if is_under_mpi and (options.sites or options.hosts):
         raise Refusal("A launcher has started the ranks already. Drop --sites and --hosts, or the launcher.")
     if not (is_under_mpi or options.sites or options.hosts or options.invite):

@@ -6,85 +6,167 @@ import json
 import os
 import re
 import shlex
-import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+from mpifgm import config as configs
 from mpifgm.errors import FAILED, FINISHED, INTERRUPTED, REFUSED, Refusal
-from mpifgm.launch import probe, site
+from mpifgm.launch import probe, site, ssh
 from mpifgm.launch.options import Program
+from mpifgm.records import requests, status
+from mpifgm.records.claim import next_attempt
 from mpifgm.runtime import signals
+from mpifgm.runtime.node import say
 from mpifgm.transport.invitations import VIA_VARIABLE, Invitations, need_grpc
 from mpifgm.version import VERSION
 
-# A link may be down for minutes, which TCP survives unless ssh gives up first.
-_SSH = ("ssh", "-T", "-o", "ConnectTimeout=20", "-o", "ServerAliveInterval=30", "-o", "ServerAliveCountMax=20")
 _OURS = ("mpifgm", "torch", "grpc", "cryptography")
-_LINGER_SECONDS = 10.0
+_RETRY_SECONDS, _CLOSING_SECONDS = 2.0, 3.0
 
 
-def run_on_hosts(program: Program, out: Path, hosts: Sequence[str]) -> int:
-    need_grpc()
-    _check_names(hosts)
-    with ThreadPoolExecutor(len(hosts)) as pool:
-        found = list(pool.map(lambda host: _look_at(host, program), hosts))
-    from mpifgm.records.claim import next_attempt
-    from mpifgm.runtime.drivers import dial
+class Hosts(contextlib.ExitStack):
+    """A start needs `least` of them, and first gives them the first one's `copies`."""
 
-    next_attempt(out, -1)  # It refuses a folder that is in use, whose invitations must stay.
-    address = f"127.0.0.1:{site.free_port()}"
-    invitations = _invite(out, hosts, address)
-    sites = [
-        _start(host, facts, program, out / f"site-{number}", address, invitation)
-        for number, (host, facts, invitation) in enumerate(zip(hosts, found, invitations, strict=True), 1)
-    ]
-    _stop_on_signals(sites)
-    try:
-        exit_status = dial.serve(None, program.overrides(), out, address, len(hosts), lambda: _gone(hosts, sites))
-        for process in sites:  # A script's last act may be long, such as an upload.
+    def __init__(self, program: Program, out: Path, names: Sequence[str], least: int, copies: Sequence[Path]) -> None:
+        super().__init__()
+        need_grpc()
+        ssh.check_names(names)
+        self._program, self._out, self._least, self._copies = program, out, least, copies
+        # A socket's path must be short, which that of TMPDIR need not be.
+        self._scratch = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
+        self._hosts = [ssh.Host(name, number, self._scratch) for number, name in enumerate(names, 1)]
+        for host in self._hosts:
+            self.callback(host.close)
+        self._has_started = False
+
+    def start(self, variables: Mapping[str, str]) -> int:
+        """Runs the script once, on the hosts that answer."""
+        next_attempt(self._out, -1)  # It refuses a folder that is in use, whose invitations must stay.
+        hosts = self._those_that_answer()
+        if signals.received:
+            return INTERRUPTED
+        self._has_started = True
+        self._copy(hosts)
+        with ThreadPoolExecutor(len(hosts)) as pool:
+            found = list(pool.map(lambda host: _look_at(host, self._program, variables), hosts))
+        with contextlib.ExitStack() as exits:
+            return self._run(hosts, found, variables, exits)
+
+    def _those_that_answer(self) -> list[ssh.Host]:
+        """After a failure, a host may be booting, so too few are waited for as long as a silent site would be."""
+        patience = configs.for_a_script(self._program.table()).site_timeout if self._has_started else 0.0
+        deadline, first = time.monotonic() + patience, self._hosts[0]
+        while True:
+            with ThreadPoolExecutor(len(self._hosts)) as pool:
+                answers = list(pool.map(ssh.Host.log_in, self._hosts))
+            # Prompts would collide on the terminal, so those logins take turns.
+            asking = [] if self._has_started else [host for host in self._hosts if host.would_ask]
+            pairs = zip(self._hosts, answers, strict=True)
+            hosts = [host for host, answer in pairs if answer or (host in asking and host.log_in(may_ask=True))]
+            absent = [host for host in self._hosts if host not in hosts]
+            are_enough = len(hosts) >= self._least and (first in hosts or not self._copies)
+            if are_enough or signals.received or time.monotonic() >= deadline:
+                break
+            self._wait_for(absent)
+        if first in absent and self._has_started:
+            say(
+                f"{first.name} is lost, and the script's rank 0 saved there. What is left is the shared model in "
+                f"{self._out}, and whatever the other hosts were copied at the last start"
+            )
+        if not (are_enough or signals.received):
+            remedy = "It has the files to --copy" if len(hosts) >= self._least else "Or lower --min-sites"
+            raise Refusal(
+                f"Cannot run Python on {absent[0].name} ({absent[0].fault}). Check that this works: ssh "
+                f"{absent[0].name} python3 -V. {remedy}."
+            )
+        for host in absent if are_enough else ():
+            say(f"going on without {host.name} ({host.fault})")
+        return hosts
+
+    def _wait_for(self, absent: Sequence[ssh.Host]) -> None:
+        doing = f"the restart waits for {', '.join(host.name for host in absent)}"
+        if (status.read(self._out) or {}).get("doing") != doing:
+            say(doing)
+        status.write(self._out, {"doing": doing, "sites": []})
+        self.callback(status.remove, self._out)
+        time.sleep(_RETRY_SECONDS)
+        if requests.is_asked(self._out, requests.STOP):
+            requests.answer(self._out, requests.STOP)
+            signals.received = signals.BY_REQUEST
+
+    def _copy(self, hosts: Sequence[ssh.Host]) -> None:
+        """Files that only another host has stay there. The run's own folder has its keys, and is never copied."""
+        for path in self._copies:
+            name, own = (shlex.quote(os.path.relpath(each, "/")) for each in (path, self._out))
+            with tempfile.TemporaryFile() as archive:
+                packing = f"cd / && if test -e {name}; then tar -cf - --exclude={own} -- {name}; fi"
+                results = [(hosts[0], hosts[0].run(packing, stdout=archive))]
+                for host in hosts[1:] if os.fstat(archive.fileno()).st_size else ():
+                    os.lseek(archive.fileno(), 0, os.SEEK_SET)
+                    unpacking = f"mkdir -p {shlex.quote(str(Path.cwd()))} && cd / && tar -xf - -- {name}"
+                    results.append((host, host.run(unpacking, stdin=archive)))
+            for host, done in results:
+                if done.returncode:
+                    raise Refusal(f"Cannot copy {path} at {host.name} ({ssh.last_line(done.stderr)}). Mend that there.")
+
+    def _run(
+        self,
+        hosts: Sequence[ssh.Host],
+        found: Sequence[dict[str, Any]],
+        variables: Mapping[str, str],
+        exits: contextlib.ExitStack,
+    ) -> int:
+        from mpifgm.runtime.drivers import dial
+
+        address, sites = f"127.0.0.1:{site.free_port()}", dict[ssh.Host, subprocess.Popen[bytes]]()
+        invitations = _invite(self._out, [host.name for host in hosts], address)
+        exits.callback(lambda: _hang_up(list(sites.values())))
+        for host, facts, invitation in zip(hosts, found, invitations, strict=True):
+            host.open_tunnel(tunnel := f"127.0.0.1:{facts['port']}", address, exits)
+            words = [facts["python"], "-m", "mpifgm"]
+            words += self._program.command(self._out / f"site-{host.number}", "--invite", site.FROM_THE_INPUT)
+            own = {**variables, VIA_VARIABLE: tunnel, "no_grpc_proxy": "127.0.0.1"}
+            sites[host] = _start(host, words, json.dumps([invitation, own]))
+        exits.callback(signals.listen)
+        _stop_on_signals(list(sites.values()), self)
+        exit_status = dial.serve(None, self._program.overrides(), self._out, address, len(hosts), lambda: _gone(sites))
+        deadline = time.monotonic() + signals.GRACE_SECONDS
+        for process in sites.values():  # A script's last act may be long, such as an upload.
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(None if exit_status == FINISHED else _LINGER_SECONDS)
-    finally:
-        _hang_up(sites)
-    return REFUSED if exit_status == FAILED and REFUSED in [each.returncode for each in sites] else exit_status
+                process.wait(None if exit_status == FINISHED else max(0.0, deadline - time.monotonic()))
+        was_refused = REFUSED in [each.returncode for each in sites.values()]
+        return REFUSED if exit_status == FAILED and was_refused else exit_status
 
 
-def _check_names(hosts: Sequence[str]) -> None:
-    if not shutil.which("ssh"):
-        raise Refusal("--hosts needs ssh, which is not on the PATH. Install OpenSSH's client.")
-    for host in hosts:
-        if not re.fullmatch(r"\w[\w.@:%-]*", host, re.ASCII):
-            raise Refusal(f"{host!r} is no name for ssh. Write --hosts like a,b,me@c, with ports in your ssh config.")
-
-
-def _look_at(host: str, program: Program) -> dict[str, Any]:
+def _look_at(host: ssh.Host, program: Program, variables: Mapping[str, str]) -> dict[str, Any]:
     """The host must have what this one has, in the same places."""
     folder, script = str(Path.cwd()), "" if program.is_module else program.words[0]
     wanted = [*_OURS, *_imports(program)]
-    here = probe.probe(folder, script, wanted)
+    here = probe.probe(folder, script, wanted, "")
     wanted = [package for package in wanted if package not in here["lacking"]]
     python = f"$(command -v {shlex.quote(sys.executable)} || echo python3)"
-    command = f'exec "{python}" - {shlex.quote(json.dumps([folder, script, wanted]))}'
-    source = Path(probe.__file__).read_text("utf-8")
-    done = subprocess.run([*_SSH, host, _in_a_shell(command)], input=source, capture_output=True, text=True)
-    if probe.ANSWER not in done.stdout:
-        cause = (done.stderr.strip().splitlines() or ["it gave no answer"])[-1].strip()
-        raise Refusal(f"Cannot run Python on {host} ({cause}). Check that this works: ssh {host} python3 -V")
-    there = json.loads(done.stdout.partition(probe.ANSWER)[2].splitlines()[0])
+    call = f"report(*{[folder, script, wanted, variables.get('PYTHONPATH', '')]!r})"
+    done = host.run(f'exec "{python}" -', input=Path(probe.__file__).read_bytes() + call.encode())
+    if probe.ANSWER.encode() not in done.stdout:
+        cause = ssh.last_line(done.stderr)
+        raise Refusal(f"Cannot run Python on {host.name} ({cause}). Check that this works: ssh {host.name} python3 -V")
+    there = json.loads(done.stdout.partition(probe.ANSWER.encode())[2].splitlines()[0])
     if "folder" not in there:
-        raise Refusal(f"{host} lacks the folder {folder}, in which the script is to run. Copy it there.")
+        raise Refusal(f"{host.name} lacks the folder {folder}, in which the script is to run. Give --copy the script.")
     if there.get("script") != here.get("script"):
         has = "has another version of" if "script" in there else "lacks"
-        raise Refusal(f"{host} {has} the script {Path(script).resolve()}. Copy it there.")
+        raise Refusal(f"{host.name} {has} the script {Path(script).resolve()}. Copy it there, or give it to --copy.")
     if there["lacking"]:
-        raise Refusal(f"{host} lacks {', '.join(there['lacking'])}, under {there['python']}. Install that there.")
-    if there.get("version") != VERSION:
-        raise Refusal(f"{host} has mpifgm {there.get('version')}, and this host {VERSION}. Install the same release.")
+        raise Refusal(f"{host.name} lacks {', '.join(there['lacking'])}, under {there['python']}. Install that there.")
+    if (version := there.get("version")) != VERSION:
+        raise Refusal(f"{host.name} has mpifgm {version}, and this host {VERSION}. Install the same release.")
     return there
 
 
@@ -116,40 +198,28 @@ def _invite(out: Path, hosts: Sequence[str], address: str) -> list[str]:
     return [invitations.give(name, address).toml() for name in names]
 
 
-def _start(
-    host: str, facts: dict[str, Any], program: Program, out: Path, address: str, invitation: str
-) -> subprocess.Popen[bytes]:
-    tunnel = f"127.0.0.1:{facts['port']}"
-    words = ["env", f"{VIA_VARIABLE}={tunnel}", "no_grpc_proxy=127.0.0.1", facts["python"], "-m", "mpifgm"]
-    words += program.command(out, "--invite", site.FROM_THE_INPUT)
-    command = f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(words)}"
-    forwarding = ["-o", "ExitOnForwardFailure=yes", "-o", "ControlPath=none", "-R", f"{tunnel}:{address}"]
-    # It stays on the terminal, where ssh may ask for a password, and must not die of the Ctrl-C that comes there.
-    ignoring = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]
-    process = subprocess.Popen([*ignoring, *_SSH, *forwarding, host, _in_a_shell(command)], stdin=subprocess.PIPE)
+def _start(host: ssh.Host, words: Sequence[str], secrets: str) -> subprocess.Popen[bytes]:
+    """The secrets go through standard input, as anyone on a host can read a command line."""
+    process = host.start(f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(words)}", stdin=subprocess.PIPE)
     assert process.stdin
     with contextlib.suppress(BrokenPipeError):
-        process.stdin.write((invitation + site.END_OF_INVITATION).encode())
+        process.stdin.write(f"{secrets}\n".encode())
         process.stdin.flush()
     return process
 
 
-def _in_a_shell(command: str) -> str:
-    """The user's own shell there need not be a POSIX one."""
-    return f"sh -c {shlex.quote(command)}"
+def _gone(sites: Mapping[ssh.Host, subprocess.Popen[bytes]]) -> str | None:
+    ended = ((host, process.poll()) for host, process in sites.items())
+    return next((f"the site on {host.name} has ended with status {code}" for host, code in ended if code), None)
 
 
-def _gone(hosts: Sequence[str], sites: Sequence[subprocess.Popen[bytes]]) -> str | None:
-    ended = ((host, process.poll()) for host, process in zip(hosts, sites, strict=True))
-    return next((f"the site on {host} has ended with status {status}" for host, status in ended if status), None)
-
-
-def _stop_on_signals(sites: Sequence[subprocess.Popen[bytes]]) -> None:
+def _stop_on_signals(sites: Sequence[subprocess.Popen[bytes]], hosts: Hosts) -> None:
     def stop(number: int, frame: Any) -> None:
         if signals.received and number == signal.SIGINT:  # A second Ctrl-C does not wait for the model.
             _hang_up(sites)
+            hosts.close()
             os._exit(INTERRUPTED)
-        signals.received = signal.Signals(number).name
+        signals.note(number, frame)
 
     for number in signals.STOPPING:
         signal.signal(number, stop)
@@ -162,5 +232,5 @@ def _hang_up(sites: Sequence[subprocess.Popen[bytes]]) -> None:
             process.stdin.close()  # type: ignore[union-attr]
     for process in sites:
         with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_LINGER_SECONDS / len(sites))
+            process.wait(_CLOSING_SECONDS)
         process.kill()

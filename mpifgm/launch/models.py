@@ -29,8 +29,8 @@ from mpifgm.launch.groups import Groups
 from mpifgm.launch.leading import Leading
 from mpifgm.launch.training import Training
 from mpifgm.launch.world import World
+from mpifgm.runtime import gpus, signals
 from mpifgm.runtime import messages as m
-from mpifgm.runtime import signals
 from mpifgm.runtime.node import say
 from mpifgm.tensors.rules import Rules
 
@@ -70,6 +70,8 @@ class Models(patches.Listener):
     def read(self, call: str, module: nn.Module) -> None:
         if self.training:
             self.training.read(call, module)
+            if call == "state_dict":  # A save of several files may follow, until the next forward pass.
+                self._world.saves.add(0)
 
     def scaled(self, loss: Any) -> None:
         self._unscaled = loss
@@ -96,6 +98,7 @@ class Models(patches.Listener):
 
     @contextlib.contextmanager
     def forward(self, wrapper: DistributedDataParallel) -> Iterator[None]:
+        self._world.saves.discard(0)
         if signals.received and signal.getsignal(signal.SIGTERM) is signals.note:
             self._world.is_stopping = True
             sys.exit()  # The script has no handler of its own, and is not in the midst of a save.
@@ -113,14 +116,14 @@ class Models(patches.Listener):
     @contextlib.contextmanager
     def backward(self, tensors: Any) -> Iterator[None]:
         loss, self._unscaled = tensors if self._unscaled is None else self._unscaled, None
-        if training := self._on_its_thread():
+        if training := self._if_called_by_the_script():
             training.before_backward(loss.reshape(()) if isinstance(loss, torch.Tensor) and loss.numel() == 1 else None)
         with self._at_work(training):
             yield
 
     @contextlib.contextmanager
     def gradients(self) -> Iterator[None]:
-        if training := self._on_its_thread():
+        if training := self._if_called_by_the_script():
             training.before_gradients()
         with self._at_work(training):
             yield
@@ -134,8 +137,8 @@ class Models(patches.Listener):
         with self._at_work(training, is_a_step=True):
             yield
 
-    def _on_its_thread(self) -> Training | None:
-        return self.training if threading.current_thread() is self._world.thread else None
+    def _if_called_by_the_script(self) -> Training | None:
+        return self.training if self.training and self.training.is_called_by_the_script() else None
 
     @contextlib.contextmanager
     def _at_work(self, training: Training | None, is_a_step: bool = False) -> Iterator[None]:
@@ -186,7 +189,9 @@ class Models(patches.Listener):
         if any(len({each[self._wrappers[w]] for each in by_rank}) > 1 for w in wrappers if w not in self._covered):
             raise Refusal(_DEALT_OUT)
         is_first = not self._groups.world.rank()
-        if is_first and len(set(on_gpus)) > 1:
+        if not is_on_a_gpu and (warning := gpus.doubt_of_the_driver()):
+            say(warning)
+        elif is_first and len(set(on_gpus)) > 1:
             say(f"warning: rank {on_gpus.index(False)} trains on a CPU, and the GPUs will wait. Run nvidia-smi there")
         models = list({id(wrapper.module): wrapper.module for wrapper in wrappers}.values())
         model = models[0] if len(models) == 1 else nn.ModuleList(models)

@@ -1,8 +1,9 @@
-"""What `mpifgm launch` has been asked to run. Nothing here imports torch."""
+"""What `mpifgm launch` has been asked to run."""
 
 import importlib.util
+import socket
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from mpifgm import config as configs
@@ -18,7 +19,7 @@ class Program:
     words: Sequence[str]  # These are the script or the module, and its arguments.
     is_module: bool
     settings: Sequence[str]
-    ranks_per_site: int
+    ranks_per_site: int | str  # It may be "gpu", until a host has counted those.
 
     def check(self) -> None:
         self.check_the_name()
@@ -30,6 +31,15 @@ class Program:
             raise Refusal(f"There is no module named {name!r}. Install it, or start this in its folder.")
         if not self.is_module and not Path(name).is_file():
             raise Refusal(f"{name} is no file. Name the script, after mpifgm's own options.")
+
+    def for_this_host(self, sites: int) -> "Program":
+        if isinstance(self.ranks_per_site, int):
+            return self
+        from mpifgm.runtime import gpus
+
+        if not (count := gpus.count()):
+            raise Refusal(f"--nproc-per-node gpu finds no GPU on {socket.gethostname()}. Run nvidia-smi there.")
+        return replace(self, ranks_per_site=max(1, count // sites))
 
     def overrides(self) -> dict[str, object]:
         chosen = dict(map(configs.parse_override, self.settings))

@@ -12,7 +12,7 @@ from typing import Any
 ANSWER = "mpifgm-probe "
 
 
-def probe(folder: str, script: str, packages: list[str]) -> dict[str, Any]:
+def probe(folder: str, script: str, packages: list[str], python_path: str) -> dict[str, Any]:
     found: dict[str, Any] = {"python": sys.executable}
     with socket.create_server(("127.0.0.1", 0)) as listener:
         found["port"] = listener.getsockname()[1]
@@ -21,7 +21,7 @@ def probe(folder: str, script: str, packages: list[str]) -> dict[str, Any]:
         found["folder"] = True
         with open(script, "rb") as file:  # noqa: PTH123
             found["script"] = hashlib.sha256(file.read()).hexdigest()
-    sys.path[:0] = [os.path.dirname(os.path.realpath(script)), folder]  # noqa: PTH120
+    sys.path[:0] = [os.path.dirname(os.path.realpath(script)), folder, *python_path.split(":")]  # noqa: PTH120
     found["lacking"] = [package for package in packages if not importlib.util.find_spec(package)]
     with contextlib.suppress(ImportError):
         from mpifgm.version import VERSION
@@ -30,5 +30,5 @@ def probe(folder: str, script: str, packages: list[str]) -> dict[str, Any]:
     return found
 
 
-if __name__ == "__main__":
-    print(ANSWER + json.dumps(probe(*json.loads(sys.argv[1]))))
+def report(*arguments: Any) -> None:
+    print(ANSWER + json.dumps(probe(*arguments)))

@@ -1,6 +1,7 @@
 """One rank of a launched script, from before its first line until after its last."""
 
 import os
+import re
 import runpy
 import signal
 import socket
@@ -25,13 +26,14 @@ from mpifgm.runtime.drivers.launch import Launcher
 from mpifgm.runtime.node import Ended
 from mpifgm.runtime.site.dialling import consent
 
+_LIGHTNINGS_COUNT = r"You requested gpu: |You set `devices=\d+` and `num_nodes="
 _replaced_modules: list[types.ModuleType] = []
 
 
 class LaunchedRank:
     def __init__(self, program: Program, out: Path, launcher: Launcher | None) -> None:
         self._program, self._out = program, out.resolve()
-        self._me, self._link, site_group = process.for_a_job(program.ranks_per_site, launcher)
+        self._me, self._link, site_group = process.for_a_job(int(program.ranks_per_site), launcher)
         self._world, self._costs = World(self._link, site_group), callers.Costs()
         self._tells = isinstance(self._link, process.Connection) and self._link.node.tells_the_user
 
@@ -88,6 +90,11 @@ class LaunchedRank:
             if isinstance(link, process.Connection) and link.rank.exit_status is not None:
                 raise error
             error = self._as_a_fault(error)
+        elif not self._world.training and re.search(_LIGHTNINGS_COUNT, str(error)):
+            counts = os.environ["LOCAL_WORLD_SIZE"], os.environ["GROUP_WORLD_SIZE"]
+            error = Refusal(
+                "Lightning must be told of every host. Give its Trainer devices={}, num_nodes={}.".format(*counts)
+            )
         elif not isinstance(error, Ended | Refusal | RunError):
             _print_as_python_would(error)
             error = RunError(f"{type(error).__name__}: {error}")

@@ -21,8 +21,8 @@ from mpifgm.launch.options import Program
 from mpifgm.runtime import signals
 from mpifgm.transport.invitations import Invitation
 
-FROM_THE_INPUT = "-"  # In place of a file, the invitation comes on standard input, and the site ends when that closes.
-END_OF_INVITATION = "\0\n"
+# In place of a file, the invitation and the variables come on standard input, and the site ends when that closes.
+FROM_THE_INPUT = "-"
 
 
 def run_site(program: Program, out: Path, invitation: str) -> int:
@@ -30,10 +30,13 @@ def run_site(program: Program, out: Path, invitation: str) -> int:
         file = Path(invitation)
         if invitation == FROM_THE_INPUT:
             file = Path(folder, "site.invite")
-            file.write_text("".join(_lines_before(END_OF_INVITATION)), "utf-8")
+            text, variables = json.loads(sys.stdin.readline())
+            file.write_text(text, "utf-8")
+            os.environ.update(variables)
         Invitation.read(file)
+        program = program.for_this_host(sites=1)
         command = [sys.executable, "-m", "mpifgm", *program.command(out, "--invite", str(file))]
-        ranks = _start(command, program.ranks_per_site)
+        ranks = _start(command, int(program.ranks_per_site))
         try:
             return _watch(ranks, ends_with_the_input=invitation == FROM_THE_INPUT)
         finally:
@@ -64,13 +67,6 @@ def rehearsed(program: Program, sites: int, steps: int) -> dict[str, float]:
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return listener.getsockname()[1]
-
-
-def _lines_before(end: str) -> list[str]:
-    lines = []
-    while (line := sys.stdin.readline()) not in (end, ""):
-        lines.append(line)
-    return lines
 
 
 def _start(command: list[str], count: int, output: int | None = None) -> list[subprocess.Popen[bytes]]:

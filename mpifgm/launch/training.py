@@ -15,6 +15,7 @@ from typing import Any, cast
 
 import torch
 from torch import nn
+from torch._guards import detect_fake_mode
 from torch.optim import Optimizer
 
 from mpifgm import serial
@@ -102,7 +103,7 @@ class Training:
     # Reading.
 
     def read(self, call: str, module: nn.Module) -> None:
-        if id(module) not in self._modules or not self._is_the_scripts_own_call():
+        if id(module) not in self._modules or self._depth or not self.is_called_by_the_script():
             return
         self._weights.show()
         last, repeats = self._reads.get((call, id(module)), (-1, 0))
@@ -115,16 +116,18 @@ class Training:
 
     def before_saving(self) -> None:
         """A `state_dict` shares the model's memory, so one that was taken at every batch can still be flushed."""
-        if self._state_taken_at == self.place and self._is_the_scripts_own_call():
+        if self._state_taken_at == self.place and not self._depth and self.is_called_by_the_script():
             self._ask_for_a_flush()
 
     def before_scripting(self) -> None:
         """TorchScript could not compile a BatchNorm that sees all the sites. The next step makes it one again."""
         self._loop.replica.batch_norm.follow(0, ())
 
-    def _is_the_scripts_own_call(self) -> bool:
-        is_traced = torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
-        return not (self._depth or is_traced) and threading.current_thread() is self._world.thread
+    def is_called_by_the_script(self) -> bool:
+        """On its training thread, and not by a compiler that traces it."""
+        is_traced = torch.compiler.is_compiling() or detect_fake_mode() or torch.jit.is_tracing()
+        is_transformed = torch._C._are_functorch_transforms_active()
+        return not (is_traced or is_transformed) and threading.current_thread() is self._world.thread
 
     def _ask_for_a_flush(self) -> None:
         # The site's other ranks may be waiting for this one in a backward pass.

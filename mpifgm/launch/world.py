@@ -8,6 +8,7 @@ Every collective is an all-gather of bytes. Those of the script's further thread
 """
 
 import contextlib
+import math
 import os
 import queue
 import signal
@@ -59,6 +60,7 @@ class World:
         self._answers, self._background_answers = deque[Message](), queue.SimpleQueue[m.Gathered]()
         self._awaited = self._told = 0
         self._failure: BaseException | None = None
+        self._patience = math.inf  # The training thread has until then to meet the failure, once its save has ended.
         self._store = distributed.distributed_c10d._get_default_store()
         self._closing, self._watcher = threading.Event(), threading.Thread(target=self._await_a_signal, daemon=True)
         self._watcher.start()
@@ -107,7 +109,7 @@ class World:
     def fail(self, error: BaseException) -> None:
         """From here on the other thread leaves the wire alone."""
         with self._lock:
-            self._failure = error
+            self._failure, self._patience = error, math.inf
 
     def close(self) -> None:
         self._closing.set()
@@ -234,17 +236,18 @@ class World:
         if not self._lock.acquire(blocking=False):
             return
         try:
+            if self._failure and time.monotonic() > self._patience:
+                raise self._failure
             if not (link.node.quiet or self._failure):
                 active_at = link.node.active_at
                 self._listen(link)
                 link.node.answer_fetches()
                 if self.training and self.training.is_at_work:  # A site that is stuck in a batch falls silent.
                     link.node.active_at = active_at
-        except Ended:
-            deadline = time.monotonic() + signals.GRACE_SECONDS
-            while self.saves and time.monotonic() < deadline:
-                time.sleep(_SIGNAL_SECONDS)
-            raise
+        except Ended as error:
+            if self._failure or not self.saves:
+                raise
+            self._failure, self._patience = error, time.monotonic() + signals.GRACE_SECONDS
         finally:
             self._lock.release()
 

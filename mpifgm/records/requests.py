@@ -1,5 +1,6 @@
 """What a user asks of a live run, through its folder. A request is a file, which the run removes once it has acted."""
 
+import math
 import time
 from pathlib import Path
 
@@ -11,7 +12,7 @@ EXPORTED_FILE = "shared-model.safetensors"
 _LOOK_SECONDS = 0.1
 
 
-def ask(folder: Path, request: str) -> bool:
+def ask(folder: Path, request: str, deadline: float = math.inf) -> bool:
     """Waits for the run to act. False if it is not running, or ends first."""
     if not status.is_live(folder):
         return False
@@ -20,15 +21,15 @@ def ask(folder: Path, request: str) -> bool:
     except OSError as error:
         raise Refusal(f"Cannot write to {folder} ({error.strerror}). Run this as the user who started it.") from error
     try:
-        while is_asked(folder, request) and status.is_live(folder):
+        while is_asked(folder, request) and status.is_live(folder) and time.monotonic() < deadline:
             time.sleep(_LOOK_SECONDS)
         return not is_asked(folder, request)
     finally:
         answer(folder, request)
 
 
-def wait_for_the_end(folder: Path) -> None:
-    while status.is_live(folder):
+def wait_for_the_end(folder: Path, deadline: float) -> None:
+    while status.is_live(folder) and time.monotonic() < deadline:
         time.sleep(_LOOK_SECONDS)
 
 

@@ -6,12 +6,15 @@ CUDA reads CUDA_VISIBLE_DEVICES once, when its driver starts. A CUDA-aware MPI s
 
 import ctypes
 import os
+import socket
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 
 _LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "MV2_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 _SUCCESS = 0
+_DEVICES = Path("/dev")
 
 
 def hide_others(rank: int, ranks_per_site: int) -> None:
@@ -34,6 +37,17 @@ def show_only(first: int, wanted: int) -> None:
     visible = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(present)))).split(",")
     own = (visible[(first + number) % present] for number in range(min(wanted, present)))
     os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(own)
+
+
+def doubt_of_the_driver() -> str | None:
+    """A warning, if this host has an NVIDIA GPU that nobody has hidden, and torch cannot use it."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or "SLURM_JOB_ID" in os.environ
+    if is_hidden or not any(_DEVICES.glob("nvidia[0-9]*")) or torch.cuda.is_available():
+        return None
+    return (
+        f"warning: {socket.gethostname()} has a GPU that torch cannot use, so it trains on its CPU. Run nvidia-smi "
+        "there, and check that torch was built for its driver"
+    )
 
 
 def driver_has_started() -> bool:

@@ -9,7 +9,9 @@ import threadpoolctl
 import torch
 
 from mpifgm.errors import Refusal
+from mpifgm.runtime import gpus
 from mpifgm.runtime.messages import Arrival
+from mpifgm.runtime.node import say
 
 
 def arrival() -> Arrival:
@@ -43,6 +45,8 @@ def choose_device(wanted: str, local_rank: int) -> torch.device:
             f'device = "cuda", but torch sees no GPU on {socket.gethostname()} (CUDA_VISIBLE_DEVICES is '
             f'{os.environ.get("CUDA_VISIBLE_DEVICES", "not set")!r}). Ask for a GPU, or set device = "cpu".'
         )
+    if wanted != "cpu" and (warning := gpus.doubt_of_the_driver()):
+        say(warning)
     return torch.device("cpu")
 
 

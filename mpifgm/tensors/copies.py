@@ -5,6 +5,7 @@ at every site. The *reference* is where the weights stood after they were last s
 minus the reference, is the training that has yet to be sent. A frozen tensor has no copies until it first moves.
 """
 
+import contextlib
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -124,6 +125,19 @@ class Copies:
                     self.tensors[index].copy_(values)
 
     # Models that change during the run.
+
+    @contextlib.contextmanager
+    def as_first_placed(self) -> Iterator[None]:
+        """A script may have moved its model to another device, or given it another type, before the last round."""
+        pairs = ((self.tensors.held(index), self.tensors[index], like) for index, like in self.reference.items())
+        moved = [(held, like) for held, now, like in pairs if (now.device, now.dtype) != (like.device, like.dtype)]
+        moved = [(held, like) for held, like in moved if held.is_floating_point() and not self.tensors.own]
+        chosen = [(held.device, held.dtype) for held, _ in moved]
+        for held, like in moved:
+            held.data = held.data.to(like)
+        yield
+        for (held, _), (device, dtype) in zip(moved, chosen, strict=True):
+            held.data = held.data.to(device, dtype)
 
     def track(self, indices: Iterable[int]) -> None:
         for index in sorted(set(indices) - self.anchor.keys()):

@@ -25,7 +25,9 @@ _COPIES_DIFFER = "the ranks' copies of the shared model differ. Please report th
 def interrupt(run: Training, cause: str) -> Work[int]:
     """The sites are paused; or they have dialled in, and will wait for the next start."""
     if run.hub.job:  # Only the script knows how to resume it.
-        raise Ended(INTERRUPTED, f"stopped by {cause} at batch {run.hub.members.batches:,}")
+        late = ", ".join(map(run.hub.name_of, sorted(run.job.unstopped())))
+        without = f", without {late}, which could not be reached or did not end in time" if late else ""
+        raise Ended(INTERRUPTED, f"stopped by {cause} at batch {run.hub.members.batches:,}{without}")
     run.evaluator.finish()
     yield from run.saver.save()
     if run.hub.phase.allows("close"):

@@ -73,7 +73,10 @@ class Job:
             self._places[site] = max(self._places[site], 2 * self._batches[site])
 
     def awaited(self) -> set[int]:
-        return self._hub.job - self.given.keys() if self.given else set()
+        return self.unstopped() if self.given else set()
+
+    def unstopped(self) -> set[int]:
+        return self._hub.job - self.given.keys()
 
     def stop(self, cause: str) -> bool:
         """Passes a signal on to the scripts. True once they have ended, or their time is up."""

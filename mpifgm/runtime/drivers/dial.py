@@ -24,7 +24,7 @@ from mpifgm.runtime.node import Work, say
 from mpifgm.runtime.site.dialling import consent
 from mpifgm.runtime.site.dialling.node import DiallingNode
 from mpifgm.runtime.site.disclosure import in_words
-from mpifgm.runtime.site.group.collectives import RankInfo, SiteGroup, backend_for, start_alone
+from mpifgm.runtime.site.group.collectives import RankInfo, SiteGroup, backend_for, open_store, start_alone
 from mpifgm.runtime.site.group.follower import Exit
 from mpifgm.runtime.site.worker import ledger_of, offer_of, open_source, work
 from mpifgm.transport.invitations import MOST_SITES, Invitation, Invitations
@@ -133,7 +133,11 @@ def _under_torchrun(site: int, device: str) -> SiteGroup:
     info = RankInfo(site, site, rank, ranks, rank, ranks, site, local_rank, local_ranks, local_rank, threads)
     chosen = placement.choose_device(device, local_rank)
     if not distributed.is_initialized():
-        store = next(distributed.rendezvous("env://"))[0]
+        has_an_agent = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        if rank or has_an_agent or os.environ.get("MASTER_ADDR") != "127.0.0.1":
+            store = next(distributed.rendezvous("env://"))[0]
+        else:
+            store = open_store(info, int(os.environ["MASTER_PORT"]))[0]
         store = distributed.PrefixStore("default_pg", store)
         distributed.init_process_group(
             backend_for(rank, ranks, chosen, store), store=store, rank=rank, world_size=ranks

@@ -22,6 +22,8 @@ from mpifgm.runtime import signals
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "SLURM_PROCID")
+# Shared memory is quick to start, and Open MPI's TCP would listen on every interface.
+_ON_ONE_HOST = {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "^tcp,openib,uct,ofi,usnic"}
 _MARKER = "mpifgm-exit-status "
 _LINGER_SECONDS = 5.0
 _SHELLS = ("sh", "bash", "dash", "ksh", "zsh")
@@ -56,6 +58,9 @@ def start_mpi() -> Any:
 
 
 def _mpi() -> Any:
+    is_one_host = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "") == os.environ.get("OMPI_COMM_WORLD_SIZE")
+    if is_one_host and not os.environ.keys() & _ON_ONE_HOST:
+        os.environ.update(_ON_ONE_HOST)
     try:
         from mpifgm.transport import mpi
     except (ImportError, RuntimeError) as error:
@@ -76,7 +81,7 @@ def mpirun_command(ranks: int, fault_tolerant: bool = False) -> tuple[list[str],
         command += ["--oversubscribe", "--bind-to", "none"]
         scheduled = any(name in os.environ for name in ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE"))
         if not scheduled and not any("hostfile" in name for name in os.environ):
-            defaults |= {"OMPI_MCA_pml": "ob1", "OMPI_MCA_btl": "^openib,uct,ofi,usnic"}  # quick to start
+            defaults |= _ON_ONE_HOST
         if fault_tolerant and int(version.split(")")[1].split(".")[0]) >= 5:
             command += ["--with-ft", "ulfm", "--mca", "async_mpi_finalize", "1"]
     return command, defaults | dict(os.environ)

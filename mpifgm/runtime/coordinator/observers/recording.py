@@ -99,7 +99,8 @@ class Recorder:
             self.note(Note("link", link_bits))
         self.note(Note("waiting", waiting_share(sites)))
         hub = self._hub
-        return advice(sites, hub.times["transfer"], hub.seconds_given_up, hub.members.site_batches, chose_to_wait)
+        batches, takes_rates = hub.members.site_batches, not hub.job
+        return advice(sites, hub.times["transfer"], hub.seconds_given_up, batches, chose_to_wait, takes_rates)
 
     def row(self) -> None:
         hub, self._row_at = self._hub, time.monotonic()

@@ -17,6 +17,7 @@ def advice(
     given_up: float = 0.0,
     batches: dict[int, int] | None = None,
     chose_to_wait: bool = False,
+    takes_rates: bool = True,
 ) -> str | None:
     """Names whichever accounts for the most of an average site's lost time."""
     if (share := waiting_share(sites)) <= _WORTH_SAYING:
@@ -36,7 +37,7 @@ def advice(
     else:
         straggler = (
             f"site {slowest} is a straggler, computing for {sites[slowest][0]:.1f} s against {others:.1f} s; "
-            "give it a faster device, or a smaller share in data.rates"
+            f"give it a faster device, or {'a smaller share in data.rates' if takes_rates else 'smaller batches'}"
         )
     if chose_to_wait:
         unlike = (

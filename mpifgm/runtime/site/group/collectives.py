@@ -53,11 +53,11 @@ class Agenda(NamedTuple):
     ended: float = 0  # This counts the ranks whose loops have ended.
 
 
-def open_store(info: RankInfo) -> tuple[distributed.Store, str, int]:
+def open_store(info: RankInfo, port: int = 0) -> tuple[distributed.Store, str, int]:
     """The leader's rendezvous, with its address."""
-    host, port, listener = socket.gethostname(), 0, None
+    host, listener = socket.gethostname(), None
     if info.local_ranks == info.ranks:  # Left to itself, torch listens on every interface, whatever the address.
-        loopback = socket.create_server(("127.0.0.1", 0))
+        loopback = socket.create_server(("127.0.0.1", port))
         (host, port), listener = loopback.getsockname(), loopback.detach()
     store = distributed.TCPStore(host, port, info.ranks, True, wait_for_workers=False, master_listen_fd=listener)
     return store, host, store.port
