@@ -17,7 +17,12 @@ from test_walkthroughs import commands_of, environment_for, follow
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import GPT2Config, GPT2LMHeadModel, PreTrainedTokenizerFast
 
-pytestmark = pytest.mark.skipif(not (SSHD and shutil.which("rsync")), reason="needs OpenSSH's server, and rsync")
+import mpifgm
+
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (SSHD and shutil.which("rsync")), reason="needs OpenSSH's server, and rsync"),
+]
 WORDS = ["It", "was", *(f"w{number}" for number in range(30))]
 *ON_ONE_NETWORK, ON_A, ON_THE_OTHERS = (
     block.replace("distilbert/distilgpt2", "tiny") for block in commands_of("walkthrough-boxes.md")
@@ -44,8 +49,9 @@ def is_the_runs_model(folder, run):
 
 def test_from_the_script_to_a_folder_that_loads_with_ddps_loss(environment, tmp_path):
     printed = follow(ON_ONE_NETWORK, tmp_path, environment)
-    ours, ddp = map(float, re.findall(r"held-out loss (\S+)", printed))
-    assert ours < 1.05 * ddp < 2 and is_the_runs_model(tmp_path, "runs/a")
+    ours, alone, ddp, resumed = map(float, re.findall(r"held-out loss (\S+)", printed))
+    assert ours < alone and mpifgm.Run(tmp_path / "runs/a").summary()["batches"] == 3 * 220
+    assert max(ours, resumed) < 1.05 * ddp < 2 and is_the_runs_model(tmp_path, "runs/a")
     assert "On 100 Mbit/s" in printed and "generated_text" in printed
 
 

@@ -17,6 +17,8 @@ from mpifgm.data.source import Source
 from mpifgm.report.page import write_report
 from mpifgm.runtime.drivers.simulator import Conditions
 
+pytestmark = pytest.mark.slow
+
 
 def patients(rows, seed, flipped=False, wards="ab"):
     random = np.random.default_rng(seed)

@@ -10,6 +10,8 @@ from support import PACED, SMALL, cli, python, ranks_of, same_model, simulate, w
 import mpifgm
 from mpifgm.runtime.drivers.launch import mpirun_command
 
+pytestmark = pytest.mark.slow
+
 LONG = f"{PACED} timing=lockstep stop.batches=700 checkpoint.every=0.2 sync.bits=4"
 
 

@@ -11,6 +11,8 @@ from support import ROOT, TESTS, mpirun, weights
 
 import mpifgm
 
+pytestmark = pytest.mark.slow
+
 LIGHTNING, TRAINER = {"WARM_IMPORTS": "lightning"}, {"WARM_IMPORTS": "peft transformers.trainer"}
 KILLED_IN_EPOCH_3 = """
 import os, runpy, sys, lightning

@@ -12,6 +12,8 @@ from support import PROGRAM, SMALL, TESTS, cli, mpirun, python, same_model, simu
 import mpifgm
 from mpifgm.runtime.drivers.launch import mpirun_command
 
+pytestmark = pytest.mark.slow
+
 COMPARED = [f"training-{how}-{setting}" for how in ("ddp", "fsdp") for setting in ("exact", "sparsely", "factored")]
 FREE = [f"training-{how}-{setting}" for how in ("ddp", "fsdp") for setting in ("default", "sparse")]
 

@@ -15,7 +15,10 @@ from support import PROGRAM, python, wait_until
 from test_launch import SCRIPT, is_the_runs_model, saved, score, told
 
 SSHD = shutil.which("sshd", path=f"{os.environ['PATH']}:/usr/sbin")
-pytestmark = pytest.mark.skipif(not (SSHD and shutil.which("ssh")), reason="needs OpenSSH's server and client")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not (SSHD and shutil.which("ssh")), reason="needs OpenSSH's server and client"),
+]
 
 
 def answers(port):

@@ -16,6 +16,8 @@ from mpifgm.api.last_look import LastLook
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.tensors.module import Tensors
 
+pytestmark = pytest.mark.slow
+
 SWAPPING = [f"swapping-{name}" for name in ("fgm", "fgm-sparse", "dms", "consensus", "periodic-sparse")]
 PLAIN = [
     *SWAPPING,

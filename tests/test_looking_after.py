@@ -10,6 +10,8 @@ from test_serving import OWN_STREAM, Cluster
 
 import mpifgm
 
+pytestmark = pytest.mark.slow
+
 TIED = """
 import sys, time, torch, mpifgm
 me = mpifgm.init(device="cpu")

@@ -15,6 +15,8 @@ import mpifgm
 from mpifgm.runtime.drivers.launch import mpirun_command
 from mpifgm.transport.memory import instant_network
 
+pytestmark = pytest.mark.slow
+
 SITES = 3
 REPEATABLE = {
     f"{name}-{timing}": f"{words} timing={timing} stop.batches=60"

@@ -13,6 +13,7 @@ from test_launch import launch, launch_text, score, told
 
 import mpifgm
 
+pytestmark = pytest.mark.slow
 OPENING = f"""
 import atexit, os, signal, sys, time
 sys.path.append({str(TESTS)!r})

@@ -25,6 +25,8 @@ from mpifgm.runtime.drivers.launch import mpirun_command
 from mpifgm.runtime.site.dialling import consent
 from mpifgm.transport.invitations import Invitations
 
+pytestmark = pytest.mark.slow
+
 OWN_STREAM = f"data.name={TOYS}:stream data.args.pause=0.015"
 
 

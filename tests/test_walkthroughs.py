@@ -7,11 +7,14 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from relay import free_port
 from support import ROOT, python
 
 import mpifgm
 from mpifgm.runtime.drivers.launch import mpirun_command
+
+pytestmark = pytest.mark.slow
 
 
 def commands_of(page):

@@ -14,7 +14,7 @@ import argparse
 import torch
 
 from mpifgm.config import parse_override
-from suite.baselines import baseline, rates_of, record, rows, seeds_of
+from suite.baselines import baseline, rate_of, record, rows, seeds_of
 from suite.tasks import REPORTED, TASKS, TUNED
 from suite.together import together
 
@@ -32,8 +32,9 @@ def main() -> None:
     halves = {"tuned": TUNED, "reported": REPORTED}
     keys, link = dict(map(parse_override, options.keys)), "slow" if options.slow else "fast"
     for task in halves.get(options.tasks) or [TASKS[name] for name in options.tasks.split(",")]:
-        for name, rate in rates_of(task).items():
-            for seed in [seed for seed in seeds_of(task) if seed in options.seeds and name in options.rates]:
+        for name in options.rates:
+            rate = rate_of(task, name)
+            for seed in [seed for seed in seeds_of(task) if seed in options.seeds and rate]:
                 run = {"task": task.name, "at": name, "rate": rate, "seed": seed, "keys": keys, "link": link}
                 if not any(run.items() <= row.items() for row in rows("suite")):
                     theirs = {method: baseline(method, task, rate, seed) for method in ("ddp", "alone")}

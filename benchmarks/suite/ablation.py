@@ -9,7 +9,7 @@ from unittest import mock
 import pandas as pd
 import torch
 
-from suite.__main__ import record, rows
+from suite.baselines import record, rows
 from suite.tasks import TASKS
 from suite.together import together
 
@@ -17,11 +17,10 @@ RATES = {"gpt-short": 5e-3, "llama-fine-tune": 1e-2, "words": 1e-2, "cnn-disjoin
 RATES |= {"cnn-12-steps": 3e-3, "cnn-5-steps": 3e-3}
 # Each rule has its task, and what takes its place.
 RULES = {
-    "whitening": ("gpt-short", "steering._WHITENING_AGREEMENT", 2.0),
-    "stretch": ("words", "sparse.SiteMoments.found", lambda _: {}),
+    "whitening": ("gpt-short", "sparse.whiten", lambda _: None),
+    "stretch": ("words", "sparse.SiteMoments.count_normalised", lambda *_: 0),
     "gain": ("words", "outer_step._GAIN", 0.0),
-    "fading": ("llama-fine-tune", "sparse.FADING", 1.0),
-    "lookahead": ("llama-fine-tune", "sparse.LOOKAHEAD", 0.01),
+    "fading": ("llama-fine-tune", "steering._FADING", 1.0),
     "flush": ("cnn-12-steps", "steering.flush", lambda *_: 0.0),
     "flush, in a shorter run": ("cnn-5-steps", "steering.flush", lambda *_: 0.0),
     "flush, in a longer run": ("llama-fine-tune", "steering.flush", lambda *_: 0.0),

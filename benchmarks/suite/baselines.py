@@ -45,10 +45,11 @@ def best_rate(task: Task) -> float:
         rates = sorted([*rates, float(f"{best / 3 if best == rates[0] else best * 3:.2g}")])
 
 
-def rates_of(task: Task) -> dict[str, float]:
-    best = best_rate(task)
-    rates = {"best": best, "tenth": float(f"{best / 10:.2g}")}
-    return rates | ({"usual": task.usual_rate} if task.usual_rate not in (0, *rates.values()) else {})
+def rate_of(task: Task, name: str) -> float:
+    """It is zero for a task that has no usual rate."""
+    if name == "usual":
+        return task.usual_rate
+    return best_rate(task) if name == "best" else float(f"{best_rate(task) / 10:.2g}")
 
 
 def seeds_of(task: Task) -> list[int]:

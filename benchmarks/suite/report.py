@@ -1,4 +1,4 @@
-"""Prints the suite's tables from its recorded results, and draws docs/img/suite.png.
+"""Prints the suite's table from its recorded results, and draws docs/img/suite.png.
 
 python -m suite.report
 """
@@ -6,35 +6,39 @@ python -m suite.report
 import pandas as pd
 from matplotlib.figure import Figure
 
-from suite.__main__ import RESULTS, rows
-from suite.tasks import REPORTED, TASKS
+from suite.baselines import RESULTS, rows
+from suite.tasks import REPORTED
 
 runs = pd.DataFrame(rows("suite"))
-runs = runs[runs["task"].isin([task.name for task in REPORTED])]
-is_usual = (runs["keys"].map(len) == 0) & (runs["longer"] == 1) & ~runs["at_pooled_rate"]
-usual = runs[is_usual].groupby("task", sort=False)
-table = usual[["score", "ddp", "pooled", "gap", "saving"]].mean()
-table = table.assign(low=usual["gap"].min(), high=usual["gap"].max(), said=usual["warned"].sum().map(set))
+runs = runs[runs["task"].isin(order := [task.name for task in REPORTED])]
+runs["setting"] = [
+    ", ".join(f"{key}={value}" for key, value in keys.items()) or f"{link} link"
+    for keys, link in zip(runs["keys"], runs["link"], strict=True)
+]
+runs["gain"] = runs["ddp"] - runs["alone"]
+groups = runs.groupby(["task", "at", "setting"], sort=False)
+table = groups[["score", "ddp", "alone", "gain", "saving"]].mean()
+table["share"] = 100 * (table["score"] - table["alone"]) / table["gain"]
+table["gap"] = 100 * (table["score"] / table["ddp"] - 1)
+# A share of a gain that the seeds could explain says nothing, so there the plain gap counts.
+table["is_noise"] = table["gain"].abs() < 2 * groups["gain"].sem()
 print(table.round(3).to_string())
-real = table[[TASKS[name].is_real for name in table.index]]
-for label, part in (("all tasks", table), ("real models", real)):
-    saving = part["saving"].prod() ** (1 / len(part))
-    print(f"{label}: median gap {part['gap'].median():.2f}; geometric mean saving {saving:.0f}")
-columns = ["task", "seed", "keys", "longer", "at_pooled_rate", "score", "gap", "saving"]
-print(runs.loc[~is_usual, columns].round(3).to_string())
+shares = table.loc[~table["is_noise"], "share"].unstack("setting")
+shares = shares.reindex([key for name in order for key in shares.index if key[0] == name])
+print(shares.round().to_string(), shares.describe().round().to_string(), sep="\n")
 
-table = table.sort_values("gap", ascending=False)
-names = [f"{name} (real)" if TASKS[name].is_real else name for name in table.index]
-figure = Figure(figsize=(8.5, 4.4), layout="constrained")
-gaps, savings = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
-colours = ["C0" if TASKS[name].measure == "loss" else "C1" for name in table.index]
-gaps.bar_label(gaps.barh(names, table["gap"], color=colours), fmt="%+.1f", padding=3, fontsize=8)
-gaps.axvline(0, color="0.3", linewidth=0.8)
-gaps.set_xlabel("behind DDP: per cent of loss (blue), or points (orange)")
-savings.bar_label(savings.barh(names, table["saving"], color="0.6"), fmt="%.0f", padding=3, fontsize=8)
-savings.set_xlabel("times fewer bytes than DDP")
-for axes in (gaps, savings):
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.margins(x=0.12, y=0.01)
-gaps.set_title("With nothing set; lower is better", loc="left", fontsize=10)
+figure = Figure(figsize=(8.5, 5.2), layout="constrained")
+axes, names = figure.subplots(), [f"{task}, {at} rate" for task, at in shares.index]
+for setting, marker in zip(shares, "osD", strict=False):
+    axes.plot(shares[setting].clip(-50, 250), names, marker, label=setting, alpha=0.8, markersize=5)
+for share in (0, 100):
+    axes.axvline(share, color="0.3", linewidth=0.8)
+axes.set_xticks(
+    [-50, 0, 50, 100, 150, 200, 250], ["−50% or less", "one site", "50%", "DDP", "150%", "200%", "250% or more"]
+)
+axes.set_xlabel("The share of DDP's gain over one site; further right is better")
+axes.invert_yaxis()
+axes.grid(axis="y", alpha=0.25)
+axes.spines[["top", "right"]].set_visible(False)
+figure.legend(loc="outside upper center", ncols=3, frameon=False)
 figure.savefig(RESULTS.resolve().parents[1] / "docs" / "img" / "suite.png", dpi=110)

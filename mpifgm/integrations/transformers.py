@@ -29,6 +29,7 @@ class SiteCallback(TrainerCallback):
         if not self._site.writes and args.process_index != self.me.shard:
             indices = dict.fromkeys(("process_index", "local_process_index"), self.me.shard)
             args.__class__ = type(type(args).__name__, (type(args),), indices)
+            args.load_best_model_at_end = False
             args.save_strategy = type(args.save_strategy)("no")
             state.is_world_process_zero = state.is_local_process_zero = False
 
@@ -41,8 +42,6 @@ class SiteCallback(TrainerCallback):
             self._site.refuse(f"The Trainer would use {devices} devices, at a site of {self.me.ranks} ranks.")
 
     def on_step_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        # Not before now, because the EarlyStoppingCallback of transformers 4.46 insists on it when training begins.
-        args.load_best_model_at_end &= self._site.writes
         if not self._site.begin_batch():
             control.should_training_stop = True
 
