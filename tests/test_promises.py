@@ -15,7 +15,7 @@ import mpifgm
 
 pytestmark = pytest.mark.slow
 OPENING = f"""
-import atexit, os, signal, sys, time
+import atexit, copy, os, signal, sys, time
 sys.path.append({str(TESTS)!r})
 from pathlib import Path
 import torch, torch.distributed as dist
@@ -186,6 +186,64 @@ if rank == 0:
     assert 0 < mpifgm.Run(tmp_path / "run").summary()["training_loss"] < 1
 
 
+IDIOMS = {
+    "an average swapped in over leftover gradients": """
+for _ in range(4):
+    train(9)
+    backward()
+    kept = [parameter.detach().clone() for parameter in model.parameters()]
+    model.eval()
+    for parameter in model.parameters():
+        parameter.data.fill_(7)
+    assert all(value.eq(7).all() for value in model.state_dict().values())
+    for parameter, value in zip(model.train().parameters(), kept):
+        parameter.data.copy_(value)
+""",
+    "the best of two validations in one round": """
+train(40)
+best = copy.deepcopy(model.eval().state_dict())
+model.train(), train(1), model.eval()
+model.load_state_dict(best)
+rank or torch.save(best, "own.pt")
+""",
+    "a validation soon after a load": """
+train(40)
+model.load_state_dict(loaded := {name: 0.9 * value for name, value in model.state_dict().items()})
+train(1)
+assert not torch.equal(model.eval()[0].weight, loaded["0.weight"])
+""",
+    "a score after every step": """
+for number in range(40):
+    model.train(), train(1)
+    with torch.no_grad():
+        scores = model.eval()(x)
+        assert number % 7 or (model.state_dict() and torch.equal(scores, model(x)))
+""",
+    "rank 0 saves before all validate, and while all train in eval mode": """
+model.register_buffer("count", torch.zeros(1))
+wrapped = DDP(model)
+for _ in range(4):
+    wrapped.train(), train(5)
+    rank or model.state_dict()
+    dist.barrier()
+    with torch.no_grad():
+        wrapped.eval()(x)
+    train(5)
+    rank or model.state_dict()
+    train(1)
+""",
+}
+
+
+@pytest.mark.parametrize("name", IDIOMS)
+def test_an_idiom_reads_what_it_would_under_ddp(tmp_path, name):
+    succeeds(tmp_path, IDIOMS[name], ranks=1 + ("rank 0" in name))
+    final = weights(tmp_path / "run")
+    assert score({name: value for name, value in final.items() if name != "count"}) > 0.75
+    for file in tmp_path.glob("own.pt"):
+        torch.testing.assert_close(torch.load(file), final, rtol=0, atol=0)
+
+
 def test_a_distributed_checkpoint_has_one_ranks_optimiser(tmp_path):
     text = """
 import torch.distributed.checkpoint as dcp
@@ -229,7 +287,7 @@ def test_lockstep_gives_the_same_bits_twice(tmp_path):
 
 def test_a_plan_leaves_the_scripts_files_as_they_were(tmp_path):
     text = """
-import shutil, safetensors.torch, numpy
+import shutil, safetensors.torch, numpy, tarfile
 Path("log.txt").write_text("begun")
 for number in range(99):
     train(1)
@@ -238,6 +296,8 @@ for number in range(99):
     os.replace("draft.pt", "best.pt")
     safetensors.torch.save_file(model.state_dict(), "model.safetensors")
     numpy.save("losses.npy", [number])
+    os.system("rm best.pt")
+    tarfile.open("log.txt", "w").close()
     shutil.rmtree("old")
     os.makedirs(f"checkpoint-{number}")
     Path(f"checkpoint-{number}/state.json").write_text("{}")

@@ -102,14 +102,17 @@ class Models(patches.Listener):
         if signals.received and signal.getsignal(signal.SIGTERM) is signals.note:
             self._world.is_stopping = True
             sys.exit()  # The script has no handler of its own, and is not in the midst of a save.
+        sends_buffers = wrapper.will_sync_module_buffers()
         if not torch.is_grad_enabled():
             self.read("forward", wrapper.module)
+            if sends_buffers and self._groups.site.size() > 1:  # DDP would wait for a rank that waits for this one.
+                self._world.gather_within("a broadcast of buffers", b"")
         elif self._groups.is_the_sites(wrapper.process_group) and wrapper not in self._covered:
             self._cover(wrapper)
         training = self.training if torch.is_grad_enabled() and wrapper in self._covered else None
         if training:
             self._world.thread = threading.current_thread()
-            training.before_forward(wrapper.module.training, wrapper.require_backward_grad_sync)
+            training.before_forward(wrapper.module.training, wrapper.require_backward_grad_sync, sends_buffers)
         with self._at_work(training):
             yield
 

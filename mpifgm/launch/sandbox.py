@@ -5,10 +5,12 @@ new files where it likes, as it may be fetching its data. Caches are always left
 """
 
 import builtins
+import bz2
 import functools
 import io
 import os
 import shutil
+import tarfile
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -34,6 +36,8 @@ class Sandbox:
         os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)
         self._divert(builtins, "open", 0, lambda path, mode="r", *_, **__: bool(set(mode) & set("wax+")))
         io.open = builtins.open
+        vars(tarfile)["bltn_open"] = vars(bz2)["_builtin_open"] = builtins.open
+        os.system = lambda command: 0  # There is no telling what a shell would do.
         self._divert(os, "open", 0, lambda path, flags, *_, **__: bool(flags & _WRITING))
         self._divert(h5py.File, "__init__", 1, lambda file, name, mode="r", *_, **__: mode != "r")
         # These write from native code.

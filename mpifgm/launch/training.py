@@ -44,6 +44,10 @@ class Training:
         self._loop = cast(Leading | Following, script.open(self._exits, takes_signals=False))
         self.batches = self.passes = self._counted = self._round = self._depth = self._asked_at = 0
         self._in_a_batch = self._has_stepped = self._owes_a_pass = self._syncs = False
+        self._steps = self._scored_at = (
+            0  # Several optimisers' steps may count as one of these, and as several batches.
+        )
+        self._owes_a_stop = False
         self._loss: torch.Tensor | None = None
         self._watch(script.succession)
         self._loop.begin_batch()
@@ -105,14 +109,21 @@ class Training:
     def read(self, call: str, module: nn.Module) -> None:
         if id(module) not in self._modules or self._depth or not self.is_called_by_the_script():
             return
+        # In the midst of a batch, a script may write into the site's own weights, and it must then read what it wrote.
+        if self._in_a_batch and (call == "train" or self._weights.own_are_replaced()):
+            return
         self._weights.show()
         last, repeats = self._reads.get((call, id(module)), (-1, 0))
-        repeats = repeats if last == self.batches else repeats + 1 if last == self.batches - 1 else 0
-        self._reads[call, id(module)] = self.batches, repeats
+        repeats = repeats if last == self._steps else repeats + 1 if last == self._steps - 1 else 0
+        self._reads[call, id(module)] = self._steps, repeats
         if call == "state_dict":
             self._state_taken_at = self.place
         if repeats < _REPEATS:
             self._ask_for_a_flush()
+        elif call == "forward" and not module.training:  # What it saves here must be what it has scored.
+            self._scored_at = self.place
+        if call == "load_state_dict":
+            self._weights.before_loading()
 
     def before_saving(self) -> None:
         """A `state_dict` shares the model's memory, so one that was taken at every batch can still be flushed."""
@@ -132,7 +143,12 @@ class Training:
     def _ask_for_a_flush(self) -> None:
         # The site's other ranks may be waiting for this one in a backward pass.
         may_ask = not (self._owes_a_pass and self._world.site_group.size > 1)
-        if may_ask and self.batches and self._asked_at != self.place and not self._weights.are_replaced():
+        if (
+            may_ask
+            and self.batches
+            and self.place not in (self._asked_at, self._scored_at)
+            and not self._weights.are_replaced()
+        ):
             self._asked_at = self.place
             self._world.stop_at(m.READ)
 
@@ -148,16 +164,21 @@ class Training:
 
     # Training. The script's forward pass, backward pass and step each lie between `enter` and `leave`.
 
-    def before_forward(self, is_in_training_mode: bool, syncs: bool) -> None:
-        """Every rank comes here, for a forward pass with gradients through DistributedDataParallel."""
+    def before_forward(self, is_in_training_mode: bool, syncs: bool, sends_buffers: bool) -> None:
+        """For a forward pass with gradients through DDP. A rank stops before DDP could wait for one that is reading."""
         self._owes_a_pass, self._syncs = True, syncs
-        if is_in_training_mode or self._asked_at != self.place or not self.batches:  # Otherwise it is validating.
+        is_validating = not is_in_training_mode and self._asked_at == self.place > 0
+        if not is_validating:
             self.begin_batch()
+        self._owes_a_stop = is_validating and not sends_buffers
+        if not self._owes_a_stop:
             self._world.stop_at(worlds.FORWARD)
 
     def before_backward(self, loss: torch.Tensor | None) -> None:
-        if self._in_a_batch:
-            self._weights.take_own()
+        if self._owes_a_stop:
+            self._owes_a_stop = False
+            self._world.stop_at(worlds.FORWARD)
+        self.before_gradients()
         if self._owes_a_pass and loss is not None:
             self._loss = loss.detach() + (0 if self._loss is None else self._loss.to(loss.device))
         self.passes += self._syncs
@@ -213,7 +234,7 @@ class Training:
 
     def _count(self, has_trained: bool) -> None:
         self._loop.end_batch(self.batches - self._counted)
-        self._counted = self.batches
+        self._counted, self._steps = self.batches, self._steps + 1
         if not self._config.may_go_by_length:
             self._world.tell_the_place()
         self._loop.begin_batch()

@@ -10,7 +10,7 @@ rank to make the same edits, so nothing is sent for one: it is added to all of t
 
 import contextlib
 import copy
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 import torch
 
@@ -30,15 +30,19 @@ class Weights:
         self._earlier_sizes: dict[Bucket, torch.Tensor] = {}
         self._held: dict[int, torch.Tensor] = {}  # A flush is not shown in these, which keep the anchor from before it.
         self._before_the_flush: dict[int, list[float]] = {}
+        self._is_loading = False
+        self._own_lengths: Sequence[torch.Tensor] = ()
 
     def take_own(self) -> None:
         with self._copies.workplace():
             self._copies.notice_changes()
+            was_showing = self._is_showing
             if self._is_showing:
                 self._take_edits()
                 self._point_at(self._tensors.own, self._in_place())
                 self._is_showing = False
-            self._split_newcomers()
+            if self._split_newcomers() or was_showing:
+                self._own_lengths = self._measure_own()
 
     def show(self) -> None:
         if not self._is_showing:
@@ -46,13 +50,16 @@ class Weights:
             self._point_at(self._shown, self._in_place())
             self._is_showing = True
 
+    def before_loading(self) -> None:
+        """What is loaded stands even if the model has held it before, and it will not be loaded at every batch."""
+        self._before_the_flush, self._is_loading = {}, True
+
     def follow_the_anchor(self, but_for: Collection[int] = ()) -> None:
         indices = [index for index in self._shown if index not in but_for]
         with self._copies.workplace():
             if indices:
                 torch._foreach_copy_([self._seen(i) for i in indices], [self._copies.anchor[i] for i in indices])
-            for bucket in [] if but_for else list(self._sizes):
-                self._earlier_sizes[bucket] = self._sizes.pop(bucket) + self._earlier_sizes.get(bucket, 0)
+            self._forget_recent_edits()
 
     @contextlib.contextmanager
     def flushing(self) -> Iterator[None]:
@@ -64,6 +71,7 @@ class Weights:
                 self._before_the_flush = self._summaries(self._shown.keys() - self._held) | self._before_the_flush
         yield
         self.follow_the_anchor(but_for=self._held)
+        self._own_lengths = () if self._is_showing else self._measure_own()
 
     def edited(self) -> list[int]:
         """The tensors that differ from what they were shown. It waits for the device."""
@@ -73,8 +81,14 @@ class Weights:
 
     def are_replaced(self) -> bool:
         """Whether the script has put another model there, such as a moving average."""
-        layout = self._copies.layout
-        return 2 * sum(layout[i].size for i in self.edited()) > sum(layout[i].size for i in self._shown)
+        return self._are_most(self.edited())
+
+    def own_are_replaced(self) -> bool:
+        """The same, if it did so in the midst of a batch, as when an epoch ends with gradients left over."""
+        if self._is_showing:
+            return False
+        pairs = zip(self._shown, self._own_lengths, self._measure_own(), strict=True)
+        return self._are_most([index for index, before, now in pairs if before != now.to(before.device)])
 
     def lengths(self) -> dict[int, float]:
         """Of each shared tensor. It waits for the device."""
@@ -83,14 +97,30 @@ class Weights:
 
     def kept_by_the_script(self) -> State:
         """Call this when the script has ended. The final model keeps these values, which its last edits have given."""
-        self.show()
         with self._copies.workplace():
+            if self.own_are_replaced():
+                torch._foreach_copy_([self._seen(i) for i in self._shown], [self._live(i) for i in self._shown])
+            self.show()
             self._undo_restoring()
             kept = {*self.edited(), *self._held, *_edited_in(self._sizes)} & set(self._in_place())
             return {index: to_host(self._tensors.widened(index, self._seen(index), copy=True)) for index in kept}
 
     def ever_edited(self) -> list[int]:
         return sorted(_edited_in(self._earlier_sizes))
+
+    def _are_most(self, indices: Collection[int]) -> bool:
+        layout = self._copies.layout
+        return 2 * sum(layout[i].size for i in indices) > sum(layout[i].size for i in self._shown)
+
+    def _live(self, index: int) -> torch.Tensor:
+        return real(self._tensors.held(index))
+
+    def _measure_own(self) -> Sequence[torch.Tensor]:
+        return torch._foreach_norm([self._live(index) for index in self._shown]) if self._shown else ()
+
+    def _forget_recent_edits(self) -> None:
+        for bucket in list(self._sizes):
+            self._earlier_sizes[bucket] = self._sizes.pop(bucket) + self._earlier_sizes.get(bucket, 0)
 
     def _seen(self, index: int) -> torch.Tensor:
         """The script may have given the parameter other memory meanwhile."""
@@ -111,13 +141,14 @@ class Weights:
             self._tensors.held(index).data = memory[index]
         torch.clear_autocast_cache()
 
-    def _split_newcomers(self) -> None:
-        if len(self._shown) < len(trained := self._copies.trained()):
+    def _split_newcomers(self) -> bool:
+        if are_new := len(self._shown) < len(trained := self._copies.trained()):
             shown = {index: self._tensors.held(index).data for index in trained if index not in self._shown}
             # A deep copy keeps tensors in one block if they were, as cuDNN needs of a recurrent layer's.
             self._tensors.own |= copy.deepcopy(shown)
             self._shown |= shown
             self._point_at(self._tensors.own, list(shown))
+        return are_new
 
     def _take_edits(self) -> None:
         copies = self._copies
@@ -132,7 +163,9 @@ class Weights:
             for target in (copies.anchor, copies.reference, self._tensors):
                 torch._foreach_sub_(bucket.of(target.__getitem__), reverse)
             self._sizes[bucket] = torch.stack(torch._foreach_norm(reverse)) + self._sizes.get(bucket, 0)
-        held, self._held = list(self._held), {}
+        if self._is_loading:
+            self._forget_recent_edits()
+        held, self._held, self._is_loading = list(self._held), {}, False
         if held:
             torch._foreach_copy_([self._seen(i) for i in held], [copies.anchor[i] for i in held])
 
