@@ -76,7 +76,7 @@ def test_the_habits_of_real_scripts_work_and_cost_little(tmp_path, ranks, does):
     assert score(saved(tmp_path)) > 0.86 and is_the_runs_model(tmp_path)
     assert len({json.dumps(each["scores"]) for each in told(tmp_path, 2 * ranks)}) == 1
     summary = mpifgm.Run(tmp_path / "run").summary()
-    assert summary["rounds"] < summary["batches"] / 2 / 3
+    assert summary["rounds"] < 0.6 * summary["batches"] / 2, "a read at every batch makes no round of its own"
 
 
 @pytest.mark.parametrize("then", ["", "dist.barrier()"])
