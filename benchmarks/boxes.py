@@ -147,7 +147,7 @@ if __name__ == "__main__":
     command_line = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     command_line.add_argument("--check", action="store_true", help="one short trial, which must pass")
     if command_line.parse_args().check:
-        print(json.dumps(found := trial("kill", 120)))
+        print(json.dumps(found := trial("kill", 60)))
         has_passed = found["starts"] == 2 and found["repeated_steps"] <= found["save_every"]
         sys.exit(found["status"] or not (has_passed and found["loss"] < found["one_site"]))
     for kind in ("kill", "cut", "stop"):
