@@ -27,6 +27,7 @@ class Weights:
         self._shown: dict[int, torch.Tensor] = {}
         self._is_showing = True
         self._sizes: dict[Bucket, torch.Tensor] = {}  # These sum the edits of each part since the anchor last moved.
+        self._last_sizes: dict[Bucket, torch.Tensor] = {}  # These were the sums when it last moved.
         self._earlier_sizes: dict[Bucket, torch.Tensor] = {}
         self._held: dict[int, torch.Tensor] = {}  # A flush is not shown in these, which keep the anchor from before it.
         self._before_the_flush: dict[int, list[float]] = {}
@@ -80,8 +81,8 @@ class Weights:
             return [i for i, values in shown.items() if not _are_equal(values, self._base(i).to(values.dtype))]
 
     def are_replaced(self) -> bool:
-        """Whether the script has put another model there, such as a moving average."""
-        return self._are_most(self.edited())
+        """Whether the script has put another model there, such as a moving average. A mask comes after every round."""
+        return self._are_most(set(self.edited()) - _edited_in(self._last_sizes))
 
     def own_are_replaced(self) -> bool:
         """The same, if it did so in the midst of a batch, as when an epoch ends with gradients left over."""
@@ -119,6 +120,7 @@ class Weights:
         return torch._foreach_norm([self._live(index) for index in self._shown]) if self._shown else ()
 
     def _forget_recent_edits(self) -> None:
+        self._last_sizes = {} if self._is_loading else dict(self._sizes)
         for bucket in list(self._sizes):
             self._earlier_sizes[bucket] = self._sizes.pop(bucket) + self._earlier_sizes.get(bucket, 0)
 
