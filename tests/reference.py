@@ -41,7 +41,7 @@ def train(sites, batches, bit_rates):
     residuals = [[torch.zeros_like(tensor) for tensor in anchor] for _ in sites]
     places, roots = places_in(Tensors(sites[0][0]).layout), np.sqrt([tensor.numel() for tensor in anchor])
     hidden = [index for index, tensor in enumerate(anchor) if tensor.ndim == 2][:-1]
-    signs_at, last_signs, agreement, lasting = {}, 0, None, 0.0
+    signs_at, last_signs, agreement, best_agreement, lasting = {}, 0, None, 0.0, 0.0
     for first, bit_rate in zip(range(0, batches, LENGTH), bit_rates, strict=False):
         end, is_last = min(first + LENGTH, batches), first + LENGTH > batches
         with torch.enable_grad():
@@ -58,7 +58,8 @@ def train(sites, batches, bit_rates):
             drifts = [now - shared - rest for now, shared, rest in zip(own, anchor, unsent, strict=True)]
             samples.append(torch.cat([drift.flatten() for drift in drifts]).numpy()[places])
             for index in hidden:
-                whiten(drifts[index][None])
+                whiten((whitened := drifts[index].clone())[None])
+                drifts[index] = whitened.lerp(drifts[index], 0.75) if first and best_agreement <= 0.3 else whitened
             messages.append([])
             for drift, residual, share in zip(drifts, unsent, shares, strict=True):
                 messages[-1].append(largest(residual.mul_(fading).add_(drift), share, graded if is_last else signed))
@@ -69,6 +70,7 @@ def train(sites, batches, bit_rates):
         signs = signs[:, np.linspace(0, len(places) - 1, min(512, len(places)), dtype=int)]
         news, last_signs = across_sites(signs - last_signs, signs - last_signs), signs
         agreement = news if agreement is None else (agreement + news) / 2
+        best_agreement = max(best_agreement, across_sites(signs, signs))
         if end % 8 == LENGTH:
             signs_at[end] = signs
             lasting = (lasting + across_sites(signs_at[end - 24], signs)) / 2 if end > 24 else 0.0

@@ -7,10 +7,14 @@ import torch
 from ddp_script import accuracy
 from device_scripts import build
 from support import PROGRAM, TESTS
+from torch import nn
 
 import mpifgm
 from mpifgm.launch import rank
+from mpifgm.launch.weights import Weights
 from mpifgm.runtime import gpus, placement
+from mpifgm.tensors.copies import Copies
+from mpifgm.tensors.module import Tensors
 
 ON_A_GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))
 
@@ -43,3 +47,19 @@ def test_a_host_whose_gpu_torch_cannot_use_says_so(tmp_path, monkeypatch, capsys
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(gpus.os, "environ", {})
     assert placement.choose_device("auto", 0).type == "cpu" and "nvidia-smi" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("never_waits", [False, True], ids=["as on a CPU", "as on a GPU"])
+def test_an_edit_of_the_shown_weights_reaches_the_sites_own_and_leaves_its_drift(monkeypatch, dtype, never_waits):
+    monkeypatch.setattr("mpifgm.launch.weights.is_accelerator", lambda device: never_waits)
+    nn.init.ones_((model := nn.Linear(2, 2).to(dtype)).weight)
+    weights = Weights(copies := Copies(Tensors(model)))
+    weights.take_own()
+    model.weight.data += 0.5
+    weights.show()
+    assert model.weight.eq(1).all()
+    model.weight.data[0] = 0
+    weights.take_own()
+    assert model.weight.tolist() == [[0.5, 0.5], [1.5, 1.5]] and copies.anchor[0].tolist() == [[0, 0], [1, 1]]
+    assert copies.drift(0).eq(0.5).all() and weights.kept_by_the_script().keys() == {0}

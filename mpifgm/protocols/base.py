@@ -30,6 +30,7 @@ class Rate(NamedTuple):
     sites: int = 0  # and let BatchNorm see this many sites.
     lag: int = 0  # A site that does not wait trains on for this many batches at most.
     fading: float = 1.0  # A residual keeps this share over each batch.
+    whitened_share: float = 1.0  # The rest of a whitened drift is as it was.
 
 
 AS_IT_WAS = Rate()

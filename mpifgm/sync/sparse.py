@@ -103,7 +103,7 @@ class SparseSite:
             if found and rate.rank:
                 means.append(self._moments.rescale(bucket, drift, found))
             if rate.whitens:
-                _whiten(bucket, drift)
+                _whiten(bucket, drift, rate.whitened_share)
             self._choose(bucket, drift, counts, rate.fading**batches, output)
             del drift
         factors = self._take_factors(rate.rank) if rate.rank else {}
@@ -320,11 +320,14 @@ class _Counts(NamedTuple):
         )
 
 
-def _whiten(bucket: Bucket, drift: torch.Tensor) -> None:
+def _whiten(bucket: Bucket, drift: torch.Tensor, share: float) -> None:
+    plain = drift.clone() if share < 1 else None
     for (part, *_), rows in zip(bucket.stacks, bucket.stacked(drift), strict=True):
         if part.inputs is not Inputs.NONE:
             matrices = rows.unflatten(1, (part.shape[0], -1))
             whiten(matrices if part.inputs is Inputs.COLUMNS else matrices.mT)
+    if plain is not None:
+        drift.lerp_(plain, 1 - share)
 
 
 def _room_for(bucket: Bucket, counts: _Counts) -> list[torch.Tensor]:

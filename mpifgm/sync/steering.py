@@ -36,6 +36,8 @@ _FLUSH_SHARE = 0.15  # Under a cap, this share of the bits is kept for the last 
 _LEAST_MESSAGE = 4 * ROUND_OVERHEAD  # Where very little may be sent, rounds grow so that it is not mostly headers,
 _LONGEST_ROUND = 128  # but a site is still heard this often.
 _FADING = 0.95  # A residual keeps this share over a batch. Less suits high learning rates, and loses training at low.
+# Sites that have never agreed this well have one useful direction amid noise, so they whiten only this share.
+_WHITENING_AGREEMENT, _SHARE_AMID_NOISE = 0.3, 0.25
 _LASTING = 0.2  # Nothing fades once the sites' common direction lasts this well, as it does at a low learning rate.
 
 
@@ -87,6 +89,7 @@ def plan(state: State, limits: Limits) -> Plan:
     longest = SPARSE_ROUND if limited_by in ("need", "setting") else _LONGEST_ROUND
     fullness = bit_rate / _LEAST_BIT_RATE  # Thin messages say more if they come less often, and less fades meanwhile.
     length = min(longest, max(length, math.ceil(least_bits / bit_rate), math.ceil(SPARSE_ROUND / max(1.0, fullness))))
+    is_noisy = sites > 1 and state.batches > 0 and state.agreement <= _WHITENING_AGREEMENT
     rate = Rate(
         bit_rate=bit_rate if sync.densest else min(bit_rate, bits_for(DENSEST) / length),
         length=length,
@@ -99,6 +102,7 @@ def plan(state: State, limits: Limits) -> Plan:
         sites=sites if is_close else 0,
         lag=lag if sync.may_wait else 0,
         fading=_FADING ** (min(1.0, fullness) * (1 - min(1.0, max(0.0, state.lasting / _LASTING)))),
+        whitened_share=_SHARE_AMID_NOISE if is_noisy else 1.0,
     )
     return Plan(rate, limited_by)
 
