@@ -5,14 +5,11 @@ import itertools
 import math
 import re
 import signal
-import subprocess
 import sys
-import threading
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from mpifgm import config as configs
 from mpifgm.errors import FAILED, INTERRUPTED, Refusal
@@ -20,6 +17,7 @@ from mpifgm.protocols import PROTOCOLS
 from mpifgm.records.files import about, last_row, open_log
 from mpifgm.records.schema import find_logs
 from mpifgm.runtime import signals
+from mpifgm.runtime.processes import Supervisor
 
 _LONGEST_NAME = 120
 _MOST_CELLS = 10_000
@@ -100,63 +98,28 @@ def run(cells: Sequence[Cell], out: Path, simulate: bool, jobs: int, index: int 
         out.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise Refusal(f"Cannot write to {out} ({error.strerror}). Choose another --out.") from error
-    return _Sweep(cells, out, simulate).run(jobs)
+    ended = itertools.count(1)
 
-
-class _Sweep:
-    def __init__(self, cells: Sequence[Cell], out: Path, simulate: bool) -> None:
-        self.cells, self.out, self.simulate = cells, out, simulate
-        self._running: set[subprocess.Popen[bytes]] = set()
-        self._stopping = False
-        self._ended = 0
-        self._lock = threading.Lock()
-
-    def run(self, jobs: int) -> int:
-        handlers = {number: signal.signal(number, self._stop) for number in signals.STOPPING}
-        with ThreadPoolExecutor(jobs) as pool:
-            statuses = list(pool.map(self._run_cell, self.cells))
-        signals.restore(handlers)
-        if self._stopping or INTERRUPTED in statuses:
-            print("mpifgm: stopped; run the same command again to go on", file=sys.stderr)
+    def run_cell(cell: Cell) -> int:
+        if signals.received:
             return INTERRUPTED
-        return FAILED if any(statuses) else 0
-
-    def _stop(self, number: int, frame: Any) -> None:
-        self._stopping = True
-        for process in list(self._running):
-            process.send_signal(signal.SIGUSR1)
-
-    def _run_cell(self, cell: Cell) -> int:
-        if self._stopping:
-            return INTERRUPTED
-        folder, log = self.out / cell.name, self.out / f"{cell.name}.log"
-        status = 0
+        folder, log, status = out / cell.name, out / f"{cell.name}.log", 0
         if not _has_finished(folder, cell):
-            command = [
-                sys.executable,
-                "-m",
-                "mpifgm",
-                "run",
-                cell.source,
-                *cell.overrides,
-                "--out",
-                str(folder),
-            ]
-            command += ["--sites", str(cell.sites)]
-            if self.simulate:
-                command.append("--simulate")
+            command = [sys.executable, "-m", "mpifgm", "run", cell.source, *cell.overrides, "--out", str(folder)]
+            command += ["--sites", str(cell.sites), *["--simulate"] * simulate]
             with log.open("ab") as file:
-                process = subprocess.Popen(
-                    command, stdin=subprocess.DEVNULL, stdout=file, stderr=file, start_new_session=True
-                )
-            self._running.add(process)
-            status = process.wait()
-            self._running.discard(process)
+                status = supervisor.run(command, stdout=file, stderr=file)
         verdict = {0: "finished", INTERRUPTED: "stopped"}.get(status, f"failed, see {log}")
-        with self._lock:
-            self._ended += 1
-            print(f"[{self._ended}/{len(self.cells)}] {cell.name}: {verdict}", file=sys.stderr, flush=True)
+        sys.stderr.write(f"[{next(ended)}/{len(cells)}] {cell.name}: {verdict}\n")
         return status
+
+    supervisor = Supervisor(lambda child, number: child.send_signal(signal.SIGUSR1))
+    with supervisor, ThreadPoolExecutor(jobs) as pool:
+        statuses = list(pool.map(run_cell, cells))
+    if signals.received or INTERRUPTED in statuses:
+        print("mpifgm: stopped; run the same command again to go on", file=sys.stderr)
+        return INTERRUPTED
+    return FAILED if any(statuses) else 0
 
 
 def _has_finished(folder: Path, cell: Cell) -> bool:

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import shlex
-import signal
 import subprocess
 import sys
 import tempfile
@@ -24,11 +23,12 @@ from mpifgm.records import requests, status
 from mpifgm.records.claim import next_attempt
 from mpifgm.runtime import signals
 from mpifgm.runtime.node import say
+from mpifgm.runtime.processes import Process, Supervisor
 from mpifgm.transport.invitations import VIA_VARIABLE, Invitations, need_grpc
 from mpifgm.version import VERSION
 
 _OURS = ("mpifgm", "torch", "grpc", "cryptography")
-_RETRY_SECONDS, _CLOSING_SECONDS = 2.0, 3.0
+_RETRY_SECONDS = 2.0
 
 
 class Hosts(contextlib.ExitStack):
@@ -125,17 +125,16 @@ class Hosts(contextlib.ExitStack):
     ) -> int:
         from mpifgm.runtime.drivers import dial
 
-        address, sites = f"127.0.0.1:{site.free_port()}", dict[ssh.Host, subprocess.Popen[bytes]]()
+        address, sites = f"127.0.0.1:{site.free_port()}", dict[ssh.Host, Process]()
         invitations = _invite(self._out, [host.name for host in hosts], address)
-        exits.callback(lambda: _hang_up(list(sites.values())))
+        supervisor = exits.enter_context(Supervisor())  # The coordinator passes a signal on to the scripts.
+        supervisor.on_second_interrupt = self._exit_at_once
         for host, facts, invitation in zip(hosts, found, invitations, strict=True):
             host.open_tunnel(tunnel := f"127.0.0.1:{facts['port']}", address, exits)
             words = [facts["python"], "-m", "mpifgm"]
             words += self._program.command(self._out / f"site-{host.number}", "--invite", site.FROM_THE_INPUT)
             own = {**variables, VIA_VARIABLE: tunnel, "no_grpc_proxy": "127.0.0.1"}
-            sites[host] = _start(host, words, json.dumps([invitation, own]))
-        exits.callback(signals.listen)
-        _stop_on_signals(list(sites.values()), self)
+            sites[host] = _start(supervisor, host, words, json.dumps([invitation, own]))
         exit_status = dial.serve(None, self._program.overrides(), self._out, address, len(hosts), lambda: _gone(sites))
         deadline = time.monotonic() + signals.GRACE_SECONDS
         for process in sites.values():  # A script's last act may be long, such as an upload.
@@ -143,6 +142,10 @@ class Hosts(contextlib.ExitStack):
                 process.wait(None if exit_status == FINISHED else max(0.0, deadline - time.monotonic()))
         was_refused = REFUSED in [each.returncode for each in sites.values()]
         return REFUSED if exit_status == FAILED and was_refused else exit_status
+
+    def _exit_at_once(self) -> None:
+        self.close()
+        os._exit(INTERRUPTED)
 
 
 def _look_at(host: ssh.Host, program: Program, variables: Mapping[str, str]) -> dict[str, Any]:
@@ -198,9 +201,10 @@ def _invite(out: Path, hosts: Sequence[str], address: str) -> list[str]:
     return [invitations.give(name, address).toml() for name in names]
 
 
-def _start(host: ssh.Host, words: Sequence[str], secrets: str) -> subprocess.Popen[bytes]:
+def _start(supervisor: Supervisor, host: ssh.Host, words: Sequence[str], secrets: str) -> Process:
     """The secrets go through standard input, as anyone on a host can read a command line."""
-    process = host.start(f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(words)}", stdin=subprocess.PIPE)
+    command = host.words(f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(words)}")
+    process = supervisor.start(command, stdin=subprocess.PIPE)
     assert process.stdin
     with contextlib.suppress(BrokenPipeError):
         process.stdin.write(f"{secrets}\n".encode())
@@ -208,29 +212,6 @@ def _start(host: ssh.Host, words: Sequence[str], secrets: str) -> subprocess.Pop
     return process
 
 
-def _gone(sites: Mapping[ssh.Host, subprocess.Popen[bytes]]) -> str | None:
+def _gone(sites: Mapping[ssh.Host, Process]) -> str | None:
     ended = ((host, process.poll()) for host, process in sites.items())
     return next((f"the site on {host.name} has ended with status {code}" for host, code in ended if code), None)
-
-
-def _stop_on_signals(sites: Sequence[subprocess.Popen[bytes]], hosts: Hosts) -> None:
-    def stop(number: int, frame: Any) -> None:
-        if signals.received and number == signal.SIGINT:  # A second Ctrl-C does not wait for the model.
-            _hang_up(sites)
-            hosts.close()
-            os._exit(INTERRUPTED)
-        signals.note(number, frame)
-
-    for number in signals.STOPPING:
-        signal.signal(number, stop)
-
-
-def _hang_up(sites: Sequence[subprocess.Popen[bytes]]) -> None:
-    """A site ends when its input closes."""
-    for process in sites:
-        with contextlib.suppress(OSError):
-            process.stdin.close()  # type: ignore[union-attr]
-    for process in sites:
-        with contextlib.suppress(subprocess.TimeoutExpired):
-            process.wait(_CLOSING_SECONDS)
-        process.kill()

@@ -54,14 +54,10 @@ class Host:
                 return self._start_a_master(may_ask)
         return True
 
-    def start(self, command: str, **pipes: Any) -> subprocess.Popen[bytes]:
-        return subprocess.Popen(self._words(command), start_new_session=True, **pipes)  # Ctrl-C would end it.
-
     def run(self, command: str, **pipes: Any) -> subprocess.CompletedProcess[bytes]:
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | pipes
-        return subprocess.run(
-            self._words(command), **({} if "input" in pipes else {"stdin": subprocess.DEVNULL}) | pipes
-        )
+        usual = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        usual |= {} if "input" in pipes else {"stdin": subprocess.DEVNULL}
+        return subprocess.run(self.words(command), **usual | pipes)
 
     def open_tunnel(self, there: str, here: str, exits: contextlib.ExitStack) -> None:
         if not self._control("forward", "-R", f"{there}:{here}"):
@@ -74,7 +70,7 @@ class Host:
             master.kill()
             master.wait()
 
-    def _words(self, command: str) -> list[str]:
+    def words(self, command: str) -> list[str]:
         """The user's own shell there need not be a POSIX one."""
         sharing = "-S", str(self._socket), "-o", "ControlMaster=no", "-o", "BatchMode=yes"
         return [*_SSH, *sharing, *_NO_FORWARDING, *_PATIENT, self.name, f"sh -c {shlex.quote(command)}"]

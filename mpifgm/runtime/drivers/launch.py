@@ -19,6 +19,7 @@ import psutil
 
 from mpifgm.errors import FAILED, INTERRUPTED, Refusal
 from mpifgm.runtime import signals
+from mpifgm.runtime.processes import Process, Supervisor
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "SLURM_PROCID")
@@ -114,36 +115,26 @@ def launch(arguments: Sequence[str], ranks: int, fault_tolerant: bool, runs_a_sc
     command += ["--launcher", socket.gethostname(), str(os.getpid()), *arguments[1:]]
     if signals.received:
         return INTERRUPTED
-    # In a session of its own, Ctrl-C reaches mpirun only as the SIGUSR1 below, which leaves time to save.
-    process = subprocess.Popen(
-        command, env=environment, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True
-    )
-    asked = []
 
-    def pass_on(number: int, frame: Any) -> None:
-        asked.append(number)
-        signals.note(number, frame)
-        if asked.count(signal.SIGINT) > 1:  # a second Ctrl-C does not wait for the checkpoint
-            _end(process)
-        elif not (runs_a_script and _signal_rank_0(process, number)):
-            _ask_for_a_checkpoint(process)
+    def pass_on(mpirun: Process, number: int) -> None:
+        if not (runs_a_script and _signal_rank_0(mpirun, number)):
+            _ask_for_a_checkpoint(mpirun)
 
-    for number in signals.STOPPING:
-        signal.signal(number, pass_on)
     exit_status = None
-    # A stopped rank would keep mpirun waiting. A script's last act may be long, though, such as a save at its exit.
-    reaper = threading.Timer(signals.GRACE_SECONDS if runs_a_script else _LINGER_SECONDS, _end, [process])
-    assert process.stdout
-    for line in _lines(cast(io.BufferedReader, process.stdout)):
-        before, marker, status = line.partition(_MARKER.encode())
-        sys.stdout.buffer.write(before)
-        sys.stdout.flush()
-        if marker and exit_status is None:
-            exit_status = int(status)
-            if exit_status or not runs_a_script:
-                reaper.start()
-    process.wait()
-    reaper.cancel()
+    with Supervisor(pass_on) as supervisor:
+        process = supervisor.start(command, env=environment, stdout=subprocess.PIPE)
+        # A stopped rank would keep mpirun waiting. A script's last act may be long, though, such as a save at its exit.
+        reaper = threading.Timer(signals.GRACE_SECONDS if runs_a_script else _LINGER_SECONDS, supervisor.end)
+        for line in _lines(cast(io.BufferedReader, process.stdout)):
+            before, marker, status = line.partition(_MARKER.encode())
+            sys.stdout.buffer.write(before)
+            sys.stdout.flush()
+            if marker and exit_status is None:
+                exit_status = int(status)
+                if exit_status or not runs_a_script:
+                    reaper.start()
+        process.wait()
+        reaper.cancel()
     if exit_status is None:
         print("mpifgm: a rank was killed. Run the same command again to resume.", file=sys.stderr)
     return FAILED if exit_status is None else exit_status
@@ -158,7 +149,7 @@ def _lines(pipe: io.BufferedReader) -> Iterator[bytes]:
     yield rest
 
 
-def _signal_rank_0(process: subprocess.Popen[bytes], number: int) -> bool:
+def _signal_rank_0(process: Process, number: int) -> bool:
     """mpirun would answer anything but SIGUSR1 by killing the ranks."""
     with contextlib.suppress(psutil.Error):
         for rank in psutil.Process(process.pid).children(recursive=True):
@@ -168,7 +159,7 @@ def _signal_rank_0(process: subprocess.Popen[bytes], number: int) -> bool:
     return False
 
 
-def _ask_for_a_checkpoint(process: subprocess.Popen[bytes]) -> None:
+def _ask_for_a_checkpoint(process: Process) -> None:
     """Intel's mpirun is a shell script, which passes no signal on. So it goes to the real launcher inside."""
     with contextlib.suppress(psutil.NoSuchProcess):
         launcher = psutil.Process(process.pid)
@@ -178,11 +169,3 @@ def _ask_for_a_checkpoint(process: subprocess.Popen[bytes]) -> None:
             launcher = inside[0]
         launcher.send_signal(signal.SIGUSR1)
     return None
-
-
-def _end(process: subprocess.Popen[bytes]) -> None:
-    with contextlib.suppress(psutil.NoSuchProcess):
-        mpirun = psutil.Process(process.pid)
-        for member in (*mpirun.children(recursive=True), mpirun):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                member.kill()

@@ -1,0 +1,72 @@
+"""Starting child processes, passing signals on to them, and leaving none of them behind."""
+
+import contextlib
+import os
+import signal
+import subprocess
+from collections.abc import Callable, Sequence
+from typing import Any, Self
+
+import psutil
+
+from mpifgm.runtime import signals
+
+Process = subprocess.Popen[bytes]
+
+_CLOSING_SECONDS = 3.0
+
+
+class Supervisor:
+    """Inside its block, each signal is noted and given to `pass_on`. A second Ctrl-C ends the children at once."""
+
+    def __init__(self, pass_on: Callable[[Process, int], object] = lambda child, number: None) -> None:
+        self.children: list[Process] = []
+        self.on_second_interrupt: Callable[[], object] = lambda: None
+        self._pass_on, self._interrupts = pass_on, 0
+
+    def __enter__(self) -> Self:
+        self._handlers = {number: signal.signal(number, self._take) for number in signals.STOPPING}
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        signals.restore(self._handlers)
+        self.end()
+
+    def start(self, command: Sequence[str], **options: Any) -> Process:
+        """In a session of its own, a child gets Ctrl-C only as `pass_on` gives it, which leaves it time to save."""
+        child = subprocess.Popen(command, start_new_session=True, **{"stdin": subprocess.DEVNULL} | options)
+        self.children.append(child)
+        return child
+
+    def run(self, command: Sequence[str], **options: Any) -> int:
+        """The child is forgotten once it has ended, as its number may soon be another process's."""
+        exit_status = (child := self.start(command, **options)).wait()
+        self.children.remove(child)
+        return exit_status
+
+    def end(self) -> None:
+        """A child that reads our pipe ends when that closes. The rest are killed, with all that they have started."""
+        piped = {child: child.stdin for child in self.children if child.stdin}
+        for pipe in piped.values():
+            with contextlib.suppress(OSError):
+                pipe.close()
+        for child in piped:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                child.wait(_CLOSING_SECONDS)
+        for child in self.children:
+            with contextlib.suppress(psutil.NoSuchProcess):  # mpirun gives each rank a process group of its own.
+                for descendant in psutil.Process(child.pid).children(recursive=True) if child.poll() is None else ():
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        descendant.kill()
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(child.pid, signal.SIGKILL)
+
+    def _take(self, number: int, frame: Any) -> None:
+        signals.note(number, frame)
+        self._interrupts += number == signal.SIGINT
+        if number == signal.SIGINT and self._interrupts > 1:
+            self.end()
+            self.on_second_interrupt()
+            return
+        for child in list(self.children):
+            self._pass_on(child, number)
