@@ -130,3 +130,49 @@ def test_the_trainer_runs_its_own_ddp_inside_a_site(tmp_path):
     first, *others = (load_file(tmp_path / f"pairs-{shard}.safetensors") for shard in range(4))
     assert all(torch.equal(first[key], other[key]) for other in others for key in first)
     assert (tmp_path / "pairs/trainer/checkpoint-20").exists()
+
+
+AVERAGES_ITS_WEIGHTS = """
+import sys, lightning, torch
+from lightning.pytorch.callbacks import EMAWeightAveraging
+from mpifgm.integrations.lightning import SiteCallback
+out, ranks = sys.argv[1], int(sys.argv[2])
+site = SiteCallback(out=out, **{"ranks_per_site": ranks} if ranks > 1 else {})
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(64, 64)
+    def training_step(self, x):
+        return (self.layer(x) - x).square().mean()
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters(), 0.01)
+    def on_train_end(self):
+        self.trainer.strategy.barrier()
+        self.own_average = self.layer.weight.detach().clone()
+        if "fail" in sys.argv:
+            raise KeyError("the last hook")
+
+torch.manual_seed(0)
+module, rows = Module(), torch.randn(2, 320, 64)[site.me.index]
+quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, accelerator="cpu")
+trainer = lightning.Trainer(max_epochs=1, devices=ranks, callbacks=[EMAWeightAveraging(decay=0.9), site], **quiet)
+trainer.fit(module, torch.utils.data.DataLoader(rows, 8))
+torch.save((module.layer.weight.detach(), module.own_average), f"{out}/{site.me.shard}.pt")
+"""
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_lightnings_moving_average_ends_as_the_mean_of_the_sites_own_at_every_rank_and_in_the_file(out, ranks):
+    done = mpirun(1 + 2 * ranks, sys.executable, "-c", AVERAGES_ITS_WEIGHTS, out, ranks, environment=LIGHTNING)
+    assert done.returncode == 0, done.stderr[-3000:]
+    finals, averages = zip(*(torch.load(out / f"{shard}.pt") for shard in range(2 * ranks)), strict=True)
+    assert not torch.equal(averages[0], averages[-1])
+    assert all(torch.equal(final, weights(out)["layer.weight"]) for final in finals)
+    torch.testing.assert_close(finals[0], (averages[0] + averages[-1]) / 2)
+
+
+def test_a_last_hook_that_fails_does_not_cost_the_run_its_model(out):
+    done = mpirun(3, sys.executable, "-c", AVERAGES_ITS_WEIGHTS, out, 1, "fail", environment=LIGHTNING)
+    assert done.returncode and "the last hook" in done.stderr
+    assert weights(out)["layer.weight"].isfinite().all()

@@ -4,12 +4,13 @@ Everything here runs on the user's thread, except `while_away`. That never touch
 """
 
 import contextlib
+import functools
 import statistics
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum, auto
 
 import torch
@@ -25,6 +26,7 @@ from mpifgm.api.optimizers import refuse_second_copies
 from mpifgm.api.saved import RandomState
 from mpifgm.api.showing import Shown, adapters_apart, showing_shared
 from mpifgm.api.watch import Watch
+from mpifgm.compression.segments import State
 from mpifgm.errors import FINISHED, INTERRUPTED, Refusal, RunError
 from mpifgm.messages import COORDINATOR, Send
 from mpifgm.runtime import messages as m
@@ -174,8 +176,9 @@ class Boundary:
             self._stopping, self._doing = True, Doing.BETWEEN_BATCHES
         self._node.request_end("site.stop()")
 
-    def close(self, error: BaseException | None) -> None:
+    def close(self, error: BaseException | None, last_hooks: Callable[[], None] | None = None) -> None:
         rank = self._rank
+        self._runner.workload.last_hooks = last_hooks and functools.partial(self._edits_of, last_hooks)
         with self._lock:
             rank.while_away = lambda: None
             self.first_batch.end()
@@ -209,6 +212,16 @@ class Boundary:
         self._metrics.write(everything=True)
         self._cross()
         return look
+
+    def _edits_of(self, hooks: Callable[[], None]) -> State:
+        """All of the site's ranks run the hooks at once, as those may call collectives."""
+        self._watch.remember()
+        if isinstance(self._replica, GroupModel):
+            self._replica.end_meeting()
+        self._node.tell_followers("last hooks")
+        hooks()
+        self.tensors.reshard()
+        return self._replica.set_weights_aside() if self._watch.edited(()) else {}
 
     def while_away(self) -> None:
         if time.monotonic() - self._crossed_at < _LISTENING_SECONDS or not self._lock.acquire(blocking=False):

@@ -1,5 +1,7 @@
 """A script that is run again after its run has finished. It gets the final model, and goes on after its block."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from safetensors.torch import load
@@ -20,7 +22,7 @@ class Finished(Alone):
         self.stop()
         self._load()
 
-    def close(self, error: BaseException | None) -> None:
+    def close(self, error: BaseException | None, last_hooks: Callable[[], None] | None = None) -> None:
         """A framework trains one batch before it obeys, and a script may load other weights as its last act."""
         self._load()
 

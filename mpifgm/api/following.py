@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from mpifgm.api.loop import Number
 from mpifgm.api.metrics import Metrics
@@ -94,13 +94,13 @@ class Following:
     def stop(self) -> None:
         self._follower.wants_to_stop = True
 
-    def close(self, error: BaseException | None) -> None:
+    def close(self, error: BaseException | None, last_hooks: Callable[[], None] | None = None) -> None:
         try:
             if error:
                 raise error
             self._metrics.write(everything=True)
             with self.replica.copies.as_first_placed(), adapters_apart(self.replica.tensors.module):
-                exit_status = self._follower.until_end()
+                exit_status = self._follower.until_end(last_hooks)
         except BaseException as fault:
             self._exit.fail(fault)
         if exit_status:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 import torch
@@ -36,8 +36,11 @@ class Loop(Batches, Protocol):
     def mean(self, values: Sequence[float], weight: float) -> Sequence[float]: ...
     def stop(self) -> None: ...
 
-    def close(self, error: BaseException | None) -> None:
-        """Ends the process, if the run did not finish and `error` is not the script's own."""
+    def close(self, error: BaseException | None, last_hooks: Callable[[], None] | None = None) -> None:
+        """Ends the process, if the run did not finish and `error` is not the script's own.
+
+        A run calls `last_hooks` on the final model, and all sites then get the mean of what those leave there.
+        """
 
 
 class Alone:
@@ -78,5 +81,5 @@ class Alone:
     def stop(self) -> None:
         self._last_step = 0
 
-    def close(self, error: BaseException | None) -> None:
+    def close(self, error: BaseException | None, last_hooks: Callable[[], None] | None = None) -> None:
         """There is nothing to end."""

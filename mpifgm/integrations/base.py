@@ -3,7 +3,8 @@
 import contextlib
 import math
 from collections import Counter
-from collections.abc import Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,9 +17,7 @@ from mpifgm.api.boundary import Boundary
 from mpifgm.api.loop import Loop
 from mpifgm.api.site import PathLike, Script
 from mpifgm.errors import Refusal, RunError
-from mpifgm.integrations.final_file import FinalFile
 from mpifgm.integrations.own_weights import OwnWeights
-from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.records.schema import LONGEST_METRIC_NAME
 from mpifgm.runtime.messages import Restoring
 from mpifgm.runtime.node import Ended
@@ -34,7 +33,6 @@ class FrameworkSite:
         self._out, self._config, self._tables = out, config, {"checkpoint": {"every": 0}} | tables
         self._loop: Loop | None = None
         self._own: OwnWeights | None = None
-        self._final: FinalFile | None = None
         self._exits, self._shown = contextlib.ExitStack(), contextlib.ExitStack()
 
     @property
@@ -111,20 +109,25 @@ class FrameworkSite:
             own = [float(values[name]) for name in names]
             return dict(zip(names, self._loop.mean(own, 1.0) if self._loop else own, strict=True))
 
-    def close(self, error: BaseException | None = None) -> None:
+    def close(self, error: BaseException | None = None, last_hooks: Callable[[], None] | None = None) -> None:
         self._shown.close()
         loop, self._loop = self._loop, None
         with self._exits:
             if loop:
-                loop.close(error)
-        if isinstance(loop, Boundary) and not error and (self.writes or process.served_config() is not None):
-            self._final = FinalFile(loop.out / MODEL_FILE, loop.model)
+                loop.close(error, last_hooks)
 
-    def save_again(self) -> None:
-        """Other hooks may have changed the model since the run ended."""
-        final, self._final = self._final, None
-        if final:
-            final.update()
+    def close_with(self, hooks: Callable[[], None]) -> None:
+        """An error in the hooks is raised only once the run has ended, so that its model is saved all the same."""
+        outcome = Future[None]()
+
+        def run() -> None:
+            try:
+                outcome.set_result(hooks())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        self.close(last_hooks=run)
+        return outcome.result() if outcome.done() else hooks()
 
     @contextlib.contextmanager
     def _ending_on_errors(self) -> Iterator[None]:

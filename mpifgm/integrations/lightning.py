@@ -73,6 +73,13 @@ class SiteCallback(lightning.Callback):
         self._site.open(pl_module, trainer.optimizers, trainer.global_step if trainer.ckpt_path else None, total_steps)
         if trainer.world_size != self.me.ranks and self.me.shards > 1:
             self._site.refuse(f"Lightning trains on {trainer.world_size} devices, at a site of {self.me.ranks} ranks.")
+        run_last_hooks = trainer.fit_loop.on_run_end  # This calls every `on_train_end`, such as a moving average's.
+
+        def end() -> None:
+            del trainer.fit_loop.on_run_end
+            self._site.close_with(run_last_hooks)
+
+        trainer.fit_loop.on_run_end = end  # type: ignore[method-assign]
 
     def on_train_batch_start(self, trainer: lightning.Trainer, pl_module: Any, batch: Any, *args: Any) -> None:
         if not self._site.begin_batch():
@@ -111,15 +118,10 @@ class SiteCallback(lightning.Callback):
     def on_save_checkpoint(self, trainer: lightning.Trainer, *args: Any) -> None:
         self._site.keep_own_weights(trainer.global_step)
 
-    def on_train_end(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
-        self._site.close()
-
-    def on_fit_end(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
-        self._site.save_again()
-
     def on_exception(
         self, trainer: lightning.Trainer, pl_module: lightning.LightningModule, exception: BaseException
     ) -> None:
+        vars(trainer.fit_loop).pop("on_run_end", None)
         self._site.close(exception)
 
     def _silence_other_loggers(self) -> None:

@@ -319,6 +319,7 @@ class Adopted(Message, kind="runtime", code=41):
     digest: bytes
     unregistered: dict[str, bytes]  # digests of tensors that the model gained and no optimiser was given
     validation: Score | None
+    was_edited: bool = False  # A framework's last hooks have changed the weights, so they must be compared again.
 
 
 class SendGained(Message, kind="runtime", code=121):

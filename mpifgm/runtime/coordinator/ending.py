@@ -65,9 +65,7 @@ def finish(run: Training, reason: str | None) -> Work[int]:
     yield from run.saver.pause(urgent=True)  # their answers show that the last step has reached the sites
     run.recorder.stop_clock()
     run.evaluator.finish()
-    hub.broadcast(m.Compare())
-    marks = yield from hub.gather(m.Digests, "compare its tensors")
-    yield from reconcile(hub, run.parts.merger, {site: mark.digests for site, mark in marks.items()})
+    marks = yield from _compare(run)
     if hub.config.checkpoint.every:
         yield from run.saver.save()
     state = (yield from run.evaluator.shared_state()) if model else None
@@ -127,10 +125,24 @@ def _have_a_site_save(run: Training) -> Work[None]:
             draft.write_bytes(file.data)
 
 
+def _compare(run: Training) -> Work[dict[int, m.Digests]]:
+    run.hub.broadcast(m.Compare())
+    replies = yield from run.hub.gather(m.Digests, "compare its tensors")
+    yield from reconcile(run.hub, run.parts.merger, {site: reply.digests for site, reply in replies.items()})
+    return replies
+
+
+def _adopt(run: Training) -> Work[dict[int, m.Adopted]]:
+    run.hub.broadcast(m.Adopt())
+    return (yield from run.hub.gather(m.Adopted, "take the final model"))
+
+
 def _check_agreement(run: Training, state: State | None) -> Work[dict[int, m.Adopted]]:
     """Before any site leaves, so that none goes on with a model that is not the others'."""
-    run.hub.broadcast(m.Adopt())
-    adopted = yield from run.hub.gather(m.Adopted, "take the final model")
+    adopted = yield from _adopt(run)
+    if state is None and any(reply.was_edited for reply in adopted.values()):
+        yield from _compare(run)
+        adopted = yield from _adopt(run)
     own = [] if state is None else [digest_of(state, run.parts.merger.layout)]
     for site in [site for site, reply in adopted.items() if own and reply.digest not in own]:
         with run.roster.blame(site, ProtocolError):  # One that dials in cannot deny the others their model.

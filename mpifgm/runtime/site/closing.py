@@ -32,11 +32,14 @@ class Closing:
         self._node.send(COORDINATOR, m.Digests(digests, seconds))
 
     def adopt(self) -> None:
-        replica = self._workload.replica
+        workload, replica = self._workload, self._workload.replica
         replica.settle()
-        assessor = self._workload.assessor
-        validation = assessor.validate() if assessor else None
-        self._node.send(COORDINATOR, m.Adopted(anchor_digest(replica), replica.tensors.unregistered(), validation))
+        hooks, workload.last_hooks = workload.last_hooks, None
+        edited = hooks() if hooks else {}
+        workload.final_values = lambda: edited
+        validation = workload.assessor.validate() if workload.assessor else None
+        digests = anchor_digest(replica), replica.tensors.unregistered()
+        self._node.send(COORDINATOR, m.Adopted(*digests, validation, bool(edited)))
 
     def take_gained(self, buffers: dict[str, np.ndarray]) -> None:
         """Only a script's own model gains any."""

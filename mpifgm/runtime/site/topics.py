@@ -72,8 +72,8 @@ IN_TRAINING = {
     ),
     "weights": Topic(
         "Digests of its model's tensors and, when asked, the tensors themselves. Those listed in local stay here.",
-        "Digest.marks Digests.digests Adopted.digest Adopted.unregistered Weights.state Snapshot.state "
-        "ModelSaved.file Gained.buffers Added.segments Added.values",
+        "Digest.marks Digests.digests Adopted.digest Adopted.unregistered Adopted.was_edited Weights.state "
+        "Snapshot.state ModelSaved.file Gained.buffers Added.segments Added.values",
     ),
     "growth": Topic("For an ELM that grows, how many inputs and classes it has met.", _of("Wider", "features classes")),
     "training_scores": Topic(

@@ -72,6 +72,7 @@ class Follower:
         self.schedule: tuple[float, float] | None = None
         self.interrupted = self.wants_to_stop = False
         self._exit_status: int | None = None
+        self._last_hooks: Callable[[], None] | None = None
         self.final: tuple[np.ndarray, int] | None = None  # The run had finished, with this file and these batches.
         self._began, self._meeting_seconds = time.monotonic(), 0.0
         self.meet()
@@ -98,7 +99,8 @@ class Follower:
     def metric(self, name: str, value: float, batch: int) -> None:
         self._record("metrics", self._seconds(), batch, self._site_group.info.site, name.encode(), value)
 
-    def until_end(self) -> int:
+    def until_end(self, last_hooks: Callable[[], None] | None = None) -> int:
+        self._last_hooks = last_hooks
         self.meet()
         self._site_group.watchdog.let_go()
         assert self._exit_status is not None
@@ -126,6 +128,9 @@ class Follower:
                 site_group.mirror(mirrored(self._replica.copies, weights, anchor))
             case "gained", buffers:
                 self._replica.tensors.write_gained_buffers(buffers)
+            case ("last hooks",) if self._last_hooks:
+                self._last_hooks()
+                self._replica.tensors.reshard()
             case "sample", index:
                 site_group.answer(sample(self._replica.tensors[index]))
             case ("checkpoints",):
