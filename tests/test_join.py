@@ -93,3 +93,29 @@ torch.save(model.state_dict(), f"{me.index}.pt")
     torch.testing.assert_close(
         [torch.load(tmp_path / f"{index}.pt") for index in range(2)], [final] * 2, rtol=0, atol=0
     )
+
+
+OF_TWO_SPEEDS = """
+import sys, time, torch, mpifgm
+me = mpifgm.init()
+torch.manual_seed(0)
+model = torch.nn.Linear(64, 64)
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+torch.manual_seed(me.index)
+with mpifgm.join(model, optimizer, out=sys.argv[1], stop={"batches": 800}, data={"rates": sys.argv[2]}):
+    while True:
+        optimizer.zero_grad()
+        (model(x := torch.randn(8, 64)) - x).square().mean().backward()
+        optimizer.step()
+        time.sleep(0.04 if me.index else 0.01)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("rates", "least", "most"), [("auto", 500, 700), ("uniform", 400, 400)])
+def test_a_fast_script_takes_batches_over_from_a_slow_one_unless_the_rates_are_set(out, rates, least, most):
+    done = mpirun(3, sys.executable, "-c", OF_TWO_SPEEDS, out, rates)
+    assert done.returncode == 0, done.stderr[-3000:]
+    fast, slow = (len(mpifgm.Run(out).table("batches", rank)) for rank in (1, 2))
+    assert fast + slow == 800
+    assert least <= fast <= most

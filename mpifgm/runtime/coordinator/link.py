@@ -75,24 +75,28 @@ class LinkWatch:
             speeds.append(_speed(median(self._seconds_a_bit)))
         return min(speeds, default=None)
 
+    def batch_seconds(self) -> dict[int, float]:
+        """Each site's, with its own work on the rounds and without its waits."""
+        return {site: median(own) for site, own in self._paces.items() if site in self._hub.live}
+
     def _tell_the_costs(self) -> None:
         costs = [own for site, own in self._costs.items() if site in self._hub.live]
         if self._steering and costs:
             work, exchange = ([median(pair[side] for pair in own) for own in costs] for side in (0, 1))
             # A job's sites wait for the slowest in any case, so only that one's wait is the exchange's.
             waited = min(exchange) if self._hub.job else max(exchange)
-            self._steering.set_limits(round_cost=median(work), exchange=waited, batch_seconds=self._batch_seconds())
+            self._steering.set_limits(round_cost=median(work), exchange=waited, batch_seconds=self._time_a_batch())
 
     def _steer(self) -> None:
         """A link that slows down counts at once, as one thin round costs less than one that the sites wait for."""
         speed = min(self.bits_a_second() or math.inf, _speed(self._in_this_round()))
         if self._steering and "link_bits" not in self._hub.given_limits:
-            bits = speed * self._batch_seconds()
+            bits = speed * self._time_a_batch()
             self._steering.set_limits(link_bits=bits if bits < math.inf else None)
 
-    def _batch_seconds(self) -> float:
+    def _time_a_batch(self) -> float:
         """A round that waits for the link lasts longer, which must not count as more time for the link."""
-        slowest = max((median(own) for site, own in self._paces.items() if site in self._hub.live), default=math.inf)
+        slowest = max(self.batch_seconds().values(), default=math.inf)
         return min(median(self._seconds_a_batch or [math.inf]), slowest)
 
     def _in_this_round(self) -> float:

@@ -10,6 +10,10 @@ from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.membership import Status
 from mpifgm.runtime.phases import RunPhase
 
+_WORTH_DEALING = 0.15  # Batches are dealt by speed once a site's would change by this share. Less would follow noise.
+# A quota changes only while this much of it is left, so that the site hears of that before it gets there.
+_NOTICE_SECONDS, _NOTICE_SHARE = 2.0, 0.05
+
 
 class Quotas:
     """With `redeals`, the batches that remain are dealt anew whenever a site comes or goes."""
@@ -23,6 +27,7 @@ class Quotas:
         self._sizes: dict[int, float] = {}
         self._total_steps: dict[int, int] = {}
         self._shares: list[float] = []
+        self.speeds: Mapping[int, float] = {}  # The batches were last dealt by these, or else by the shares.
 
     def enrol(self, site: int, ready: m.Ready) -> None:
         config, self._shares = self._hub.config, []
@@ -61,14 +66,36 @@ class Quotas:
         sites = sorted(members.live - members.those(Status.DONE))
         if not (total and sites):
             return dict.fromkeys(sites)
-        if not self._redeals:
-            self.current = dict(enumerate(deal(total, shares), 1))
+        self.current, self.speeds = dict(enumerate(deal(total, shares), 1)), {}
+        if not self._redeals and all(members.site_batches[site] <= self.current[site] for site in sites):
             return {site: m.Quota(self.current[site]) for site in sites}
-        present = sum(shares[site - 1] for site in sites)
-        more = deal(max(0, total - members.batches), [shares[site - 1] / present for site in sites])
-        self.current = {site: members.site_batches[site] + batches for site, batches in zip(sites, more, strict=True)}
-        progress = members.batches / total
-        return {site: m.Quota(self.current[site], members.site_batches[site], progress) for site in sites}
+        return self._give(self._rest_by({site: shares[site - 1] for site in sites}))
+
+    def follow_speeds(self, batch_seconds: Mapping[int, float], are_unlike: bool) -> None:
+        """Fast scripts take batches over from slow ones. Unlike data keeps its shares, or the model would lean."""
+        hub, config, members = self._hub, self._hub.config, self._hub.members
+        sites = sorted(members.live - members.those(Status.DONE))
+        is_free = config.is_for_a_script and config.data.rates == "auto" and not self._total_steps
+        is_known = sites and self.current.keys() >= set(sites) <= batch_seconds.keys()
+        if not (is_free and is_known and hub.phase.now is RunPhase.TRAINING) or (are_unlike and not self.speeds):
+            return
+        speeds = {site: 1.0 if are_unlike else 1 / batch_seconds[site] for site in sites}
+        wanted, left = self._rest_by(speeds), {site: self.current[site] - members.site_batches[site] for site in sites}
+        least = _NOTICE_SHARE * (config.stop.batches or 0) / len(sites)
+        is_in_time = all(min(wanted[s], left[s]) > max(least, _NOTICE_SECONDS / batch_seconds[s]) for s in sites)
+        if is_in_time and any(abs(wanted[site] - left[site]) > _WORTH_DEALING * left[site] for site in sites):
+            self.speeds = speeds
+            hub.mail.post([Send(site, quota) for site, quota in self._give(wanted).items()])
+
+    def _rest_by(self, weights: Mapping[int, float]) -> dict[int, int]:
+        rest, whole = max(0, (self._hub.config.stop.batches or 0) - self._hub.members.batches), sum(weights.values())
+        return dict(zip(weights, deal(rest, [weight / whole for weight in weights.values()]), strict=True))
+
+    def _give(self, further: Mapping[int, int]) -> dict[int, m.Quota]:
+        members = self._hub.members
+        self.current = {site: members.site_batches[site] + batches for site, batches in further.items()}
+        progress = members.batches / (self._hub.config.stop.batches or 1)
+        return {site: m.Quota(self.current[site], members.site_batches[site], progress) for site in further}
 
     def deal_anew(self) -> None:
         hub = self._hub

@@ -60,14 +60,14 @@ class Training:
 
     def until_over(self) -> Work[m.Request | None]:
         """Returns what has ended training early, if anything has."""
-        hub, quotas = self.hub, self.parts.quotas
-        pace, early_finishers, reason = Pace(hub, self.parts), EarlyFinishers(hub), None
+        hub, quotas, steering = self.hub, self.parts.quotas, self.parts.merger.steering
+        pace, early_finishers, reason = Pace(hub, quotas, self.parts.sync.max_lag), EarlyFinishers(hub), None
         with hub.described_as(self._doing):
             while not quotas.is_over():
                 yield from self.timing.advance()
                 yield from self.evaluator.look()
                 self.recorder.update()
-                pace.look()
+                pace.update(self.link.batch_seconds, bool(steering and steering.state.are_unlike))
                 early_finishers.look()
                 if self.is_to_export:
                     yield from self.evaluator.export(self.parts.out / requests.EXPORTED_FILE)
