@@ -64,7 +64,7 @@ def trial(seed: int) -> Result:
                     time.sleep(chance.uniform(0, 0.2))
                     serve.kill()
                     serve.join()
-                    assert Checkpoints(cluster.out, 0).intact(), "the coordinator has no checkpoint"
+                    assert Checkpoints(cluster.out, 0).intact, "the coordinator has no checkpoint"
                     serve = cluster.start("serve", summing, words)
         cluster.finish(serve, *sites[:-1], patience=PATIENCE)
         marks = load_file(cluster.out / "model.safetensors")["marks"]

@@ -37,7 +37,7 @@ from mpifgm.data.source import Source
 from mpifgm.data.stream import held_out_batches
 from mpifgm.learning.learners import NetworkLearner
 from mpifgm.runtime.drivers.simulator import Simulator
-from mpifgm.runtime.initial import initial_module
+from mpifgm.runtime.shared_model import initial_module
 
 LEDGER = Ledger("consortium")
 HOSPITALS = ("cleveland", "hungarian", "switzerland", "va")

@@ -18,9 +18,9 @@ from mpifgm import config as configs
 from mpifgm.data.source import Source
 from mpifgm.data.stream import held_out_batches
 from mpifgm.data.text import Text
-from mpifgm.learning.build import build_learner
+from mpifgm.learning.learners import build_learner
 from mpifgm.learning.scoring import evaluate
-from mpifgm.runtime.initial import initial_module
+from mpifgm.runtime.shared_model import initial_module
 
 LEDGER, SITES = Ledger("gpt"), 4
 

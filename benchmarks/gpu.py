@@ -13,7 +13,7 @@ import torch
 from harness import Ledger, script
 
 import mpifgm
-from mpifgm.learning.models.gpt import GPT
+from mpifgm.learning.networks import GPT
 from mpifgm.learning.scoring import standard_loss
 
 WARM_UP, STEPS = 24, 160

@@ -21,9 +21,9 @@ import mpifgm
 from mpifgm import config as configs
 from mpifgm.data.base import Reader
 from mpifgm.data.source import Source
-from mpifgm.learning.models.networks import autocast, build_optimizer
+from mpifgm.learning.networks import autocast, build_optimizer
 from mpifgm.records.checkpoints import Checkpoints
-from mpifgm.runtime.initial import initial_module
+from mpifgm.runtime.shared_model import initial_module
 
 LEDGER = Ledger("overhead")
 QUIET = "threads=1 evaluation.every=0"

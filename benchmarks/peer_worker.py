@@ -21,7 +21,7 @@ from mpifgm.data.embedded import fetch_mnist
 from mpifgm.data.source import Source
 from mpifgm.data.stream import held_out_batches
 from mpifgm.learning.config import ModelConfig, OptimizerConfig
-from mpifgm.learning.models.networks import autocast, build_network, build_optimizer
+from mpifgm.learning.networks import autocast, build_network, build_optimizer
 
 SITES = 4
 

@@ -9,7 +9,7 @@ import math
 import torch
 from torch.nn import functional
 
-from mpifgm.learning.models.small import LeNet
+from mpifgm.learning.networks import LeNet
 
 SIDE = 14  # of the maps that the second convolution sees in a 28 x 28 image
 PERIOD = SIDE + 2  # wrapped around, one margin of 2 pads both edges

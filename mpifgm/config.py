@@ -15,7 +15,7 @@ from pydantic import Field, SerializeAsAny, ValidationError, model_validator
 from mpifgm.data.config import BYTE_TOKENS, DataConfig
 from mpifgm.errors import Refusal
 from mpifgm.learning.config import ModelConfig, OptimizerConfig
-from mpifgm.migrations.configs import FORMAT, REMOVED, free_to_differ, upgraded
+from mpifgm.migrations.metadata import FORMAT, REMOVED, free_to_differ, upgraded_config
 from mpifgm.protocols import PROTOCOLS
 from mpifgm.protocols.base import Definition, ProtocolConfig
 from mpifgm.protocols.consensus import NAMED_GRAPHS
@@ -330,7 +330,7 @@ def protocol_keys(name: Any) -> set[str]:
 def validate(table: Table) -> RunConfig:
     if isinstance(table.get("format"), int) and table["format"] > FORMAT:
         raise Refusal(f"This config has format {table['format']}, from a newer mpifgm. Upgrade to read it.")
-    table = upgraded(table)
+    table = upgraded_config(table)
     section = table.get("protocol", {})
     if not isinstance(section, dict):
         raise Refusal(f"protocol is a table, not a value. Write protocol.name={section}.")

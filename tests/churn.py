@@ -8,7 +8,7 @@ from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.invited import InvitedRoster
 from mpifgm.runtime.coordinator.run import coordinate
 from mpifgm.runtime.drivers.simulator import Conditions, Simulator
-from mpifgm.runtime.site.dialling.node import DiallingNode
+from mpifgm.runtime.site.dialling import DiallingNode
 from mpifgm.runtime.site.worker import work
 from mpifgm.transport.memory import MemoryTransport
 

@@ -10,7 +10,7 @@ import math
 import numpy as np
 import torch
 
-from mpifgm.compression.sparse import bits_for, density_for, graded, most_bits, signed
+from mpifgm.compression.sparse import bits_for, density_for, log_quantised, most_bits, signed
 from mpifgm.sync.heterogeneity import places_in
 from mpifgm.sync.whitening import whiten
 from mpifgm.tensors.module import Tensors
@@ -50,7 +50,7 @@ def train(sites, batches, bit_rates):
 
         # Each site whitens its drift, adds it to its fading residual, and sends the largest values of that.
         bits = min(bit_rate, bits_for(0.25) / LENGTH) * (end - first) + most_bits() * is_last
-        density = density_for(bits, is_graded=is_last)
+        density = density_for(bits, has_exponents=is_last)
         shares = np.minimum(min(1, max(0.5, 2 * density)), density * (roots**2).sum() / roots.sum() / roots)
         fading = FADING ** ((end - first) * (1 - np.clip(lasting / LASTING, 0, 1)))
         messages, samples = [], []
@@ -62,7 +62,9 @@ def train(sites, batches, bit_rates):
                 drifts[index] = whitened.lerp(drifts[index], 0.75) if first and best_agreement <= 0.3 else whitened
             messages.append([])
             for drift, residual, share in zip(drifts, unsent, shares, strict=True):
-                messages[-1].append(largest(residual.mul_(fading).add_(drift), share, graded if is_last else signed))
+                messages[-1].append(
+                    largest(residual.mul_(fading).add_(drift), share, log_quantised if is_last else signed)
+                )
                 residual -= messages[-1][-1]
 
         # The coordinator reads from a sample how far the sites agree, and whether their direction lasts.

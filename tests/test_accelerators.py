@@ -13,12 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from mpifgm.compression.base import HOST
 from mpifgm.compression.segments import Segment
-from mpifgm.compression.update import Update
+from mpifgm.compression.update import Rate, Update
 from mpifgm.errors import RunError
 from mpifgm.learning.base import anchor_digest
 from mpifgm.messages import Send
 from mpifgm.protocols import rounds
-from mpifgm.protocols.base import Rate
 from mpifgm.sync import drift, replica, sparse, whitening
 from mpifgm.sync.averager import Averager
 from mpifgm.sync.whitening import whiten

@@ -8,7 +8,7 @@ import mpifgm
 from mpifgm.data.base import Reader
 from mpifgm.data.source import Source
 from mpifgm.protocols import graphs
-from mpifgm.runtime.initial import initial_module
+from mpifgm.runtime.shared_model import initial_module
 
 
 @pytest.mark.parametrize("graph", ["ring", "grid", "random"])

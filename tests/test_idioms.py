@@ -12,7 +12,7 @@ from support import ROOT, TESTS, TOYS, cli, mpirun, python, same_model, simulate
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mpifgm
-from mpifgm.api.last_look import LastLook
+from mpifgm.api.constraints import FinalCheck
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.tensors.module import Tensors
 
@@ -105,7 +105,7 @@ def test_a_short_bias_is_not_called_far_only_because_it_is_near_zero(capsys, fin
     torch.manual_seed(0)
     model = torch.nn.Sequential(torch.nn.Linear(6, 32), torch.nn.Linear(32, 3))
     torch.nn.init.constant_(model[1].bias, 0.01)
-    look = LastLook(TensorReplica(Tensors(model)), [], speaks=True)
+    look = FinalCheck(TensorReplica(Tensors(model)), [], speaks=True)
     torch.nn.init.constant_(model[1].bias, final)
     look.compare()
     assert ("1.bias" in capsys.readouterr().err) == is_named

@@ -12,9 +12,9 @@ import mpifgm
 from mpifgm.compression.dense import raw
 from mpifgm.compression.update import Update
 from mpifgm.errors import RunError
-from mpifgm.learning import build, learners
+from mpifgm.learning import learners
 from mpifgm.learning.config import ModelConfig, OptimizerConfig
-from mpifgm.learning.models.small import LeNet
+from mpifgm.learning.networks import LeNet
 from mpifgm.protocols import fda
 from mpifgm.runtime.drivers.simulator import Conditions
 from mpifgm.sync.replica import TensorReplica
@@ -41,7 +41,7 @@ def test_the_benchmarks_faster_lenet_has_the_same_outputs_and_gradients():
 
 def test_a_step_moves_the_weights_and_not_the_reference():
     config = configure()
-    learner = build.build_learner(toys.linear(6, 3), config.model, config.optimizer)
+    learner = learners.build_learner(toys.linear(6, 3), config.model, config.optimizer)
     before = learner.replica.copies.reference[0].clone()
     assert learner.replica.drift_norm2() == 0
     learner.train(*toys.blobs(1)[:16], 0, None, (0, 1))
@@ -142,7 +142,7 @@ def test_the_schedule():
 def test_passive_aggressive_follows_its_rule():
     x, y = toys.blobs(1)[:30]
     module = learners.OneAgainstRest(6, 3)
-    build.build_learner(module, ModelConfig(name="passive-aggressive", aggressiveness=0.1), None).train(
+    learners.build_learner(module, ModelConfig(name="passive-aggressive", aggressiveness=0.1), None).train(
         x, y, 0, None, ()
     )
     expected = torch.zeros(3, 7)

@@ -15,7 +15,7 @@ from mpifgm import cli, serial
 from mpifgm import config as configs
 from mpifgm.migrations import ans
 from mpifgm.records.checkpoints import Checkpoints
-from mpifgm.runtime.site.rank_state import read_tensors
+from mpifgm.runtime.site.checkpointing import read_tensors
 from mpifgm.runtime.site.runner import SiteRunner
 
 SAMPLES = sorted((TESTS / "samples").glob("format-*/*"))

@@ -26,11 +26,10 @@ from mpifgm.privacy.ledger import Ledger
 from mpifgm.privacy.training import PrivateTraining
 from mpifgm.protocols import PROTOCOLS
 from mpifgm.runtime.messages import Fetch, Progress
-from mpifgm.runtime.site.dialling import consent
-from mpifgm.runtime.site.disclosure import Gate, in_words
+from mpifgm.runtime.site import consent
+from mpifgm.runtime.site.disclosure import CATEGORIES, Gate, in_words
 from mpifgm.runtime.site.group.collectives import RankInfo, open_store
 from mpifgm.runtime.site.runner import SiteRunner
-from mpifgm.runtime.site.topics import TOPICS
 from mpifgm.settings import flatten
 from mpifgm.transport.memory import MemoryTransport
 
@@ -314,6 +313,6 @@ def test_a_dry_run_shows_all_that_is_told_and_an_unlisted_message_cannot_leave(t
     assert Churn(out, f"{tables(tmp_path, patients(300, 1), patients(300, 2))} model.hidden=512", 2).run() == 0
     told = json.loads((out / "site-1/disclosed.json").read_text())
     shown = "\n".join(in_words(told["data"], None))
-    assert "optimiser_moments" in told and all(TOPICS[name].words in shown for name in told)
+    assert "optimiser_moments" in told and all(CATEGORIES[name].words in shown for name in told)
     with pytest.raises(ProtocolError, match="no dry run would have shown"):
         Gate(1, hides_paths=True)(Fetch((0,)))

@@ -5,7 +5,7 @@ import pytest
 import torch
 from support import PROTOCOLS, TOYS, same_model, simulate, simulator, weights
 
-from mpifgm.learning import build, learners
+from mpifgm.learning import learners
 from mpifgm.learning.base import anchor_digest
 from mpifgm.protocols import rounds
 from mpifgm.runtime.drivers.simulator import Conditions
@@ -92,7 +92,7 @@ def check_every_batch_arrives(out, monkeypatch, name, seed, setup=None):
     exact = "model.hidden=16 sync.bits=32 sync.low_rank=0 sync.momentum=0"
     sim = simulator(out, f"{PROTOCOLS[name]} {words} {exact}", sites, conditions)
     assert sim.run() == 0
-    start = build.build_module(sim.hub.config.model, (64,), 10, True, seed).fc1.weight.detach()
+    start = learners.build_module(sim.hub.config.model, (64,), 10, True, seed).fc1.weight.detach()
     gained = (weights(out)["fc1.weight"] - start).flatten()[: sites * 120].view(sites, 120)
     for node, row in zip(sim.sites, gained, strict=True):
         assert (row[: node.batches] > 0.9 / sites).all() and (row[: node.batches] < 1.1).all()

@@ -11,7 +11,7 @@ from test_properties import check_every_batch_arrives
 from mpifgm import Refusal, serial
 from mpifgm.messages import Send
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.coordinator.observers import slowness
+from mpifgm.runtime.coordinator.alerts import advice
 from mpifgm.runtime.coordinator.stalls import StallWatch
 from mpifgm.runtime.drivers.simulator import Conditions
 from mpifgm.runtime.node import Node, fingerprint
@@ -94,7 +94,7 @@ def test_a_run_that_gets_nowhere_ends_and_says_what_it_waits_for(monkeypatch):
             now[0] += 10
             pieces[1] += 1 + long_frame
             watch.heard(1, m.Heartbeat(batches(), 0))
-            if stall := watch.look(40, True, pieces, lambda: "round 3 waits for site 1 to answer"):
+            if stall := watch.poll(40, True, pieces, lambda: "round 3 waits for site 1 to answer"):
                 return stall
         return None
 
@@ -103,12 +103,12 @@ def test_a_run_that_gets_nowhere_ends_and_says_what_it_waits_for(monkeypatch):
 
 
 def test_a_slow_run_names_its_largest_cause():
-    assert slowness.advice({1: (9, 0.5, 0.5), 2: (9, 0.5, 0.5)}, 0) is None
-    assert "site 2 is a straggler" in slowness.advice({1: (2, 0, 8), 2: (10, 0, 0), 3: (2, 0, 8)}, 0)
-    assert "the link is slow" in slowness.advice({1: (5, 0, 5), 2: (5, 0, 5)}, 0.5)
-    assert "the coordinator is busy" in slowness.advice({1: (5, 0, 5), 2: (5, 0, 5)}, 4.5)
-    assert "wait for each step" in slowness.advice({1: (5, 4, 1), 2: (5, 4, 1)}, 0.5, chose_to_wait=True)
-    assert "a site that was lost" in slowness.advice({1: (5, 0, 5), 2: (5, 0, 5)}, 0.5, given_up=4)
+    assert advice({1: (9, 0.5, 0.5), 2: (9, 0.5, 0.5)}, 0) is None
+    assert "site 2 is a straggler" in advice({1: (2, 0, 8), 2: (10, 0, 0), 3: (2, 0, 8)}, 0)
+    assert "the link is slow" in advice({1: (5, 0, 5), 2: (5, 0, 5)}, 0.5)
+    assert "the coordinator is busy" in advice({1: (5, 0, 5), 2: (5, 0, 5)}, 4.5)
+    assert "wait for each step" in advice({1: (5, 4, 1), 2: (5, 4, 1)}, 0.5, chose_to_wait=True)
+    assert "a site that was lost" in advice({1: (5, 0, 5), 2: (5, 0, 5)}, 0.5, given_up=4)
 
 
 def test_a_folder_that_is_moved_under_a_run_is_called_so(tmp_path, capsys):

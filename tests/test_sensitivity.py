@@ -10,8 +10,8 @@ from torch import nn
 
 import mpifgm
 from mpifgm.data.base import Arrays
-from mpifgm.learning.build import build_learner, build_module
 from mpifgm.learning.config import ModelConfig, OptimizerConfig
+from mpifgm.learning.learners import build_learner, build_module
 from mpifgm.privacy.training import PrivateTraining, check_model, poisson_sample
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

@@ -22,7 +22,7 @@ from mpifgm.compression.update import Update
 from mpifgm.protocols.rounds import Collect, Drift
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.drivers.launch import mpirun_command
-from mpifgm.runtime.site.dialling import consent
+from mpifgm.runtime.site import consent
 from mpifgm.transport.invitations import Invitations
 
 pytestmark = pytest.mark.slow

@@ -15,14 +15,15 @@ from mpifgm import serial
 from mpifgm.compression import sparse
 from mpifgm.compression.segments import Segment
 from mpifgm.compression.sparse import Entries
-from mpifgm.protocols.base import Rate
-from mpifgm.runtime.coordinator import link
+from mpifgm.compression.update import Rate
+from mpifgm.runtime.coordinator import limits
 from mpifgm.runtime.drivers.simulator import Simulator
-from mpifgm.sync import heterogeneity, outer_step
+from mpifgm.sync import heterogeneity
 from mpifgm.sync.averager import Averager
 from mpifgm.sync.config import SyncConfig, Task
 from mpifgm.sync.rate import size_of
 from mpifgm.sync.replica import TensorReplica
+from mpifgm.sync.sparse import step_length
 from mpifgm.sync.steering import RoundStats, State, Steering, plan
 from mpifgm.tensors.module import Tensors
 
@@ -136,9 +137,9 @@ def test_a_link_is_spent_only_if_it_is_given_and_is_never_overrun():
 @pytest.mark.parametrize(("seconds_apart", "bits_a_second"), [(0, 1e6), (1, 5e5)], ids=["own links", "a shared link"])
 def test_the_link_is_measured_from_the_gap_between_two_frames(out, monkeypatch, seconds_apart, bits_a_second):
     sim, now = simulator(out), [0.0]
-    monkeypatch.setattr(link.time, "monotonic", lambda: now[0])
+    monkeypatch.setattr(limits.time, "monotonic", lambda: now[0])
     sim.hub.members.live, sim.hub.simulated = {1, 2}, False
-    watch = link.LinkWatch(sim.hub, steering := steered(0))
+    watch = limits.LinkWatch(sim.hub, steering := steered(0))
     for _ in range(4):
         watch.timed(125_000, 1.004)
         now[0] += seconds_apart
@@ -158,7 +159,7 @@ def test_the_link_is_measured_from_the_gap_between_two_frames(out, monkeypatch, 
 def test_a_rounds_cost_and_its_exchange_are_measured_from_the_sites_times(out, is_a_job, exchange):
     hub = simulator(out).hub
     hub.members.live, hub.job = {1, 2}, {1, 2} if is_a_job else set()
-    watch = link.LinkWatch(hub, steering := steered(1))
+    watch = limits.LinkWatch(hub, steering := steered(1))
     watch.take_pace(1, 0.1, (0.25, 0.5)), watch.take_pace(2, 0.1, (0.25, 1.5)), watch.take_pace(2, 0.1, (math.nan, 0))
     watch.after_round()
     assert (steering.limits.round_cost, steering.limits.exchange) == (0.5, exchange)
@@ -242,14 +243,16 @@ def test_a_drift_is_rescaled_to_the_shared_second_moment():
 
 @pytest.mark.parametrize(("agreement", "adaptive", "stretch"), [(1, 1, 1), (1 / 3, 1, 2**0.5), (-0.3, 1, 2), (0, 0, 1)])
 def test_the_mean_is_stretched_by_the_sites_disagreement_under_adam_alone(agreement, adaptive, stretch):
-    assert outer_step.factor(agreement, 4, adaptive, density=math.inf) == pytest.approx(stretch)
+    assert step_length(agreement, 4, adaptive, density=math.inf) == pytest.approx(stretch)
 
 
 def test_graded_values_arrive_as_they_were_chosen():
     values = np.random.default_rng(0).normal(size=70_000).astype(np.float32)
-    graded = sparse.graded(values)
-    assert np.array_equal(sparse.pack(values.shape, Entries(np.arange(len(values)), graded), True).values(), graded)
-    assert np.linalg.norm(graded - values) < 0.21 * np.linalg.norm(values)
+    log_quantised = sparse.log_quantised(values)
+    assert np.array_equal(
+        sparse.pack(values.shape, Entries(np.arange(len(values)), log_quantised), True).values(), log_quantised
+    )
+    assert np.linalg.norm(log_quantised - values) < 0.21 * np.linalg.norm(values)
 
 
 @pytest.mark.parametrize(("name", "normalised"), [("Muon", 16), ("SGD", 0)])

@@ -11,7 +11,7 @@ from torch import nn
 
 import mpifgm
 from mpifgm.compression.low_rank import Factored
-from mpifgm.protocols.base import Rate
+from mpifgm.compression.update import Rate
 from mpifgm.sync.averager import Averager
 from mpifgm.sync.batch_norm import SharedBatchNorm
 from mpifgm.sync.shards import ShardReplica

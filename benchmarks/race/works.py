@@ -19,7 +19,7 @@ class Work(NamedTuple):
 
 
 def _gpt() -> nn.Module:
-    from mpifgm.learning.models.gpt import GPT
+    from mpifgm.learning.networks import GPT
 
     return GPT(vocabulary=256, context=64, width=320, depth=4, heads=5)
 

@@ -17,9 +17,8 @@ import torch
 from torch.optim import Optimizer
 
 from mpifgm.api import process
-from mpifgm.api.constraints import Edits
-from mpifgm.api.first_batch import FirstBatch
-from mpifgm.api.last_look import LastLook
+from mpifgm.api.constraints import Edits, FinalCheck
+from mpifgm.api.hooks import FirstBatch
 from mpifgm.api.loop import Number
 from mpifgm.api.metrics import Metrics
 from mpifgm.api.optimizers import refuse_second_copies
@@ -31,7 +30,7 @@ from mpifgm.errors import FINISHED, INTERRUPTED, Refusal, RunError
 from mpifgm.messages import COORDINATOR, Send
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.drivers.rank import Rank
-from mpifgm.runtime.growth.additions import SiteAdditions
+from mpifgm.runtime.growth import SiteAdditions
 from mpifgm.runtime.node import Ended, Work, say
 from mpifgm.runtime.phases import SitePhase
 from mpifgm.runtime.site.group.replicas import GroupModel, Sharded
@@ -95,7 +94,7 @@ class Boundary:
         if self._stopping:
             return False
         with self._lock:
-            self._look_at_the_weights()
+            self._check_the_weights()
             self._edits.before_batch()
             if not self._cross():
                 return False
@@ -189,29 +188,29 @@ class Boundary:
                 return
             with process.failing(rank), self._replica.copies.as_first_placed(), adapters_apart(self.model):
                 self._runner.stop_training()
-                look = None if self.interrupted else self._end_the_loop()
+                check = None if self.interrupted else self._end_the_loop()
                 finish = rank.drive(self._runner.until_end())
-                if look and finish.status == "finished" and self.steps > self._first_step:
-                    look.compare()
+                if check and finish.status == "finished" and self.steps > self._first_step:
+                    check.compare()
                     for doubt in self._metrics.doubts():
                         say(f"warning: at site {self._node.rank}, {doubt}")
             if rank.leave(FINISHED if finish.status == "finished" else INTERRUPTED):
                 sys.exit(INTERRUPTED)
 
-    def _end_the_loop(self) -> LastLook:
-        workload, edited = self._runner.workload, self._edits.habitual()
+    def _end_the_loop(self) -> FinalCheck:
+        workload, edited = self._runner.workload, self._edits.recurring()
         if not self.steps:
             self._watch.at_the_end()
         was_replaced = self._watch.was_replaced(edited)
-        look = LastLook(self._replica, [] if was_replaced else edited, speaks=self._node.tells_the_user)
+        check = FinalCheck(self._replica, [] if was_replaced else edited, speaks=self._node.tells_the_user)
         if was_replaced:
             loaded = self._replica.set_weights_aside()
             workload.final_values = lambda: loaded
         else:
-            workload.final_values = look.constrained
+            workload.final_values = check.constrained
         self._metrics.write(everything=True)
         self._cross()
-        return look
+        return check
 
     def _edits_of(self, hooks: Callable[[], None]) -> State:
         """All of the site's ranks run the hooks at once, as those may call collectives."""
@@ -237,7 +236,7 @@ class Boundary:
         finally:
             self._lock.release()
 
-    def _look_at_the_weights(self) -> None:
+    def _check_the_weights(self) -> None:
         if self._shown.changed:
             raise RunError(
                 f"the script changed the frozen {some_of(self._shown.changed)} inside site.shared(), and would train "

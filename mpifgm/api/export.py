@@ -13,10 +13,9 @@ from mpifgm.errors import Refusal
 from mpifgm.learning.storage import MODEL_FILE, write_state
 from mpifgm.records import requests, status
 from mpifgm.records.checkpoints import Checkpoints
-from mpifgm.records.files import about, last_row, open_log, replacing
-from mpifgm.records.schema import find_logs
+from mpifgm.records.files import about, find_logs, last_row, open_log, replacing
 from mpifgm.runtime.node import say
-from mpifgm.runtime.site.rank_state import read_tensors
+from mpifgm.runtime.site.checkpointing import read_tensors
 from mpifgm.tensors.rules import some_of
 
 
@@ -47,14 +46,13 @@ def export(folder: Path, file: Path) -> None:
 def _from_checkpoints(folder: Path, noted: dict[str, Any]) -> tuple[Layout, dict[int, torch.Tensor]]:
     """Rank 0's has the model if rank 0 was given it. Otherwise a site's has."""
     layout, at_rank_0 = None, Checkpoints(folder, 0)
-    for number in at_rank_0.intact()[:1]:
-        state = at_rank_0.load(number)
+    if state := at_rank_0.newest:
         layout, anchor = serial.as_type(tuple[Segment, ...], state["layout"]), state["merger"]["anchor"]
         if anchor and configs.validate(noted["config"]).definition.keeps_anchor:
             return layout, {index: torch.tensor(values) for index, values in anchor.items()}
     for site in [noted["site"]] if "site" in noted else range(1, noted["sites"] + 1):
         files = Checkpoints(folder, site)
-        for number in files.intact()[:1]:
+        for number in files.intact[:1]:
             state = files.load(number, read_tensors)
             tensors = state["replica"]["weights"] | state["replica"]["anchor"]
             layout = serial.as_type(tuple[Segment, ...], state["layout"]) if "layout" in state else layout

@@ -23,13 +23,8 @@ class Following:
     def __init__(
         self, site_group: SiteGroup, follower: Follower, exit: Exit, replica: TensorReplica, random: RandomState
     ) -> None:
-        self._site_group, self._follower, self._exit, self.replica, self._random = (
-            site_group,
-            follower,
-            exit,
-            replica,
-            random,
-        )
+        self._site_group, self._follower, self._exit = site_group, follower, exit
+        self.replica, self._random = replica, random
         self._metrics = Metrics(follower)
         self.steps = follower.batches
         self._in_a_batch = self._showing = False

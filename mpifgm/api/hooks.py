@@ -2,7 +2,9 @@
 
 import contextlib
 import functools
+import hashlib
 from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,20 +12,19 @@ from torch import nn
 from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils._pytree import tree_leaves
 
 from mpifgm.api.loop import Batches
 from mpifgm.api.optimizers import Succession, stepping
 from mpifgm.errors import Refusal
-from mpifgm.tensors.hooks import Uncopied
 
 _MOST_REPEATS = 16  # steps of one optimiser, after which the others are taken to be out of use
-
-
 _MOST_REPLAYS = 16
 _GRAPHS = (
     "A CUDA graph that holds the optimiser's step fires no hook when it is replayed, so no batch would be counted. "
     "Capture it before join, give join no optimiser, and call site.step() after each replay."
 )
+_BYTES = 3  # These are too few to tell a batch by, and enough to tell two apart.
 
 
 class Leave(BaseException):
@@ -140,3 +141,45 @@ def entries(model: nn.Module) -> list[nn.Module]:
         return []
     is_container = type(model).forward is nn.Module.forward and "forward" not in vars(model)
     return [entry for child in model.children() for entry in entries(child)] if is_container else [model]
+
+
+class FirstBatch:
+    """A digest of what a script's model is given in its first batch, by which sites with the same data are noticed."""
+
+    def __init__(self, model: nn.Module, optimizers: Sequence[Optimizer]) -> None:
+        self._hash, self._has_any = hashlib.sha256(), False
+        # Under Opacus, nothing but the noisy gradients may depend on the data.
+        self._is_over = any(hasattr(optimizer, "noise_multiplier") for optimizer in optimizers)
+        hook = Uncopied(self._before_forward)
+        self._hooks = [module.register_forward_pre_hook(hook, with_kwargs=True) for module in entries(model)]
+
+    def add(self, inputs: Any) -> None:
+        for tensor in () if self._is_over else tree_leaves(inputs):
+            if type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested:
+                self._hash.update(tensor.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+                self._has_any = True
+
+    def end(self) -> bytes | None:
+        """Only the first call gives it."""
+        is_due, self._is_over = self._has_any and not self._is_over, True
+        while self._hooks:
+            self._hooks.pop().remove()
+        return self._hash.digest()[:_BYTES] if is_due else None
+
+    def _before_forward(self, module: nn.Module, *inputs: Any) -> None:
+        is_traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
+        if not is_traced and torch.is_grad_enabled() and module.training:
+            self.add(inputs)
+
+
+class Uncopied:
+    """A hook that stays with its model: a deep copy or a pickle gets one that does nothing, and needs no mpifgm."""
+
+    def __init__(self, hook: Callable[..., Any]) -> None:
+        self._hook = hook
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self._hook(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (None, "__init__")

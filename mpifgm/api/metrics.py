@@ -9,7 +9,7 @@ import torch
 
 from mpifgm.api.loop import Number
 from mpifgm.errors import Refusal
-from mpifgm.records.schema import LONGEST_METRIC_NAME
+from mpifgm.records.files import LONGEST_METRIC_NAME
 from mpifgm.tensors.devices import OnTheirWay
 from mpifgm.tensors.module import local
 

@@ -11,11 +11,11 @@ from typing import Any, Literal
 import numpy as np
 
 from mpifgm.compression.dense import deflated
-from mpifgm.compression.update import Capture, SharedStep, Update
+from mpifgm.compression.update import AS_IT_WAS, Capture, Rate, SharedStep, Update
 from mpifgm.errors import Refusal
 from mpifgm.messages import COORDINATOR, Send
 from mpifgm.protocols import fgm, gm, safe
-from mpifgm.protocols.base import AS_IT_WAS, Rate, Setting
+from mpifgm.protocols.base import Setting
 from mpifgm.protocols.pacing import Terms
 from mpifgm.protocols.rounds import RoundCoordinator
 from mpifgm.runtime.messages import Finish, Resting

@@ -22,7 +22,7 @@ from mpifgm.runtime.coordinator.roster import FixedRoster
 from mpifgm.runtime.drivers import launch
 from mpifgm.runtime.drivers.rank import Rank
 from mpifgm.runtime.node import Ended, say
-from mpifgm.runtime.site.dialling import consent
+from mpifgm.runtime.site import consent
 from mpifgm.runtime.site.group.collectives import RankInfo, SiteGroup, start_alone
 from mpifgm.runtime.site.group.follower import Exit
 from mpifgm.runtime.site.node import SiteNode
@@ -244,10 +244,8 @@ def _invited(path: Path, device: str, wants_a_group: bool, may_return: bool = Tr
         node.about |= {"host": placement.arrival().host, "threads": threads}
         connection = Connection(rank, node, place.local_rank, "runs/site")
     placement.use_threads(None, threads)
-    index, (member, ranks, gpu) = (
-        invitation.site - 1,
-        (site_group.rank, site_group.size, site_group.info.gpu) if site_group else (0, 1, 0),
-    )
+    index = invitation.site - 1
+    member, ranks, gpu = (site_group.rank, site_group.size, site_group.info.gpu) if site_group else (0, 1, 0)
     # Dealt by site first, so that shards never overlap, whatever the other sites' sizes.
     me = Me(index, count, placement.choose_device(device, gpu), member, ranks, index + count * member, count * ranks)
     return _Process(

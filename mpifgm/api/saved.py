@@ -8,7 +8,7 @@ import torch
 
 from mpifgm.errors import Refusal
 from mpifgm.learning.base import Saveable
-from mpifgm.runtime.site.rank_state import read_tensors
+from mpifgm.runtime.site.checkpointing import read_tensors
 from mpifgm.tensors import stored_shards
 
 

@@ -16,20 +16,19 @@ from torch.optim import Optimizer
 from mpifgm import config as configs
 from mpifgm.api import metrics, optimizers, parallel, process
 from mpifgm.api.boundary import Boundary
-from mpifgm.api.finished import Finished
 from mpifgm.api.following import Following
 from mpifgm.api.hooks import Hooks, Leave
-from mpifgm.api.loop import Alone, Loop, Number
+from mpifgm.api.loop import Alone, Finished, Loop, Number
 from mpifgm.api.saved import RandomState, check_storable
 from mpifgm.errors import FINISHED, Refusal
 from mpifgm.learning.base import Saveable, SiteModel
 from mpifgm.learning.init import load_into
+from mpifgm.records.checkpoints import Checkpoints
 from mpifgm.runtime import placement, signals
 from mpifgm.runtime.messages import Restoring
 from mpifgm.runtime.node import say
-from mpifgm.runtime.site.checkpointing import saved_names
-from mpifgm.runtime.site.dialling import consent
-from mpifgm.runtime.site.dialling.session import open_session
+from mpifgm.runtime.site import consent
+from mpifgm.runtime.site.dialling import open_session
 from mpifgm.runtime.site.group.collectives import SiteGroup
 from mpifgm.runtime.site.group.follower import Follower
 from mpifgm.runtime.site.group.replicas import Mirrored, Sharded
@@ -121,7 +120,8 @@ class Script:
         node.configure(self._read_config())
         if node.config.threads:
             node.about["threads"] = placement.use_threads(node.config.threads, 1)
-        order = saved_names(out, node.rank) if self.restoring is Restoring.CHECKPOINT else None
+        checkpoints = Checkpoints(out, node.rank)
+        order = checkpoints.newest.get("names") if self.restoring is Restoring.CHECKPOINT else None
         tensors = self._tensors(node.site_group, order, node.config)
         replica: TensorReplica | Sharded
         if node.site_group and tensors.are_sharded:
@@ -133,6 +133,7 @@ class Script:
         node.tell_followers(str(out), order)
         node.about["device"] = str(replica.copies.device)
         workload = self._workload(out, replica, node.ranks, random := RandomState())
+        workload.checkpoints = checkpoints
         if node.config.save == "trained":
             first = tensors.frozen_digests()
             workload.untouched = lambda: tensors.still_as(first)

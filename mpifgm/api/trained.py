@@ -26,8 +26,8 @@ from mpifgm.learning.calibration import Calibration
 from mpifgm.learning.init import load_into
 from mpifgm.learning.scoring import fit_input
 from mpifgm.learning.storage import CALIBRATION, LEFT_OUT, MODEL_FILE, digest_of_tensors, left_out, site_model_file
-from mpifgm.records.schema import CONFIG_FILE
-from mpifgm.runtime.initial import initial_module
+from mpifgm.records.files import CONFIG_FILE
+from mpifgm.runtime.shared_model import initial_module
 from mpifgm.tensors.module import plain_name
 from mpifgm.tensors.rules import Rules, some_of
 

@@ -10,10 +10,10 @@ from mpifgm.tensors.devices import is_accelerator
 from mpifgm.tensors.module import Tensors, local
 
 _SAMPLE, _SMALL_SAMPLE = 256, 16  # of the largest parameter, and of each other one
-_LOOK_SECONDS, _MOST_MOVES = 2.0, 3  # SAM moves the weights twice in one batch.
+_CHECK_SECONDS, _MOST_MOVES = 2.0, 3  # SAM moves the weights twice in one batch.
 _PATIENCE_SECONDS, _MOST_WRITES = 20.0, 8
 _FIRST_BATCHES = 4  # in which a loop shows whether it edits its weights after every step, as by clipping them
-_BEYOND_HABIT = 3  # times such an edit's size
+_BEYOND_THE_USUAL = 3  # An edit that is this many times the recurring one is a load.
 # An edit of up to a round's steps is sent as training is. One that keeps a constraint may also have a round to undo.
 _BEYOND_TRAINING, _BEYOND_A_CONSTRAINT = 8, 32
 
@@ -30,7 +30,7 @@ class Watch:
         self._tensors = tensors
         self._crossings = self._edits = self._forwards = 0
         self._before_the_step: torch.Tensor | None = None
-        self._habit, self._was_large = 0.0, False
+        self._usual_edit, self._was_large = 0.0, False
         self._choose()
         self.remember()
 
@@ -38,7 +38,7 @@ class Watch:
         if not self._weights.requires_grad or self._views[:1] and self._views[0].device != self._weights.device:
             self._choose()
         self._sample, self._version = self._values(), self._writes()
-        self._looked_at, self._moves = time.monotonic(), 0
+        self._checked_at, self._moves = time.monotonic(), 0
         self._versions_seen: set[int] = set()
 
     def after_step(self) -> None:
@@ -48,40 +48,40 @@ class Watch:
     def after_our_work(self) -> None:
         if self._writes() != self._version:
             self.remember()
-        self._looked_at = time.monotonic()
+        self._checked_at = time.monotonic()
 
     def was_replaced(self, edited: Collection[int] = ()) -> bool:
-        """Since the last step, and not by habit. It waits for the device.
+        """Since the last step, and not by a recurring edit. It waits for the device.
 
         An edit that follows a round may be far larger than usual, so tensors that are not `edited` decide if they can.
         """
         if edited and set(self._indices) - set(edited):
             return bool(self.edited(edited))
-        return self._differs() if self._edits < 2 else self._distance() > _BEYOND_HABIT * self._habit
+        return self._differs() if self._edits < 2 else self._distance() > _BEYOND_THE_USUAL * self._usual_edit
 
-    def edited(self, by_habit: Collection[int]) -> list[int]:
+    def edited(self, recurring: Collection[int]) -> list[int]:
         """The other tensors that have changed since the last step. It waits for the device."""
         sizes = [len(self._sample) - sum(map(len, self._views)), *map(len, self._views)]
         changes = (self._values().cpu() != self._sample.cpu()).split(sizes)
-        return sorted({i for i, change in zip(self._indices, changes, strict=True) if change.any()} - set(by_habit))
+        return sorted({i for i, change in zip(self._indices, changes, strict=True) if change.any()} - set(recurring))
 
     def has_loaded(self) -> bool:
         """Call this between two batches. It waits for an accelerator only if torch has counted a write."""
         self._crossings += 1
-        is_early, is_habit = self._crossings <= _FIRST_BATCHES, self._edits >= 2
+        is_early, recurs = self._crossings <= _FIRST_BATCHES, self._edits >= 2
         was_large, self._was_large = self._was_large, False
-        if not is_early and is_accelerator(self._weights.device) and (is_habit or self._writes() == self._version):
+        if not is_early and is_accelerator(self._weights.device) and (recurs or self._writes() == self._version):
             return was_large
         if not self._differs():
             return was_large
         edit, before = self._distance(), self._before_the_step
         if is_early:
-            self._edits, self._habit = self._edits + 1, edit
+            self._edits, self._usual_edit = self._edits + 1, edit
         is_comparable = before is not None and before.shape == self._sample.shape
         step = float((self._sample - before.to(self._sample)).norm()) if before is not None and is_comparable else 0.0
-        if is_habit or (is_early and self._edits > 1):
-            return edit > max(_BEYOND_A_CONSTRAINT * step, _BEYOND_HABIT * self._habit)
-        if is_early and self._crossings > 1:  # The next batch shows whether this was the start of a habit.
+        if recurs or (is_early and self._edits > 1):
+            return edit > max(_BEYOND_A_CONSTRAINT * step, _BEYOND_THE_USUAL * self._usual_edit)
+        if is_early and self._crossings > 1:  # The next batch shows whether this edit recurs.
             self._was_large = edit > _BEYOND_TRAINING * step
             return False
         return edit > _BEYOND_TRAINING * step
@@ -90,8 +90,8 @@ class Watch:
 
     def within_a_batch(self) -> None:
         self._forwards += 1
-        if time.monotonic() - self._looked_at > _LOOK_SECONDS:
-            self._looked_at = time.monotonic()
+        if time.monotonic() - self._checked_at > _CHECK_SECONDS:
+            self._checked_at = time.monotonic()
             self._moves += self._differs()
             self._sample = self._values()
             if self._moves > _MOST_MOVES:
@@ -99,7 +99,7 @@ class Watch:
 
     def from_afar(self) -> None:
         """Reads only torch's count of the writes to the parameter."""
-        if time.monotonic() - self._looked_at > _PATIENCE_SECONDS:
+        if time.monotonic() - self._checked_at > _PATIENCE_SECONDS:
             self._versions_seen.add(self._weights._version)
             if len(self._versions_seen) > _MOST_WRITES:
                 raise RunError(_UNCOUNTED)

@@ -1,27 +1,11 @@
-"""The command line, a module a command. Each imports what it needs, so that `--help` loads no MPI or torch."""
+"""The command line. Each command imports what it needs, so that `--help` loads no MPI or torch."""
 
 import argparse
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from mpifgm.cli import (
-    check,
-    connect,
-    export,
-    invite,
-    launch,
-    plan,
-    predict,
-    report,
-    revoke,
-    run,
-    serve,
-    status,
-    stop,
-    summary,
-    sweep,
-)
+from mpifgm.cli import check, consortium, launch, live, plan, results, run
 from mpifgm.errors import REFUSED, Refusal
 from mpifgm.escaping import printable
 from mpifgm.version import VERSION
@@ -52,17 +36,19 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"mpifgm {VERSION}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    looking = status, stop, export, summary, report, predict
-    for module in (launch, run, sweep, *looking, invite, serve, connect, revoke, check, plan):
-        name, about = module.__name__.rpartition(".")[2], module.__doc__
+
+    def add(function: Callable[[argparse.Namespace], int], example: str, *epilog: str) -> argparse.ArgumentParser:
         command = commands.add_parser(
-            name,
-            help=about,
-            description=about,
+            function.__name__.removesuffix("_command"),
+            help=function.__doc__,
+            description=function.__doc__,
+            epilog="\n\n".join([f"Example:\n  {example}", *epilog]),
             allow_abbrev=False,
             formatter_class=argparse.RawDescriptionHelpFormatter,
         )
-        command.set_defaults(command=module.main)
-        module.configure(command)
-        command.epilog = "\n\n".join(filter(None, (f"Example:\n  {module.EXAMPLE}", command.epilog)))
+        command.set_defaults(command=function)
+        return command
+
+    for module in (launch, run, live, results, consortium, check, plan):
+        module.configure(add)
     return parser

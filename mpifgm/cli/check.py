@@ -1,22 +1,22 @@
-"""See whether this cluster is fit to train on. Run it alone, or under mpirun or srun."""
+"""`mpifgm check`, and its table."""
 
 import argparse
 import json
 from typing import Any
 
-from mpifgm.cli.arguments import positive
+from mpifgm.cli.arguments import AddCommand, positive
 from mpifgm.errors import FAILED, FINISHED, Refusal
 
-EXAMPLE = "srun --mpi=pmix mpifgm check"
 
-
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(add: AddCommand) -> None:
+    parser = add(check_command, "srun --mpi=pmix mpifgm check")
     parser.add_argument("--sites", metavar="K", type=positive, help="start mpirun with K sites (default: 2)")
     parser.add_argument("--json", action="store_true", help="print JSON")
     parser.add_argument("--launcher", nargs=2, help=argparse.SUPPRESS)
 
 
-def main(options: argparse.Namespace) -> int:
+def check_command(options: argparse.Namespace) -> int:
+    """See whether this cluster is fit to train on. Run it alone, or under mpirun or srun."""
     from mpifgm.runtime.drivers import launch
 
     launched = launch.launched_size(starts_its_own=bool(options.sites))

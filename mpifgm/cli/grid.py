@@ -14,8 +14,7 @@ from pathlib import Path
 from mpifgm import config as configs
 from mpifgm.errors import FAILED, INTERRUPTED, Refusal
 from mpifgm.protocols import PROTOCOLS
-from mpifgm.records.files import about, last_row, open_log
-from mpifgm.records.schema import find_logs
+from mpifgm.records.files import about, find_logs, last_row, open_log
 from mpifgm.runtime import signals
 from mpifgm.runtime.processes import Supervisor
 

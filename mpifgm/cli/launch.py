@@ -1,4 +1,4 @@
-"""Run a script that is written for torchrun, with no line changed."""
+"""`mpifgm launch`, and its restarts."""
 
 import argparse
 import contextlib
@@ -10,8 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from mpifgm.cli import summary
-from mpifgm.cli.arguments import STATUSES, positive
+from mpifgm.cli.arguments import STATUSES, AddCommand, positive, summed_up
 from mpifgm.errors import FAILED, FINISHED, Refusal
 from mpifgm.escaping import printable
 
@@ -29,32 +28,33 @@ _OF_TORCHRUN = {
 }
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
-    parser.epilog = STATUSES
+def configure(add: AddCommand) -> None:
+    parser = add(launch_command, EXAMPLE, STATUSES)
     parser.usage = "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ITS ARGUMENTS ...]"
     parser.add_argument("--out", metavar="DIR", type=Path, help="the folder for logs and models (default: under runs/)")
     where = parser.add_mutually_exclusive_group()
     where.add_argument("--sites", metavar="K", type=positive, help="K sites on this host; not under mpirun or srun")
     where.add_argument("--hosts", metavar="A,B,C", help="one site on each host, started over ssh")
     where.add_argument("--invite", metavar="FILE", help="this host is one site of a run that mpifgm serve coordinates")
-    add = parser.add_argument
-    add("--nproc-per-node", "--nproc_per_node", metavar="N", type=_ranks, default=1, help="a site's ranks, or gpu")
-    add(
+    option = parser.add_argument
+    option("--nproc-per-node", "--nproc_per_node", metavar="N", type=_ranks, default=1, help="a site's ranks, or gpu")
+    option(
         "--max-restarts", "--max_restarts", metavar="N", type=_natural, default=0, help="further starts after a failure"
     )
-    add("--min-sites", metavar="M", type=positive, help="go on if this many of the hosts answer (default: all)")
-    add("--copy", metavar="PATH", type=Path, action="append", default=[], help="from the first host to the others")
-    add("--env", metavar="NAME[=VALUE]", action="append", default=[], help="a variable for every rank")
-    add("--set", metavar="KEY=VALUE", action="append", default=[], help="a key of the config")
-    add("-m", "--module", dest="is_module", action="store_true", help="run a module, as python -m does")
-    add("--standalone", action="store_true", help=argparse.SUPPRESS)
+    option("--min-sites", metavar="M", type=positive, help="go on if this many of the hosts answer (default: all)")
+    option("--copy", metavar="PATH", type=Path, action="append", default=[], help="from the first host to the others")
+    option("--env", metavar="NAME[=VALUE]", action="append", default=[], help="a variable for every rank")
+    option("--set", metavar="KEY=VALUE", action="append", default=[], help="a key of the config")
+    option("-m", "--module", dest="is_module", action="store_true", help="run a module, as python -m does")
+    option("--standalone", action="store_true", help=argparse.SUPPRESS)
     for flag in _OF_TORCHRUN:
-        add(*{f"--{flag}", f"--{flag.replace('-', '_')}"}, dest=flag, help=argparse.SUPPRESS)
+        option(*{f"--{flag}", f"--{flag.replace('-', '_')}"}, dest=flag, help=argparse.SUPPRESS)
     parser.add_argument("--launcher", nargs=2, help=argparse.SUPPRESS)
     parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
 
 
-def main(options: argparse.Namespace) -> int:
+def launch_command(options: argparse.Namespace) -> int:
+    """Run a script that is written for torchrun, with no line changed."""
     from mpifgm.runtime import signals
 
     handlers = signals.listen()  # This comes first, as loading torch takes seconds.
@@ -174,7 +174,5 @@ def _be_a_rank(program: "Program", out: Path, options: argparse.Namespace) -> in
 
 def _summed_up(exit_status: int, out: Path) -> int:
     """Standard output is the script's."""
-    if exit_status == FINISHED:
-        with contextlib.suppress(Refusal), contextlib.redirect_stdout(sys.stderr):
-            summary.main(argparse.Namespace(folders=[out], form="text"))
-    return exit_status
+    with contextlib.redirect_stdout(sys.stderr):
+        return summed_up(exit_status, out)

@@ -1,4 +1,4 @@
-"""Say how long a run would take, and what link, memory and coordinator it would need."""
+"""`mpifgm plan`, and its sentences."""
 
 import argparse
 import json
@@ -6,7 +6,7 @@ import math
 import re
 from typing import Any
 
-from mpifgm.cli.arguments import positive
+from mpifgm.cli.arguments import AddCommand, positive
 from mpifgm.errors import Refusal
 
 EXAMPLE = "mpifgm plan --sites 4 --link 100Mbit --steps 5000 train.py --batch-size 16"
@@ -14,12 +14,12 @@ _USUAL_STEPS = 10_000
 _SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(add: AddCommand) -> None:
+    parser = add(plan_command, EXAMPLE, "A script really runs, for about ten batches, and is then killed.")
     parser.usage = (
         "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ITS ARGUMENTS ...]\n"
         "       %(prog)s [OPTIONS] --parameters N --step-seconds S [KEY=VALUE ...]"
     )
-    parser.epilog = "A script really runs, for about ten batches, and is then killed."
     parser.add_argument("--sites", metavar="K", type=positive, default=2, help="(default: 2)")
     parser.add_argument("--link", metavar="RATE", help="each site's link, such as 100Mbit")
     parser.add_argument("--steps", metavar="N", type=positive, help=f"each site's batches (default: {_USUAL_STEPS:,})")
@@ -32,7 +32,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.set_defaults(parse=parser.parse_args)
 
 
-def main(options: argparse.Namespace) -> int:
+def plan_command(options: argparse.Namespace) -> int:
+    """Say how long a run would take, and what link, memory and coordinator it would need."""
     while options.words and re.match(r"[\w.]+=", options.words[0]):  # Options may follow a key, but not a script.
         options.set.append(options.words[0])
         options = options.parse(options.words[1:], options)

@@ -1,20 +1,17 @@
-"""Train, or resume the run in --out."""
+"""The commands that train from a config: one run, or a grid of them."""
 
 import argparse
-import contextlib
 from typing import TYPE_CHECKING
 
-from mpifgm.cli import summary
-from mpifgm.cli.arguments import add_config, out_folder, positive
+from mpifgm.cli.arguments import STATUSES, AddCommand, add_config, out_folder, positive, summed_up
 from mpifgm.errors import Refusal
 
 if TYPE_CHECKING:
     from mpifgm.config import RunConfig
 
-EXAMPLE = "mpifgm run demo --sites 4 --out runs/demo"
 
-
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(add: AddCommand) -> None:
+    parser = add(run_command, "mpifgm run demo --sites 4 --out runs/demo", STATUSES)
     add_config(parser, "VALUE", "dms")
     parser.add_argument(
         "--sites", metavar="K", type=positive, help="start mpirun with rank 0 and K sites; not needed under one"
@@ -22,8 +19,21 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="check the config, and print all of it as TOML")
     parser.add_argument("--launcher", nargs=2, help=argparse.SUPPRESS)
 
+    parser = add(
+        sweep_command, "mpifgm sweep demo protocol.name=fgm,dms --sites 2,4 --simulate --out runs/grid", STATUSES
+    )
+    add_config(parser, "V1,V2", "fgm,dms")
+    parser.add_argument(
+        "--sites", metavar="K1,K2", type=lambda text: [positive(part) for part in text.split(",")], default=[4],
+        help="the numbers of sites (default: 4)",
+    )  # fmt: skip
+    parser.add_argument("--jobs", metavar="N", type=positive, default=1, help="runs at once (default: 1)")
+    parser.add_argument("--index", metavar="I", type=int, help="run only this cell, as one task of a job array")
+    parser.add_argument("--dry-run", action="store_true", help="check the grid, and list its cells")
 
-def main(options: argparse.Namespace) -> int:
+
+def run_command(options: argparse.Namespace) -> int:
+    """Train, or resume the run in --out."""
     from mpifgm.runtime import signals
 
     signals.listen()  # first, as loading torch takes seconds
@@ -68,13 +78,21 @@ def main(options: argparse.Namespace) -> int:
         exit_status = run_rank(load, options.out, launcher)
         if launcher or rank:
             return 0 if launcher else exit_status  # our launcher has the status, and mpirun stays quiet
-    if exit_status == 0:
-        with contextlib.suppress(Refusal):  # rank 0 may have run on a host with another disk
-            summary.main(argparse.Namespace(folders=[options.out], form="text"))
-    return exit_status
+    return summed_up(exit_status, options.out)
 
 
 def _ranks_for(sites: int, config: "RunConfig") -> int:
     if config.ranks_per_site == "host":
         raise Refusal('With ranks_per_site = "host" the launcher places the ranks. Use mpirun or srun, and no --sites.')
     return 1 + sites * config.ranks_per_site
+
+
+def sweep_command(options: argparse.Namespace) -> int:
+    """Run a grid of configs; start it again to resume."""
+    from mpifgm.cli import grid
+
+    cells = grid.plan(options.config, options.overrides, options.sites)
+    if options.dry_run:
+        print("\n".join(f"{index}\t{cell.name}" for index, cell in enumerate(cells)))
+        return 0
+    return grid.run(cells, out_folder(options, "-sweep"), options.simulate, options.jobs, options.index)

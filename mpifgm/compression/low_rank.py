@@ -1,4 +1,4 @@
-"""The low-rank codec: a matrix goes as two thin factors, wherever that at least halves it."""
+"""The low-rank codec: a matrix goes as two factors, wherever that at least halves it."""
 
 import math
 from typing import Literal, NamedTuple

@@ -82,7 +82,7 @@ def local_segments(layout: Layout) -> set[int]:
     return {index for index, segment in enumerate(layout) if segment.rule == Rule.LOCAL}
 
 
-def mark(array: np.ndarray) -> bytes:
+def checksum(array: np.ndarray) -> bytes:
     """A digest that is short enough to send for each tensor."""
     return digest([array])[:8]
 

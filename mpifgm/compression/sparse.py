@@ -1,7 +1,7 @@
 """The sparse codec: only a tensor's largest values are sent, as signs, with one magnitude for them all.
 
-A *graded* payload is more exact, and is worth its bytes where many values are sent: each is the nearest power of two.
-`signed` and `graded` run on the device and never wait for it. `pack` does the entropy coding, on the host.
+Where many values are sent, it pays to send each one's *exponent* too, so that it stands for the nearest power of two.
+`signed` and `log_quantised` run on the device and never wait for it. `pack` does the entropy coding, on the host.
 """
 
 import functools
@@ -16,9 +16,9 @@ from mpifgm.compression.base import HOST, Array, Backend, Form, require
 from mpifgm.compression.dense import inflate
 
 _BITS_BESIDE_POSITION = 2.45  # the sign, and what random gaps cost beyond the logarithm of their mean
-DENSEST, _DENSEST_GRADED = 0.25, 0.5
-_BITS_A_GRADE, _GRADED_RUN = 1.6, 512
-_NEGLIGIBLE = 0.25  # A graded value below this share of the mean is not sent.
+DENSEST, _DENSEST_WITH_EXPONENTS = 0.25, 0.5
+_BITS_AN_EXPONENT, _EXPONENT_RUN = 1.6, 512
+_NEGLIGIBLE = 0.25  # Where exponents are sent, a value below this share of the mean is left out.
 _BLOCK = 1 << 16  # values coded in one call, during which no other thread runs
 _STRETCH, _SHORTEST_PIECE = 1 << 16, 1 << 10  # entries that are merged at once; and of them, from one part
 _CROWDED = 8  # places for each entry, below which counting them is quicker than sorting
@@ -104,7 +104,7 @@ class Block(NamedTuple):
     magnitudes: bytes  # Each is the top half of a float32.
     gap_symbols: bytes
     gap_bits: bytes
-    grades: bytes = b""  # These are the octaves by which each value is above its run's magnitude, if it is graded.
+    exponents: bytes = b""  # These are the octaves by which each value is above its run's magnitude, if any are sent.
 
     def unpacked(self) -> Entries:
         """The positions count from the last one before the block."""
@@ -116,7 +116,7 @@ class Block(NamedTuple):
         return Entries(np.cumsum(steps), magnitudes * (1 - 2 * negative).astype(np.float32))
 
     def norm2(self) -> float:
-        if self.grades:
+        if self.exponents:
             return float(np.square(self.each_magnitude(), dtype=float).sum())
         return float(np.square(self._of_runs(), dtype=float) @ self.runs)
 
@@ -125,9 +125,9 @@ class Block(NamedTuple):
 
     def each_magnitude(self) -> np.ndarray:
         magnitudes = np.repeat(self._of_runs(), self.runs)
-        if not self.grades:
+        if not self.exponents:
             return magnitudes
-        return np.ldexp(magnitudes, np.frombuffer(inflate(self.grades, len(magnitudes), -15), np.uint8))
+        return np.ldexp(magnitudes, np.frombuffer(inflate(self.exponents, len(magnitudes), -15), np.uint8))
 
 
 class Sparse(NamedTuple):
@@ -230,8 +230,8 @@ def signed(chosen: Array, backend: Backend = HOST) -> Array:
     return xp.sign(chosen) * (unit.view(xp.int32) & -0x10000).view(xp.float32)
 
 
-def graded(chosen: Array, backend: Backend = HOST) -> Array:
-    """What each row of values is sent as in a graded payload."""
+def log_quantised(chosen: Array, backend: Backend = HOST) -> Array:
+    """What each row of values is sent as, where exponents are: the nearest powers of two."""
     xp = backend.xp
     kept = xp.asarray(
         chosen * (xp.abs(chosen) > _NEGLIGIBLE * xp.abs(chosen).mean(-1, keepdims=True)), dtype=xp.float32
@@ -245,36 +245,36 @@ def bits_for(density: float) -> float:
 
 def most_bits() -> float:
     """For each value, in the densest message that there is."""
-    return bits_for(_DENSEST_GRADED) + _DENSEST_GRADED * _BITS_A_GRADE
+    return bits_for(_DENSEST_WITH_EXPONENTS) + _DENSEST_WITH_EXPONENTS * _BITS_AN_EXPONENT
 
 
-def density_for(bits: float, is_graded: bool = False, densest: float = 0.0) -> float:
+def density_for(bits: float, has_exponents: bool = False, densest: float = 0.0) -> float:
     """The share of values that about `bits` a value pay for, up to the densest that is asked for or is of use."""
-    density, densest = 0.01, densest or (_DENSEST_GRADED if is_graded else DENSEST)
-    beside_position = _BITS_BESIDE_POSITION + (_BITS_A_GRADE if is_graded else 0)
+    density, densest = 0.01, densest or (_DENSEST_WITH_EXPONENTS if has_exponents else DENSEST)
+    beside_position = _BITS_BESIDE_POSITION + (_BITS_AN_EXPONENT if has_exponents else 0)
     for _ in range(8):
         density = min(densest, bits / (math.log2(1 / density) + beside_position))
     return density
 
 
-def pack(shape: tuple[int, ...], entries: Entries, is_graded: bool = False, after: int = -1) -> Sparse:
-    """`entries` hold values from `signed` or `graded`, in any order. Its blocks can follow some that end at `after`."""
+def pack(shape: tuple[int, ...], entries: Entries, has_exponents: bool = False, after: int = -1) -> Sparse:
+    """`entries` are from `signed` or `log_quantised`, in any order. Its blocks can follow some that end at `after`."""
     order = np.argsort(entries.positions, kind="stable")
     order = order if entries.values.all() else order[entries.values[order] != 0]
 
     def block(start: int) -> Block:
         positions, values = (field[order[start : start + _BLOCK]] for field in entries)
         steps = np.diff(positions.astype(np.int64), prepend=entries.positions[order[start - 1]] if start else after)
-        return (_packed_graded if is_graded else _packed)(steps, values.astype(np.float32))
+        return (_packed_with_exponents if has_exponents else _packed)(steps, values.astype(np.float32))
 
     return Sparse(Form.SPARSE, shape, tuple(workers.map(block, range(0, len(order), _BLOCK))))
 
 
-def _packed_graded(steps: np.ndarray, values: np.ndarray) -> Block:
-    exponents, starts = np.abs(values).view(np.uint32) >> 23, np.arange(0, len(values), _GRADED_RUN)
-    least, runs = np.minimum.reduceat(exponents, starts), np.diff(starts, append=len(values))
-    grades = gaps.huffman((exponents - np.repeat(least, runs)).astype(np.uint8))
-    return Block(tuple(runs.tolist()), (least << 7).astype("<u2").tobytes(), *gaps.encode(steps, values < 0), grades)
+def _packed_with_exponents(steps: np.ndarray, values: np.ndarray) -> Block:
+    whole, starts = np.abs(values).view(np.uint32) >> 23, np.arange(0, len(values), _EXPONENT_RUN)
+    least, runs = np.minimum.reduceat(whole, starts), np.diff(starts, append=len(values))
+    exponents = gaps.huffman((whole - np.repeat(least, runs)).astype(np.uint8))
+    return Block(tuple(runs.tolist()), (least << 7).astype("<u2").tobytes(), *gaps.encode(steps, values < 0), exponents)
 
 
 def _packed(steps: np.ndarray, values: np.ndarray) -> Block:

@@ -1,4 +1,4 @@
-"""What travels in a round: a site's drift on the way up, or the shared step on the way down."""
+"""What travels in a round: a site's drift on the way up, and on the way down the step and the codec's next rate."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -69,10 +69,12 @@ AnyPayload = Raw | Quantised | Deflated | Factored | Tiled
 
 
 class Update(NamedTuple):
-    tensors: Mapping[int, AnyPayload] = {}  # A tensor's key is its position in the layout.
+    """A change of the model. The sparse codec sends the trained tensors in `sparse`, and all else goes in `tensors`."""
+
+    tensors: Mapping[int, AnyPayload] = {}  # These are dense or of low rank. A key is a position in the layout.
     sparse: Sparse | Relayed | None = None  # Its positions count through the whole layout.
-    gauges: Gauges | None = None
-    moments: SecondMoments | None = None
+    gauges: Gauges | None = None  # Only a site sends these, for the steering.
+    moments: SecondMoments | None = None  # Sites that keep close send their own, and are sent the mean.
     is_loaded: bool = False  # It leads from the anchor to weights that the site's script has loaded.
 
     @property
@@ -127,6 +129,26 @@ class SharedStep(NamedTuple):
             return self.update
         assert isinstance(self.update.sparse, Relayed)
         return self.update._replace(sparse=self.update.sparse.without(self.own_parts[site]))
+
+
+class Rate(NamedTuple):
+    """What the codec asks of the next round. A zero leaves that to the protocol, or as it was."""
+
+    bit_rate: float = 0.0
+    length: int = 0
+    flush: float = 0.0  # The run's last message has this many more bits for each parameter.
+    own_weight: float = 1.0  # A site counts this much of its own message at once, before the step has come.
+    whitens: bool = True
+    waits: bool = False  # A site does not train on while its drift is under way.
+    shares_moments: bool = False
+    rank: int = 0  # Sites that keep close send each matrix at this rank,
+    sites: int = 0  # and let BatchNorm see this many sites.
+    lag: int = 0  # A site that does not wait trains on for this many batches at most.
+    fading: float = 1.0  # A residual keeps this share over each batch.
+    whitened_share: float = 1.0  # The rest of a whitened drift is as it was.
+
+
+AS_IT_WAS = Rate()
 
 
 class Capture(NamedTuple):

@@ -18,10 +18,8 @@ _is_a_worker = ContextVar("is_a_worker", default=False)
 def use(threads: int) -> None:
     global _pool, _threads
     if threads != _threads:
-        _pool, _threads = (
-            ThreadPoolExecutor(threads, "mpifgm-merge", _is_a_worker.set, (True,)) if threads > 1 else None,
-            threads,
-        )
+        _pool = ThreadPoolExecutor(threads, "mpifgm-merge", _is_a_worker.set, (True,)) if threads > 1 else None
+        _threads = threads
 
 
 def map(function: Callable[[A], R], pieces: Sequence[A]) -> Iterator[R]:

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 
 from mpifgm.data.config import DataConfig
 from mpifgm.errors import Refusal
-from mpifgm.migrations.schemas import upgraded
+from mpifgm.migrations.metadata import upgraded_schema
 
 MAX_CLASSES = 10_000
 _MOST_NAMED = 30
@@ -83,7 +83,7 @@ class Schema(BaseModel):
 
     @classmethod
     def stored(cls, text: str) -> "Schema":
-        return cls.model_validate(upgraded(json.loads(text)))
+        return cls.model_validate(upgraded_schema(json.loads(text)))
 
     def as_text(self) -> str:
         return json.dumps(self.model_dump(exclude_defaults=True) | {"unhashed": self.unhashed}, separators=(",", ":"))

@@ -22,7 +22,7 @@ _SHARDING = {
     "deepspeed": "DeepSpeed",
 }
 _HEADER, _WORTH_SAYING = 24, 100_000  # bytes
-_BY_HABIT = 20  # A line that has been called this often is part of the loop.
+_RECURRING = 20  # A line that has been called this often is part of the loop.
 
 
 def frames() -> Iterator[FrameType]:
@@ -63,7 +63,7 @@ class Costs:
         if self._has_warned or self.total < max(ours, _WORTH_SAYING):
             return
         line, size = self._bytes.most_common(1)[0]
-        if is_over or self._calls[line] >= _BY_HABIT:
+        if is_over or self._calls[line] >= _RECURRING:
             self._has_warned = True
             say(
                 f"warning: the script's own collectives have cost this site {decimal(self.total)}, and mpifgm "

@@ -55,7 +55,7 @@ class Hosts(contextlib.ExitStack):
         self._has_started = True
         self._copy(hosts)
         with ThreadPoolExecutor(len(hosts)) as pool:
-            found = list(pool.map(lambda host: _look_at(host, self._program, variables), hosts))
+            found = list(pool.map(lambda host: _probe(host, self._program, variables), hosts))
         with contextlib.ExitStack() as exits:
             return self._run(hosts, found, variables, exits)
 
@@ -148,7 +148,7 @@ class Hosts(contextlib.ExitStack):
         os._exit(INTERRUPTED)
 
 
-def _look_at(host: ssh.Host, program: Program, variables: Mapping[str, str]) -> dict[str, Any]:
+def _probe(host: ssh.Host, program: Program, variables: Mapping[str, str]) -> dict[str, Any]:
     """The host must have what this one has, in the same places."""
     folder, script = str(Path.cwd()), "" if program.is_module else program.words[0]
     wanted = [*_OURS, *_imports(program)]

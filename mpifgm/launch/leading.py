@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from torch.optim import Optimizer
 
 from mpifgm.api import process
-from mpifgm.api.first_batch import FirstBatch
+from mpifgm.api.hooks import FirstBatch
 from mpifgm.api.loop import Number
 from mpifgm.api.metrics import Metrics
 from mpifgm.api.showing import adapters_apart

@@ -1,4 +1,4 @@
-"""Finding what a launched script trains, telling `Training` of its calls, and refusing what cannot work."""
+"""Finding what a launched script trains, telling `LaunchedLoop` of its calls, and refusing what cannot work."""
 
 import contextlib
 import gc
@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -20,18 +21,19 @@ from mpifgm import serial
 from mpifgm.api.optimizers import stepping
 from mpifgm.api.site import Script
 from mpifgm.api.watch import spread
-from mpifgm.compression.segments import digest
+from mpifgm.compression.segments import Rule, checksum, digest
 from mpifgm.config import RunConfig, Table
 from mpifgm.errors import Refusal
 from mpifgm.launch import patches
-from mpifgm.launch.first_weights import start_alike
+from mpifgm.launch.group import Gather, packed, unpacked, write
 from mpifgm.launch.groups import Groups
 from mpifgm.launch.leading import Leading
-from mpifgm.launch.training import Training
+from mpifgm.launch.training import LaunchedLoop
 from mpifgm.launch.world import World
 from mpifgm.runtime import gpus, signals
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.node import say
+from mpifgm.tensors.module import plain_name
 from mpifgm.tensors.rules import Rules
 
 _SAMPLE = 64
@@ -40,12 +42,14 @@ _DEALT_OUT = (
     "The script's optimiser deals the layers out to the ranks, so each layer would learn from one site's data alone. "
     "Use an optimiser that steps every parameter on every rank, such as torch.optim.Muon or AdamW."
 )
+_OPERATION = "DistributedDataParallel"
+_PART_BYTES = 32 << 20
 
 
 class Models(patches.Listener):
     def __init__(self, world: World, groups: Groups, config: RunConfig, table: Table, out: Path) -> None:
         self._world, self._groups, self._config, self._table, self._out = world, groups, config, table, out
-        self.training: Training | None = None
+        self.training: LaunchedLoop | None = None
         self._numbers = itertools.count()
         self._wrappers = weakref.WeakKeyDictionary[DistributedDataParallel, int]()
         self._covered, self._optimizers = weakref.WeakSet[DistributedDataParallel](), weakref.WeakSet[Optimizer]()
@@ -140,11 +144,11 @@ class Models(patches.Listener):
         with self._at_work(training, is_a_step=True):
             yield
 
-    def _if_called_by_the_script(self) -> Training | None:
+    def _if_called_by_the_script(self) -> LaunchedLoop | None:
         return self.training if self.training and self.training.is_called_by_the_script() else None
 
     @contextlib.contextmanager
-    def _at_work(self, training: Training | None, is_a_step: bool = False) -> Iterator[None]:
+    def _at_work(self, training: LaunchedLoop | None, is_a_step: bool = False) -> Iterator[None]:
         if not training:
             yield
             return
@@ -205,7 +209,7 @@ class Models(patches.Listener):
             else:
                 script = Script(model, self._optimizers_of(model), self._out, None, self._table, m.Restoring.SCRIPT)
                 script.lead = Leading
-                self.training = self._world.training = Training(script, self._world, self._config)
+                self.training = self._world.training = LaunchedLoop(script, self._world, self._config)
         self._covered = weakref.WeakSet(wrappers)
 
     def _gathered(self, operation: str, value: object) -> list[Any]:
@@ -241,3 +245,30 @@ class Models(patches.Listener):
 
 def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in vars(optimizer).get("param_groups", ()) for parameter in group["params"]]
+
+
+def start_alike(wrapper: DistributedDataParallel, gather: Gather, rules: Rules, is_first: bool) -> None:
+    """DDP gives every rank the weights of rank 0. Between sites, only those that differ are sent."""
+
+    def from_every_rank(value: object) -> list[Any]:
+        return [serial.loads(bytearray(part)) for part in gather(_OPERATION, bytes(serial.dumps(value)))]
+
+    named = (*wrapper.module.named_parameters(), *wrapper.module.named_buffers())
+    common = ((name, tensor) for name, tensor in named if rules.of(plain_name(name), tensor, False) != Rule.LOCAL)
+    tensors = [t for name, t in common if name not in wrapper.parameters_to_ignore and t.layout == torch.strided]
+    own = tuple((tensor.nbytes, checksum(np.frombuffer(packed([tensor]), np.uint8))) for tensor in tensors)
+    first = from_every_rank(own if is_first else ())[0]
+    if [size for size, _ in first] != [size for size, _ in own]:
+        raise Refusal("The ranks give DistributedDataParallel different models. Build the same model on every rank.")
+    lacking = from_every_rank([number for number, pair in enumerate(own) if pair != first[number]])
+    for part in _in_parts([tensors[number] for number in sorted(set().union(*lacking))]):
+        write(part, unpacked(gather(_OPERATION, packed(part) if is_first else b"")[0], part))
+
+
+def _in_parts(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:
+    part: list[torch.Tensor] = []
+    for tensor in tensors:
+        part.append(tensor)
+        if tensor is tensors[-1] or sum(each.nbytes for each in part) > _PART_BYTES:
+            yield part
+            part = []

@@ -24,7 +24,7 @@ from mpifgm.runtime import gpus, placement, signals
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.drivers.launch import Launcher
 from mpifgm.runtime.node import Ended
-from mpifgm.runtime.site.dialling import consent
+from mpifgm.runtime.site import consent
 
 _LIGHTNINGS_COUNT = r"You requested gpu: |You set `devices=\d+` and `num_nodes="
 _replaced_modules: list[types.ModuleType] = []

@@ -55,9 +55,10 @@ class Host:
         return True
 
     def run(self, command: str, **pipes: Any) -> subprocess.CompletedProcess[bytes]:
-        usual = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-        usual |= {} if "input" in pipes else {"stdin": subprocess.DEVNULL}
-        return subprocess.run(self.words(command), **usual | pipes)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | pipes
+        if "input" not in pipes:
+            pipes.setdefault("stdin", subprocess.DEVNULL)
+        return subprocess.run(self.words(command), **pipes)
 
     def open_tunnel(self, there: str, here: str, exits: contextlib.ExitStack) -> None:
         if not self._control("forward", "-R", f"{there}:{here}"):

@@ -28,7 +28,7 @@ from mpifgm.errors import Refusal
 from mpifgm.launch import world as worlds
 from mpifgm.launch.leading import Leading
 from mpifgm.launch.weights import Weights
-from mpifgm.records.schema import TRAINING_LOSS
+from mpifgm.records.files import TRAINING_LOSS
 from mpifgm.runtime import messages as m
 from mpifgm.tensors.module import Tensors
 from mpifgm.tensors.rules import Rules
@@ -38,15 +38,13 @@ _FIRST_CHECK, _CHECKS_GROW = 4, 2  # The sites compare their shared models after
 _ROUNDING = 1e-4  # Devices of different kinds may round an edit differently, by less than this.
 
 
-class Training:
+class LaunchedLoop:
     def __init__(self, script: Script, world: worlds.World, config: RunConfig) -> None:
         self._world, self._config, self._exits = world, config, contextlib.ExitStack()
         self._loop = cast(Leading | Following, script.open(self._exits, takes_signals=False))
         self.batches = self.passes = self._counted = self._round = self._depth = self._asked_at = 0
         self._in_a_batch = self._has_stepped = self._owes_a_pass = self._syncs = False
-        self._steps = self._scored_at = (
-            0  # Several optimisers' steps may count as one of these, and as several batches.
-        )
+        self._steps = self._scored_at = 0  # Several optimisers' steps may be one step here, and several batches.
         self._owes_a_stop = False
         self._loss: torch.Tensor | None = None
         self._watch(script.succession)

@@ -9,7 +9,7 @@ import torch
 from mpifgm.compression.segments import Layout, Segment, State, common_segments, digest
 from mpifgm.compression.update import SharedStep, Update
 from mpifgm.protocols.base import Note
-from mpifgm.sync.absence import Absence
+from mpifgm.sync.base import Absence
 from mpifgm.sync.config import Sync
 from mpifgm.sync.steering import Steering
 from mpifgm.tensors.module import Tensors
@@ -58,7 +58,7 @@ class SharedState(Saveable, Protocol):
 
     layout: Layout
     anchor: State | None
-    marks: dict[int, bytes]  # These are the digests of the tensors that the anchor lacks.
+    checksums: dict[int, bytes]  # These are the digests of the tensors that the anchor lacks.
     thawed: set[int]
     ranks: dict[int, int]
     notes: list[Note]

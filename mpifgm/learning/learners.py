@@ -9,14 +9,16 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from mpifgm.errors import RunError
+from mpifgm.errors import Refusal, RunError
 from mpifgm.learning.base import Saveable, SiteModel
 from mpifgm.learning.config import ModelConfig, OptimizerConfig, Span
-from mpifgm.learning.models.networks import autocast, build_optimizer
+from mpifgm.learning.elm.exact import SumReplica
+from mpifgm.learning.elm.model import ELM
+from mpifgm.learning.networks import autocast, build_network, build_optimizer
 from mpifgm.learning.score import Score
-from mpifgm.learning.scoring import Loss, Scoring, evaluate, fit_input, loss_for, score
+from mpifgm.learning.scoring import Loss, Scoring, evaluate, fit_input, loss_for, one_hot_score, score
 from mpifgm.sync.replica import TensorReplica
-from mpifgm.tensors.devices import is_accelerator
+from mpifgm.tensors.devices import is_accelerator, to_host
 from mpifgm.tensors.module import Tensors
 from mpifgm.tensors.rules import Rules
 
@@ -28,10 +30,7 @@ def default_generator(device: torch.device) -> torch.Generator:
 class OneAgainstRest(nn.Module):
     def __init__(self, inputs: int, classes: int) -> None:
         super().__init__()
-        self.weight, self.bias = (
-            nn.Parameter(torch.zeros(classes, inputs)),
-            nn.Parameter(torch.zeros(classes)),
-        )
+        self.weight, self.bias = nn.Parameter(torch.zeros(classes, inputs)), nn.Parameter(torch.zeros(classes))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         return functional.linear(x.flatten(1), self.weight, self.bias)
@@ -123,3 +122,40 @@ class PassiveAggressiveLearner(Learner):
         self.module.weight.addmm_(moves.T, x)
         self.module.bias += moves.sum(0)
         return score(output, y, self.loss(output, y))
+
+
+class ElmLearner(Learner):
+    """How an ELM learns a batch: by adding to its sums, or by the thesis's recursive least squares."""
+
+    module: ELM
+
+    def _replica(self) -> SiteModel:
+        return SumReplica(self.module) if self.config.sums_exactly else super()._replica()
+
+    @torch.no_grad()
+    def _learn(self, x: torch.Tensor, y: torch.Tensor, number: int, span: Span, seed: Sequence[int]) -> Score:
+        elm = self.module
+        hidden = elm.hidden(x).to(elm.beta.dtype)
+        output = hidden @ elm.beta
+        if isinstance(self.replica, SumReplica):
+            self.replica.add(hidden, y)
+        else:
+            error = functional.one_hot(y, output.shape[1]) - output
+            elm.K.addmm_(hidden.T, hidden)
+            elm.beta.add_(torch.linalg.solve(elm.K, hidden.T @ error))
+        return one_hot_score(to_host(output), to_host(y))
+
+
+def build_module(config: ModelConfig, shape: Sequence[int], outputs: int, classifies: bool, seed: int) -> nn.Module:
+    if config.is_network:
+        return build_network(config, shape, outputs, seed)
+    if not classifies:
+        raise Refusal(f'model.name = "{config.name}" only classifies. Use "mlp" for regression.')
+    return ELM(config, shape, outputs, seed) if config.name == "elm" else OneAgainstRest(math.prod(shape), outputs)
+
+
+def build_learner(
+    module: nn.Module, config: ModelConfig, optimizer: OptimizerConfig, rules: Rules | None = None
+) -> Learner:
+    kinds = {"elm": ElmLearner, "passive-aggressive": PassiveAggressiveLearner}
+    return kinds.get(config.name, NetworkLearner)(module, config, optimizer, rules or Rules())

@@ -1,6 +1,7 @@
 """Checkpoints of formats 1 to 4, as format 5 has them.
 
-Format 4 lacks only the last fields of a round's rate and of the steering's state, which take their defaults.
+Format 4 has other names for some parts. It lacks the last fields of a round's rate and of the steering's state, which
+take their defaults.
 Up to format 3, a sparse step could be *relayed* so that each value was the mean of the sites that had sent it.
 Formats 1 and 2 kept a drift or a step as one dict, with the sparse payload under the key −1, and marked a late drift
 by a negative site number. Format 1 differs from format 2 only by lacking some keys.
@@ -32,7 +33,16 @@ def upgraded(state: Stored) -> Stored:
         _from_format_2(state)
     if state["format"] < 4:
         _from_format_3(state)
+    if state["format"] < 5 and "merger" in state:
+        state["evaluated"], state["turns"] = state["recorder"]["evaluated"], state["conductor"]
+        _rename(state["merger"], "marks", "checksums")
+        _rename(state["merger"].get("sparse", {}), "thin", "low_rank")
     return state
+
+
+def _rename(state: Stored, old: str, new: str) -> None:
+    if old in state:
+        state[new] = state.pop(old)
 
 
 def _from_format_3(state: Stored) -> None:

@@ -16,7 +16,7 @@ from mpifgm.data.transforms import augment
 from mpifgm.errors import Refusal, RunError
 from mpifgm.learning.config import Span
 from mpifgm.learning.learners import NetworkLearner, default_generator
-from mpifgm.learning.models.gpt import GPT
+from mpifgm.learning.networks import GPT
 from mpifgm.learning.score import Score
 from mpifgm.learning.scoring import fit_input, score
 from mpifgm.privacy.randomness import secret_generator

@@ -9,31 +9,11 @@ import numpy as np
 
 from mpifgm import serial
 from mpifgm.compression.segments import Layout, State
-from mpifgm.compression.update import Capture, SharedStep, Update
+from mpifgm.compression.update import AS_IT_WAS, Capture, Rate, SharedStep, Update
 from mpifgm.errors import ProtocolError
 from mpifgm.messages import Message, Send
 from mpifgm.protocols.journal import Journal
 from mpifgm.settings import Section
-
-
-class Rate(NamedTuple):
-    """What the codec asks of the next round. A zero leaves that to the protocol, or as it was."""
-
-    bit_rate: float = 0.0
-    length: int = 0
-    flush: float = 0.0  # The run's last message has this many more bits for each parameter.
-    own_weight: float = 1.0  # A site counts this much of its own message at once, before the step has come.
-    whitens: bool = True
-    waits: bool = False  # A site does not train on while its drift is under way.
-    shares_moments: bool = False
-    rank: int = 0  # Sites that keep close send each matrix at this rank,
-    sites: int = 0  # and let BatchNorm see this many sites.
-    lag: int = 0  # A site that does not wait trains on for this many batches at most.
-    fading: float = 1.0  # A residual keeps this share over each batch.
-    whitened_share: float = 1.0  # The rest of a whitened drift is as it was.
-
-
-AS_IT_WAS = Rate()
 
 
 class Probes(Protocol):

@@ -3,7 +3,8 @@
 import math
 from typing import ClassVar, NamedTuple
 
-from mpifgm.protocols.base import Rate, Setting, Stateful
+from mpifgm.compression.update import Rate
+from mpifgm.protocols.base import Setting, Stateful
 
 FIRST_ROUND = 4  # batches a site; there is no drift yet to calibrate from
 LONGEST_ROUND, SHORTEST_ROUND = 500, 2

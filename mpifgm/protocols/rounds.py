@@ -9,9 +9,9 @@ drift to arrive makes the coordinator ask the other sites, in case they are slow
 import math
 from typing import Annotated, Any, ClassVar, Literal
 
-from mpifgm.compression.update import Update
+from mpifgm.compression.update import Rate, Update
 from mpifgm.messages import COORDINATOR, Message, Send
-from mpifgm.protocols.base import CoordinatorMachine, Merger, Note, ProtocolConfig, Rate, Replica, Setting, SiteMachine
+from mpifgm.protocols.base import CoordinatorMachine, Merger, Note, ProtocolConfig, Replica, Setting, SiteMachine
 from mpifgm.protocols.pacing import Pacer, Terms
 from mpifgm.settings import AnyCase, Count, Positive
 

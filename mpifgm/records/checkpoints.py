@@ -3,8 +3,9 @@
 Layout: a magic line, the SHA-256 of all that follows, the state's length, the state, and a site's tensors.
 """
 
+import functools
 import hashlib
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -16,6 +17,31 @@ from mpifgm.records.files import replacing
 _MAGIC = b"mpifgm checkpoint\n"
 _LENGTH_AT = len(_MAGIC) + hashlib.sha256().digest_size
 _STATE_AT = _LENGTH_AT + 8
+
+
+class Registry:
+    """What a checkpoint holds. Each part registers its own state under a name, and is restored as it does so.
+
+    A resume is *whole* if every rank goes on exactly where it was. Otherwise the round that was under way is dropped.
+    """
+
+    def __init__(self, stored: Mapping[str, Any] | None = None, is_whole: bool = False) -> None:
+        self.stored, self.is_whole = stored or {}, is_whole
+        self._getters: dict[str, Callable[[], Any]] = {}
+
+    def register(
+        self,
+        name: str,
+        get: Callable[[], Any],
+        restore: Callable[[Any], object] | None = None,
+        of_the_round: bool = False,
+    ) -> None:
+        self._getters[name] = get
+        if restore and name in self.stored and (self.is_whole or not of_the_round):
+            restore(self.stored[name])
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: get() for name, get in self._getters.items()}
 
 
 class Checkpoints:
@@ -32,8 +58,15 @@ class Checkpoints:
         stems = (path.name.partition(".")[0] for path in self.folder.glob(f"*.rank-{self._owner}.ckpt"))
         return sorted((int(stem) for stem in stems if stem.isdecimal()), reverse=True)
 
+    @functools.cached_property
     def intact(self) -> list[int]:
+        """Newest first, as of the first call, which reads each file whole."""
         return [number for number in self.numbers() if self._is_intact(number)]
+
+    @functools.cached_property
+    def newest(self) -> dict[str, Any]:
+        """Its state without its tensors, which is empty if there is no checkpoint."""
+        return self.load(self.intact[0]) if self.intact else {}
 
     def save(self, number: int, state: dict[str, Any], append: Callable[[BinaryIO], None] | None = None) -> None:
         self.folder.mkdir(exist_ok=True)

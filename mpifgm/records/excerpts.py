@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mpifgm.records.schema import TABLES
+from mpifgm.records.files import TABLES
 from mpifgm.records.writer import Log
 
 Excerpt = dict[str, bytes]

@@ -1,7 +1,8 @@
-"""Reading one log file, and writing any file so that it appears whole or not at all."""
+"""A run's files: version 3 of the log format, which docs/logs.md explains, and writing a file whole or not at all."""
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -11,8 +12,56 @@ import h5py
 import numpy as np
 
 from mpifgm.errors import Refusal
-from mpifgm.migrations.logs import upgraded
-from mpifgm.records.schema import FORMAT, find_logs
+from mpifgm.migrations.metadata import upgraded_about
+
+FORMAT = 3  # Version 1 had no metrics table, and version 2 no by_site.
+CONFIG_FILE = "config.toml"
+TRAINING_LOSS = "training_loss"  # A metric of this name is the loss of a batch.
+LONGEST_METRIC_NAME = 64  # bytes
+BYTE_COLUMNS = ("bytes_up", "bytes_down", "bytes_peer", "bytes_control", "bytes_runtime")
+TIME_COLUMNS = ("compute_seconds", "transfer_seconds", "wait_seconds")
+TIME_EVENTS = ("computing", "exchanging", "idle")  # Rank 0 notes each site's totals of those three.
+
+
+def _table(**columns: str) -> np.dtype:
+    return np.dtype(list(columns.items()))
+
+
+_TIMES = dict.fromkeys(TIME_COLUMNS, "f8")
+
+TABLES = {
+    "batches": _table(
+        batch="i8", seconds="f8", round="i8", examples="i4", loss="f4", accuracy="f4", shared_accuracy="f4",
+        monitored="f8", **_TIMES,
+    ),
+    "progress": _table(
+        seconds="f8", train_seconds="f8", batches="i8", rounds="i8", subrounds="i8", rebalances="i8",
+        **dict.fromkeys(BYTE_COLUMNS, "i8"), prequential_accuracy="f8", shared_prequential_accuracy="f8",
+        training_loss="f8", **_TIMES,
+    ),
+    "events": _table(seconds="f8", batches="i8", round="i8", kind="S12", value="f8", threshold="f8", site="i4"),
+    "evaluations": _table(seconds="f8", batches="i8", round="i8", bytes_total="i8", accuracy="f8", loss="f8"),
+    "metrics": _table(seconds="f8", batches="i8", site="i4", name=f"S{LONGEST_METRIC_NAME}", value="f8"),
+    "by_site": _table(seconds="f8", batches="i8", site="i4", name=f"S{LONGEST_METRIC_NAME}", value="f8"),
+    "messages": _table(peer="i4", sent="?", message="S16", kind="S8", count="i8", bytes="i8"),
+    "outcome": _table(seconds="f8", status="S12", reason="S1000"),
+}  # fmt: skip
+
+_NAME = re.compile(r"rank-(\d+)(?:\.(\d+))?\.h5")
+
+
+def log_path(folder: Path, rank: int, attempt: int) -> Path:
+    """Each start of a run writes new files, so that a killed one's are never opened for writing."""
+    return folder / (f"rank-{rank}.{attempt}.h5" if attempt else f"rank-{rank}.h5")
+
+
+def find_logs(folder: Path) -> dict[int, dict[int, Path]]:
+    """Paths by rank and attempt."""
+    found: dict[int, dict[int, Path]] = {}
+    for path in folder.glob("rank-*.h5"):
+        if match := _NAME.fullmatch(path.name):
+            found.setdefault(int(match[1]), {})[int(match[2] or 0)] = path
+    return found
 
 
 @contextmanager
@@ -27,7 +76,7 @@ def open_log(path: Path) -> Iterator[h5py.File]:
 
 
 def about(file: h5py.File) -> dict[str, Any]:
-    return upgraded(json.loads(file.attrs["about"]))
+    return upgraded_about(json.loads(file.attrs["about"]))
 
 
 def last_about(folder: Path, rank: int) -> dict[str, Any]:

@@ -13,8 +13,7 @@ import pandas as pd
 from mpifgm.compression.segments import ddp_bytes
 from mpifgm.errors import Refusal
 from mpifgm.records import warnings
-from mpifgm.records.files import about, last_row, open_log
-from mpifgm.records.schema import BYTE_COLUMNS, TABLES, TIME_EVENTS, TRAINING_LOSS, find_logs
+from mpifgm.records.files import BYTE_COLUMNS, TABLES, TIME_EVENTS, TRAINING_LOSS, about, find_logs, last_row, open_log
 
 _LARGEST_EXPONENT = 700
 _AT_RANK_0 = ("progress", "events", "evaluations", "by_site")

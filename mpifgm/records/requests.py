@@ -9,7 +9,7 @@ from mpifgm.records import status
 
 STOP, EXPORT = ".stop", ".export"
 EXPORTED_FILE = "shared-model.safetensors"
-_LOOK_SECONDS = 0.1
+_POLL_SECONDS = 0.1
 
 
 def ask(folder: Path, request: str, deadline: float = math.inf) -> bool:
@@ -22,7 +22,7 @@ def ask(folder: Path, request: str, deadline: float = math.inf) -> bool:
         raise Refusal(f"Cannot write to {folder} ({error.strerror}). Run this as the user who started it.") from error
     try:
         while is_asked(folder, request) and status.is_live(folder) and time.monotonic() < deadline:
-            time.sleep(_LOOK_SECONDS)
+            time.sleep(_POLL_SECONDS)
         return not is_asked(folder, request)
     finally:
         answer(folder, request)
@@ -30,7 +30,7 @@ def ask(folder: Path, request: str, deadline: float = math.inf) -> bool:
 
 def wait_for_the_end(folder: Path, deadline: float) -> None:
     while status.is_live(folder) and time.monotonic() < deadline:
-        time.sleep(_LOOK_SECONDS)
+        time.sleep(_POLL_SECONDS)
 
 
 def is_asked(folder: Path, request: str) -> bool:

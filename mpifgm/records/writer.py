@@ -10,7 +10,7 @@ from typing import Any
 import h5py
 import numpy as np
 
-from mpifgm.records.schema import FORMAT, TABLES, log_path
+from mpifgm.records.files import FORMAT, TABLES, log_path
 
 _FLUSH_SECONDS = 2.0
 _FLUSH_ROWS = 4096

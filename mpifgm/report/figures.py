@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
+from mpifgm.records.files import BYTE_COLUMNS, TIME_COLUMNS
 from mpifgm.records.reader import Run
-from mpifgm.records.schema import BYTE_COLUMNS, TIME_COLUMNS
 from mpifgm.report import sites as by_site
 from mpifgm.report.summary import differing_keys, has_repeated_rows
 from mpifgm.settings import EXTERNAL
@@ -90,7 +90,7 @@ def of_one_run(run: Run) -> Iterator[Named]:
         yield _done(column.capitalize(), axes)
     if recall := summary["metrics"].get("recall") if run.config["model"]["name"] != EXTERNAL else None:
         yield _recall(recall)
-    if len(savings := _thinned(events[events["kind"] == "saving"], _POINTS)):
+    if len(savings := _subsampled(events[events["kind"] == "saving"], _POINTS)):
         yield _saving(savings, events)
 
     axes = new_axes("batches, all sites", "bytes so far")
@@ -138,9 +138,9 @@ def _logged(metrics: pd.DataFrame) -> Iterator[Named]:
     for name, rows in list(metrics.groupby("name", sort=False))[: 2 * _MOST_LINES]:
         axes = new_axes("batches, all sites", "value")
         for site, own in list(rows.groupby("site"))[:_MOST_LINES]:
-            own = _thinned(own, _POINTS)
-            look: dict[str, Any] = _look(len(axes.lines)) | {"marker": "." * (len(own) < 30), "linewidth": 1}
-            axes.plot(own["batches"], own["value"], label=f"site {site}", **look)
+            own = _subsampled(own, _POINTS)
+            style: dict[str, Any] = _style(len(axes.lines)) | {"marker": "." * (len(own) < 30), "linewidth": 1}
+            axes.plot(own["batches"], own["value"], label=f"site {site}", **style)
         yield _done(f"Logged: {name}", axes)
 
 
@@ -156,10 +156,10 @@ def _recall(by_class: dict[str, float]) -> Named:
 
 def _psi(events: pd.DataFrame) -> Named:
     axes = new_axes("batches, all sites", "ψ at each poll")
-    polls = _thinned(events[events["kind"].isin(["subround", "spent"])], 4 * _POINTS)
+    polls = _subsampled(events[events["kind"].isin(["subround", "spent"])], 4 * _POINTS)
     axes.plot(polls["batches"], polls["value"], ".-", markersize=2, linewidth=0.7, label="ψ")
     for kind, colour, height in (("round", "tab:red", 0.06), ("rebalance", "tab:green", 0.03)):
-        if len(at := _thinned(events[events["kind"] == kind], _POINTS)):
+        if len(at := _subsampled(events[events["kind"] == kind], _POINTS)):
             axes.vlines(at["batches"], 0, height, colour, transform=axes.get_xaxis_transform(), label=kind)
     return _done("ψ, rounds and rebalances", axes)
 
@@ -210,7 +210,7 @@ def of_many_runs(runs: Sequence[Run], summaries: Sequence[dict[str, Any]]) -> It
             groups = results.groupby(_labels(settings, ("seed", x, f"protocol.{x}")), sort=False)
             for label, group in list(groups)[:_MOST_LINES]:
                 if len(means := group.groupby(x)[y].mean().dropna()):
-                    axes.plot(means, "o-", markersize=4, label=label, **_look(len(axes.lines)))
+                    axes.plot(means, "o-", markersize=4, label=label, **_style(len(axes.lines)))
             axes.set(xscale="log", yscale="linear" if y == "accuracy" else "log")
             axes.set_xticks(results[x].dropna().unique())
             yield _done(title + _first_of(groups.ngroups), axes, beside=True)
@@ -225,7 +225,7 @@ def of_many_runs(runs: Sequence[Run], summaries: Sequence[dict[str, Any]]) -> It
         for number, (index, label) in enumerate(zip(distinct.index[:_MOST_LINES], distinct, strict=False)):
             rows = runs[index].table(table, most=_POINTS)
             axes.plot(
-                rows["batches"], rows[y], marker="." * (len(rows) < 30), linewidth=1.2, label=label, **_look(number)
+                rows["batches"], rows[y], marker="." * (len(rows) < 30), linewidth=1.2, label=label, **_style(number)
             )
         for point in {run.config["data"].get("drift_at") for run in runs} - {None}:
             axes.axvline(point, color="0.5", linestyle=":")
@@ -260,7 +260,7 @@ def _short(label: object) -> str:
     return text if len(text) <= _LONGEST_LABEL else f"{text[:30]}…{text[30 - _LONGEST_LABEL :]}"
 
 
-def _look(number: int) -> dict[str, Any]:
+def _style(number: int) -> dict[str, Any]:
     return {"color": matplotlib.colormaps["Paired"]((2 * number + 1 + number // 6) % 12)}
 
 
@@ -268,5 +268,5 @@ def _first_of(count: int, most: int = _MOST_LINES) -> str:
     return f" (the first {most} of {count} settings)" if count > most else ""
 
 
-def _thinned(table: pd.DataFrame, most: int) -> pd.DataFrame:
+def _subsampled(table: pd.DataFrame, most: int) -> pd.DataFrame:
     return table.iloc[:: max(1, len(table) // most)]

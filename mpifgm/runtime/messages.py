@@ -10,11 +10,10 @@ from pydantic import Strict
 
 from mpifgm.compression.dense import Deflated
 from mpifgm.compression.segments import Layout, Segment, State, common_segments
-from mpifgm.compression.update import Update
+from mpifgm.compression.update import Rate, Update
 from mpifgm.learning.score import Score
 from mpifgm.messages import Message
 from mpifgm.protocols import PROTOCOLS, growth
-from mpifgm.protocols.base import Rate
 from mpifgm.sync.config import Sync
 
 
@@ -87,17 +86,17 @@ class Start(Message, kind="runtime", code=6):
 class Digest(Message, kind="runtime", code=7):
     """What a site has. One that has trained keeps its own state buffers, such as masks."""
 
-    marks: tuple[bytes, ...]  # There is one for each tensor that is not local.
+    checksums: tuple[bytes, ...]  # There is one for each tensor that is not local.
     keeps_state: bool
     shares_folder: bool
     attempt: int  # Its anchor is from this start of the coordinator, or from none if that is −1.
     round: int
     batches: int
 
-    def differing(self, marks: Mapping[int, bytes], layout: Layout) -> list[int]:
-        own = dict(zip(common_segments(layout), self.marks, strict=False))
-        compared = (index for index in marks if layout[index].is_exchanged or not self.keeps_state)
-        return [index for index in compared if own.get(index) != marks[index]]
+    def differing(self, checksums: Mapping[int, bytes], layout: Layout) -> list[int]:
+        own = dict(zip(common_segments(layout), self.checksums, strict=False))
+        compared = (index for index in checksums if layout[index].is_exchanged or not self.keeps_state)
+        return [index for index in compared if own.get(index) != checksums[index]]
 
 
 class SendWeights(Message, kind="runtime", code=8):

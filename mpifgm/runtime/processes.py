@@ -34,7 +34,8 @@ class Supervisor:
 
     def start(self, command: Sequence[str], **options: Any) -> Process:
         """In a session of its own, a child gets Ctrl-C only as `pass_on` gives it, which leaves it time to save."""
-        child = subprocess.Popen(command, start_new_session=True, **{"stdin": subprocess.DEVNULL} | options)
+        options.setdefault("stdin", subprocess.DEVNULL)
+        child = subprocess.Popen(command, start_new_session=True, **options)
         self.children.append(child)
         return child
 

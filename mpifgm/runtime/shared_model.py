@@ -1,27 +1,43 @@
-"""Rank 0's own module: it is warmed up, evaluated and saved there. A user's loop has none."""
+"""The module that every rank builds alike, so that nobody has to send it, and rank 0's own. A user's loop has none."""
 
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
+from torch import nn
 
 from mpifgm.compression.segments import State, local_segments
 from mpifgm.config import RunConfig
 from mpifgm.data import classes
 from mpifgm.data.base import Schema
+from mpifgm.data.concepts import concept_at
 from mpifgm.data.source import Source
 from mpifgm.data.stream import held_out_batches
 from mpifgm.learning.base import SharedState
-from mpifgm.learning.build import build_learner
 from mpifgm.learning.elm.exact import SumReplica
 from mpifgm.learning.init import load_into
+from mpifgm.learning.learners import build_learner, build_module
 from mpifgm.learning.score import Score
 from mpifgm.learning.scoring import evaluate, loss_for
 from mpifgm.learning.storage import LEFT_OUT, digest_of_tensors, left_out, write_model
 from mpifgm.learning.tally import Tally
-from mpifgm.runtime.initial import initial_module
 from mpifgm.tensors.module import Tensors
 from mpifgm.tensors.rules import Rules
+
+
+def initial_module(config: RunConfig, schema: Schema) -> nn.Module:
+    """A model that grows starts with the classes of the first concept, and finds the others in its data."""
+    first = concept_at(0, config.data, len(schema.classes), config.seed).classes
+    outputs = len(first) if first and config.model.grows else schema.outputs
+    return build_module(config.model, schema.shape, outputs, bool(schema.classes), config.seed)
+
+
+def starting_module(config: RunConfig, schema: Schema, site: int = 0) -> nn.Module:
+    """The same, with the weights of `model.init` if there are any."""
+    module = initial_module(config, schema)
+    if config.model.init:
+        load_into(module, config.model.init, Rules(*config.rules), site, schema)
+    return module
 
 
 class SharedModel:

@@ -8,15 +8,15 @@ import numpy as np
 from mpifgm.compression.dense import raw
 from mpifgm.compression.segments import Layout, Segment, State, offsets
 from mpifgm.compression.sparse import NO_ENTRIES, largest_size
-from mpifgm.compression.update import SharedStep, Update, joined
-from mpifgm.protocols.base import Note, Rate, Stateful
-from mpifgm.sync import heterogeneity, thin
+from mpifgm.compression.update import Rate, SharedStep, Update, joined
+from mpifgm.protocols.base import Note, Stateful
+from mpifgm.sync import heterogeneity, low_rank
 from mpifgm.sync.base import Contribution, Merge, Round
 from mpifgm.sync.config import Sync
 from mpifgm.sync.dense import DenseMerge, codec_for
 from mpifgm.sync.guard import Guard, Length, length_of_a_new_model
-from mpifgm.sync.merge import SparseMerge
 from mpifgm.sync.rate import Allotment, Size, messages_a_site, size_of
+from mpifgm.sync.sparse import SparseMerge
 from mpifgm.sync.steering import State as SteeringState
 from mpifgm.sync.steering import Steering
 
@@ -26,18 +26,18 @@ _SMALL_FIELDS = 64  # A sparse update's gauges and weights take no more bytes th
 class Averager(Stateful):
     """`anchor` is None where the coordinator was never given the weights, as most protocols need only drifts.
 
-    Otherwise it may still lack frozen tensors. `marks` has the digests of those.
+    Otherwise it may still lack frozen tensors. `checksums` has the digests of those.
     """
 
     saved: ClassVar[tuple[str, ...]] = (
-        "anchor", "marks", "thawed", "dense", "sparse", "weights", "guard", "steering", "waiting", "loads",
+        "anchor", "checksums", "thawed", "dense", "sparse", "weights", "guard", "steering", "waiting", "loads",
     )  # fmt: skip
     waiting: tuple[Contribution, ...]
     loads: tuple[Update, ...]
 
     def __init__(self, layout: Layout, sync: Sync, anchor: State | None) -> None:
         self.layout, self.sync, self.anchor = layout, sync, anchor
-        self.marks: dict[int, bytes] = {}
+        self.checksums: dict[int, bytes] = {}
         self.thawed: set[int] = set()  # These began frozen, and steps have moved them.
         self.guard, self.steering = Guard(), Steering(sync, self._size())
         self.dense, self.sparse = DenseMerge(sync), SparseMerge(sync, self.steering)
@@ -104,7 +104,7 @@ class Averager(Stateful):
 
     def start_over(self, layout: Layout) -> None:
         """Another model takes the place of this one, between two rounds."""
-        self.layout, self.anchor, self.marks, self.thawed = layout, None, {}, set()
+        self.layout, self.anchor, self.checksums, self.thawed = layout, None, {}, set()
         self.guard, self.steering.state = Guard(), SteeringState()
         self.dense, self.sparse = self._merges = DenseMerge(self.sync), SparseMerge(self.sync, self.steering)
         self.steering.set_limits(size=self._size())
@@ -121,7 +121,7 @@ class Averager(Stateful):
             exact.add(Contribution(update, 0, 1.0), self.layout)
         self.forget_round()
         self.dense.velocity, self.dense.residuals, self.sparse.unsent = {}, {}, NO_ENTRIES
-        self.sparse.thin.unsent = {}
+        self.sparse.low_rank.unsent = {}
         return exact.finish(Round(self.layout, self.anchor, count, count, final=True))
 
     def _note_thawed(self, step: Update) -> None:
@@ -137,7 +137,7 @@ class Averager(Stateful):
         self.weights[contribution.site] = contribution.weight
         self.sparse.add(contribution, self.layout)
         update = contribution.update
-        factors = thin.part_of(update, self.layout) if update.sparse is not None else {}
+        factors = low_rank.part_of(update, self.layout) if update.sparse is not None else {}
         others = {index: payload for index, payload in update.tensors.items() if index not in factors}
         self.dense.add(contribution._replace(update=Update(others)), self.layout)
 

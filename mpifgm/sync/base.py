@@ -1,11 +1,10 @@
-"""The two contracts that every way of synchronising keeps: one for a site, and one for the coordinator."""
+"""The contracts that every codec keeps at a site and at the coordinator, and when a site's weights may be touched."""
 
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from mpifgm.compression.segments import Layout, State
-from mpifgm.compression.update import SharedStep, Update
-from mpifgm.protocols.base import Rate
+from mpifgm.compression.update import Rate, SharedStep, Update
 
 Delta = TypeVar("Delta")
 
@@ -59,3 +58,30 @@ class Merge(Protocol):
     def finish(self, round: Round) -> SharedStep: ...
 
     def forget_round(self) -> None: ...
+
+
+class Absence:
+    """A user's loop is *away* while it does something other than train, such as validating.
+
+    Its weights are then neither read nor written. The site has nothing new to give, and steps wait for its return.
+    """
+
+    def __init__(self) -> None:
+        self.is_away = False
+        self.passed_over = 0  # These are the absences in a row in which it was asked for its drift.
+        self._was_asked = False
+
+    def leave(self) -> None:
+        self.is_away = True
+
+    def come_back(self) -> None:
+        if self._was_asked:
+            self.passed_over += 1
+        self.is_away = self._was_asked = False
+
+    def can_give(self) -> bool:
+        """Call this when the site is asked for its drift."""
+        self._was_asked = self.is_away
+        if not self.is_away:
+            self.passed_over = 0
+        return not self.is_away

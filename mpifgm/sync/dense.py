@@ -17,9 +17,9 @@ from mpifgm.compression.base import HOST, Array, Backend, Codec, Payload, requir
 from mpifgm.compression.dense import DenseCodec, raw
 from mpifgm.compression.low_rank import LowRankCodec
 from mpifgm.compression.segments import Layout, Rule, Segment, State, padded
-from mpifgm.compression.update import AnyPayload, SharedStep, Update
+from mpifgm.compression.update import AnyPayload, Rate, SharedStep, Update
 from mpifgm.errors import RunError
-from mpifgm.protocols.base import Rate, Stateful
+from mpifgm.protocols.base import Stateful
 from mpifgm.sync.base import Contribution, Round
 from mpifgm.sync.config import Sync
 from mpifgm.tensors.buckets import Bucket
@@ -46,7 +46,7 @@ def _is_exact(segment: Segment, sync: Sync) -> bool:
 def with_feedback(
     codec: Codec, values: Array, residuals: dict[int, Array], index: int, on: Backend = HOST
 ) -> AnyPayload:
-    """Takes `values` over, as the new residual."""
+    """Encodes `values` plus the old residual. What the payload leaves out stays in `values`, as the new residual."""
     if index in residuals:
         earlier = residuals.pop(index)
         values[tuple(map(slice, earlier.shape))] += earlier  # The model may have grown since.

@@ -27,7 +27,7 @@ _LAG = 3 * SPARSE_ROUND  # A momentum of 0.9 has forgotten its noise after this 
 # Like tuning tasks that never agreed well stayed under 0.15, and two sites with five classes each passed 0.23.
 _UNLIKE, _ALIKE = 0.2, 0.15
 _BY_HEART = 0.6  # A table of a few hundred rows at each site gave up to 0.5, once it had been learnt.
-_EARLY_BATCHES = 96  # Every tuning task with its own classes was found out within this many.
+_EARLY_BATCHES = 96  # After this many, a site may know its rows by heart. Fewer would miss unlike data.
 
 
 class Sample(NamedTuple):

@@ -10,7 +10,7 @@ from mpifgm.sync.config import SPARSE_ROUND, Sync
 
 DOWN_MESSAGES = 3  # A step that is not relayed has this many times the values of one site's message.
 ROUND_OVERHEAD, START_OVERHEAD = 110, 5000  # These are bytes for each site, beside the payloads.
-_BITS_A_FACTOR = 3.3  # Huffman coding makes this of the four bits of a thin factor's value.
+_BITS_A_FACTOR = 3.3  # Huffman coding makes this of the four bits of a low-rank factor's value.
 _DENSEST_TENSOR, _LEAST_DENSITY = 0.5, 0.002
 _HEADROOM = 1.3
 _PAYLOAD_SHARE, _SET_ASIDE = 0.9, 30_000  # These leave room for headers, and for each site's start and end.
@@ -18,7 +18,7 @@ _PAYLOAD_SHARE, _SET_ASIDE = 0.9, 30_000  # These leave room for headers, and fo
 
 class Size(NamedTuple):
     parameters: int
-    bits_a_rank: float = 0.01  # Each rank of the thin factors costs this many for each value of the matrices.
+    bits_a_rank: float = 0.01  # Each rank of the factors costs this many for each value of the matrices.
 
 
 def size_of(trained: Sequence[Segment]) -> Size:

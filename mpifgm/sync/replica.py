@@ -18,16 +18,14 @@ import torch
 
 from mpifgm import serial
 from mpifgm.compression.segments import Segment, State
-from mpifgm.compression.update import Capture, Update, joined
+from mpifgm.compression.update import AS_IT_WAS, Capture, Rate, Update, joined
 from mpifgm.errors import NOT_FINITE, RunError
-from mpifgm.protocols.base import AS_IT_WAS, Rate
 from mpifgm.sync import drift
-from mpifgm.sync.absence import Absence
-from mpifgm.sync.base import SiteSync
+from mpifgm.sync.base import Absence, SiteSync
 from mpifgm.sync.batch_norm import SharedBatchNorm
 from mpifgm.sync.config import Sync
 from mpifgm.sync.dense import DenseSite
-from mpifgm.sync.probes import DriftProbes
+from mpifgm.sync.drift import DriftProbes
 from mpifgm.sync.sparse import SparseSite
 from mpifgm.tensors.copies import Copies
 from mpifgm.tensors.devices import is_accelerator, to_device

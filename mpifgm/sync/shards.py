@@ -9,8 +9,7 @@ import numpy as np
 from mpifgm.compression import sparse
 from mpifgm.compression.segments import State, offsets
 from mpifgm.compression.sparse import Entries, Sparse
-from mpifgm.compression.update import Gauges, Tiled, Update
-from mpifgm.protocols.base import Rate
+from mpifgm.compression.update import Gauges, Rate, Tiled, Update
 from mpifgm.sync import heterogeneity, moments
 from mpifgm.sync.config import Sync
 from mpifgm.sync.replica import TensorReplica
@@ -46,16 +45,16 @@ class ShardReplica(TensorReplica):
                     payload = payload._replace(tiles=(*payloads[index].tiles, *payload.tiles))
                 payloads[index] = payload
         entries, starts = Entries.combined(part.entries() for part in parts), offsets(self.shard.whole_layout)
-        is_graded = any(
-            block.grades for part in parts if isinstance(part.sparse, Sparse) for block in part.sparse.blocks
+        has_exponents = any(
+            block.exponents for part in parts if isinstance(part.sparse, Sparse) for block in part.sparse.blocks
         )
-        for index in (index for index, cut in self.shard.cuts.items() if cut.side and not is_graded):
+        for index in (index for index, cut in self.shard.cuts.items() if cut.side and not has_exponents):
             # Such shards alternate within each row, and so would their magnitudes, at three bytes a change.
             if len(values := entries.within(starts[index], starts[index + 1]).values):
                 values[:] = sparse.signed(values)
         # Even an empty sparse part tells the coordinator that the factors beside it are the default's.
         has_sparse = any(part.sparse is not None for part in parts)
-        packed = sparse.pack((int(starts[-1]),), entries, is_graded) if has_sparse else None
+        packed = sparse.pack((int(starts[-1]),), entries, has_exponents) if has_sparse else None
         gauges = [part.gauges for part in parts if part.gauges]
         summaries = [part.moments for part in parts if part.moments]
         return Update(

@@ -1,32 +1,39 @@
-"""A site's side of the default synchronisation.
+"""The sparse codec, which is the default: a site's side first, and then the coordinator's.
 
 A site adds each drift to a *residual*, which fades unless the sites keep moving one way, and sends the signs of the
 residual's largest values. The site trains from the anchor plus the residual, so that it does not learn again what it
 has yet to send. The residual then takes no memory of its own, as it is the reference minus the anchor.
 
-Sites that keep close take thin factors out of the same residual instead, for all but their embedding tables.
+The step is the mean of the sites' messages, lengthened by `step_length`. With few sites the coordinator *relays* the
+messages, and each site works the step out for itself. With more it sends the largest values of the step, and keeps the
+rest.
+
+Sites that keep close take factors of low rank out of the same residual instead, for all but their embedding tables.
 """
 
 import itertools
+import math
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, cast
 
 import numpy as np
 import torch
 
 from mpifgm import serial
-from mpifgm.compression import sparse
-from mpifgm.compression.base import Form
-from mpifgm.compression.segments import Layout, offsets
+from mpifgm.compression import sparse, workers
+from mpifgm.compression.base import HOST, Form
+from mpifgm.compression.segments import Layout, Rule, offsets
 from mpifgm.compression.sparse import NO_ENTRIES, Entries, Relayed, Sparse
-from mpifgm.compression.update import AnyPayload, Gauges, SecondMoments, Update
+from mpifgm.compression.update import AnyPayload, Gauges, Rate, SecondMoments, SharedStep, Update
 from mpifgm.errors import NOT_FINITE, RunError
-from mpifgm.protocols.base import Rate
-from mpifgm.sync import heterogeneity, thin
-from mpifgm.sync.config import Sync
-from mpifgm.sync.dense import check_finite
-from mpifgm.sync.moments import SiteMoments
-from mpifgm.sync.rate import Allotment
+from mpifgm.protocols.base import Stateful
+from mpifgm.sync import heterogeneity, low_rank
+from mpifgm.sync.base import Contribution, Round
+from mpifgm.sync.config import SPARSE_ROUND, Sync
+from mpifgm.sync.low_rank import LowRankMerge
+from mpifgm.sync.moments import SiteMoments, summed
+from mpifgm.sync.rate import DOWN_MESSAGES, Allotment
+from mpifgm.sync.steering import RoundStats, Steering
 from mpifgm.sync.whitening import whiten
 from mpifgm.tensors.buckets import Bucket, Part
 from mpifgm.tensors.copies import Copies
@@ -35,6 +42,9 @@ from mpifgm.tensors.module import Inputs
 
 _MOST_MISSED = 16  # After this many steps, an absent site's residual is stale and is dropped.
 _PIECE = 1 << 21  # Entries take many times their coded size, so those of a dense message are handled this many at once.
+_UNSENT_MESSAGES = 32  # The coordinator keeps this many messages' worth of what it has not sent.
+_GAIN = 0.08  # It is divided by the root of the density. A higher one acts as a higher learning rate.
+_MOST_GAIN = 2.0  # Beyond this, the sparsest messages would overshoot.
 
 
 class Pieces:
@@ -106,7 +116,7 @@ class SparseSite:
                 _whiten(bucket, drift, rate.whitened_share)
             self._choose(bucket, drift, counts, rate.fading**batches, output)
             del drift
-        factors = self._take_factors(rate.rank) if rate.rank else {}
+        factors = low_rank.take_factors(self._copies, self._rounding, rate.rank) if rate.rank else {}
         adaptive = self._moments.count_normalised(found)
         arriving = OnTheirWay([tensor for output in outputs for tensor in output])
         seen, totals = OnTheirWay(samples), OnTheirWay(sums)
@@ -130,7 +140,7 @@ class SparseSite:
         pieces = Pieces(step, sent, self._copies, self._own_weight)
         moments = (sent.moments, step.moments) if sent.moments and step.moments else None
         layout = self._copies.layout
-        factors = thin.part_of(step, layout)
+        factors = low_rank.part_of(step, layout)
         is_whole = any(layout[index].is_trained for index in step.tensors.keys() - factors)
         moved = set(self._copies.trained())
         if len(moved) < sum(segment.is_trained for segment in layout):  # Another site may have thawed the rest.
@@ -163,7 +173,7 @@ class SparseSite:
             if not (bucket.is_narrow or factors):
                 _add(bucket, others, copies.tensors.__getitem__, copies.reference.__getitem__)
                 continue
-            change = self._with_factors(bucket, _spread(bucket, others), factors)
+            change = low_rank.with_factors(copies, bucket, _spread(bucket, others), factors)
             if change is None:
                 continue
             weights, reference = bucket.of(copies.tensors.__getitem__), bucket.of(copies.reference.__getitem__)
@@ -194,51 +204,16 @@ class SparseSite:
     def _counts(self, batches: int, rate: Rate) -> "_Counts":
         """The density follows the batches since the last message, so that a run's bytes do not depend on its timing."""
         sync, whole, trained = self._sync, self._copies.shard.whole_layout, self._copies.trained()
-        is_graded = rate.flush > sparse.bits_for(sparse.DENSEST)  # Signs alone could not use so many bits.
-        density = sparse.density_for(rate.bit_rate * batches + rate.flush, is_graded, sync.densest)
-        indices = [index for index in trained if not (rate.rank and thin.goes_thin(whole[index]))]
-        return _Counts(Allotment(whole, indices, density), whole, is_graded, set(indices))
+        has_exponents = rate.flush > sparse.bits_for(sparse.DENSEST)  # Signs alone could not use so many bits.
+        density = sparse.density_for(rate.bit_rate * batches + rate.flush, has_exponents, sync.densest)
+        indices = [index for index in trained if not (rate.rank and low_rank.is_factored(whole[index]))]
+        return _Counts(Allotment(whole, indices, density), whole, has_exponents, set(indices))
 
     def _places_in(self, bucket: Bucket) -> tuple[np.ndarray, torch.Tensor]:
         """Which of the sample's places lie in this bucket, and where."""
         places = heterogeneity.places_in(self._copies.shard.whole_layout)
         own, numbers = bucket.take(self._copies.shard.inward(Entries(places, np.arange(len(places)))))
         return numbers.astype(np.int64), to_device(own, bucket.device)
-
-    def _take_factors(self, rank: int) -> dict[int, AnyPayload]:
-        """Takes thin factors out of each residual. It waits for the device, as the site will for the step."""
-        copies, payloads = self._copies, {}
-        for index in copies.trained():
-            segment, codec = copies.layout[index], thin.codec(rank)
-            if not (thin.goes_thin(segment) and segment.size):
-                continue
-            reference = copies.tensors.widened(index, copies.reference[index], copy=True)
-            if index in self._rounding:
-                reference += self._rounding[index]
-            residual = reference - copies.anchor[index]
-            check_finite(segment.name, residual.sum().item())
-            if not residual.any():
-                continue
-            if cut := copies.shard.cuts.get(index):
-                codec = codec.for_a_shard(segment.shape, cut.shape)
-            payloads[index], sent = codec.encode(residual, backend(residual.device))
-            copies.reference[index].copy_(reference.sub_(sent))
-            copies.tensors[index].copy_(reference)
-            if index in self._rounding:
-                self._rounding[index].copy_(reference.sub_(copies.reference[index]))
-        return copies.shard.as_tiles(payloads)
-
-    def _with_factors(
-        self, bucket: Bucket, change: torch.Tensor | None, factors: dict[int, AnyPayload]
-    ) -> torch.Tensor | None:
-        if not factors:
-            return change
-        change = bucket.scratch().zero_() if change is None else change
-        for part, view in zip(bucket.parts, bucket.views(change), strict=True):
-            if part.segment in factors:
-                values = self._copies.shard.own_part(part.segment, factors[part.segment].values())
-                view += to_device(values[part.rows or ...], bucket.device)
-        return change
 
     def _choose(
         self, bucket: Bucket, residual: torch.Tensor, counts: "_Counts", fading: float, output: list[torch.Tensor]
@@ -259,7 +234,7 @@ class SparseSite:
             if not counts.of(stack):
                 continue
             places = largest(rows.abs(), counts.of(stack))
-            rounded = sparse.graded if counts.is_graded else sparse.signed
+            rounded = sparse.log_quantised if counts.has_exponents else sparse.signed
             sent = rounded(rows.gather(1, places), backend(bucket.device)).to(rows.dtype)
             # What is sent counts from now, so a step that comes late brings little more than the other sites' part.
             rows.scatter_add_(1, places, sent * (self._own_weight - 1))
@@ -288,7 +263,7 @@ class SparseSite:
             positions, values = Entries.joined(Entries(own + np.int64(start), sent) for _, (start, own, sent) in piece)
             order = np.argsort(positions, kind="stable")  # It is quick on runs that are in order, as a CPU's are.
             entries = shard.outward(Entries(positions[order], values[order]))
-            blocks += sparse.pack(shape, entries, counts.is_graded, last).blocks
+            blocks += sparse.pack(shape, entries, counts.has_exponents, last).blocks
             last = int(entries.positions[entries.values != 0].max(initial=last))
         return Sparse(Form.SPARSE, shape, tuple(blocks))
 
@@ -298,7 +273,7 @@ class SparseSite:
         return bucket.gathered(self._copies.reference.__getitem__).add_(bucket.gathered(self._rounding.__getitem__))
 
     def _set_reference(self, bucket: Bucket, exact: torch.Tensor) -> None:
-        """Uses `exact` up."""
+        """The 16-bit reference takes what it can hold of `exact`, and `_rounding` the rest. `exact` is overwritten."""
         reference, parts = bucket.of(self._copies.reference.__getitem__), bucket.views(exact)
         torch._foreach_copy_(reference, parts)
         torch._foreach_sub_(parts, reference)
@@ -308,7 +283,7 @@ class SparseSite:
 class _Counts(NamedTuple):
     allotment: Allotment
     layout: Layout
-    is_graded: bool
+    has_exponents: bool
     indices: set[int]
 
     def of(self, stack: list[Part]) -> int:
@@ -356,3 +331,123 @@ def _spread(bucket: Bucket, entries: Entries) -> torch.Tensor | None:
     both = to_device(np.stack([places.astype(np.int32), values.view(np.int32)]), bucket.device)
     change[both[0]] = both[1].view(torch.float32).to(bucket.dtype)
     return change
+
+
+def _mean_moments(heard: list[Contribution]) -> SecondMoments | None:
+    telling = [each for each in heard if each.update.moments and each.batches]
+    if not telling:
+        return None
+    weights = np.array([each.weight * each.batches for each in telling])
+    summaries = [each.update.moments for each in telling if each.update.moments]
+    return summed(summaries, (weights / weights.sum()).tolist(), len(telling))
+
+
+def _signs(heard: list[Contribution], layout: Layout) -> dict[int, np.ndarray]:
+    statistics = [(index, segment) for index, segment in enumerate(layout) if segment.rule == Rule.STATISTIC]
+    signs = {}
+    for each in heard:
+        if each.batches and each.update.gauges and each.update.gauges.signs:
+            sent = each.update.tensors
+            drifts = [sent[i].values() if i in sent else np.zeros(segment.size) for i, segment in statistics]
+            signs[each.site] = heterogeneity.rows_of(each.update.gauges.signs, np.concatenate([[], *drifts], None))
+    return signs
+
+
+class SparseMerge(Stateful):
+    """While sites are alike, its cost follows the payloads, and not the model."""
+
+    saved: ClassVar[tuple[str, ...]] = ("heard", "unsent", "low_rank")
+    heard: tuple[Contribution, ...]
+    unsent: Entries
+
+    def __init__(self, sync: Sync, steering: Steering) -> None:
+        self._sync, self._steering = sync, steering
+        self.heard, self.unsent, self.low_rank = (), NO_ENTRIES, LowRankMerge()
+
+    def add(self, contribution: Contribution, layout: Layout) -> None:
+        if contribution.update.sparse is not None:
+            self.heard = (*self.heard, contribution)
+
+    def finish(self, round: Round) -> SharedStep:
+        heard, self.heard = list(self.heard), ()
+        if not heard:
+            return SharedStep(Update())
+        signs, batches = _signs(heard, round.layout), [each.batches for each in heard]
+        agreement, rate = self._steering.state.news.after(signs).agreement, self._steering.plan.rate
+        fading = rate.fading ** max(batches)
+        weights = self._weights(heard, agreement, round.final)
+        sent = [each.update.sparse.decoded() for each in heard if isinstance(each.update.sparse, Sparse)]
+        relayed, starts = Relayed(Form.SUMMED, tuple(sent), tuple(weights)), offsets(round.layout)
+        is_empty = not any(part.blocks for part in sent)
+        is_relayed = self._sync.relays(round.sites) or is_empty
+        payload = relayed if is_relayed else self._largest_of(relayed, starts, fading)
+        if round.anchor is not None:
+            entries = payload.entries()
+            for index in round.anchor.keys() & entries.segments(starts):
+                entries.within(starts[index], starts[index + 1]).add_to(round.anchor[index])
+        updates = [each.update for each in heard]
+        factors = self.low_rank.step(updates, weights, round, max(1, rate.rank), fading)
+        step = SharedStep(Update(factors, payload, moments=_mean_moments(heard)))
+        if is_empty:
+            step = SharedStep(step.update._replace(sparse=None))
+        elif isinstance(payload, Relayed):  # A late site has forgotten what it sent, so it is sent that too.
+            own_parts = {each.site: number for number, each in enumerate(heard) if not each.late}
+            step = SharedStep(step.update._replace(sparse=payload.coded()), own_parts)
+        own = sum(sent[number].nbytes for number in step.own_parts.values())
+        size = sum(update.nbytes for update in updates) + round.sites * step.update.nbytes - own + round.other_bytes
+        self._steering.observe(RoundStats(round.sites, max(batches), sum(batches), size, signs))
+        return step
+
+    def forget_round(self) -> None:
+        self.heard = ()
+
+    def _weights(self, heard: list[Contribution], agreement: float | None, is_final: bool) -> list[float]:
+        weights = np.array([each.weight for each in heard]) / max(each.weight for each in heard)
+        rate, batches = self._steering.plan.rate, np.array([each.batches for each in heard])
+        # A site that has trained less in this round counts as that much of a site, unless it sends its residual too.
+        sites = weights.sum() if is_final and rate.flush else max(1.0, weights @ batches / max(1, batches.max()))
+        moments = np.average([each.update.gauges.adaptive if each.update.gauges else 0 for each in heard], 0, weights)
+        adaptive = min(1.0, float(moments) / self._steering.limits.size.parameters)
+        # A longer round has a denser message, but no less of the residual fades in it.
+        bits = rate.bit_rate * min(rate.length, SPARSE_ROUND)
+        # Nothing fades after the last round.
+        density = math.inf if is_final else sparse.density_for(bits or 1.0, densest=self._sync.densest)
+        return (weights * step_length(agreement, sites, adaptive, density) / sites).tolist()
+
+    def _largest_of(self, relayed: Relayed, starts: np.ndarray, fading: float) -> Sparse:
+        """A few times as many of each tensor's values as one site sent. The next largest wait for later rounds."""
+        parts = relayed.decoded_parts()
+        counts = np.max([np.diff(np.searchsorted(part.positions, starts)) for part in parts], 0)
+
+        def split(index: int) -> tuple[Entries, Entries]:
+            start, stop, count = starts[index], starts[index + 1], counts[index]
+            own = [part.within(start, stop) for part in parts]
+            new = Entries.combined(map(Entries.scaled, own, relayed.weights))
+            places, values = Entries.combined([new, self.unsent.within(start, stop).scaled(fading)])
+            count = min(len(values), DOWN_MESSAGES * count, max(count, (stop - start) // 2))
+            chosen = HOST.largest(np.abs(values), count)
+            sent = np.zeros(len(values), np.float32)
+            sent[chosen] = sparse.signed(values[chosen])
+            values -= sent
+            kept = np.zeros(len(values), bool)
+            kept[HOST.largest(np.abs(values), min(len(values), _UNSENT_MESSAGES * counts[index]))] = True
+            return Entries(start + places[sent != 0], sent[sent != 0]), Entries(start + places[kept], values[kept])
+
+        sent, unsent = zip(*workers.map(split, np.flatnonzero(counts).tolist()), strict=True)
+        self.unsent = Entries.joined(unsent)
+        return sparse.pack((int(starts[-1]),), Entries.joined(sent))
+
+
+def step_length(agreement: float | None, sites: float, adaptive: float, density: float) -> float:
+    """What the mean of the messages is multiplied by. `adaptive` is the share of the model whose step is normalised.
+
+    Sites that disagree have a short mean, though each has made real progress. So the mean is *stretched* towards the
+    sites' own length, but no more than a batch that many times larger would lengthen the optimiser's step: by the root
+    of the number of sites under Adam or Muon, and not at all under SGD. A *gain* then makes up for what fades from a
+    residual before it is sent, which is more where messages are sparser.
+    """
+    if agreement is None:
+        return 1.0
+    stretch = math.sqrt(sites / (1 + (sites - 1) * max(0.0, agreement)))
+    gain = min(_MOST_GAIN, 1 + _GAIN / math.sqrt(density))
+    return min(stretch, sites ** (adaptive / 2)) * (1 + (gain - 1) * min(1.0, sites - 1))

@@ -16,7 +16,8 @@ import numpy as np
 
 from mpifgm.compression.segments import ddp_bytes
 from mpifgm.compression.sparse import DENSEST, bits_for, most_bits
-from mpifgm.protocols.base import Note, Rate, Stateful
+from mpifgm.compression.update import Rate
+from mpifgm.protocols.base import Note, Stateful
 from mpifgm.protocols.pacing import SHORTEST_ROUND
 from mpifgm.sync import heterogeneity
 from mpifgm.sync.config import SPARSE_ROUND, Sync
@@ -39,6 +40,9 @@ _FADING = 0.95  # A residual keeps this share over a batch. Less suits high lear
 # Sites that have never agreed this well have one useful direction amid noise, so they whiten only this share.
 _WHITENING_AGREEMENT, _SHARE_AMID_NOISE = 0.3, 0.25
 _LASTING = 0.2  # Nothing fades once the sites' common direction lasts this well, as it does at a low learning rate.
+_STARVED = 3.5  # A run that needs this many times its bits is warned. A lower figure warns runs that end well.
+_SETTLING_BATCHES = 24  # The first rounds pay for the start, and have yet to measure the link.
+_USUAL_RUN = 600
 
 
 class State(NamedTuple):
@@ -87,7 +91,7 @@ def plan(state: State, limits: Limits) -> Plan:
     length, lag = (SHORTEST_ROUND, 0) if is_close else _length_and_lag(state, limits)
     least_bits = max(8 * _LEAST_MESSAGE / size.parameters, 4 * _bits_a_rank(limits) * is_close)
     longest = SPARSE_ROUND if limited_by in ("need", "setting") else _LONGEST_ROUND
-    fullness = bit_rate / _LEAST_BIT_RATE  # Thin messages say more if they come less often, and less fades meanwhile.
+    fullness = bit_rate / _LEAST_BIT_RATE  # Small messages say more if they come less often, and less fades meanwhile.
     length = min(longest, max(length, math.ceil(least_bits / bit_rate), math.ceil(SPARSE_ROUND / max(1.0, fullness))))
     is_noisy = sites > 1 and state.batches > 0 and state.agreement <= _WHITENING_AGREEMENT
     rate = Rate(
@@ -249,3 +253,18 @@ class Steering(Stateful):
             self.notes.append(Note("saving", allowed / (stats.payload_bytes + ROUND_OVERHEAD * stats.sites)))
         if self.state.are_unlike != before.are_unlike:
             self.notes.append(Note("unlike" if self.state.are_unlike else "alike", self.state.persistence))
+
+
+def shortfall(steering: Steering, planned_batches: float | None) -> float | None:
+    """How many times its bits a starved run needs. It is only told to the user, and steers nothing.
+
+    A long run makes up for a lean start, so all of it counts.
+    """
+    state, (rate, limited_by) = steering.state, steering.plan
+    if limited_by in ("", "need") or state.batches < _SETTLING_BATCHES:
+        return None
+    horizon = max(state.batches, planned_batches or _USUAL_RUN)
+    points, like = np.linspace(0, horizon, 16, dtype=int).tolist(), state._replace(are_unlike=False)
+    needed = horizon * float(np.mean([need(like._replace(batches=point), steering.limits) for point in points]))
+    times = needed / (state.bits_sent + rate.bit_rate * (horizon - state.batches))
+    return times if times > _STARVED else None

@@ -27,13 +27,13 @@ def whiten(matrices: torch.Tensor) -> None:
     lengths = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
     tiled = matrices.unflatten(2, (-1, width)).transpose(1, 2)
     tiles = tiled.flatten(0, 1)
-    # X f(XᵀX) equals f(XXᵀ) X, and the smaller of the two keeps the scratch space small for a thin matrix.
-    is_thin = tiles.shape[1] < width
-    gram = torch.bmm(tiles, tiles.mT) if is_thin else torch.bmm(tiles.mT, tiles)
+    # X f(XᵀX) equals f(XXᵀ) X, and the smaller of the two keeps the scratch space small for a matrix of few rows.
+    is_wide = tiles.shape[1] < width
+    gram = torch.bmm(tiles, tiles.mT) if is_wide else torch.bmm(tiles.mT, tiles)
     gram /= (gram.diagonal(dim1=1, dim2=2).sum(1) / width).clamp(min=1e-30)[:, None, None]
     shifts, weights = _poles(gram.shape[1], matrices.device, matrices.dtype)
     evening = (_inverses(gram + shifts) * weights).sum(0)
-    tiled.copy_((torch.bmm(evening, tiles) if is_thin else torch.bmm(tiles, evening)).view(tiled.shape))
+    tiled.copy_((torch.bmm(evening, tiles) if is_wide else torch.bmm(tiles, evening)).view(tiled.shape))
     matrices *= lengths / torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True).clamp(min=1e-30)
 
 

@@ -45,9 +45,8 @@ class Tensors:
         order: Sequence[str] | None = None,
     ) -> None:
         self.module, self.optimizers, self._rules = module, optimizers, rules or Rules()
-        self.own: dict[
-            int, torch.Tensor
-        ] = {}  # Under `launch` the site's weights are here, wherever the module points.
+        # Under `launch` the site's weights are here, wherever the module points.
+        self.own: dict[int, torch.Tensor] = {}
         self._sharding = [part for part in module.modules() if "FSDPModule" in _class_names(part)]
         self.reshard()
         self._slots = list(_slots_in(module))

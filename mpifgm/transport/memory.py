@@ -3,11 +3,11 @@
 from collections import Counter, deque
 from collections.abc import Callable
 
-RankInfo = Callable[[int, int, bytearray], None]
+Post = Callable[[int, int, bytearray], None]
 
 
 class MemoryTransport:
-    def __init__(self, rank: int, size: int, post: RankInfo) -> None:
+    def __init__(self, rank: int, size: int, post: Post) -> None:
         self.rank, self.size, self._post = rank, size, post
         self.lost: set[int] = set()
         self.pieces_from: Counter[int] = Counter()

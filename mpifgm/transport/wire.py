@@ -21,7 +21,7 @@ class Hello(Message, kind="runtime", code=24):
     text: str
 
 
-class Mark(Message, kind="control", code=120):
+class TimingProbe(Message, kind="control", code=120):
     """It goes just before a frame whose time on the link is to be measured."""
 
 
@@ -41,7 +41,10 @@ def byte_column(kind: str, sender: int, receiver: int) -> str:
 class Wire:
     def __init__(self, transport: Transport, types: Sequence[type[Message]]) -> None:
         self.transport, self.rank, self.size = transport, transport.rank, transport.size
-        self._types: dict[int, type[Message]] = {cls.code: cls for cls in types} | {Hello.code: Hello, Mark.code: Mark}
+        self._types: dict[int, type[Message]] = {cls.code: cls for cls in types} | {
+            Hello.code: Hello,
+            TimingProbe.code: TimingProbe,
+        }
         assert len(self._types) == len(types) + 2, "two messages have one code"
         others = set(range(1, self.size)) if self.rank == COORDINATOR else {COORDINATOR}
         self._to_greet, self._to_hear, self.foreign = set(others), set(others), set[int]()
@@ -53,7 +56,7 @@ class Wire:
         self.gate: Callable[[Message], Message] = lambda message: message  # All that is sent passes through it.
         self.timed: tuple[type[Message], ...] = ()
         self.on_timed_frame: Callable[[int, int, float], None] = lambda sender, size, seconds: None
-        self._marked_at: dict[int, float] = {}
+        self._probed_at: dict[int, float] = {}
         self.lock = threading.RLock()  # heartbeats are sent from another thread
 
     def send(self, sends: Iterable[Send]) -> None:
@@ -75,8 +78,8 @@ class Wire:
                     fields = (field.result() if isinstance(field, Future) else field for field in message.fields())
                     framed, frame = message, serial.dumps((message.code, *fields))
                 if isinstance(message, self.timed):
-                    self._count(to, True, Mark(), len(mark := serial.dumps((Mark.code,))))
-                    self.transport.send(to, mark)
+                    self._count(to, True, TimingProbe(), len(probe := serial.dumps((TimingProbe.code,))))
+                    self.transport.send(to, probe)
                 self._count(to, True, message, len(frame))
                 self.transport.send(to, frame)
 
@@ -117,12 +120,12 @@ class Wire:
         if sender in self._to_hear:
             self._check_greeting(sender, frame)
             return None
-        if sender in self._marked_at:
-            self.on_timed_frame(sender, len(frame), time.monotonic() - self._marked_at.pop(sender))
+        if sender in self._probed_at:
+            self.on_timed_frame(sender, len(frame), time.monotonic() - self._probed_at.pop(sender))
         message = self.decode(frame)
         self._count(sender, False, message, len(frame))
-        if isinstance(message, Mark):
-            self._marked_at[sender] = time.monotonic()
+        if isinstance(message, TimingProbe):
+            self._probed_at[sender] = time.monotonic()
             return None
         return message
 

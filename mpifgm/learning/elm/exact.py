@@ -10,12 +10,12 @@ from torch.nn import functional
 
 from mpifgm.compression.dense import raw
 from mpifgm.compression.segments import Layout, Rule, Segment, State, padded
-from mpifgm.compression.update import Capture, SharedStep, Update
+from mpifgm.compression.update import AS_IT_WAS, Capture, Rate, SharedStep, Update
 from mpifgm.errors import RunError
 from mpifgm.learning.config import ModelConfig
 from mpifgm.learning.elm.model import ELM
-from mpifgm.protocols.base import AS_IT_WAS, Note, Rate
-from mpifgm.sync.absence import Absence
+from mpifgm.protocols.base import Note
+from mpifgm.sync.base import Absence
 from mpifgm.sync.config import Sync
 from mpifgm.tensors.devices import to_host
 from mpifgm.tensors.module import Tensors
@@ -158,7 +158,7 @@ class Solver:
         self.reshape(layout, anchor)
 
     def reshape(self, layout: Layout, anchor: State) -> None:
-        self.layout, self.anchor, self.marks, self.thawed = layout, anchor, dict[int, bytes](), set[int]()
+        self.layout, self.anchor, self.checksums, self.thawed = layout, anchor, dict[int, bytes](), set[int]()
         for index, segment in enumerate(message_layout(*anchor[BETA].shape), GRAM):
             for state in (self.sums, self.balance):
                 state[index] = padded(state.get(index, np.zeros(segment.shape)), segment.shape)

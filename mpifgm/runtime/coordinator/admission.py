@@ -16,13 +16,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from mpifgm.compression.segments import Layout, State, common_segments, first_difference, mark
+from mpifgm.compression.segments import Layout, State, checksum, common_segments, first_difference
 from mpifgm.errors import INTERRUPTED, ProtocolError, Refusal
 from mpifgm.messages import Message, Send
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.coordinator.membership import Status
-from mpifgm.runtime.coordinator.parts import Parts
+from mpifgm.runtime.coordinator.hub import Status
 from mpifgm.runtime.coordinator.roster import Roster
+from mpifgm.runtime.coordinator.setup import Setup
 from mpifgm.runtime.node import Work, say
 from mpifgm.runtime.phases import RunPhase
 
@@ -46,16 +46,16 @@ class Admission:
         self.digests: dict[int, m.Digest] = {}
         self.caught_up: set[int] = set()
         # The opening sets these, in this order.
-        self.parts: Parts | None = None
+        self.setup: Setup | None = None
         self.may_catch_up = False
         self.is_under_way = False
-        self.hand_out: Callable[[int], m.FinalModel] | None = None  # It is set if the run has finished.
+        self.final_model_for: Callable[[int], m.FinalModel] | None = None  # It is set if the run has finished.
         self.served: set[int] = set()
         self._handshakes: dict[int, tuple[Work[None], deque[Message]]] = {}
         self._has_moved = False
         self._late: list[int] = []
         self._source: tuple[int, m.Digest] | None = None
-        self._marks_at: tuple[int, dict[int, bytes]] | None = None
+        self._checksums_at: tuple[int, dict[int, bytes]] | None = None
         self._lent: State | None = None  # Rank 0 does not keep these, but passes them on to the first sites.
         self._owed_weights: dict[tuple[int, ...], list[int]] = {}
         for site in self._hub.members.those(Status.JOINING):
@@ -72,12 +72,12 @@ class Admission:
 
     def take_frozen(self, state: State) -> None:
         """A site has thawed these, or was asked for them on a newcomer's behalf."""
-        merger = self.parts.merger if self.parts else None
+        merger = self.setup.merger if self.setup else None
         if not merger or merger.anchor is None or not state.keys() <= set(common_segments(merger.layout)):
             raise ProtocolError("it sent weights that nobody asked for")
         if not _fits(state, merger.layout):
             raise ProtocolError(_UNFIT)
-        merger.anchor, self._marks_at = state | merger.anchor, None
+        merger.anchor, self._checksums_at = state | merger.anchor, None
 
     def abandon(self, site: int) -> None:
         for said in (self._handshakes, self.arrivals, self.offers, self.readies, self.digests):
@@ -126,23 +126,23 @@ class Admission:
             raise Refusal(
                 "The other sites of this run were started by mpifgm launch. Start every site in the same way."
             )
-        yield from self._until(lambda: self.hand_out or self.parts)
-        if self.hand_out:
-            hub.send(site, self.hand_out(site))
+        yield from self._until(lambda: self.final_model_for or self.setup)
+        if self.final_model_for:
+            hub.send(site, self.final_model_for(site))
             yield from self._hear(site, m.Farewell)
             self.served.add(site)
             return
-        parts = self.parts
-        assert parts
-        self.check(site, ready, parts.layout, "the run")
-        parts.enrol(site, ready)
-        hub.send(site, parts.start_for(site))
+        setup = self.setup
+        assert setup
+        self.check(site, ready, setup.layout, "the run")
+        setup.enrol(site, ready)
+        hub.send(site, setup.start_for(site))
         self.digests[site] = report = yield from self._hear(site, m.Digest)
-        self._check_position(site, report, parts)
+        self._check_position(site, report, setup)
         yield from self._until(lambda: self.may_catch_up)
-        if not (parts.resume and parts.resume.whole):
-            yield from self._find_the_model(site, parts)
-            yield from self._catch_up(site, report, parts)
+        if not (setup.resume and setup.resume.whole):
+            yield from self._find_the_model(site, setup)
+            yield from self._catch_up(site, report, setup)
         hub.members.count_batches(site, max(0, report.batches))
         if not hub.live and not self.is_under_way:
             self.caught_up.add(site)
@@ -154,36 +154,36 @@ class Admission:
         else:
             self._late.append(site)
 
-    def _check_position(self, site: int, report: m.Digest, parts: Parts) -> None:
-        is_from_another_start = not parts.resume and 0 <= report.attempt != parts.attempt and report.round
+    def _check_position(self, site: int, report: m.Digest, setup: Setup) -> None:
+        is_from_another_start = not setup.resume and 0 <= report.attempt != setup.attempt and report.round
         if is_from_another_start and report.batches > self._hub.members.site_batches.get(site, 0):
             raise Refusal(
                 "The coordinator has lost its checkpoints, and with them what this site has trained. "
                 "Start the site again, with another --out."
             )
 
-    def _find_the_model(self, site: int, parts: Parts) -> Work[None]:
+    def _find_the_model(self, site: int, setup: Setup) -> Work[None]:
         """Where rank 0 builds no model, the run starts from the first site's. That is sent only if it is needed."""
-        while not parts.knows_model:
+        while not setup.knows_model:
             if not self._source:
                 first = (
-                    parts.resume.source if parts.resume and parts.resume.source in self.digests else min(self.digests)
+                    setup.resume.source if setup.resume and setup.resume.source in self.digests else min(self.digests)
                 )
                 self._source = first, self.digests[first]
             source, theirs = self._source
             if site != source:
-                yield from self._until(lambda: parts.knows_model or not self._source)
+                yield from self._until(lambda: setup.knows_model or not self._source)
             else:
-                yield from self._learn_from(site, theirs, parts)
+                yield from self._learn_from(site, theirs, setup)
 
-    def _learn_from(self, site: int, theirs: m.Digest, parts: Parts) -> Work[None]:
+    def _learn_from(self, site: int, theirs: m.Digest, setup: Setup) -> Work[None]:
         """Asks for the tensors that another site lacks, and for those that rank 0 must keep."""
-        merger, keeps = parts.merger, self._roster.sites_return or self._hub.config.needs_the_model
+        merger, keeps = setup.merger, self._roster.sites_return or self._hub.config.needs_the_model
         layout, common = merger.layout, common_segments(merger.layout)
-        if len(theirs.marks) != len(common):
+        if len(theirs.checksums) != len(common):
             raise ProtocolError("its digests do not fit its own model")
-        marks = dict(zip(common, theirs.marks, strict=True))
-        lacking = [segments for report in self.digests.values() if (segments := report.differing(marks, layout))]
+        checksums = dict(zip(common, theirs.checksums, strict=True))
+        lacking = [segments for report in self.digests.values() if (segments := report.differing(checksums, layout))]
         wanted = set().union(*lacking)
         if self._hub.config.needs_the_model or (wanted and merger.anchor):
             wanted, keeps = set(common), True
@@ -198,16 +198,16 @@ class Admission:
         if keeps:
             merger.anchor = (merger.anchor or {}) | state
         self._lent = None if keeps else state
-        merger.marks, parts.knows_model = marks, True
+        merger.checksums, setup.knows_model = checksums, True
         if lacking:
             say(f"site {site}'s weights replace those of {len(lacking)} others; seed all alike to send none")
 
-    def _catch_up(self, site: int, report: m.Digest, parts: Parts) -> Work[None]:
+    def _catch_up(self, site: int, report: m.Digest, setup: Setup) -> Work[None]:
         """Sends the steps that the site has missed if the journal has them, and otherwise the tensors that differ."""
-        machine, layout = parts.machine, parts.merger.layout
-        yield from self._fetch_frozen(report, parts)
-        counts_as_we_do = report.attempt == parts.attempt or (report.attempt < 0 and not parts.resume)
-        is_sure = not report.differing(self._marks(parts), layout)
+        machine, layout = setup.machine, setup.merger.layout
+        yield from self._fetch_frozen(report, setup)
+        counts_as_we_do = report.attempt == setup.attempt or (report.attempt < 0 and not setup.resume)
+        is_sure = not report.differing(self._checksums(setup), layout)
         has_round = machine.round if is_sure else report.round if counts_as_we_do else None
         for tries in range(_MOST_TRIES + 1):
             if is_sure and (has_round == machine.round or not self._hub.config.definition.has_rounds):
@@ -218,25 +218,25 @@ class Admission:
             if by_steps:
                 self._hub.send(site, m.Missed(missed or ()))
             else:
-                self._owed_weights.setdefault(tuple(report.differing(self._marks(parts), layout)), []).append(site)
+                self._owed_weights.setdefault(tuple(report.differing(self._checksums(setup), layout)), []).append(site)
             if self._hub.live or self.is_under_way:  # The model may move at any moment.
                 self._send_owed_weights()
             if is_near:
                 return
-            has_round, expected = machine.round, self._marks(parts)
+            has_round, expected = machine.round, self._checksums(setup)
             report = yield from self._hear(site, m.Digest)
             is_sure = not (by_steps and report.differing(expected, layout))
 
-    def _fetch_frozen(self, report: m.Digest, parts: Parts) -> Work[None]:
+    def _fetch_frozen(self, report: m.Digest, setup: Setup) -> Work[None]:
         """A newcomer may have built otherwise what rank 0 was never sent. A site that has trained keeps its own."""
-        hub, merger = self._hub, parts.merger
+        hub, merger = self._hub, setup.merger
 
         def lacking() -> tuple[int, ...]:
-            known = self._at_hand(parts)
-            return tuple(index for index in report.differing(merger.marks, merger.layout) if index not in known)
+            known = self._at_hand(setup)
+            return tuple(index for index in report.differing(merger.checksums, merger.layout) if index not in known)
 
         while not report.keeps_state and (segments := lacking()):
-            if parts.resume and not hub.live:
+            if setup.resume and not hub.live:
                 raise Refusal(
                     f"This site's frozen {merger.layout[segments[0]].name} is not the run's, and the coordinator has "
                     "no copy. Build it as at the other sites, or start one of those first."
@@ -249,22 +249,22 @@ class Admission:
         """All at once, so that the wire holds one copy of them."""
         owed, self._owed_weights = self._owed_weights, {}
         for segments, sites in owed.items():
-            assert self.parts
-            known = self._at_hand(self.parts)
+            assert self.setup
+            known = self._at_hand(self.setup)
             weights = m.Weights({index: known[index] for index in segments})
             self._hub.wire.send(Send(site, weights) for site in sites)
 
-    def _at_hand(self, parts: Parts) -> State:
-        return (parts.merger.anchor or {}) if self._lent is None else self._lent
+    def _at_hand(self, setup: Setup) -> State:
+        return (setup.merger.anchor or {}) if self._lent is None else self._lent
 
-    def _marks(self, parts: Parts) -> dict[int, bytes]:
+    def _checksums(self, setup: Setup) -> dict[int, bytes]:
         """They are of the tensors that rank 0 can send."""
-        merger = parts.merger
-        if not self._marks_at or self._marks_at[0] != parts.machine.round:
-            known = self._at_hand(parts)
-            marks = {index: mark(known[index]) for index in common_segments(merger.layout) if index in known}
-            self._marks_at = parts.machine.round, marks
-        return self._marks_at[1]
+        merger = setup.merger
+        if not self._checksums_at or self._checksums_at[0] != setup.machine.round:
+            known = self._at_hand(setup)
+            checksums = {index: checksum(known[index]) for index in common_segments(merger.layout) if index in known}
+            self._checksums_at = setup.machine.round, checksums
+        return self._checksums_at[1]
 
     def _hear(self, site: int, kind: type[M]) -> Work[M]:
         message = (yield from self._until(lambda: self._handshakes[site][1])).popleft()
@@ -281,13 +281,13 @@ class Admission:
         return result
 
     def let_in_the_first(self) -> None:
-        hub, parts = self._hub, self.parts
-        assert parts
+        hub, setup = self._hub, self.setup
+        assert setup
         for site in self.caught_up:
-            hub.members.mark(site, Status.TRAINING)
+            hub.members.set_status(site, Status.TRAINING)
         self._lent = None
-        parts.machine.live = set(hub.live)
-        for site, quota in parts.quotas.dealt().items():
+        setup.machine.live = set(hub.live)
+        for site, quota in setup.quotas.dealt().items():
             hub.send(site, m.Go(0, quota))
 
 

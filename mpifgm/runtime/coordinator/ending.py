@@ -4,25 +4,28 @@ import functools
 import math
 import time
 
-from mpifgm.compression.segments import State, digest_of
+import numpy as np
+
+from mpifgm.compression.segments import Rule, State, checksum, digest_of
 from mpifgm.errors import FINISHED, INTERRUPTED, ProtocolError, RunError
+from mpifgm.learning.base import SharedState
 from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.protocols.base import Note
 from mpifgm.records import excerpts
 from mpifgm.records.files import replacing
 from mpifgm.records.requests import EXPORTED_FILE
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.coordinator import handout
-from mpifgm.runtime.coordinator.reconciling import reconcile, unify_gained
+from mpifgm.runtime.coordinator import final_model
+from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.stalls import sites_named
-from mpifgm.runtime.coordinator.training import Training
+from mpifgm.runtime.coordinator.training import TrainingStage
 from mpifgm.runtime.node import Ended, Work, say
 
 _ANSWER_SECONDS, _HEARTBEATS = 10.0, 3  # In that time, a site that sends no more pieces than these is not answering.
 _COPIES_DIFFER = "the ranks' copies of the shared model differ. Please report this, with the config."
 
 
-def interrupt(run: Training, cause: str) -> Work[int]:
+def interrupt(run: TrainingStage, cause: str) -> Work[int]:
     """The sites are paused; or they have dialled in, and will wait for the next start."""
     if run.hub.job:  # Only the script knows how to resume it.
         late = ", ".join(map(run.hub.name_of, sorted(run.job.unstopped())))
@@ -37,7 +40,7 @@ def interrupt(run: Training, cause: str) -> Work[int]:
     return INTERRUPTED
 
 
-def keep_the_model(run: Training) -> Work[None]:
+def keep_the_model(run: TrainingStage) -> Work[None]:
     """Whatever has ended a job, some site may still be able to send the shared model. No other message is acted on."""
     hub, request = run.hub, m.Fetch(run.evaluator.lacking())
     for site in sorted(hub.live, key=lambda site: (hub.silence(site) > hub.heartbeat_seconds, site)):
@@ -46,7 +49,7 @@ def keep_the_model(run: Training) -> Work[None]:
         while time.monotonic() - asked_at < _ANSWER_SECONDS:
             for _, message in hub.wire.receive():
                 if isinstance(message, m.Snapshot):
-                    run.parts.write_model(message.state, file := run.parts.out / EXPORTED_FILE)
+                    run.setup.write_model(message.state, file := run.setup.out / EXPORTED_FILE)
                     say(f"the shared model is in {file}")
                     return
             if hub.wire.transport.pieces_from[site] > pieces + _HEARTBEATS:  # A large model is on its way.
@@ -54,8 +57,8 @@ def keep_the_model(run: Training) -> Work[None]:
             yield False
 
 
-def finish(run: Training, reason: str | None) -> Work[int]:
-    hub, machine, model = run.hub, run.parts.machine, run.parts.model
+def finish(run: TrainingStage, reason: str | None) -> Work[int]:
+    hub, machine, model = run.hub, run.setup.machine, run.setup.model
     hub.phase.move("conclude")
     hub.mail.post(machine.conclude())
     yield from run.timing.flush()
@@ -65,28 +68,28 @@ def finish(run: Training, reason: str | None) -> Work[int]:
     yield from run.saver.pause(urgent=True)  # their answers show that the last step has reached the sites
     run.recorder.stop_clock()
     run.evaluator.finish()
-    marks = yield from _compare(run)
+    replies = yield from _compare(run)
     if hub.config.checkpoint.every:
         yield from run.saver.save()
     state = (yield from run.evaluator.shared_state()) if model else None
     adopted = yield from _check_agreement(run, state)
     if not model:
         yield from _have_a_site_save(run)
-    elif best := run.parts.validator.better_than_the_last(adopted):
+    elif best := run.validator.better_than_the_last(adopted):
         state = (state or {}) | _go_back_to(run, *best)
     remarks = []
     if model and state is not None:
-        with replacing(run.parts.out / MODEL_FILE) as draft:
+        with replacing(run.setup.out / MODEL_FILE) as draft:
             model.save(state, draft)
         remarks = yield from run.evaluator.conclude(state)
     reason = reason or _why_it_ended(run)
-    run.recorder.count_by_site(run.parts.quotas.examples)
-    if marks and not hub.simulated:
-        steering, seconds = run.parts.merger.steering, {site: mark.seconds for site, mark in marks.items()}
+    run.recorder.count_by_site(run.setup.quotas.examples)
+    if replies and not hub.simulated:
+        steering, seconds = run.setup.merger.steering, {site: reply.seconds for site, reply in replies.items()}
         chose_to_wait = bool(steering and steering.plan.rate.waits and steering.plan.rate.rank)
         remarks.insert(0, run.recorder.time_spent(seconds, run.link.bits_a_second(), chose_to_wait) or "")
     if hub.about["served"]:
-        handout.note_owed(run.parts.out, absent := hub.members.site_batches.keys() - hub.live - hub.members.barred)
+        final_model.note_owed(run.setup.out, absent := hub.members.site_batches.keys() - hub.live - hub.members.barred)
         if absent:
             remarks.append(f"run the same command again to let {sites_named(absent)} fetch the final model")
     yield from _dismiss(run, "finished", reason)
@@ -96,15 +99,15 @@ def finish(run: Training, reason: str | None) -> Work[int]:
     return FINISHED
 
 
-def _go_back_to(run: Training, batches: int, best: State) -> State:
-    hub, layout = run.hub, run.parts.merger.layout
+def _go_back_to(run: TrainingStage, batches: int, best: State) -> State:
+    hub, layout = run.hub, run.setup.merger.layout
     trained = {index: best[index] for index, segment in enumerate(layout) if segment.is_exchanged}
     run.recorder.note(Note("kept"), batches)
     hub.broadcast(m.KeepBest(batches, trained if hub.config.sites_score or hub.about["served"] else {}))
     return trained
 
 
-def _why_it_ended(run: Training) -> str:
+def _why_it_ended(run: TrainingStage) -> str:
     hub = run.hub
     if hub.request and not hub.request.interrupt:
         return hub.request.reason
@@ -112,7 +115,7 @@ def _why_it_ended(run: Training) -> str:
     return "batches" if quota_met or (hub.config.stop.batches and len(hub.live) < hub.sites) else "end of data"
 
 
-def _have_a_site_save(run: Training) -> Work[None]:
+def _have_a_site_save(run: TrainingStage) -> Work[None]:
     """If that site is lost meanwhile, the next one does."""
     replies: dict[int, m.ModelSaved] = {}
     while not replies:
@@ -121,29 +124,29 @@ def _have_a_site_save(run: Training) -> Work[None]:
         run.hub.send(site := min(run.hub.live), m.SaveModel())
         replies = yield from run.hub.gather(m.ModelSaved, "save the model", [site])
     if (file := replies[site].file) is not None:
-        with replacing(run.parts.out / MODEL_FILE) as draft:
+        with replacing(run.setup.out / MODEL_FILE) as draft:
             draft.write_bytes(file.data)
 
 
-def _compare(run: Training) -> Work[dict[int, m.Digests]]:
+def _compare(run: TrainingStage) -> Work[dict[int, m.Digests]]:
     run.hub.broadcast(m.Compare())
     replies = yield from run.hub.gather(m.Digests, "compare its tensors")
-    yield from reconcile(run.hub, run.parts.merger, {site: reply.digests for site, reply in replies.items()})
+    yield from reconcile(run.hub, run.setup.merger, {site: reply.digests for site, reply in replies.items()})
     return replies
 
 
-def _adopt(run: Training) -> Work[dict[int, m.Adopted]]:
+def _adopt(run: TrainingStage) -> Work[dict[int, m.Adopted]]:
     run.hub.broadcast(m.Adopt())
     return (yield from run.hub.gather(m.Adopted, "take the final model"))
 
 
-def _check_agreement(run: Training, state: State | None) -> Work[dict[int, m.Adopted]]:
+def _check_agreement(run: TrainingStage, state: State | None) -> Work[dict[int, m.Adopted]]:
     """Before any site leaves, so that none goes on with a model that is not the others'."""
     adopted = yield from _adopt(run)
     if state is None and any(reply.was_edited for reply in adopted.values()):
         yield from _compare(run)
         adopted = yield from _adopt(run)
-    own = [] if state is None else [digest_of(state, run.parts.merger.layout)]
+    own = [] if state is None else [digest_of(state, run.setup.merger.layout)]
     for site in [site for site, reply in adopted.items() if own and reply.digest not in own]:
         with run.roster.blame(site, ProtocolError):  # One that dials in cannot deny the others their model.
             raise ProtocolError(_COPIES_DIFFER)
@@ -155,7 +158,7 @@ def _check_agreement(run: Training, state: State | None) -> Work[dict[int, m.Ado
     return adopted
 
 
-def _dismiss(run: Training, status: str, reason: str) -> Work[None]:
+def _dismiss(run: TrainingStage, status: str, reason: str) -> Work[None]:
     hub = run.hub
     hub.phase.move("close")
     hub.fall_quiet()
@@ -163,13 +166,84 @@ def _dismiss(run: Training, status: str, reason: str) -> Work[None]:
         run.recorder.row()
         tables = functools.cache(hub.log.rows)
         for site in sorted(hub.live):
-            about = handout.about_for(site, hub.about, hub.sites)
+            about = final_model.about_for(site, hub.about, hub.sites)
             hub.send(site, m.Finish(status, reason, excerpts.excerpt_for(site, tables), about))
     else:
         hub.broadcast(m.Finish(status, reason))
     yield from hub.gather(m.Farewell, "save the model and end")
 
 
-def _close(run: Training, status: str, reason: str) -> None:
+def _close(run: TrainingStage, status: str, reason: str) -> None:
     run.recorder.close()
     run.hub.close(status, reason)
+
+
+def reconcile(hub: Hub, merger: SharedState, checksums: dict[int, dict[int, tuple[bytes, int]]]) -> Work[None]:
+    """Making equal, at the end, whatever the rounds did not carry.
+
+    That is frozen parameters which the script moved itself, buffers that are not averaged or that changed shape, and
+    weights that the script loaded as its last act. Nothing is sent for those that are equal already.
+
+    `checksums` has each site's digests and sizes, by segment.
+    """
+    anchor = merger.anchor if hub.config.definition.keeps_anchor else None
+    wanted: dict[int, list[int]] = {site: [] for site in checksums}
+    unequal = set()
+    for index in sorted({index for own in checksums.values() for index in own}):
+        holders = {site: own[index] for site, own in checksums.items() if index in own}
+        alike = len(set(holders.values())) == 1
+        if not alike or len(holders) < len(checksums):
+            unequal.add(index)
+        is_known = (
+            not anchor or index not in anchor or (checksum(anchor[index]), anchor[index].size) in holders.values()
+        )
+        if index in unequal or not is_known:
+            takes_one = alike or merger.layout[index].rule == Rule.STATE
+            # Buffers such as a queue and its pointer belong together, so all come from the site that trained most.
+            foremost = max(holders, key=lambda site: (holders[site][1], hub.members.site_batches[site], -site))
+            for site in [foremost] if takes_one else holders:
+                wanted[site].append(index)
+    asked = [site for site in wanted if wanted[site] and site in hub.live]
+    for site in asked:
+        hub.send(site, m.Fetch(tuple(wanted[site])))
+    states = [snapshot.state for snapshot in (yield from hub.gather(m.Snapshot, "send what differs", asked)).values()]
+    merged = {index: _merged([own[index] for own in states if index in own]) for index in set().union(*states)}
+    if anchor:
+        anchor |= merged
+    if shared := {index: merged[index] for index in sorted(unequal & merged.keys())}:
+        hub.broadcast(m.Weights(shared))
+        _explain(merger, shared)
+
+
+def unify_gained(hub: Hub, digests: dict[int, dict[str, bytes]]) -> Work[None]:
+    """`digests` has each site's, of the tensors that its model gained after join. Buffers get one site's values."""
+    names = {name for own in digests.values() for name in own}
+    unequal = {name for name in names if len({own.get(name) for own in digests.values()}) > 1}
+    for site in sorted(digests, key=lambda site: (-hub.members.site_batches[site], site)):
+        if site in hub.live and (asked := unequal & digests[site].keys()):
+            hub.send(site, m.SendGained(tuple(sorted(asked))))
+            for reply in (yield from hub.gather(m.Gained, "send what differs", [site])).values():
+                hub.broadcast(m.Gained({name: reply.buffers[name] for name in asked & reply.buffers.keys()}))
+                unequal -= reply.buffers.keys()
+    if unequal:
+        raise RunError(
+            f"the sites ended with different values of {min(unequal)}, which the model gained after join. Create it "
+            "before join, or give that parameter to the optimiser that join has."
+        )
+
+
+def _merged(arrays: list[np.ndarray]) -> np.ndarray:
+    """Of those that have grown the most: the largest whole numbers, or the mean of the finite values."""
+    shape = max((array.shape for array in arrays), key=lambda shape: (np.prod(shape), shape))
+    stack = np.stack([array for array in arrays if array.shape == shape])
+    if len(stack) == 1 or stack.dtype.kind != "f":
+        return np.asarray(stack.max(0))
+    return np.asarray(np.ma.filled(np.ma.masked_invalid(stack).mean(0, np.float64), stack[0]), stack.dtype)
+
+
+def _explain(merger: SharedState, shared: State) -> None:
+    if parameters := [merger.layout[index].name for index in shared if merger.layout[index].is_trained]:
+        say(
+            f"the script itself set parameters, such as {parameters[0]}, and not alike at all sites; "
+            "every site now has the mean over those that did"
+        )

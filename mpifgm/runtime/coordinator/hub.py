@@ -4,20 +4,77 @@ import contextlib
 import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from enum import Enum, auto
 from typing import Any, NamedTuple, TypeVar
 
 from mpifgm.errors import FOLDER_MOVED, RunError
 from mpifgm.messages import Message, Send
+from mpifgm.records.checkpoints import Registry
 from mpifgm.records.claim import RENEWAL_SECONDS, Claim
-from mpifgm.records.schema import BYTE_COLUMNS
+from mpifgm.records.files import BYTE_COLUMNS
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.coordinator.membership import Membership, Status
 from mpifgm.runtime.coordinator.stalls import StallWatch, sites_named
 from mpifgm.runtime.node import Ended, Node, Work, say
 from mpifgm.runtime.phases import RUN_MOVES, Phases
 from mpifgm.transport.base import Transport
 
 M = TypeVar("M", bound=Message)
+
+
+class Status(Enum):
+    JOINING = auto()
+    TRAINING = auto()
+    AWAY = auto()
+    DONE = auto()
+    LOST = auto()
+
+
+class Membership:
+    """Sites are numbered from 1, and each set is kept as it changes, since there may be a thousand."""
+
+    def __init__(self) -> None:
+        self.live: set[int] = set()  # A site is live once it has caught up.
+        self.site_batches: dict[int, int] = {}
+        self.batches = 0
+        self.names: dict[int, str] = {}  # These are of the sites that have been invited.
+        self.returning: dict[int, bool] = {}  # These left unfinished and may come back. True if they said so.
+        self.barred: set[int] = set()  # These were expelled, or their invitations were revoked.
+        self._by_status: dict[Status, set[int]] = {status: set() for status in Status}
+
+    def those(self, status: Status) -> set[int]:
+        return self._by_status[status]
+
+    def set_status(self, site: int, status: Status) -> None:
+        for sites in self._by_status.values():
+            sites.discard(site)
+        self._by_status[status].add(site)
+        if status is Status.LOST:
+            self.live.discard(site)
+        elif status is not Status.JOINING:
+            self.live.add(site)
+            self.returning.pop(site, None)
+            self.barred.discard(site)
+
+    def restore_done(self, sites: Iterable[int]) -> None:
+        for site in sites:
+            self.set_status(site, Status.DONE)
+
+    def note_leaving(self, site: int, means_to_return: bool, may_return: bool) -> None:
+        if site in self.live and may_return and site not in self.those(Status.DONE):
+            self.returning[site] = means_to_return
+        elif not may_return:
+            self.returning.pop(site, None)
+
+    def status(self, site: int) -> Status | None:
+        return next((status for status, sites in self._by_status.items() if site in sites), None)
+
+    @property
+    def all_done(self) -> bool:
+        return len(self._by_status[Status.DONE]) == len(self.live) > 0
+
+    def count_batches(self, site: int, batches: int) -> None:
+        self.batches += batches - self.site_batches.get(site, 0)
+        self.site_batches[site] = batches
 
 
 class Heard(NamedTuple):
@@ -53,6 +110,7 @@ class Hub(Node):
         super().__init__(transport, simulated)
         self.phase, self.members, self.stalls = Phases(RUN_MOVES), Membership(), StallWatch()
         self.claim: Claim | None = None
+        self.registry = Registry()
         self.request: m.Request | None = None
         self.job: set[int] = set()  # These sites run one script under `mpifgm launch`, so none can come or go.
         self.given_limits: Mapping[str, float] = {}  # A simulation tells the steering these, which it cannot measure.
@@ -95,7 +153,7 @@ class Hub(Node):
         """The site is out at once. The rest of the run hears of that as an event."""
         if site in self.present:
             self._events.append(Lost(site, why, site in self.live, hang_up))
-            self.members.mark(site, Status.LOST)
+            self.members.set_status(site, Status.LOST)
             self.mail.discard(site)
             for pending in self._pending.values():
                 pending.discard(site)
@@ -115,7 +173,7 @@ class Hub(Node):
             elif site not in self._named:
                 self._named.add(site)
                 say(f"waiting for site {site}, which has been silent for {silence:.0f} s")
-        if stall := self.stalls.look(timeout, bool(self.live), self.wire.transport.pieces_from, self.doing):
+        if stall := self.stalls.poll(timeout, bool(self.live), self.wire.transport.pieces_from, self.doing):
             self.explain_the_hang(stall)
             raise RunError(stall)
 

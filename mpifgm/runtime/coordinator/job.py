@@ -19,8 +19,8 @@ from mpifgm.messages import Message
 from mpifgm.protocols.rounds import Drift
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
-from mpifgm.runtime.coordinator.parts import Parts
 from mpifgm.runtime.coordinator.roster import Roster
+from mpifgm.runtime.coordinator.setup import Setup
 from mpifgm.runtime.node import Ended
 from mpifgm.sync.averager import Averager
 
@@ -85,18 +85,18 @@ class Job:
             self._hub.broadcast(m.Signal("SIGINT" if cause == "SIGINT" else "SIGTERM"))
         return self._has_stopped or time.monotonic() > self._deadline
 
-    def advance(self, parts: Parts) -> None:
+    def advance(self, setup: Setup) -> None:
         """Call this whenever the mail has been delivered."""
-        if self._is_settling and not (parts.machine.is_flushing or parts.machine.awaited()):
+        if self._is_settling and not (setup.machine.is_flushing or setup.machine.awaited()):
             self._is_settling = False
-            self._hub.mail.post(parts.machine.broadcast(m.Settled()))
+            self._hub.mail.post(setup.machine.broadcast(m.Settled()))
             self.given = {site: each for site, each in self.given.items() if each.operation not in (m.READ, m.MEET)}
         if self._is_settling or not self.given:
             return
         self._catch_up()
         self._answer_readers()
         if self.given and not self.awaited():
-            self._go_on_together(parts)
+            self._go_on_together(setup)
 
     def _operations(self) -> set[str]:
         return {each.operation for each in self.given.values()}
@@ -136,7 +136,7 @@ class Job:
                 del self.given[site]
                 self._hub.send(site, m.Gathered(None))
 
-    def _go_on_together(self, parts: Parts) -> None:
+    def _go_on_together(self, setup: Setup) -> None:
         """Every site has stopped."""
         hub, operations = self._hub, self._operations()
         place = max(each.place for each in self.given.values())
@@ -147,7 +147,7 @@ class Job:
         elif needs_a_flush and place > self._decided_at:
             self._is_settling, self._decided_at = True, place
             hub.broadcast(m.Settling())
-            hub.mail.post(parts.machine.flush())
+            hub.mail.post(setup.machine.flush())
         elif is_stopping:
             self._has_stopped = len(operations) == 1
             for site in [site for site, each in self.given.items() if each.operation != m.END]:
@@ -155,15 +155,15 @@ class Job:
                 hub.send(site, m.Gathered(None))
         else:
             if operations == {m.NEW_MODEL}:
-                self._start_over(parts)
+                self._start_over(setup)
             self._relay(self.given)
 
-    def _start_over(self, parts: Parts) -> None:
+    def _start_over(self, setup: Setup) -> None:
         layout = list(
             serial.as_type(tuple[Segment, ...], serial.loads(bytearray(self.given[min(self.given)].parts[0])))
         )
-        cast(Averager, parts.merger).start_over(layout)
-        self._roster.learn_model(layout, parts.merger.sent_segments)
+        cast(Averager, setup.merger).start_over(layout)
+        self._roster.learn_model(layout, setup.merger.sent_segments)
 
     def _relay(self, given: dict[int, m.Given]) -> None:
         (first, ours), *others = sorted(given.items())

@@ -16,26 +16,23 @@ from mpifgm.learning.elm.exact import Solver
 from mpifgm.learning.init import saved_schema
 from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.protocols.base import Setting
+from mpifgm.records.checkpoints import Registry
 from mpifgm.records.claim import Claim
-from mpifgm.records.files import replacing
+from mpifgm.records.files import CONFIG_FILE, replacing
 from mpifgm.records.requests import EXPORTED_FILE
-from mpifgm.records.schema import CONFIG_FILE
 from mpifgm.runtime import gpus, placement
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator import restoring
 from mpifgm.runtime.coordinator.admission import Admission
-from mpifgm.runtime.coordinator.budget import Allowance
-from mpifgm.runtime.coordinator.history import History
+from mpifgm.runtime.coordinator.alerts import opening_line
 from mpifgm.runtime.coordinator.hub import Hub
-from mpifgm.runtime.coordinator.link import limits_at_first
-from mpifgm.runtime.coordinator.observers.alerts import opening_line
-from mpifgm.runtime.coordinator.parts import Parts, Resume
+from mpifgm.runtime.coordinator.limits import Allowance, limits_at_first
 from mpifgm.runtime.coordinator.quotas import Quotas
+from mpifgm.runtime.coordinator.restoring import History
 from mpifgm.runtime.coordinator.roster import Roster
+from mpifgm.runtime.coordinator.setup import Resume, Setup
 from mpifgm.runtime.coordinator.stalls import sites_named
-from mpifgm.runtime.coordinator.validation import Validator
-from mpifgm.runtime.growth.additions import SharedAdditions
-from mpifgm.runtime.growth.elm import SharedElm
+from mpifgm.runtime.growth import SharedAdditions, SharedElm
 from mpifgm.runtime.loading import attentively
 from mpifgm.runtime.node import Work, say
 from mpifgm.runtime.shared_model import SharedModel
@@ -47,7 +44,7 @@ from mpifgm.tensors import rules
 _EARLIER = "earlier"
 
 
-def open_run(roster: Roster, admission: Admission, config: RunConfig | None, out: Path | None) -> Work[Parts]:
+def open_run(roster: Roster, admission: Admission, config: RunConfig | None, out: Path | None) -> Work[Setup]:
     """With no `config`, the sites run a user's loop, and the first of them supplies it."""
     hub, model = roster.hub, None
     hub.about |= {"host": placement.arrival().host, "device": "cpu"}
@@ -73,15 +70,15 @@ def open_run(roster: Roster, admission: Admission, config: RunConfig | None, out
             admission.check(site, ready, layout, f"rank {owner}")
     if not roster.sites_return:
         resume = restoring.newest_at_every_rank(history, {site: ready.checkpoints for site, ready in readies.items()})
-    admission.parts, allowance = _set_up(roster, history, resume, model, layout, readies)
+    admission.setup, allowance = _set_up(roster, history, resume, model, layout, readies)
     yield from roster.gather(admission.digests, "load its checkpoint")
     allowance.sends_model_file &= not admission.digests[min(admission.digests)].shares_folder
     admission.may_catch_up = True
     yield from roster.gather(admission.caught_up, "take the shared weights")
-    if not (admission.parts.resume and admission.parts.resume.whole):
+    if not (admission.setup.resume and admission.setup.resume.whole):
         allowance.check()
     admission.let_in_the_first()
-    return admission.parts
+    return admission.setup
 
 
 def _read_history(roster: Roster, config: RunConfig, out: Path, how: m.Restoring) -> History:
@@ -162,7 +159,7 @@ def _set_up(
     model: SharedModel | None,
     layout: Layout,
     readies: dict[int, m.Ready],
-) -> tuple[Parts, Allowance]:
+) -> tuple[Setup, Allowance]:
     """Builds rank 0's side of the protocol, and claims the folder."""
     hub, config = roster.hub, roster.hub.config
     quotas = Quotas(hub, roster.sites_return)
@@ -178,9 +175,9 @@ def _set_up(
         merger.steering.set_limits(**limits_at_first(hub))
     largest = largest_message(list(merger.sent_segments.values()), sync, hub.sites)
     allowance = Allowance(hub, layout, largest, sends_model_file=model is None, batches=quotas.total())
-    if resume:
-        restoring.restore_model(resume, merger, model, history)
-    elif model:
+    hub.registry = Registry(resume.state, resume.whole) if resume else Registry()
+    restoring.register_model(hub.registry, merger, model, history)
+    if model and not resume:
         model.warm_up(merger)
     setting = Setting(
         shares=quotas.shares(),
@@ -194,7 +191,7 @@ def _set_up(
         quorum=config.sync.quorum,
     )
     machine = config.definition.coordinator(config.protocol, setting, merger)
-    parts = Parts(
+    setup = Setup(
         hub=hub,
         out=history.out,
         attempt=history.attempt,
@@ -203,7 +200,7 @@ def _set_up(
         machine=machine,
         merger=merger,
         growth=SharedElm(model, merger) if model and config.model.grows else SharedAdditions(merger),
-        validator=Validator(hub, merger, active=any(ready.validates for ready in readies.values())),
+        validates=any(ready.validates for ready in readies.values()),
         quotas=quotas,
         model=model,
         resume=resume,
@@ -212,8 +209,8 @@ def _set_up(
     )
     for site, ready in readies.items():
         with roster.blame(site, Refusal):
-            parts.enrol(site, ready)
-    restoring.restore_counts(parts, history, roster.sites_return)
+            setup.enrol(site, ready)
+    restoring.register_counts(hub, quotas.shares(), history, roster.sites_return)
     allowance.pacer = machine.pacer
     if history.finished or not (resume and resume.whole):  # Otherwise the last round's bytes are set aside already.
         allowance.check()
@@ -237,7 +234,7 @@ def _set_up(
         say(f"warning: {sites_named(sharing)} share one GPU. If that is not meant, run mpifgm check in the same way")
     for remark in () if resume else (*(model.remarks() if model else ()), *rules.remarks(layout)):
         say(remark)
-    return parts, allowance
+    return setup, allowance
 
 
 def _choose_sync(hub: Hub, layout: Layout, batches: int | None, history: History) -> Sync:

@@ -1,33 +1,74 @@
-"""Resuming at rank 0: choosing a checkpoint, and putting back all that `saving.py` has written.
+"""What a run's folder holds already: whether to start, resume, report or refuse, and from which checkpoint."""
 
-The model and the counts come back before the sites are told to start, and the rest once they are in.
-"""
+from pathlib import Path
+from typing import Any
 
 from mpifgm import serial
 from mpifgm.compression.segments import Segment, first_difference
+from mpifgm.config import RunConfig, forbidden_change
 from mpifgm.data.config import deal
-from mpifgm.errors import Refusal
+from mpifgm.errors import FINISHED, Refusal
 from mpifgm.learning.base import SharedState
-from mpifgm.records.checkpoints import Checkpoints
-from mpifgm.records.schema import BYTE_COLUMNS
-from mpifgm.runtime import messages as m
-from mpifgm.runtime.coordinator.evaluation import Evaluator
-from mpifgm.runtime.coordinator.history import History
-from mpifgm.runtime.coordinator.membership import Status
-from mpifgm.runtime.coordinator.observers.recording import Recorder
-from mpifgm.runtime.coordinator.parts import Parts, Resume
-from mpifgm.runtime.coordinator.timing import Timing
-from mpifgm.runtime.node import say
+from mpifgm.learning.storage import MODEL_FILE
+from mpifgm.records.checkpoints import Checkpoints, Registry
+from mpifgm.records.claim import next_attempt
+from mpifgm.records.files import BYTE_COLUMNS, CONFIG_FILE, about, find_logs, last_row, open_log
+from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.coordinator.setup import Resume
+from mpifgm.runtime.messages import Restoring
+from mpifgm.runtime.node import Ended, say
 from mpifgm.runtime.shared_model import SharedModel
+
+
+class HasFinished(Ended):
+    def __init__(self, out: Path) -> None:
+        super().__init__(FINISHED, f"{out} has finished already; a larger stop.batches extends it")
+        self.out = out
+
+
+class History:
+    """Reads, and never writes: a refusal leaves the folder as it was."""
+
+    def __init__(self, out: Path, config: RunConfig, restoring: Restoring) -> None:
+        self.out, self.restoring = out, restoring
+        if out.exists() and not out.is_dir():
+            raise Refusal(f"{out} is a file. Name a folder for --out.")
+        logs = find_logs(out).get(0, {})
+        self.last_logged = max(logs, default=-1)
+        self.attempt = next_attempt(out, self.last_logged)
+        self.progress: dict[str, Any] = {}
+        self.schema: str | None = None
+        self.codec: str | None = None
+        earlier, outcome = None, {}
+        for attempt in sorted(logs):
+            with open_log(logs[attempt]) as file:
+                earlier, outcome = about(file)["config"], last_row(file, "outcome")
+                self.schema, self.codec = about(file).get("schema"), about(file).get("sync", {}).get("codec")
+                self.progress = last_row(file, "progress") or self.progress
+        self.config, self.finished = config.settled(earlier), outcome.get("status") == "finished"
+        if earlier is None:
+            for name in (CONFIG_FILE, MODEL_FILE):
+                if not self.attempt and (out / name).exists():
+                    raise Refusal(f"{out / name} is not from a run, and would be overwritten. Choose another --out.")
+        elif change := forbidden_change(earlier, self.config.table()):
+            raise Refusal(f"{out} holds a run with {change}. Use the same config to resume it, or another --out.")
+        elif self.finished and restoring is not Restoring.SCRIPT:
+            self._check_extension(earlier["stop"])
+        self.carried = self.progress if restoring is Restoring.SCRIPT else {}
+
+    def _check_extension(self, earlier: dict[str, Any]) -> None:
+        stop = self.config.table()["stop"]
+        if stop == earlier or stop.get("batches", float("inf")) <= self.progress["batches"]:
+            raise HasFinished(self.out)
+        if not Checkpoints(self.out, 0).numbers():
+            raise Refusal(f"{self.out} has finished and has no checkpoint to extend. Choose another --out.")
 
 
 def newest_at_rank_0(history: History) -> Resume | None:
     """Where sites dial in, that is all that counts."""
-    own = Checkpoints(history.out, 0)
-    for number in own.intact():
-        state = own.load(number)
-        say(f"resuming from batch {state['batches']:,}")
-        return Resume(number, state, whole=False)
+    if (own := Checkpoints(history.out, 0)).intact:
+        say(f"resuming from batch {own.newest['batches']:,}")
+        return Resume(own.intact[0], own.newest, whole=False)
     if history.progress:
         say(f"warning: {history.out} has no usable checkpoint; starting again from the first batch")
     return None
@@ -35,13 +76,12 @@ def newest_at_rank_0(history: History) -> Resume | None:
 
 def newest_at_every_rank(history: History, at_sites: dict[int, tuple[int, ...]]) -> Resume | None:
     """The newest checkpoint that every rank has intact; or else the newest shared model."""
-    if history.restoring is not m.Restoring.CHECKPOINT:
+    if history.restoring is not Restoring.CHECKPOINT:
         return None
     own = Checkpoints(history.out, 0)
-    intact = own.intact()
     fallback = None
     for number in own.numbers():
-        damaged = [0] if number not in intact else []
+        damaged = [0] if number not in own.intact else []
         if not damaged:
             state = own.load(number)
             holders = [site for site, numbers in at_sites.items() if number in numbers]
@@ -66,56 +106,49 @@ def newest_at_every_rank(history: History, at_sites: dict[int, tuple[int, ...]])
     return fallback
 
 
-def restore_model(resume: Resume, merger: SharedState, model: SharedModel | None, history: History) -> None:
-    saved = serial.as_type(tuple[Segment, ...], resume.state["layout"])
-    if not history.config.model.grows and (difference := first_difference(saved, merger.layout)):
-        raise Refusal(
-            f"{history.out} was trained with {difference[0]}, not {difference[1]}. Build the model as it was then, "
-            "with any parameters that it had gained, or choose another --out."
-        )
-    merger.load_state_dict(resume.state["merger"])
-    if not resume.whole:
-        merger.forget_round()  # Nobody knows any more how many sites it came from.
-    if model and merger.anchor:
-        model.show(merger.anchor)
-        merger.reshape(model.tensors.layout, merger.anchor)
+def register_model(registry: Registry, merger: SharedState, model: SharedModel | None, history: History) -> None:
+    def check(stored: Any) -> None:
+        difference = first_difference(serial.as_type(tuple[Segment, ...], stored), merger.layout)
+        if difference and not history.config.model.grows:
+            raise Refusal(
+                f"{history.out} was trained with {difference[0]}, not {difference[1]}. Build the model as it was then, "
+                "with any parameters that it had gained, or choose another --out."
+            )
+
+    def restore(stored: dict[str, Any]) -> None:
+        merger.load_state_dict(stored)
+        if not registry.is_whole:
+            merger.forget_round()  # Nobody knows any more how many sites it came from.
+        if model and merger.anchor:
+            model.show(merger.anchor)
+            merger.reshape(model.tensors.layout, merger.anchor)
+
+    registry.register("layout", lambda: merger.layout, check)
+    registry.register("merger", merger.state_dict, restore)
 
 
-def restore_counts(parts: Parts, history: History, sites_return: bool) -> None:
-    """Batches, bytes and seconds. Work since the checkpoint is done again, but its bytes were sent all the same."""
-    hub, resume = parts.hub, parts.resume
-    state = resume.state if resume else history.carried
-    batches = dict(enumerate(deal(state.get("batches", 0), parts.quotas.shares()), 1))
-    if sites_return or (resume and resume.whole):  # Only then are they the same sites as before.
+def register_counts(hub: Hub, shares: list[float], history: History, sites_return: bool) -> None:
+    """Batches, bytes and seconds. Work since the checkpoint is done again, but its bytes were sent all the same.
+
+    A script that resumes by itself has no checkpoint here, so its counts come from the last start's log.
+    """
+    registry, members = hub.registry, hub.members
+    registry.register("batches", lambda: members.batches)
+    registry.register("site_batches", lambda: members.site_batches)
+    registry.register("bytes", hub.byte_counts)
+    registry.register("seconds", lambda: hub.seconds)
+    state = registry.stored or history.carried
+    batches = dict(enumerate(deal(state.get("batches", 0), shares), 1))
+    if sites_return or registry.is_whole:  # Only then are they the same sites as before.
         batches = state.get("site_batches", {})
     elif hub.job:  # Its sites compare their counts, so they must start level.
         batches = dict.fromkeys(hub.job, state.get("batches", 0) // len(hub.job))
     for site, count in batches.items():
-        hub.members.count_batches(site, count)
+        members.count_batches(site, count)
     if not state:
         return
-    for column, size in zip(BYTE_COLUMNS, state["bytes"] if resume else [0] * len(BYTE_COLUMNS), strict=True):
+    for column, size in zip(BYTE_COLUMNS, state.get("bytes", [0] * len(BYTE_COLUMNS)), strict=True):
         hub.unseen_bytes[column] += max(size, history.progress.get(column, 0))
     hub.born -= state["seconds"]
-    earlier = {"attempt": state["attempt"], "rows": state["rows"]} if resume else {"attempt": history.last_logged}
+    earlier = {key: state[key] for key in ("attempt", "rows")} if registry.stored else {"attempt": history.last_logged}
     hub.about["continues"] = earlier
-
-
-def restore_progress(parts: Parts, timing: Timing, recorder: Recorder, evaluator: Evaluator) -> None:
-    if parts.carried:
-        recorder.carry_on(parts.carried)
-    if not parts.resume:
-        return
-    hub, state, whole = parts.hub, parts.resume.state, parts.resume.whole
-    parts.growth.planned_steps = state["grown"]
-    recorder.load_state_dict(state["recorder"], whole)
-    parts.validator.load_state_dict(state["validator"], whole)
-    evaluator.last = state["recorder"]["evaluated"]
-    if whole:
-        for site in state["done"]:
-            hub.members.mark(site, Status.DONE)
-        parts.machine.load_state_dict(state["machine"])
-        hub.mail.load_state_dict(state["mail"])
-        timing.load_state_dict(state["conductor"])
-    elif parts.machine.pacer:
-        parts.machine.pacer.seen = state["batches"]

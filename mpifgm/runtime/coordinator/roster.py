@@ -14,8 +14,7 @@ from mpifgm.errors import FAILED, RunError
 from mpifgm.messages import Message
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
-from mpifgm.runtime.coordinator.hub import Hub, Lost
-from mpifgm.runtime.coordinator.membership import Status
+from mpifgm.runtime.coordinator.hub import Hub, Lost, Status
 from mpifgm.runtime.coordinator.stalls import sites_named
 from mpifgm.runtime.node import Work, fingerprint, say
 
@@ -88,7 +87,7 @@ class FixedRoster(Roster):
         self._default_out = time.strftime("runs/%Y%m%d-%H%M%S")
 
         for site in self._sites:
-            hub.members.mark(site, Status.JOINING)
+            hub.members.set_status(site, Status.JOINING)
 
     def gather(self, present: Collection[int], act: str, one_will_do: bool = False) -> Work[None]:
         def doing() -> str:
@@ -121,7 +120,9 @@ class FixedRoster(Roster):
     def let_go(self, lost: Lost, has_begun: bool) -> None:
         hub, site = self.hub, lost.site
         if not (has_begun and hub.config.fault_tolerance and hub.live):
-            hub.members.mark(site, Status.JOINING)  # It may still be alive, and must hear that the run has halted.
+            hub.members.set_status(
+                site, Status.JOINING
+            )  # It may still be alive, and must hear that the run has halted.
             raise SiteLost(f"site {site} {lost.why}. Run the same command again to resume.")
         say(f"site {site} {lost.why}; going on without it, and without what it learnt since its last round")
         hub.send(site, m.Halt(FAILED, "rank 0 gave up waiting for this site"))

@@ -17,17 +17,16 @@ from mpifgm.protocols.base import Note
 from mpifgm.records import requests
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
-from mpifgm.runtime.coordinator import ending, handout
+from mpifgm.runtime.coordinator import ending, final_model
 from mpifgm.runtime.coordinator.admission import Admission
-from mpifgm.runtime.coordinator.history import HasFinished
-from mpifgm.runtime.coordinator.hub import Event, Heard, Lost, Timed, Unreadable
+from mpifgm.runtime.coordinator.alerts import SameData
+from mpifgm.runtime.coordinator.hub import Event, Heard, Lost, Status, Timed, Unreadable
 from mpifgm.runtime.coordinator.job import Job
-from mpifgm.runtime.coordinator.membership import Status
-from mpifgm.runtime.coordinator.observers.same_data import SameData
-from mpifgm.runtime.coordinator.observers.status import StatusFile
 from mpifgm.runtime.coordinator.opening import open_run
+from mpifgm.runtime.coordinator.recording import StatusFile
+from mpifgm.runtime.coordinator.restoring import HasFinished
 from mpifgm.runtime.coordinator.roster import Roster, SiteLost
-from mpifgm.runtime.coordinator.training import Training
+from mpifgm.runtime.coordinator.training import TrainingStage
 from mpifgm.runtime.node import Ended, Work, is_mail, say
 from mpifgm.runtime.phases import RunPhase
 from mpifgm.transport.wire import Anew
@@ -46,7 +45,7 @@ class Coordinator:
         self._admission = Admission(roster, for_scripts=config is None)
         self._status = StatusFile(roster.hub, out if roster.is_served else None)
         self._job, self._same_data = Job(roster), SameData(roster.hub)
-        self._training: Training | None = None
+        self._training: TrainingStage | None = None
         self._watched_at = time.monotonic()
 
     def run(self) -> Work[int]:
@@ -73,10 +72,10 @@ class Coordinator:
 
     def _life(self) -> Work[int]:
         try:
-            parts = yield from open_run(self._roster, self._admission, self._config, self._out)
+            setup = yield from open_run(self._roster, self._admission, self._config, self._out)
         except HasFinished as finished:
-            return (yield from handout.hand_out(self._roster, self._admission, finished))
-        self._training = training = Training(self._roster, parts, self._job)
+            return (yield from final_model.serve(self._roster, self._admission, finished))
+        self._training = training = TrainingStage(self._roster, setup, self._job)
         yield from training.begin()
         self._admission.is_under_way = True
         request = yield from training.until_over()
@@ -104,12 +103,12 @@ class Coordinator:
 
     def _attend_to_the_user(self) -> None:
         hub, training = self._hub, self._training
-        self._status.update((training.parts, training.recorder) if training else None)
+        self._status.update((training.setup, training.recorder) if training else None)
         if (folder := self._status.folder) and requests.is_asked(folder, requests.STOP):
             requests.answer(folder, requests.STOP)
             signals.received = signals.BY_REQUEST
         if training:
-            training.is_to_export = requests.is_asked(training.parts.out, requests.EXPORT)
+            training.is_to_export = requests.is_asked(training.setup.out, requests.EXPORT)
         elif hub.job and (cause := signals.received or (hub.request and hub.request.reason)):
             raise Ended(INTERRUPTED, f"stopped by {cause} before training")
 
@@ -136,7 +135,7 @@ class Coordinator:
             case Anew():
                 hub.drop(site, "has started again", hang_up=False)
                 self._handle(hub.raised())
-                hub.members.mark(site, Status.JOINING)
+                hub.members.set_status(site, Status.JOINING)
                 self._admission.begin(site)
             case m.Leaving(why, means_to_return):
                 hub.members.note_leaving(site, means_to_return, means_to_return)
@@ -166,39 +165,39 @@ class Coordinator:
             case _:
                 hub.keep_reply(site, message)
 
-    def _deliver(self, training: Training, site: int) -> None:
-        hub, parts = self._hub, training.parts
+    def _deliver(self, training: TrainingStage, site: int) -> None:
+        hub, setup = self._hub, training.setup
         # The message has been checked, so any other error is the coordinator's own, and ends the run.
         with self._roster.blame(site, ProtocolError), training.acting():
             match message := hub.mail.take(site):
                 case m.Resting(resting, done):
-                    hub.members.mark(site, Status.DONE if done else Status.AWAY if resting else Status.TRAINING)
-                    hub.mail.post(parts.machine.rest(site, resting))
+                    hub.members.set_status(site, Status.DONE if done else Status.AWAY if resting else Status.TRAINING)
+                    hub.mail.post(setup.machine.rest(site, resting))
                 case m.Assessed(validation=True):
-                    if note := parts.validator.take(site, message):
+                    if note := training.validator.take(site, message):
                         training.recorder.note(note, message.batches)
                 case m.Assessed():
                     training.evaluator.take(site, message)
                 case m.Share():
                     training.means.shares[site] = message
                 case _ if isinstance(message, growth.MESSAGES):
-                    training.announce(parts.growth.grant(message))
+                    training.announce(setup.growth.grant(message))
                 case _:
                     self._job.count(site, message)
-                    hub.mail.post(parts.machine.handle(site, message))
+                    hub.mail.post(setup.machine.handle(site, message))
 
-    def _join_in(self, training: Training, site: int) -> None:
+    def _join_in(self, training: TrainingStage, site: int) -> None:
         """The site has caught up with a run that is under way."""
-        hub, parts = self._hub, training.parts
-        hub.members.mark(site, Status.TRAINING)
+        hub, setup = self._hub, training.setup
+        hub.members.set_status(site, Status.TRAINING)
         batches = hub.members.site_batches[site]
-        quota = m.Quota(batches) if hub.phase.now is RunPhase.STOPPING else parts.quotas.dealt()[site]
-        hub.send(site, m.Go(parts.machine.round, quota))
+        quota = m.Quota(batches) if hub.phase.now is RunPhase.STOPPING else setup.quotas.dealt()[site]
+        hub.send(site, m.Go(setup.machine.round, quota))
         say(f"{hub.name_of(site)} has joined")
         training.recorder.note(Note("joined", batches, site=site))
-        parts.quotas.deal_anew()
+        setup.quotas.deal_anew()
         with training.acting():
-            hub.mail.post(parts.machine.admit(site))
+            hub.mail.post(setup.machine.admit(site))
 
     def _lose(self, lost: Lost) -> None:
         hub, training, site = self._hub, self._training, lost.site
@@ -210,6 +209,6 @@ class Coordinator:
         training.recorder.note(Note("lost", hub.members.site_batches[site], site=site))
         training.means.shares.pop(site, None)
         with training.acting():
-            if not training.parts.machine.concluded:
-                hub.mail.post(training.parts.machine.lose(site))
-        training.parts.quotas.deal_anew()
+            if not training.setup.machine.concluded:
+                hub.mail.post(training.setup.machine.lose(site))
+        training.setup.quotas.deal_anew()

@@ -1,7 +1,4 @@
-"""Saving the run. Nothing is delivered for that: mail not yet acted on is saved with the rest.
-
-`restoring.py` reads what `_write` has written.
-"""
+"""Saving the run. Nothing is delivered for that: mail not yet acted on is saved with the rest."""
 
 import math
 import time
@@ -10,12 +7,9 @@ from collections import Counter
 
 from mpifgm.records.checkpoints import Checkpoints
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.coordinator.evaluation import Evaluator
-from mpifgm.runtime.coordinator.hub import Hub
-from mpifgm.runtime.coordinator.membership import Status
-from mpifgm.runtime.coordinator.observers.recording import Recorder
-from mpifgm.runtime.coordinator.parts import Parts
-from mpifgm.runtime.coordinator.timing import Timing
+from mpifgm.runtime.coordinator.hub import Hub, Status
+from mpifgm.runtime.coordinator.recording import Recorder
+from mpifgm.runtime.coordinator.setup import Setup
 from mpifgm.runtime.node import Work
 
 _PER_ATTEMPT = 1_000_000  # checkpoint numbers
@@ -24,12 +18,11 @@ _SHARE_OF_TIME = 0.03
 
 
 class Saver(ABC):
-    def __init__(self, hub: Hub, parts: Parts, timing: Timing, recorder: Recorder, evaluator: Evaluator) -> None:
-        self._hub, self._parts, self._recorder, self._evaluator = hub, parts, recorder, evaluator
-        self._timing = timing
-        self._files = Checkpoints(parts.out, 0)
-        self._number = parts.attempt * _PER_ATTEMPT
-        self._kept: tuple[int, ...] = (parts.resume.number,) if parts.resume else ()
+    def __init__(self, hub: Hub, setup: Setup, recorder: Recorder) -> None:
+        self._hub, self._setup, self._recorder = hub, setup, recorder
+        self._files = Checkpoints(setup.out, 0)
+        self._number = setup.attempt * _PER_ATTEMPT
+        self._kept: tuple[int, ...] = (setup.resume.number,) if setup.resume else ()
         self._saved_at = time.monotonic()
         self._mail_to: Counter[int] = Counter()  # from the sites, as of the pause
 
@@ -67,33 +60,15 @@ class Saver(ABC):
 
     def rescue(self) -> None:
         """With a site lost and no checkpoint yet, keep at least the shared model."""
-        if not self._kept and self._parts.model and self._hub.config.definition.keeps_anchor:
+        if not self._kept and self._setup.model and self._hub.config.definition.keeps_anchor:
             self._write(set(), {})
 
     def _write(self, members: set[int], rows: dict[int, dict[str, int]]) -> None:
-        hub, parts = self._hub, self._parts
+        hub, setup = self._hub, self._setup
         assert hub.log
         self._recorder.row()
-        state = {
-            "attempt": parts.attempt,
-            "rows": rows | {0: hub.log.flush()},
-            "seconds": hub.seconds,
-            "sites": hub.sites,
-            "members": members,
-            "layout": parts.merger.layout,
-            "bytes": hub.byte_counts(),
-            "batches": hub.members.batches,
-            "site_batches": hub.members.site_batches,
-            "done": hub.members.those(Status.DONE),
-            "grown": parts.growth.planned_steps,
-            "validator": parts.validator.state_dict(),
-            "machine": parts.machine.state_dict(),
-            "merger": parts.merger.state_dict(),
-            "mail": hub.mail.state_dict(),
-            "recorder": self._recorder.state_dict() | {"evaluated": self._evaluator.last},
-            "conductor": self._timing.state_dict(),
-        }
-        self._files.save(self._number, state)
+        about = {"attempt": setup.attempt, "rows": rows | {0: hub.log.flush()}, "sites": hub.sites, "members": members}
+        self._files.save(self._number, about | hub.registry.state_dict())
         self._kept = (self._number, *self._kept[:1])
         self._files.keep_only(self._kept)
         self._saved_at = time.monotonic()
@@ -136,7 +111,7 @@ class SoloSaver(Saver):
     _saved_round, _cost = -1, 0.0
 
     def save_if_due(self) -> Work[None]:
-        round, since = self._parts.machine.round, time.monotonic() - self._saved_at
+        round, since = self._setup.machine.round, time.monotonic() - self._saved_at
         interval = min(self._hub.config.checkpoint.every or math.inf, self._cost / _SHARE_OF_TIME)
         if round != self._saved_round and since > interval:
             start, self._saved_round = time.monotonic(), round

@@ -33,7 +33,7 @@ class StallWatch:
             self._batches[site] = message.batches
             self._note_progress()
 
-    def look(self, timeout: float, has_sites: bool, pieces: Counter[int], doing: Callable[[], str]) -> str | None:
+    def poll(self, timeout: float, has_sites: bool, pieces: Counter[int], doing: Callable[[], str]) -> str | None:
         """Returns why the run is to end, if it has stalled for too long."""
         seconds, limit = time.monotonic() - self._progress_at, max(_LEAST_SECONDS, _TIMEOUTS * timeout)
         if seconds < limit / _TIMEOUTS:

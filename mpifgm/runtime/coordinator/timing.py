@@ -47,12 +47,6 @@ class FreeTiming:
         """Delivers whatever is still held back."""
         yield from ()
 
-    def state_dict(self) -> dict[str, Any] | None:
-        return None
-
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        """It has none."""
-
 
 class DealtTiming:
     is_paused = False  # A pause changes nothing here, as mail waits for its turn in any case.
@@ -65,6 +59,7 @@ class DealtTiming:
         self._ready: set[int] = set()
         self._quotas, self._shares = quotas, quotas.shares()
         self._speeds = [share / max(self._shares) for share in self._shares]
+        hub.registry.register("turns", self._state, self._restore, of_the_round=True)
 
     def due(self) -> Iterator[int]:
         while self._due:
@@ -108,11 +103,11 @@ class DealtTiming:
             self._note(COORDINATOR, self.hub.mail.report())
             yield from self._turns({site: m.Turn(tuple(sorted(senders)), False) for site, senders in due.items()})
 
-    def state_dict(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, Any]:
         self._note(COORDINATOR, self.hub.mail.report())
         return {"tick": self.tick, "in_flight": list(self._in_flight)}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
+    def _restore(self, state: dict[str, Any]) -> None:
         self.tick, self._in_flight = state["tick"], deque(state["in_flight"])
 
     def _trainers(self) -> list[int]:
@@ -144,6 +139,3 @@ class DealtTiming:
     def _note(self, sender: int, receivers: tuple[int, ...]) -> None:
         due = self.tick + self.hub.config.network.delay
         self._in_flight.extend((due, sender, receiver) for receiver in receivers)
-
-
-Timing = FreeTiming | DealtTiming

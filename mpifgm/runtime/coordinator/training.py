@@ -4,74 +4,75 @@ import contextlib
 import time
 from collections.abc import Iterator
 
+import numpy as np
+
+from mpifgm.errors import ProtocolError
 from mpifgm.messages import Message, Send
 from mpifgm.protocols.base import Note
 from mpifgm.records import requests
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
-from mpifgm.runtime.coordinator import restoring
-from mpifgm.runtime.coordinator.evaluation import Evaluator
+from mpifgm.runtime.coordinator.alerts import Alerts, EarlyFinishers
+from mpifgm.runtime.coordinator.evaluation import Evaluator, Validator
+from mpifgm.runtime.coordinator.hub import Hub, Status
 from mpifgm.runtime.coordinator.job import Job
-from mpifgm.runtime.coordinator.link import LinkWatch
-from mpifgm.runtime.coordinator.means import Means
-from mpifgm.runtime.coordinator.membership import Status
-from mpifgm.runtime.coordinator.observers.alerts import Alerts
-from mpifgm.runtime.coordinator.observers.by_site import EarlyFinishers
-from mpifgm.runtime.coordinator.observers.recording import Recorder
-from mpifgm.runtime.coordinator.pace import Pace
-from mpifgm.runtime.coordinator.parts import Parts
+from mpifgm.runtime.coordinator.limits import LinkWatch
+from mpifgm.runtime.coordinator.quotas import Pace
+from mpifgm.runtime.coordinator.recording import Recorder
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.saving import PausingSaver, SoloSaver
+from mpifgm.runtime.coordinator.setup import Setup
 from mpifgm.runtime.coordinator.stalls import sites_named
 from mpifgm.runtime.coordinator.timing import DealtTiming, FreeTiming
 from mpifgm.runtime.node import Work
 
 
-class Training:
-    def __init__(self, roster: Roster, parts: Parts, job: Job) -> None:
+class TrainingStage:
+    def __init__(self, roster: Roster, setup: Setup, job: Job) -> None:
         hub = roster.hub
-        self.roster, self.hub, self.parts, self.job = roster, hub, parts, job
-        self.timing = DealtTiming(hub, parts.quotas) if hub.has_dealt_turns else FreeTiming(hub)
-        self.recorder = Recorder(hub, parts.machine, parts.out)
-        self.evaluator, self.means = Evaluator(roster, parts, self.recorder), Means(hub)
-        self.link = LinkWatch(hub, parts.merger.steering)
+        self.roster, self.hub, self.setup, self.job = roster, hub, setup, job
+        self._register_the_protocol()
+        self.timing = DealtTiming(hub, setup.quotas) if hub.has_dealt_turns else FreeTiming(hub)
+        self.recorder = Recorder(hub, setup.machine, setup.out, setup.carried)
+        self.validator = Validator(hub, setup.merger, setup.validates)
+        self.evaluator, self.means = Evaluator(roster, setup, self.recorder), Means(hub)
+        self.link = LinkWatch(hub, setup.merger.steering)
         # A site that comes back cannot be taken back to a checkpoint, so there each rank saves alone.
         saver = SoloSaver if roster.sites_return else PausingSaver
-        self.saver = saver(hub, parts, self.timing, self.recorder, self.evaluator)
-        self._alerts, self._is_starved = Alerts(parts), False
+        self.saver = saver(hub, setup, self.recorder)
+        self._alerts, self._is_starved = Alerts(setup), False
         self.is_to_export = False
         self._quorum: tuple[object, float] = None, 0.0  # It was reached for these answers, and at this time.
 
     def begin(self) -> Work[None]:
-        hub, parts = self.hub, self.parts
-        restoring.restore_progress(parts, self.timing, self.recorder, self.evaluator)
-        if not (parts.resume and parts.resume.whole):
-            hub.mail.post(parts.machine.start())
+        hub, setup = self.hub, self.setup
+        if not (setup.resume and setup.resume.whole):
+            hub.mail.post(setup.machine.start())
         self.recorder.row()
         for site in sorted(hub.live) if self.roster.is_served else ():
             self.recorder.note(Note("joined", hub.members.site_batches[site], site=site))
         if hub.log:  # A start that is killed at once must still count.
             hub.log.flush()
         yield from self.timing.begin()
-        if parts.resume:
+        if setup.resume:
             yield from self.saver.hear_from_everyone()
             if hub.members.all_done:
                 yield from self.timing.flush()
 
     def until_over(self) -> Work[m.Request | None]:
         """Returns what has ended training early, if anything has."""
-        hub, quotas, steering = self.hub, self.parts.quotas, self.parts.merger.steering
-        pace, early_finishers, reason = Pace(hub, quotas, self.parts.sync.max_lag), EarlyFinishers(hub), None
+        hub, quotas, steering = self.hub, self.setup.quotas, self.setup.merger.steering
+        pace, early_finishers, reason = Pace(hub, quotas, self.setup.sync.max_lag), EarlyFinishers(hub), None
         with hub.described_as(self._doing):
             while not quotas.is_over():
                 yield from self.timing.advance()
-                yield from self.evaluator.look()
+                yield from self.evaluator.poll()
                 self.recorder.update()
                 pace.update(self.link.batch_seconds, bool(steering and steering.state.are_unlike))
-                early_finishers.look()
+                early_finishers.poll()
                 if self.is_to_export:
-                    yield from self.evaluator.export(self.parts.out / requests.EXPORTED_FILE)
-                    requests.answer(self.parts.out, requests.EXPORT)
+                    yield from self.evaluator.export(self.setup.out / requests.EXPORTED_FILE)
+                    requests.answer(self.setup.out, requests.EXPORT)
                     self.is_to_export = False
                 asked = m.Request(signals.received, True) if signals.received else hub.request
                 if quotas.has_waited_in_vain():
@@ -94,22 +95,22 @@ class Training:
             self.means.answer()
         elif self.hub.config.sync.quorum < 1 and self._grace_is_over():
             with self.acting():
-                self.hub.mail.post(self.parts.machine.go_on())
+                self.hub.mail.post(self.setup.machine.go_on())
         elif self.hub.job:
-            self.job.advance(self.parts)
+            self.job.advance(self.setup)
 
     @contextlib.contextmanager
     def acting(self) -> Iterator[None]:
         """Around anything that the protocol is told, to follow up on what it did."""
-        hub, parts, machine = self.hub, self.parts, self.parts.machine
+        hub, setup, machine = self.hub, self.setup, self.setup.machine
         before = machine.round
         with hub.timed("transfer"):
             yield
         self.means.answer()
-        if machine.round != before and bool(shortfall := parts.shortfall()) != self._is_starved:
+        if machine.round != before and bool(shortfall := setup.shortfall()) != self._is_starved:
             self._is_starved = bool(shortfall)
             machine.notes.append(Note("starved", shortfall) if shortfall else Note("fed"))
-        for notes in (machine.notes, parts.merger.notes):
+        for notes in (machine.notes, setup.merger.notes):
             while notes:
                 self.recorder.note(note := notes.pop(0))
                 self._alerts.take(note)
@@ -117,17 +118,27 @@ class Training:
             self.link.after_round()
             self.recorder.row()
             if not machine.concluding:
-                if request := parts.validator.after_round():
+                if request := self.validator.after_round():
                     hub.mail.post([Send(site, request) for site in sorted(machine.live)])
-                self.announce(parts.growth.after_round(hub.members.batches))
+                self.announce(setup.growth.after_round(hub.members.batches))
 
     def announce(self, changes: Iterator[tuple[Message, Note]]) -> None:
         for message, note in changes:
-            self.hub.mail.post(self.parts.machine.broadcast(message))
+            self.hub.mail.post(self.setup.machine.broadcast(message))
             self.recorder.note(note)
 
+    def _register_the_protocol(self) -> None:
+        registry, members, mail = self.hub.registry, self.hub.members, self.hub.mail
+        machine, growth = self.setup.machine, self.setup.growth
+        registry.register("grown", lambda: growth.planned_steps, lambda steps: setattr(growth, "planned_steps", steps))
+        registry.register("done", lambda: members.those(Status.DONE), members.restore_done, of_the_round=True)
+        registry.register("machine", machine.state_dict, machine.load_state_dict, of_the_round=True)
+        registry.register("mail", mail.state_dict, mail.load_state_dict, of_the_round=True)
+        if machine.pacer and registry.stored and not registry.is_whole:
+            machine.pacer.seen = registry.stored["batches"]
+
     def _grace_is_over(self) -> bool:
-        machine = self.parts.machine
+        machine = self.setup.machine
         if not machine.has_quorum():
             return False
         answers = machine.round, machine.subrounds, getattr(machine, "collecting", None)
@@ -138,12 +149,36 @@ class Training:
     def _doing(self) -> str:
         members = self.hub.members
         waits = {
-            "to answer": self.parts.machine.awaited(),
+            "to answer": self.setup.machine.awaited(),
             "to come to the script's next collective": self.job.awaited(),
             "to call site.mean": self.means.awaited(),
             "to train": members.those(Status.TRAINING),
             "to come back to its loop": members.those(Status.AWAY),
-            "to return to the run": self.parts.quotas.awaited(),
+            "to return to the run": self.setup.quotas.awaited(),
         }
         what = next((f"{sites_named(sites)} {act}" for act, sites in waits.items() if sites), "any site to come")
         return f"round {self.recorder.counters()[0] + 1} waits for {what}"
+
+
+class Means:
+    """The means that scripts take over the sites, with `site.mean`."""
+
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self.shares: dict[int, m.Share] = {}
+
+    def awaited(self) -> set[int]:
+        members = self._hub.members
+        return members.live - members.those(Status.DONE) - self.shares.keys() if self.shares else set()
+
+    def answer(self) -> None:
+        """Once every site that still trains has given its share."""
+        if not self.shares or self.awaited():
+            return
+        shares, self.shares = dict(sorted(self.shares.items())), {}
+        if len({len(share.values) for share in shares.values()}) > 1:
+            raise ProtocolError("the sites took means of different things. Call site.mean alike at every site.")
+        counted = [share for share in shares.values() if share.weight] or list(shares.values())
+        values = np.average([share.values for share in counted], 0, [share.weight or 1 for share in counted])
+        mean = m.Mean(tuple(values.tolist()))
+        self._hub.mail.post([Send(site, mean) for site in shares if site in self._hub.live])

@@ -21,8 +21,8 @@ from mpifgm.runtime.coordinator.run import coordinate
 from mpifgm.runtime.drivers import launch
 from mpifgm.runtime.drivers.rank import Rank, run_follower
 from mpifgm.runtime.node import Work, say
-from mpifgm.runtime.site.dialling import consent
-from mpifgm.runtime.site.dialling.node import DiallingNode
+from mpifgm.runtime.site import consent
+from mpifgm.runtime.site.dialling import DiallingNode
 from mpifgm.runtime.site.disclosure import in_words
 from mpifgm.runtime.site.group.collectives import RankInfo, SiteGroup, backend_for, open_store, start_alone
 from mpifgm.runtime.site.group.follower import Exit

@@ -1,7 +1,10 @@
 """Driving one rank under MPI, and ending every rank when one fails."""
 
 import contextlib
+import ctypes
+import math
 import os
+import signal
 import sys
 import threading
 import time
@@ -18,7 +21,6 @@ from mpifgm.runtime import signals
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.roster import FixedRoster
 from mpifgm.runtime.coordinator.run import coordinate
-from mpifgm.runtime.drivers.kill_timer import KillTimer
 from mpifgm.runtime.drivers.launch import Launcher
 from mpifgm.runtime.node import Ended, Node, Work, needs_traceback, say
 from mpifgm.runtime.site.group.collectives import SiteGroup
@@ -33,6 +35,7 @@ _WAIT_SECONDS = 0.1
 _KEEP_ALIVE_SECONDS = 0.1
 _JOIN_SECONDS = 5.0
 _DEATH_SECONDS = 1.0
+_MONOTONIC = 1
 
 
 class Rank:
@@ -268,3 +271,20 @@ def run_follower(site_group: SiteGroup, out: Path, exit: Exit) -> int:
         return assist(site_group, out, exit)
     except BaseException as error:
         exit.fail(error)
+
+
+class KillTimer:
+    """A timer in the kernel that kills this process unless it is put back in time. It runs even under SIGSTOP.
+
+    Under ULFM, `mpirun` waits for every rank and cannot be told to abort, so a stopped rank would keep the job alive.
+    """
+
+    def __init__(self) -> None:
+        self._library, self._timer = ctypes.CDLL("librt.so.1"), ctypes.c_void_p()
+        event = (ctypes.c_int * 16)(0, 0, signal.SIGKILL)  # Linux's sigevent: a pointer, the signal, then defaults
+        if self._library.timer_create(_MONOTONIC, event, ctypes.byref(self._timer)):
+            raise OSError("the kernel has no timer to spare")
+
+    def set(self, seconds: float) -> None:
+        """0 puts it out."""
+        self._library.timer_settime(self._timer, 0, (ctypes.c_long * 4)(0, 0, math.ceil(seconds), 0), None)

@@ -29,9 +29,7 @@ class Conditions:
 
     batch_time: Callable[[int], float] | None = None
     latency: Callable[[int, int], float] = lambda sender, receiver: 0.0
-    measured: Mapping[str, float] = field(
-        default_factory=dict
-    )  # The steering's `Limits`, as a real run would find them.
+    measured: Mapping[str, float] = field(default_factory=dict)  # A real run would measure these `Limits`.
 
 
 class Simulator:

@@ -1,27 +1,83 @@
-"""A site's part of a checkpoint."""
+"""A site's part of a checkpoint: each rank's replica and objects, such as the optimiser, and the leader's protocol."""
 
-from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+import functools
+import pickle
+from collections.abc import Mapping, Sequence
+from typing import Any, BinaryIO
+
+import numpy as np
+import torch
 
 from mpifgm.errors import Refusal
+from mpifgm.learning.base import Saveable
 from mpifgm.protocols.base import SiteMachine
 from mpifgm.records.checkpoints import Checkpoints
 from mpifgm.runtime.site.node import SiteNode
-from mpifgm.runtime.site.rank_state import RankState
 from mpifgm.runtime.site.workload import Workload
+from mpifgm.tensors import stored_shards
+from mpifgm.tensors.module import Tensors
+
+# A scheduler that computes with numpy leaves its numbers in the optimiser. Rebuilding those runs no stored code.
+_NUMPY = [
+    *(value.__reduce__()[0] for value in (np.float64(0), np.zeros(0))),
+    np.ndarray,
+    np.dtype,
+    *{type(np.dtype(code)) for code in np.typecodes["AllInteger"] + "?efd"},
+]
+
+
+class RankState:
+    """A rank whose weights mirror another's has no `replica` to keep."""
+
+    def __init__(
+        self, files: Checkpoints, objects: Mapping[str, Saveable], replica: Saveable | None, tensors: Tensors
+    ) -> None:
+        self.files, self._objects, self._replica, self._tensors = files, objects, replica, tensors
+
+    def save(self, number: int, state: dict[str, Any]) -> None:
+        objects = {name: stored_shards.stored(part.state_dict()) for name, part in self._objects.items()}
+        tensors = {"replica": self._replica and self._replica.state_dict(), "objects": objects}
+        self.files.save(number, state, functools.partial(_write_tensors, tensors))
+
+    def restore(self, number: int) -> dict[str, Any]:
+        try:
+            state = self.files.load(number, read_tensors)
+        except pickle.UnpicklingError as error:
+            raise Refusal(
+                f"{self.files.path(number)} holds an object that cannot be loaded safely. Keep only tensors, numbers "
+                "and text in the optimiser and the state, or resume from a checkpoint of your own with restore=False."
+            ) from error
+        if missing := self._objects.keys() - state["objects"].keys():
+            raise Refusal(f"The checkpoint has no state named {min(missing)!r}. Pass the same state as before.")
+        for name, part in self._objects.items():
+            part.load_state_dict(stored_shards.revived(state["objects"][name], self._tensors))
+        if self._replica:
+            self._replica.load_state_dict(state["replica"])
+        return state
+
+
+def read_tensors(file: BinaryIO) -> Any:
+    with torch.serialization.safe_globals(_NUMPY):  # type: ignore[arg-type]
+        return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def _write_tensors(tensors: dict[str, Any], file: BinaryIO) -> None:
+    try:
+        torch.save(tensors, file)
+    except RuntimeError as error:  # torch buries a full disk under an error of its own
+        raise error.__context__ or error from None
 
 
 class Checkpointer:
     def __init__(self, node: SiteNode, workload: Workload) -> None:
         self._node, self._workload = node, workload
-        self._files = Checkpoints(workload.out, node.rank)
+        self._files = workload.checkpoints or Checkpoints(workload.out, node.rank)
         self._rank_state = RankState(self._files, workload.objects, workload.replica, workload.replica.tensors)
 
     def intact(self) -> tuple[int, ...]:
         """At all of the site's ranks, newest first."""
-        node, numbers = self._node, self._files.intact()
-        if numbers and (ranks := self._files.load(numbers[0])["ranks"]) != node.ranks:
+        node, numbers = self._node, self._files.intact
+        if numbers and (ranks := self._files.newest["ranks"]) != node.ranks:
             raise Refusal(
                 f"Site {node.rank} was saved in {self._workload.out} with {ranks} ranks, and now has {node.ranks}. "
                 "Start it as before, or choose another --out."
@@ -69,9 +125,3 @@ class Checkpointer:
         if workload.growth:
             workload.growth.wanted = state["needed"]
         return state
-
-
-def saved_names(out: Path, site: int) -> Sequence[str] | None:
-    """The segments of the newest checkpoint, if there is one."""
-    files = Checkpoints(out, site)
-    return next((files.load(number)["names"] for number in files.intact()), None)

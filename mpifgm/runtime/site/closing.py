@@ -4,14 +4,13 @@ import numpy as np
 import torch
 from safetensors.torch import load as load_model_bytes
 
-from mpifgm.compression.segments import common_segments, local_segments, mark
+from mpifgm.compression.segments import checksum, common_segments, local_segments
 from mpifgm.errors import ProtocolError
 from mpifgm.learning.base import anchor_digest
 from mpifgm.learning.storage import MODEL_FILE, model_bytes, site_model_file, write_model
 from mpifgm.messages import COORDINATOR
 from mpifgm.records import excerpts
-from mpifgm.records.files import last_about, replacing
-from mpifgm.records.schema import CONFIG_FILE
+from mpifgm.records.files import CONFIG_FILE, last_about, replacing
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.reporting import Reporter
@@ -28,7 +27,7 @@ class Closing:
         replica.adopt(final_values := self._workload.final_values())
         segments = sorted((replica.unshared() & set(common_segments(replica.layout))) | final_values.keys())
         arrays = zip(segments, replica.anchor_arrays(segments), strict=True)
-        digests = {index: (mark(array), array.size) for index, array in arrays}
+        digests = {index: (checksum(array), array.size) for index, array in arrays}
         self._node.send(COORDINATOR, m.Digests(digests, seconds))
 
     def adopt(self) -> None:

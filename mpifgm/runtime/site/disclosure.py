@@ -1,7 +1,8 @@
 """The one gate that every message from a site passes.
 
-It lets through only what `topics.py` lists, and keeps a record of what has gone. Under differential privacy it lets
-nothing about the data through, other than what follows from the noisy updates.
+It sends no field that is not listed here, and a dry run prints the same list, so the two cannot differ. It keeps a
+record of what has gone. Under differential privacy it lets nothing about the data through, other than what follows
+from the noisy updates.
 """
 
 import dataclasses
@@ -9,7 +10,7 @@ import functools
 import json
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -20,7 +21,6 @@ from mpifgm.learning.score import Score
 from mpifgm.messages import Message
 from mpifgm.records.files import replacing
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.site.topics import BEFORE_TRAINING, IN_TRAINING, TOPIC_OF, TOPICS
 from mpifgm.serial import hints_of
 
 _SET_BY_THE_CONFIG = ("shape", "vocabulary", "integer_inputs")  # A text's summary has only these.
@@ -36,6 +36,123 @@ _SENTENCES = {
 _TYPES = {"number": "numbers", "word": "categories", "time": "dates or times"}
 
 
+class Category(NamedTuple):
+    words: str
+    fields: str  # Each is written Message.field, and a message with no field by its name alone.
+    under_privacy: bool = True  # Otherwise a private site sends the fields empty.
+    record: Callable[[Any], Any] | None = None  # It picks from the message what is noted in place of the words.
+
+
+def _of(message: str, fields: str) -> str:
+    return "".join(f" {message}.{field} " for field in fields.split())
+
+
+BEFORE_TRAINING = {
+    "host_name": Category("This computer's name.", "Arrival.host", record=lambda message: message.host),
+    "cores": Category("Its number of cores.", "Arrival.cores", record=lambda message: len(message.cores)),
+    "gpu": Category("Under mpirun, which GPU it has.", "Ready.gpu"),
+    "model_tensors": Category(
+        "The names, shapes and types of the model's tensors.", "Ready.layout", record=lambda ready: len(ready.layout)
+    ),
+    "settings": Category(
+        "A digest of its config, its number of ranks, and which checkpoints it has. A script tells its whole config.",
+        _of("Ready", "fingerprint checkpoints config out restoring validates ranks number total_steps"),
+    ),
+    "training_examples": Category(
+        "The number of examples that it trains on.", "Ready.examples", False, lambda message: message.examples
+    ),
+    "data": Category("This summary of its data:", "Offer.summary", False, lambda message: message.summary),
+}
+IN_TRAINING = {
+    "progress": Category(
+        "The number of batches trained, its time in all, and when it pauses, saves or ends.",
+        _of("Progress", "batches round peer_bytes peer_control_bytes")
+        + _of("Digest", "keeps_state shares_folder attempt round batches")
+        + _of("Heartbeat", "batches pieces")
+        + _of("Report", "sent_to trained ready")
+        + _of("Resting", "resting done")
+        + _of("Request", "reason interrupt")
+        + _of("Saved", "number rows")
+        + _of("Drift", "round batches")
+        + _of("Violation", "round batches")
+        + _of("Increment", "round subround")
+        + _of("Zeta", "round subround")
+        + _of("Push", "version last")
+        + _of("Mix", "epoch stage")
+        + _of("Assessed", "batches validation")
+        + _of("Trouble", "exit_status site_says_why")
+        + "Overdue.round Probe.round Wake.epoch Reached.epoch Paused.sent Digests.seconds Leaving.means_to_return "
+        + "Given.place Given.passes Agreed Farewell Gone",
+    ),
+    # A private batch has a secret size, which its time would show.
+    "pace": Category("The time that its latest batches took.", "Progress.batch_seconds Progress.overheads", False),
+    "updates": Category(
+        "Updates of the model, and of statistics such as BatchNorm's. Without privacy.epsilon, these may reveal "
+        "something of examples.",
+        "Drift.update Violation.update Push.update Update.tensors Update.sparse Update.is_loaded Mix.values",
+    ),
+    "drift": Category(
+        "How far its model has drifted, and in which rough direction, such as the signs of a few hundred values.",
+        "Drift.norm2 Violation.norm2 Probe.norm2 Probe.summary Increment.amount Zeta.value Update.gauges",
+    ),
+    "optimiser_moments": Category(
+        "Summaries of Adam's second moments, or of a like optimiser's: the mean of each row and column of a tensor.",
+        "Update.moments",
+    ),
+    "weights": Category(
+        "Digests of its model's tensors and, when asked, the tensors themselves. Those listed in local stay here.",
+        "Digest.checksums Digests.digests Adopted.digest Adopted.unregistered Adopted.was_edited Weights.state "
+        "Snapshot.state ModelSaved.file Gained.buffers Added.segments Added.values",
+    ),
+    "growth": Category(
+        "For an ELM that grows, how many inputs and classes it has met.", _of("Wider", "features classes")
+    ),
+    "training_scores": Category(
+        "The loss and accuracy of its batches, summed between reports.", "Progress.own Progress.shared", False
+    ),
+    "held_out_scores": Category(
+        "The shared model's loss and accuracy, summed over its validation rows and over its held-out rows.",
+        "Assessed.score Adopted.validation Scored.score",
+        False,
+    ),
+    "final_scores": Category(
+        "The final model's scores on the held-out rows, also for each class that it has named. With evaluation.alone, "
+        "the same scores for a model that it trains alone, which is not sent.",
+        "Scored.results",
+        False,
+        lambda message: message.results,
+    ),
+    "score_histograms": Category("Counts of those held-out rows, by class and by score.", "Scored.tally", False),
+    "logged_values": Category(
+        "Whatever a script gives to site.log, and under mpifgm launch its loss.",
+        "Progress.metrics",
+        False,
+        lambda message: sorted(message.metrics),
+    ),
+    "means": Category("Whatever a script gives to site.mean.", "Share.values Share.weight", False),
+    "collectives": Category(
+        "Under mpifgm launch, whatever the script gives to torch.distributed. It goes on to the other sites.",
+        "Given.operation Given.parts",
+        False,
+    ),
+    "first_batch": Category(
+        "Three bytes of a digest of a script's first batch, to notice sites that have the same data.",
+        "FirstBatch.digest",
+        False,
+    ),
+    "epsilon": Category(
+        "Its limit for epsilon, if it has one.", "Scored.epsilon", record=lambda message: message.epsilon
+    ),
+    "last_words": Category(
+        "That it has left or failed. A message that could quote its data stays here.",
+        "Trouble.text Leaving.why",
+        record=lambda message: getattr(message, "text", None) or message.why,
+    ),
+}
+CATEGORIES = BEFORE_TRAINING | IN_TRAINING
+CATEGORY_OF = {field: name for name, category in CATEGORIES.items() for field in category.fields.split()}
+
+
 class Gate:
     def __init__(self, site: int, hides_paths: bool) -> None:
         self._site, self._hides_paths = site, hides_paths
@@ -49,17 +166,17 @@ class Gate:
 
     def __call__(self, message: Message) -> Message:
         """Returns what may be sent of the message."""
-        topics = _topics_of(cast(Any, type(message)))
+        categories = _categories_of(cast(Any, type(message)))
         if isinstance(message, m.Offer):
             message = m.Offer(self._allowed(message.summary))
         elif self.is_private:
-            secret = [field for field, name in topics if not TOPICS[name].under_privacy]
+            secret = [field for field, name in categories if not CATEGORIES[name].under_privacy]
             changes: dict[str, Any] = {field: _emptied(getattr(message, field)) for field in secret}
             if isinstance(message, m.Scored):  # The exact figure would give the number of examples away.
                 changes["epsilon"] = self.epsilon
             message = dataclasses.replace(message, **changes)  # type: ignore[type-var]
-        for field, name in topics:
-            if (record := TOPICS[name].record) or name not in self.told:
+        for field, name in categories:
+            if (record := CATEGORIES[name].record) or name not in self.told:
                 self._note(name, message, getattr(message, field), record)
         return message
 
@@ -77,7 +194,7 @@ class Gate:
         """The record is written before the message goes."""
         if not (isinstance(value, np.ndarray) or value or isinstance(message, m.Offer)):
             return
-        told = record(message) if record else TOPICS[name].words
+        told = record(message) if record else CATEGORIES[name].words
         if name == "logged_values":
             told = sorted({*self.told.get(name, ()), *told})
         if self.told.get(name) != told:
@@ -102,15 +219,15 @@ class Gate:
 
 
 @functools.cache
-def _topics_of(kind: Any) -> list[tuple[str, str]]:
-    """Each field with its topic. An update may still be on a GPU, so it counts as telling all that one can."""
+def _categories_of(kind: Any) -> list[tuple[str, str]]:
+    """Each field with its category. An update may still be on a GPU, so it counts as telling all that one can."""
     hints = hints_of(kind)
     fields = [(field, f"{kind.__name__}.{field}") for field in kind.__match_args__]
     fields += [(field, f"Update.{part}") for field, _ in fields if hints[field] is Update for part in Update._fields]
     for name in [name for _, name in fields] or [kind.__name__]:
-        if name not in TOPIC_OF:
+        if name not in CATEGORY_OF:
             raise ProtocolError(f"it may not send {name}, which no dry run would have shown")
-    return [(field, TOPIC_OF[name]) for field, name in fields]
+    return [(field, CATEGORY_OF[name]) for field, name in fields]
 
 
 def _emptied(value: Any) -> Any:
@@ -120,11 +237,11 @@ def _emptied(value: Any) -> Any:
 def in_words(summary: Summary, epsilon: float | None) -> Iterator[str]:
     """All that a site with this summary would tell, for someone who has to approve it."""
     yield "This site would tell the coordinator the following, and nothing else. No row would be sent."
-    for heading, topics in (("Before training", BEFORE_TRAINING), ("During training and at its end", IN_TRAINING)):
+    for heading, categories in (("Before training", BEFORE_TRAINING), ("During training and at its end", IN_TRAINING)):
         yield f"\n{heading}"
-        for name, topic in topics.items():
-            if topic.under_privacy or not epsilon:
-                yield f"  {topic.words}"
+        for name, category in categories.items():
+            if category.under_privacy or not epsilon:
+                yield f"  {category.words}"
                 yield from (f"    {line}" for line in _summary_in_words(summary) if name == "data")
     if epsilon:
         yield f"\nAll updates have noise that keeps each example private at epsilon = {epsilon:g}."

@@ -1,4 +1,4 @@
-"""A site's end of the wire: its phase, and the orders that it has yet to obey."""
+"""A site's end of the wire: its phase, the orders that it has yet to obey, and who decides when it trains."""
 
 import dataclasses
 import time
@@ -19,7 +19,6 @@ from mpifgm.runtime.node import Ended, Node, Work, is_mail
 from mpifgm.runtime.phases import SITE_MOVES, Phases, SitePhase
 from mpifgm.runtime.site.disclosure import Gate
 from mpifgm.runtime.site.group.collectives import SiteGroup
-from mpifgm.runtime.site.timing import DealtTurns, JobTurns, OwnTurns
 from mpifgm.transport.base import Transport
 
 M = TypeVar("M", bound=Message)
@@ -29,6 +28,48 @@ _FINISHED_TRAINING = (SitePhase.DONE, SitePhase.DONE_PAUSED, SitePhase.CLOSING, 
 _UNHURRIED = (SitePhase.OPENING, SitePhase.PAUSED, SitePhase.DONE_PAUSED, SitePhase.CLOSING)
 
 
+class OwnTurns:
+    """The free timing. The site trains whenever it is able to, and takes its mail as that comes."""
+
+    goes_by_the_clock = True
+    steps_when_ready = True  # A step takes effect as soon as it has come, and not only when the site must have it.
+
+    def has_turn(self, phase: SitePhase, is_able: bool) -> bool:
+        return phase is SitePhase.TRAINING and is_able
+
+    def may_act(self, phase: SitePhase, is_able: bool) -> bool:
+        return phase is not SitePhase.ENDED
+
+    def takes_mail(self, phase: SitePhase, expects_some: bool) -> bool:
+        return phase not in (SitePhase.PAUSED, SitePhase.DONE_PAUSED)
+
+
+class JobTurns(OwnTurns):
+    """Under `mpifgm launch`. A site leaves its mail until it needs it, which is after the same batch at every site."""
+
+    goes_by_the_clock = steps_when_ready = False
+
+    def takes_mail(self, phase: SitePhase, expects_some: bool) -> bool:
+        return expects_some and super().takes_mail(phase, expects_some)
+
+
+class DealtTurns:
+    """A deterministic timing. Rank 0 names each batch and each message in a `Turn`, and the clock decides nothing."""
+
+    goes_by_the_clock = steps_when_ready = False
+
+    def has_turn(self, phase: SitePhase, is_able: bool) -> bool:
+        return phase is SitePhase.GRANTED
+
+    def may_act(self, phase: SitePhase, is_able: bool) -> bool:
+        if phase is SitePhase.AWAY:
+            return not is_able  # Anything more would depend on when the loop comes back.
+        return phase not in (SitePhase.GRANTED, SitePhase.ENDED)
+
+    def takes_mail(self, phase: SitePhase, expects_some: bool) -> bool:
+        return False
+
+
 class SiteNode(Node):
     """It is of a site that was launched with the others. `DiallingNode` changes what differs for one that dials in."""
 
@@ -36,11 +77,8 @@ class SiteNode(Node):
 
     def __init__(self, transport: Transport, simulated: bool = False, site_group: SiteGroup | None = None) -> None:
         super().__init__(transport, simulated)
-        self.site_group, self.ranks, self.number = (
-            site_group,
-            site_group.size if site_group else 1,
-            site_group.info.number if site_group else self.rank,
-        )
+        self.site_group, self.ranks = site_group, site_group.size if site_group else 1
+        self.number = site_group.info.number if site_group else self.rank
         self.about["site"] = self.rank
         self.phase = Phases(SITE_MOVES)
         self.turns: OwnTurns | DealtTurns = OwnTurns()

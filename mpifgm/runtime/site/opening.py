@@ -3,13 +3,13 @@
 from pathlib import Path
 from typing import NoReturn, cast
 
-from mpifgm.compression.segments import common_segments, local_segments, mark
+from mpifgm.compression.segments import checksum, common_segments, local_segments
 from mpifgm.errors import FINISHED, Refusal
 from mpifgm.messages import COORDINATOR, Message
 from mpifgm.protocols.base import Setting, SiteMachine
 from mpifgm.protocols.rounds import Drift
 from mpifgm.records.claim import is_shared
-from mpifgm.records.schema import log_path
+from mpifgm.records.files import log_path
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.node import Ended, Work, fingerprint, say
 from mpifgm.runtime.site.checkpointing import Checkpointer
@@ -163,8 +163,8 @@ class Session:
 
     def _digest(self, start: m.Start) -> m.Digest:
         replica = self.workload.replica
-        marks = () if start.whole else tuple(map(mark, replica.anchor_arrays(common_segments(replica.layout))))
-        return m.Digest(marks, self._has_restored, self.node.shares_folder, *self._position, self.node.batches)
+        checksums = () if start.whole else tuple(map(checksum, replica.anchor_arrays(common_segments(replica.layout))))
+        return m.Digest(checksums, self._has_restored, self.node.shares_folder, *self._position, self.node.batches)
 
     def _open_logs(self, attempt: int) -> None:
         node, out = self.node, self.workload.out

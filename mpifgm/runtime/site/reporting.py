@@ -9,7 +9,7 @@ from mpifgm.messages import COORDINATOR
 from mpifgm.protocols.base import SiteMachine
 from mpifgm.protocols.pacing import SHORTEST_ROUND
 from mpifgm.records import status
-from mpifgm.records.schema import TRAINING_LOSS
+from mpifgm.records.files import TRAINING_LOSS
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.display import ProgressBar
 from mpifgm.runtime.site.node import SiteNode

@@ -15,21 +15,19 @@ from mpifgm.data.embedded import fetch_mnist
 from mpifgm.data.source import Source
 from mpifgm.data.stream import ShardStream, Stream
 from mpifgm.errors import FINISHED, INTERRUPTED, Refusal
-from mpifgm.learning.build import build_learner
-from mpifgm.learning.elm.learner import ElmLearner
-from mpifgm.learning.learners import Learner, NetworkLearner
+from mpifgm.learning.learners import ElmLearner, Learner, NetworkLearner, build_learner
 from mpifgm.learning.score import Score
 from mpifgm.learning.scoring import weighted_loss
 from mpifgm.privacy.ledger import Ledger
 from mpifgm.records.files import last_about
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
-from mpifgm.runtime.growth.elm import SiteElm
-from mpifgm.runtime.initial import starting_module
+from mpifgm.runtime.growth import SiteElm
 from mpifgm.runtime.loading import attentively
 from mpifgm.runtime.node import Work, say
+from mpifgm.runtime.shared_model import starting_module
 from mpifgm.runtime.site.assessing import Assessor
-from mpifgm.runtime.site.dialling.session import open_session
+from mpifgm.runtime.site.dialling import open_session
 from mpifgm.runtime.site.group.collectives import SiteGroup
 from mpifgm.runtime.site.group.follower import Exit, Follower
 from mpifgm.runtime.site.group.replicas import Mirrored

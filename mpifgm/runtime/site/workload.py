@@ -7,7 +7,8 @@ from pathlib import Path
 from mpifgm.compression.segments import State, common_segments
 from mpifgm.errors import ProtocolError
 from mpifgm.learning.base import Saveable, SiteModel
-from mpifgm.runtime.growth.base import SiteGrowth
+from mpifgm.records.checkpoints import Checkpoints
+from mpifgm.runtime.growth import SiteGrowth
 from mpifgm.runtime.messages import Restoring
 from mpifgm.runtime.site.assessing import Assessor
 
@@ -24,6 +25,7 @@ class Workload:
     total_steps: int = 0
     own_loop: bool = False  # then site 1 gives rank 0 the config and the folder
     restoring: Restoring = Restoring.CHECKPOINT
+    checkpoints: Checkpoints | None = None  # These are given by whoever has had to read them already.
     untouched: Callable[[], set[int]] = set  # the frozen segments that are as the script handed them over
     # These replace the shared model's at the end, such as weights that the loop loaded as its last act.
     final_values: Callable[[], State] = dict

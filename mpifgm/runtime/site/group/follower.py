@@ -18,10 +18,9 @@ from mpifgm.records.checkpoints import Checkpoints
 from mpifgm.records.writer import Log
 from mpifgm.runtime import placement, signals
 from mpifgm.runtime.node import explain, needs_traceback
-from mpifgm.runtime.site.group.collectives import Agenda, SiteGroup
+from mpifgm.runtime.site.checkpointing import RankState
+from mpifgm.runtime.site.group.collectives import Agenda, ExitNotice, SiteGroup
 from mpifgm.runtime.site.group.replicas import mirrored, sample
-from mpifgm.runtime.site.group.watchdog import ExitNotice
-from mpifgm.runtime.site.rank_state import RankState
 from mpifgm.runtime.site.workload import Workload
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.sync.shards import ShardReplica
@@ -134,7 +133,7 @@ class Follower:
             case "sample", index:
                 site_group.answer(sample(self._replica.tensors[index]))
             case ("checkpoints",):
-                site_group.answer(self._rank_state.files.intact())
+                site_group.answer(self._rank_state.files.intact)
             case "save", number:
                 self._rank_state.save(number, {})
                 site_group.answer({site_group.info.number: log.flush()} if log else {})

@@ -13,11 +13,10 @@ import torch
 
 from mpifgm import serial
 from mpifgm.compression.segments import Segment, State
-from mpifgm.compression.update import Capture, Update
+from mpifgm.compression.update import AS_IT_WAS, Capture, Rate, Update
 from mpifgm.errors import Refusal, RunError
-from mpifgm.protocols.base import AS_IT_WAS, Rate
 from mpifgm.runtime.site.group.collectives import SiteGroup
-from mpifgm.sync.absence import Absence
+from mpifgm.sync.base import Absence
 from mpifgm.sync.config import Sync
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.sync.shards import ShardReplica

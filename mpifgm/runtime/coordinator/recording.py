@@ -1,4 +1,4 @@
-"""What rank 0 logs and shows while the run goes."""
+"""What rank 0 logs and shows while the run goes, and what it tells `mpifgm status`."""
 
 import math
 import time
@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from mpifgm import serial
 from mpifgm.learning.score import Score, latest_loss
 from mpifgm.protocols.base import CoordinatorMachine, Note
-from mpifgm.records.schema import LONGEST_METRIC_NAME, TIME_EVENTS, TRAINING_LOSS
+from mpifgm.records import status
+from mpifgm.records.files import LONGEST_METRIC_NAME, TIME_EVENTS, TRAINING_LOSS
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.coordinator.hub import Hub
-from mpifgm.runtime.coordinator.membership import Status
-from mpifgm.runtime.coordinator.observers.slowness import Seconds, advice, waiting_share
+from mpifgm.runtime.coordinator.alerts import Seconds, advice, waiting_share
+from mpifgm.runtime.coordinator.hub import Hub, Status
+from mpifgm.runtime.coordinator.setup import Setup
 from mpifgm.runtime.display import Board, ProgressBar
 
 _ROW_SECONDS = 1.0
@@ -27,7 +28,8 @@ class Moment(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, hub: Hub, machine: CoordinatorMachine, out: Path) -> None:
+    def __init__(self, hub: Hub, machine: CoordinatorMachine, out: Path, carried: dict[str, Any]) -> None:
+        """`carried` is an earlier start's last row, where there is no checkpoint to go by."""
         self._hub, self._machine = hub, machine
         self._own, self._shared = Score(), Score()
         self._accuracy = math.nan
@@ -40,6 +42,10 @@ class Recorder:
         self._bar = ProgressBar(hub.config.stop.batches, hub.members.batches, not hub.simulated, may_redraw=not hub.job)
         self._board = Board(out if hub.config.tensorboard else None, hub.members.batches)
         self.scores: dict[int, dict[str, float]] = {}  # These are each site's latest, for `mpifgm status`.
+        if carried:
+            self._began -= carried["train_seconds"]
+            self._earlier = carried["rounds"], carried["subrounds"], carried["rebalances"]
+        hub.registry.register("recorder", self._state, self._restore)
 
     @property
     def train_seconds(self) -> float:
@@ -126,7 +132,7 @@ class Recorder:
         self._board.close()
         self.row()
 
-    def state_dict(self) -> dict[str, Any]:
+    def _state(self) -> dict[str, Any]:
         return {
             "train_seconds": self.train_seconds,
             "counters": self.counters(),
@@ -136,16 +142,12 @@ class Recorder:
             "site_round": self._site_round,
         }
 
-    def load_state_dict(self, state: dict[str, Any], whole: bool) -> None:
+    def _restore(self, state: dict[str, Any]) -> None:
+        whole = self._hub.registry.is_whole
         self._began -= state["train_seconds"]
         self._earlier = state["earlier" if whole else "counters"]
         self._own, self._shared = serial.as_type(tuple[Score, Score], (state["own"], state["shared"]))
         self._site_round = state["site_round"] if whole else 0
-
-    def carry_on(self, progress: dict[str, Any]) -> None:
-        """From an earlier attempt's last row, where there is no checkpoint to go by."""
-        self._began -= progress["train_seconds"]
-        self._earlier = progress["rounds"], progress["subrounds"], progress["rebalances"]
 
     def progress(self, site: int, progress: m.Progress) -> None:
         hub = self._hub
@@ -162,3 +164,46 @@ class Recorder:
     def _add(self, table: str, *row: Any) -> None:
         if self._hub.log:
             self._hub.log.add(table, *row)
+
+
+class StatusFile:
+    """With no `folder`, it waits for rank 0 to claim one."""
+
+    def __init__(self, hub: Hub, folder: Path | None) -> None:
+        self._hub, self.folder = hub, folder
+        self._written_at = 0.0
+        self._start: tuple[int, float] | None = None  # These are the batches and the seconds at this start.
+
+    def update(self, run: tuple[Setup, Recorder] | None) -> None:
+        hub, members = self._hub, self._hub.members
+        self.folder = hub.claim.folder if hub.claim else self.folder
+        if not self.folder or time.monotonic() - self._written_at < status.SECONDS:
+            return
+        self._written_at = time.monotonic()
+        sites = [
+            {
+                "site": site,
+                "name": members.names.get(site),
+                "state": state.name.lower() if (state := members.status(site)) else "not yet come",
+                "batches": members.site_batches.get(site, 0),
+                "silent_seconds": round(hub.silence(site), 1) if state else None,
+                **(run[1].scores.get(site, {}) if run else {}),
+            }
+            for site in sorted(members.names.keys() | members.site_batches.keys())
+        ]
+        status.write(self.folder, {"doing": hub.doing(), "sites": sites} | (self._progress(*run) if run else {}))
+
+    def remove(self) -> None:
+        if self.folder:
+            status.remove(self.folder)
+            self.folder = None
+
+    def _progress(self, setup: Setup, recorder: Recorder) -> dict[str, Any]:
+        batches, seconds = self._hub.members.batches, recorder.train_seconds
+        first, began = self._start = self._start or (batches, seconds)
+        left = [status.seconds_left(batches, setup.quotas.total(), first, seconds - began)]
+        left.append(max(0.0, limit - seconds) if (limit := self._hub.config.stop.seconds) else None)
+        return {
+            "seconds_left": min((each for each in left if each is not None), default=None),
+            "is_starved": bool(setup.shortfall()),
+        }

@@ -1,9 +1,4 @@
-"""Measuring for the steering: the bits that a site's link carries while a batch is trained, and what a round costs.
-
-A site sends a tiny frame just before each drift. The time between the two arrivals is how long the drift took to cross
-the link, whatever the latency was and however long the site took to answer. Drifts on links of their own cross at the
-same time, and those on a shared link cross in turn. So what counts is the time for which any of them was crossing.
-"""
+"""The limits that the steering is told: what a site's link carries, what a round costs, and what a budget leaves."""
 
 import math
 import time
@@ -12,6 +7,10 @@ from collections.abc import Mapping, Sequence
 from statistics import mean, median
 from typing import NamedTuple
 
+from mpifgm.compression.segments import Layout
+from mpifgm.errors import Refusal
+from mpifgm.protocols.base import Budget
+from mpifgm.protocols.pacing import Pacer, largest_round
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.sync.steering import Steering
 
@@ -19,6 +18,12 @@ _WINDOW = 5
 _JITTER_SECONDS = 0.004  # A busy host puts this much between two frames, even on the fastest link.
 # A private site does not tell its times, so its rounds are taken to be dear, and its steps slow to come.
 _UNTOLD = {"round_cost": 1.0, "exchange": 2.0}
+# Upper bounds, in bytes.
+_PER_MESSAGE = 48
+_PER_SITE = 8_000  # start-up, at most a hundred progress reports, and the ending
+_PER_SEGMENT = 100
+_PER_TICK = 14
+_MARGIN = 0.005  # for heartbeats and checkpoints, which go by the clock
 
 
 class _Crossing(NamedTuple):
@@ -35,6 +40,11 @@ def limits_at_first(hub: Hub) -> Mapping[str, float]:
 
 
 class LinkWatch:
+    """A site sends a tiny frame just before each drift. The time between the two arrivals is how long the drift took to
+    cross the link, whatever the latency was and however long the site took to answer. Drifts on links of their own
+    cross at the same time, and those on a shared link cross in turn. So what counts is the time for which any crossed.
+    """
+
     def __init__(self, hub: Hub, steering: Steering | None) -> None:
         self._hub, self._steering = hub, steering
         self._crossings: list[_Crossing] = []
@@ -88,7 +98,7 @@ class LinkWatch:
             self._steering.set_limits(round_cost=median(work), exchange=waited, batch_seconds=self._time_a_batch())
 
     def _steer(self) -> None:
-        """A link that slows down counts at once, as one thin round costs less than one that the sites wait for."""
+        """A link that slows down counts at once, as a message that is too small costs less than a long wait."""
         speed = min(self.bits_a_second() or math.inf, _speed(self._in_this_round()))
         if self._steering and "link_bits" not in self._hub.given_limits:
             bits = speed * self._time_a_batch()
@@ -114,3 +124,48 @@ def _busy_seconds(crossings: list[_Crossing]) -> float:
         busy += max(0.0, end - max(start, counted_until))
         counted_until = max(counted_until, end)
     return busy
+
+
+class Allowance:
+    """The part of `sync.budget` that the runtime keeps for its own messages.
+
+    It is a fixed estimate, so that deterministic runs stay so. The true count takes over if it is larger.
+    """
+
+    def __init__(
+        self, hub: Hub, layout: Layout, largest_message: int, sends_model_file: bool, batches: int | None
+    ) -> None:
+        self._hub, self._layout, self.sends_model_file = hub, layout, sends_model_file
+        total, self._batches = hub.config.sync.budget_bytes, batches or 0
+        if total is not None and not batches:
+            raise Refusal("sync.budget needs a run of known length. Give join total_steps, or set stop.batches.")
+        self.budget = None if total is None else Budget(total, largest_message, _PER_MESSAGE, self._runtime_bytes)
+        self.pacer: Pacer | None = None  # the coordinator's, which is built from `budget`
+
+    def check(self) -> None:
+        if self.budget and self.pacer:
+            least = self._runtime_bytes() + largest_round(self.pacer.setting)
+            if least > self.budget.bytes:
+                raise Refusal(
+                    f"sync.budget = {self._hub.config.sync.budget} cannot cover what has been sent, the start and one "
+                    f"final synchronisation of this model. Allow at least {least * 1.01 / 1e6 + 0.005:.2f}MB, "
+                    "or compress more."
+                )
+
+    def _runtime_bytes(self) -> int:
+        assert self.budget and self.pacer
+        hub, config = self._hub, self._hub.config
+        model = sum(segment.size * (4 if segment.anchor_dtype == "float32" else 8) for segment in self._layout)
+        reserve = int(_MARGIN * self.budget.bytes) + hub.sites * _PER_SITE
+        reserve += 2 * model if self.sends_model_file and hub.log else 0  # tied tensors are stored twice
+        tick = _PER_TICK if config.timing != "free" else 0
+        start = hub.sites * (_PER_SITE + _PER_SEGMENT * len(self._layout) + (model if config.data.warmup else 0))
+        unaccounted = sum(hub.byte_counts()) - self.pacer.spent
+        if not tick and self.pacer.clock:
+            # Estimates of small messages are well above their size. The last step may have yet to be counted.
+            return reserve + unaccounted + self.pacer.round_cost
+        return (
+            reserve
+            + max(start + tick * hub.members.batches, unaccounted)
+            + tick * (self._batches - hub.members.batches)
+        )

@@ -15,11 +15,10 @@ from mpifgm.records.files import replacing
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.quotas import Quotas
-from mpifgm.runtime.coordinator.validation import Validator
-from mpifgm.runtime.growth.base import SharedGrowth
+from mpifgm.runtime.growth import SharedGrowth
 from mpifgm.runtime.shared_model import SharedModel
-from mpifgm.sync import diagnosis
 from mpifgm.sync.config import Sync
+from mpifgm.sync.steering import shortfall
 
 
 @dataclass
@@ -31,7 +30,7 @@ class Resume:
 
 
 @dataclass
-class Parts:
+class Setup:
     hub: Hub
     out: Path
     attempt: int
@@ -40,7 +39,7 @@ class Parts:
     machine: CoordinatorMachine
     merger: SharedState
     growth: SharedGrowth
-    validator: Validator
+    validates: bool  # Some site has rows set aside for that.
     quotas: Quotas
     model: SharedModel | None
     resume: Resume | None
@@ -59,7 +58,7 @@ class Parts:
         return total * max(self.quotas.shares()) if (total := self.quotas.total()) else None
 
     def shortfall(self) -> float | None:
-        return diagnosis.shortfall(self.merger.steering, self.planned_batches()) if self.merger.steering else None
+        return shortfall(self.merger.steering, self.planned_batches()) if self.merger.steering else None
 
     def write_model(self, state: State, path: Path) -> None:
         with replacing(path) as draft:

@@ -1,4 +1,4 @@
-"""From a config to a network, built in or the user's own, and its optimiser."""
+"""The built-in networks, and how a config becomes a network and its optimiser."""
 
 import difflib
 import math
@@ -7,15 +7,74 @@ from collections.abc import Sequence
 import psutil
 import torch
 from torch import nn
+from torch.nn import functional
 
 from mpifgm.errors import Refusal
 from mpifgm.learning.config import ModelConfig, OptimizerConfig
-from mpifgm.learning.models.gpt import GPT
-from mpifgm.learning.models.small import MLP, LeNet
 from mpifgm.settings import call_function
 
 _SURELY_FITS = 2048  # width times depth
 _BYTES_TO_TRAIN = 16  # a parameter: its value, gradient, anchor and reference
+
+
+class MLP(nn.Module):
+    def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
+        super().__init__()
+        self.fc1, self.fc2 = nn.Linear(inputs, hidden), nn.Linear(hidden, outputs)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self.fc2(self.fc1(x.reshape(len(x), -1)).relu())
+
+
+class LeNet(nn.Module):
+    def __init__(self, shape: Sequence[int] = (1, 28, 28), hidden: int = 256, outputs: int = 10) -> None:
+        super().__init__()
+        channels, height, width = shape
+        self.conv1, self.conv2 = nn.Conv2d(channels, 32, 5, padding=2), nn.Conv2d(32, 64, 5, padding=2)
+        self.fc1, self.fc2 = nn.Linear(64 * (height // 4) * (width // 4), hidden), nn.Linear(hidden, outputs)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        # Channels-last is faster, and pooling before ReLU gives the same values for a quarter of the work.
+        x = x.to(memory_format=torch.channels_last)
+        x = functional.max_pool2d(self.conv1(x), 2).relu()
+        x = functional.max_pool2d(self.conv2(x), 2).relu()
+        return self.fc2(functional.dropout(self.fc1(x.flatten(1)).relu(), 0.5, self.training))
+
+
+class Layer(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.heads = heads
+        self.norm1, self.norm2 = nn.LayerNorm(width, bias=False), nn.LayerNorm(width, bias=False)
+        self.attend, self.project = nn.Linear(width, 3 * width, False), nn.Linear(width, width, False)
+        self.up, self.down = nn.Linear(width, 4 * width, False), nn.Linear(4 * width, width, False)
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        query, key, value = self.attend(self.norm1(x)).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
+        attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
+        x = x + self.project(attended.transpose(1, 2).flatten(2))
+        return x + self.down(self.up(self.norm2(x)).relu())
+
+
+class GPT(nn.Module):
+    """Takes ids as (examples, tokens), and scores each next token as (examples, tokens, vocabulary)."""
+
+    looks_places_up = False  # That is slower, but Opacus finds each example's gradient only through a forward call.
+
+    def __init__(self, vocabulary: int, context: int, width: int, depth: int, heads: int) -> None:
+        super().__init__()
+        self.tokens, self.places = nn.Embedding(vocabulary, width), nn.Embedding(context, width)
+        self.blocks = nn.Sequential(*(Layer(width, heads) for _ in range(depth)))
+        self.norm, self.head = nn.LayerNorm(width, bias=False), nn.Linear(width, vocabulary, False)
+        for embedding in (self.tokens, self.places):
+            nn.init.normal_(embedding.weight, std=0.1)
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        if self.looks_places_up:
+            places = self.places(torch.arange(ids.shape[1], device=ids.device).expand_as(ids))
+        else:
+            places = self.places.weight[: ids.shape[1]]
+        return self.head(self.norm(self.blocks(self.tokens(ids) + places)))
 
 
 def build_network(config: ModelConfig, shape: Sequence[int], outputs: int, seed: int) -> nn.Module:

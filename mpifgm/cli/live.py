@@ -1,20 +1,32 @@
-"""Show a live run, or a site of one: the batches, the loss, the time left, and the warnings in force."""
+"""The commands that look after a live run."""
 
 import argparse
 import datetime
+import time
 from pathlib import Path
 from typing import Any
 
+from mpifgm.cli.arguments import AddCommand
+from mpifgm.errors import FAILED
 from mpifgm.escaping import printable
 
-EXAMPLE = "mpifgm status runs/hub"
+_LONGEST_SECONDS = 120
 
 
-def configure(parser: argparse.ArgumentParser) -> None:
+def configure(add: AddCommand) -> None:
+    parser = add(status_command, "mpifgm status runs/hub")
     parser.add_argument("folder", metavar="DIR", type=Path, help="the --out folder of a run, or of a site")
 
+    parser = add(stop_command, "mpifgm stop runs/demo")
+    parser.add_argument("folder", metavar="DIR", type=Path, help="the --out folder of a run, or of a site")
 
-def main(options: argparse.Namespace) -> int:
+    parser = add(export_command, "mpifgm export runs/demo demo.safetensors")
+    parser.add_argument("folder", metavar="DIR", type=Path, help="the --out folder of a run, or of a site")
+    parser.add_argument("file", metavar="FILE", type=Path, help="the file to write")
+
+
+def status_command(options: argparse.Namespace) -> int:
+    """Show a live run, or a site of one: the batches, the loss, the time left, and the warnings in force."""
     from mpifgm.records import status, warnings
 
     if not (now := status.read(options.folder)):
@@ -32,9 +44,8 @@ def main(options: argparse.Namespace) -> int:
 
 
 def how_it_ended(folder: Path) -> str:
-    from mpifgm.records.files import last_row, open_log
+    from mpifgm.records.files import find_logs, last_row, open_log
     from mpifgm.records.reader import Run
-    from mpifgm.records.schema import find_logs
 
     logs = find_logs(folder)
     if not logs or 0 in logs:
@@ -60,3 +71,30 @@ def _print_sites(sites: list[dict[str, Any]], age: float) -> None:
         cells = str(site["site"]), site["name"] or "-", site["state"], f"{site['batches']:,}", heard, loss, score
         table.add_row(*(Text(printable(cell)) for cell in cells))
     Console().print(table)
+
+
+def stop_command(options: argparse.Namespace) -> int:
+    """Make a live run, or a site of one, save a checkpoint and end, as on a signal."""
+    from mpifgm.records import requests, status
+    from mpifgm.records.files import find_logs
+
+    deadline = time.monotonic() + _LONGEST_SECONDS
+    was_running = requests.ask(options.folder, requests.STOP, deadline)
+    requests.wait_for_the_end(options.folder, deadline)
+    if status.is_live(options.folder):
+        doing = (status.read(options.folder) or {}).get("doing") if was_running else "rank 0 does not answer"
+        print(printable(f"not stopped after {_LONGEST_SECONDS} s: {doing}"))
+        return FAILED
+    if was_running and not find_logs(options.folder):
+        print("stopped before training")
+    else:
+        print(f"{'stopped' if was_running else 'not running'}: {how_it_ended(options.folder)}")
+    return 0
+
+
+def export_command(options: argparse.Namespace) -> int:
+    """Write the newest shared model of a live, stopped or finished run as safetensors."""
+    from mpifgm.api.export import export
+
+    export(options.folder, options.file)
+    return 0

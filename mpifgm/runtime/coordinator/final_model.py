@@ -10,12 +10,11 @@ import numpy as np
 from mpifgm.errors import FINISHED
 from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.records import excerpts
-from mpifgm.records.files import about, open_log, replacing
-from mpifgm.records.schema import find_logs
+from mpifgm.records.files import about, find_logs, open_log, replacing
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
 from mpifgm.runtime.coordinator.admission import Admission
-from mpifgm.runtime.coordinator.history import HasFinished
+from mpifgm.runtime.coordinator.restoring import HasFinished
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.stalls import sites_named
 from mpifgm.runtime.node import Work, say
@@ -41,7 +40,7 @@ def note_owed(out: Path, sites: set[int]) -> None:
     return None
 
 
-def hand_out(roster: Roster, admission: Admission, finished: HasFinished) -> Work[int]:
+def serve(roster: Roster, admission: Admission, finished: HasFinished) -> Work[int]:
     """It ends when every such site has come, or after `site_timeout`."""
     hub, out = roster.hub, finished.out
     logs, waiting = find_logs(out)[0], owed(out) if roster.sites_return else set()
@@ -51,16 +50,16 @@ def hand_out(roster: Roster, admission: Admission, finished: HasFinished) -> Wor
         raise finished
     with open_log(logs[max(logs)]) as log:
         logged, reason = about(log), log["outcome"][-1]["reason"].decode(errors="replace")
-        parts = {site: excerpts.excerpt_for(site, lambda name: log[name][:]) for site in range(1, hub.sites + 1)}
+        rows = {site: excerpts.excerpt_for(site, lambda name: log[name][:]) for site in range(1, hub.sites + 1)}
         counts = (row for row in log["by_site"][:] if row["name"] == b"batches") if "by_site" in log else ()
         batches = {int(row["site"]): int(row["value"]) for row in counts}
     hub.about["schema"] = logged.get("schema")
 
     def give(site: int) -> m.FinalModel:
-        finish = m.Finish("finished", reason, parts.get(site, {}), about_for(site, logged, logged["sites"]))
+        finish = m.Finish("finished", reason, rows.get(site, {}), about_for(site, logged, logged["sites"]))
         return m.FinalModel(np.fromfile(out / MODEL_FILE, np.uint8), batches.get(site, 0), finish)
 
-    admission.hand_out, deadline = give, time.monotonic() + hub.config.site_timeout
+    admission.final_model_for, deadline = give, time.monotonic() + hub.config.site_timeout
     say(f"{out} has finished already; {sites_named(waiting)} may fetch its final model")
     yield from hub.wait(lambda: waiting <= admission.served or signals.received or time.monotonic() > deadline)
     note_owed(out, owed(out) - admission.served)

@@ -1,1 +1,0 @@
-"""The built-in networks, a file each, and how a config becomes a network and its optimiser."""

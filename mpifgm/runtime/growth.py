@@ -1,0 +1,139 @@
+"""Models that gain values during a run, at a site and at rank 0. Their messages travel as mail."""
+
+import math
+from collections.abc import Iterator
+from typing import Protocol
+
+import numpy as np
+import torch
+
+from mpifgm.compression.segments import Segment
+from mpifgm.data.base import Batch
+from mpifgm.errors import RunError
+from mpifgm.learning.base import SharedState
+from mpifgm.learning.elm.model import ELM, check_widths
+from mpifgm.learning.learners import ElmLearner
+from mpifgm.messages import Message
+from mpifgm.protocols.base import Note
+from mpifgm.protocols.growth import Added, Growth, Wider
+from mpifgm.runtime.shared_model import SharedModel
+from mpifgm.tensors.devices import to_host
+
+
+class SiteGrowth(Protocol):
+    wanted: tuple[int, ...] | None  # the site trains nothing until it has that
+
+    def take(self, answer: Message) -> None: ...
+
+
+class SharedGrowth(Protocol):
+    """Each method yields what to tell all sites, and what to log."""
+
+    planned_steps: int  # carried out so far
+
+    def grant(self, request: Message) -> Iterator[tuple[Message, Note]]: ...
+    def after_round(self, batches: int) -> Iterator[tuple[Message, Note]]: ...
+
+
+class Extensible(Protocol):
+    def take_up_additions(self) -> list[tuple[Segment, torch.Tensor]]: ...
+    def extend(self, segment: Segment, values: np.ndarray) -> None: ...
+
+
+class SiteAdditions:
+    """A user's loop gives its optimiser more parameters. They start from the values of the first site to ask."""
+
+    def __init__(self, replica: Extensible) -> None:
+        self._replica = replica
+        self.wanted: tuple[int, ...] | None = None
+        self._names: set[str] = set()
+
+    def request(self) -> Message | None:
+        """Takes up the new parameters that another site has announced, and asks for the rest."""
+        if not (unknown := self._replica.take_up_additions()):
+            return None
+        self.wanted, self._names = (len(unknown),), {segment.name for segment, _ in unknown}
+        return Added(tuple(segment for segment, _ in unknown), tuple(to_host(values) for _, values in unknown))
+
+    def take(self, answer: Message) -> None:
+        assert isinstance(answer, Added)
+        for segment, values in zip(answer.segments, answer.values, strict=True):
+            self._replica.extend(segment, values)
+            self._names.discard(segment.name)
+        self.wanted = (len(self._names),) if self._names else None
+
+
+class SharedAdditions:
+    planned_steps = 0
+
+    def __init__(self, merger: SharedState) -> None:
+        self._merger = merger
+
+    def grant(self, request: Message) -> Iterator[tuple[Message, Note]]:
+        assert isinstance(request, Added)
+        merger, known = self._merger, {segment.name: segment for segment in self._merger.layout}
+        new = []
+        for segment, values in zip(request.segments, request.values, strict=True):
+            if segment.name not in known:
+                new.append((segment, values))
+            elif segment.shape != known[segment.name].shape:
+                raise RunError(f"the sites added the parameter {segment.name} in different shapes. Add the same ones.")
+        if new:
+            segments, arrays = zip(*new, strict=True)
+            if merger.anchor is not None:
+                merger.anchor |= {index: array.copy() for index, array in enumerate(arrays, len(merger.layout))}
+            merger.layout = [*merger.layout, *segments]
+            yield Added(segments, arrays), Note("growth", sum(segment.size for segment in segments))
+
+    def after_round(self, batches: int) -> Iterator[tuple[Message, Note]]:
+        return iter(())
+
+
+class SiteElm:
+    """An ELM gains features and classes as the sites meet them, and hidden nodes by `model.grow_at`."""
+
+    def __init__(self, learner: ElmLearner) -> None:
+        self._learner, self._elm = learner, learner.module
+        self.wanted: tuple[int, ...] | None = None  # features and classes
+
+    def request(self, batch: Batch) -> Message | None:
+        """What to ask rank 0 for, if the model cannot take this batch."""
+        widths = math.prod(batch[0].shape[1:]), max(batch[1].tolist()) + 1
+        if self._elm.can_take(*widths):
+            return None
+        check_widths(*widths)
+        self.wanted = widths
+        return Wider(*widths)
+
+    def take(self, answer: Message) -> None:
+        self._elm.grow(*answer.fields())
+        self._learner.replica.reshape()
+        if self.wanted and self._elm.can_take(*self.wanted):
+            self.wanted = None
+
+
+class SharedElm:
+    def __init__(self, model: SharedModel, merger: SharedState) -> None:
+        assert isinstance(model.module, ELM)
+        self._model, self._elm, self._merger = model, model.module, merger
+        self._plan, self.planned_steps = sorted(model.config.model.grow_at), 0
+
+    def grant(self, request: Message) -> Iterator[tuple[Message, Note]]:
+        features, classes = request.fields()
+        check_widths(features, classes)
+        if not self._elm.can_take(features, classes):
+            yield self._grow(features, classes, 0)
+
+    def after_round(self, batches: int) -> Iterator[tuple[Message, Note]]:
+        while self.planned_steps < len(self._plan) and self._plan[self.planned_steps][0] <= batches:
+            self.planned_steps += 1
+            yield self._grow(0, 0, self._plan[self.planned_steps - 1][1])
+
+    def _grow(self, features: int, classes: int, nodes: int) -> tuple[Message, Note]:
+        assert self._merger.anchor
+        self._model.show(self._merger.anchor)
+        growth = Growth(max(classes, self._elm.beta.shape[1]), *self._elm.draw(features, nodes))
+        self._elm.grow(*growth.fields())
+        state = self._model.state()
+        self._merger.reshape(self._model.tensors.layout, state)
+        return growth, Note("growth", nodes)

@@ -1,1 +1,0 @@
-"""A site that dials in: it may come late, leave early, and outlive its coordinator."""

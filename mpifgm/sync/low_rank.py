@@ -1,0 +1,101 @@
+"""Both sides of a round in which sites keep close, and send each matrix as two factors of low rank.
+
+What unlike sites agree on is a small sum of large pulls. The largest values of each pull lie in other places, so sparse
+messages would not cancel. The pulls span only a few directions, though, and low-rank factors carry those whole.
+"""
+
+from typing import ClassVar
+
+import numpy as np
+import torch
+
+from mpifgm.compression.base import Payload
+from mpifgm.compression.dense import DenseCodec, Raw
+from mpifgm.compression.low_rank import LowRankCodec
+from mpifgm.compression.segments import Layout, Segment, State, padded
+from mpifgm.compression.update import AnyPayload, Tiled, Update
+from mpifgm.protocols.base import Stateful
+from mpifgm.sync.base import Round
+from mpifgm.sync.dense import check_finite, with_feedback
+from mpifgm.tensors.buckets import Bucket
+from mpifgm.tensors.copies import Copies
+from mpifgm.tensors.devices import backend, to_device
+
+
+def _codec(rank: int) -> LowRankCodec:
+    return LowRankCodec(rank, DenseCodec(4))
+
+
+def is_factored(segment: Segment) -> bool:
+    """Each batch touches a few rows of an embedding table, which suits a sparse message."""
+    return segment.is_trained and not segment.embedding
+
+
+def is_exact(payload: Payload) -> bool:
+    return all(is_exact(tile) for _, tile in payload.tiles) if isinstance(payload, Tiled) else isinstance(payload, Raw)
+
+
+def part_of(update: Update, layout: Layout) -> dict[int, AnyPayload]:
+    return {i: payload for i, payload in update.tensors.items() if layout[i].is_trained and not is_exact(payload)}
+
+
+def take_factors(copies: Copies, rounding: dict[int, torch.Tensor], rank: int) -> dict[int, AnyPayload]:
+    """Takes low-rank factors out of each residual. It waits for the device, as the site will for the step."""
+    payloads = {}
+    for index in copies.trained():
+        segment, codec = copies.layout[index], _codec(rank)
+        if not (is_factored(segment) and segment.size):
+            continue
+        reference = copies.tensors.widened(index, copies.reference[index], copy=True)
+        if index in rounding:
+            reference += rounding[index]
+        residual = reference - copies.anchor[index]
+        check_finite(segment.name, residual.sum().item())
+        if not residual.any():
+            continue
+        if cut := copies.shard.cuts.get(index):
+            codec = codec.for_a_shard(segment.shape, cut.shape)
+        payloads[index], sent = codec.encode(residual, backend(residual.device))
+        copies.reference[index].copy_(reference.sub_(sent))
+        copies.tensors[index].copy_(reference)
+        if index in rounding:
+            rounding[index].copy_(reference.sub_(copies.reference[index]))
+    return copies.shard.as_tiles(payloads)
+
+
+def with_factors(
+    copies: Copies, bucket: Bucket, change: torch.Tensor | None, factors: dict[int, AnyPayload]
+) -> torch.Tensor | None:
+    """Adds a step's factors, multiplied out, to the bucket's change."""
+    if not factors:
+        return change
+    change = bucket.scratch().zero_() if change is None else change
+    for part, view in zip(bucket.parts, bucket.views(change), strict=True):
+        if part.segment in factors:
+            values = copies.shard.own_part(part.segment, factors[part.segment].values())
+            view += to_device(values[part.rows or ...], bucket.device)
+    return change
+
+
+class LowRankMerge(Stateful):
+    saved: ClassVar[tuple[str, ...]] = ("unsent",)
+
+    def __init__(self) -> None:
+        self.unsent: State = {}
+
+    def step(
+        self, updates: list[Update], weights: list[float], round: Round, rank: int, fading: float
+    ) -> dict[int, AnyPayload]:
+        """Moves the anchor by the weighted sum, at that rank."""
+        parts, payloads = [part_of(update, round.layout) for update in updates], {}
+        if not any(parts):
+            self.unsent = {}
+        for index in sorted(set().union(*parts)):
+            shape, pairs = round.layout[index].shape, zip(parts, weights, strict=True)
+            total = sum(weight * padded(part[index].values(), shape) for part, weight in pairs if index in part)
+            if index in self.unsent:
+                self.unsent[index] *= fading
+            payloads[index] = with_feedback(_codec(rank), np.asarray(total, np.float32), self.unsent, index)
+            if round.anchor and index in round.anchor:
+                payloads[index].add_to(round.anchor[index])
+        return payloads
