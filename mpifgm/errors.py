@@ -23,7 +23,7 @@ class RankDied(RunError):
 
 
 class RankFailed(RunError):
-    """Another of a site's ranks has failed. The text names it."""
+    """Another rank has failed. The text names it."""
 
 
 class Stopped(RunError):

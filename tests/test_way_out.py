@@ -1,6 +1,11 @@
 """A model is whole or it is refused, and a user's text stays text."""
 
 import io
+import json
+import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -10,6 +15,8 @@ from test_consortium import patients, tables
 import mpifgm
 from mpifgm import cli
 from mpifgm.escaping import write_csv
+from mpifgm.runtime import messages as m
+from mpifgm.runtime.site.disclosure import Gate
 
 BODY = f"model.name={TOYS}:with_a_body"
 FROZEN = f"{BODY} model.args.freeze=true save=trained"
@@ -47,3 +54,14 @@ def test_no_escape_sequence_in_a_name_reaches_the_terminal(tmp_path, out, capsys
     write_csv([mpifgm.load(out).classes], terminal)
     said = "".join(capsys.readouterr()) + terminal.getvalue()
     assert "\\x1b[2Jyes" in said and not set("\x1b\x9b\u202e") & set(said)
+
+
+def test_a_heartbeat_may_pass_the_gate_while_its_record_is_first_written(tmp_path, monkeypatch):
+    gate, is_writing = Gate(1, hides_paths=False), threading.Event()
+    monkeypatch.setattr(os, "fsync", lambda file: is_writing.is_set() or is_writing.set() or time.sleep(0.2))
+    with ThreadPoolExecutor(1) as pool:
+        opening = pool.submit(gate.keep_record_in, tmp_path / "disclosed.json")
+        is_writing.wait()
+        gate(m.Heartbeat(pieces=1))
+        opening.result()
+    assert "progress" in json.loads((tmp_path / "disclosed.json").read_text())

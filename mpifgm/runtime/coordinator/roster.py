@@ -10,7 +10,7 @@ from mpifgm import config as configs
 from mpifgm.compression import workers
 from mpifgm.compression.segments import Layout, Segment
 from mpifgm.config import RunConfig
-from mpifgm.errors import FAILED, RunError
+from mpifgm.errors import FAILED, RankFailed
 from mpifgm.messages import Message
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
@@ -19,8 +19,8 @@ from mpifgm.runtime.coordinator.stalls import sites_named
 from mpifgm.runtime.node import Work, fingerprint, say
 
 
-class SiteLost(RunError):
-    pass
+class SiteLost(RankFailed):
+    """The run cannot go on without the site that the text names."""
 
 
 class Roster(ABC):

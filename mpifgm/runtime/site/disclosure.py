@@ -8,6 +8,7 @@ from the noisy updates.
 import dataclasses
 import functools
 import json
+import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, cast
@@ -159,6 +160,7 @@ class Gate:
         self.epsilon: float | None = None
         self.told: dict[str, Any] = {}
         self._file: Path | None = None
+        self._lock = threading.Lock()  # Heartbeats pass on another thread.
 
     @property
     def is_private(self) -> bool:
@@ -181,8 +183,9 @@ class Gate:
         return message
 
     def keep_record_in(self, file: Path) -> None:
-        self._file = file
-        self._write()
+        with self._lock:
+            self._file = file
+            self._write()
 
     def _allowed(self, summary: Summary) -> Summary:
         if self.is_private:
@@ -198,8 +201,9 @@ class Gate:
         if name == "logged_values":
             told = sorted({*self.told.get(name, ()), *told})
         if self.told.get(name) != told:
-            self.told[name] = told
-            self._write()
+            with self._lock:
+                self.told[name] = told
+                self._write()
 
     def _write(self) -> None:
         if not self._file:
