@@ -19,13 +19,13 @@ RATES |= {"cnn-12-steps": 3e-3, "cnn-5-steps": 3e-3}
 RULES = {
     "whitening": ("gpt-short", "sparse.whiten", lambda _: None),
     "stretch": ("words", "sparse.SiteMoments.count_normalised", lambda *_: 0),
-    "gain": ("words", "outer_step._GAIN", 0.0),
+    "gain": ("words", "sparse._GAIN", 0.0),
     "fading": ("llama-fine-tune", "steering._FADING", 1.0),
     "flush": ("cnn-12-steps", "steering.flush", lambda *_: 0.0),
     "flush, in a shorter run": ("cnn-5-steps", "steering.flush", lambda *_: 0.0),
     "flush, in a longer run": ("llama-fine-tune", "steering.flush", lambda *_: 0.0),
     "keeping close": ("cnn-disjoint", "heterogeneity.are_unlike", lambda *_: False),
-    "shared moments": ("cnn-disjoint", "merge._mean_moments", lambda _: None),
+    "shared moments": ("cnn-disjoint", "sparse._mean_moments", lambda _: None),
     "shared BatchNorm": ("cnn-sgd-digits", "batch_norm._can_share", lambda *_: False),
 }
 
