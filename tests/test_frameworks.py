@@ -143,22 +143,25 @@ class Module(lightning.LightningModule):
     def __init__(self):
         super().__init__()
         self.layer = torch.nn.Linear(64, 64)
+        self.register_buffer("threshold", torch.zeros(1))
     def training_step(self, x):
         return (self.layer(x) - x).square().mean()
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), 0.01)
     def on_train_end(self):
-        self.trainer.strategy.barrier()
+        self.eval().threshold.fill_(site.me.index)
         self.own_average = self.layer.weight.detach().clone()
-        if "fail" in sys.argv:
+        if "fail" in sys.argv and not site.me.shard:
             raise KeyError("the last hook")
+        self.trainer.strategy.barrier()
 
 torch.manual_seed(0)
 module, rows = Module(), torch.randn(2, 320, 64)[site.me.index]
 quiet = dict(logger=False, enable_checkpointing=False, enable_progress_bar=False, accelerator="cpu")
 trainer = lightning.Trainer(max_epochs=1, devices=ranks, callbacks=[EMAWeightAveraging(decay=0.9), site], **quiet)
 trainer.fit(module, torch.utils.data.DataLoader(rows, 8))
-torch.save((module.layer.weight.detach(), module.own_average), f"{out}/{site.me.shard}.pt")
+assert not module.training
+torch.save((module.state_dict(), module.own_average), f"{out}/{site.me.shard}.pt")
 """
 
 
@@ -168,11 +171,23 @@ def test_lightnings_moving_average_ends_as_the_mean_of_the_sites_own_at_every_ra
     assert done.returncode == 0, done.stderr[-3000:]
     finals, averages = zip(*(torch.load(out / f"{shard}.pt") for shard in range(2 * ranks)), strict=True)
     assert not torch.equal(averages[0], averages[-1])
-    assert all(torch.equal(final, weights(out)["layer.weight"]) for final in finals)
-    torch.testing.assert_close(finals[0], (averages[0] + averages[-1]) / 2)
+    assert all(torch.equal(final[name], saved) for final in finals for name, saved in weights(out).items())
+    torch.testing.assert_close(finals[0]["layer.weight"], (averages[0] + averages[-1]) / 2)
 
 
-def test_a_last_hook_that_fails_does_not_cost_the_run_its_model(out):
-    done = mpirun(3, sys.executable, "-c", AVERAGES_ITS_WEIGHTS, out, 1, "fail", environment=LIGHTNING)
+def test_masks_that_a_last_hook_makes_permanent_are_one_sites(out):
+    pruning = 'lightning.pytorch.callbacks.ModelPruning("random_unstructured", amount=lambda epoch: 0.5)'
+    script = AVERAGES_ITS_WEIGHTS.replace("EMAWeightAveraging(decay=0.9)", pruning)
+    script = script.replace("trainer.fit(", "torch.manual_seed(site.me.index)\ntrainer.fit(")
+    done = mpirun(3, sys.executable, "-c", script, out, 1, environment=LIGHTNING)
+    assert done.returncode == 0, done.stderr[-3000:]
+    saved = weights(out)["layer.weight"]
+    assert all(torch.equal(torch.load(out / f"{shard}.pt")[0]["layer.weight"], saved) for shard in range(2))
+    assert (saved == 0).float().mean() == pytest.approx(0.5, abs=0.05)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_last_hook_that_fails_does_not_cost_the_run_its_model(out, ranks):
+    done = mpirun(1 + 2 * ranks, sys.executable, "-c", AVERAGES_ITS_WEIGHTS, out, ranks, "fail", environment=LIGHTNING)
     assert done.returncode and "the last hook" in done.stderr
     assert weights(out)["layer.weight"].isfinite().all()

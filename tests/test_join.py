@@ -103,7 +103,7 @@ model = torch.nn.Linear(64, 64)
 optimizer = torch.optim.SGD(model.parameters(), 0.01)
 torch.manual_seed(me.index)
 with mpifgm.join(model, optimizer, out=sys.argv[1], stop={"batches": 800}, data={"rates": sys.argv[2]}):
-    while True:
+    for _ in range(int(sys.argv[3])):
         optimizer.zero_grad()
         (model(x := torch.randn(8, 64)) - x).square().mean().backward()
         optimizer.step()
@@ -112,9 +112,11 @@ with mpifgm.join(model, optimizer, out=sys.argv[1], stop={"batches": 800}, data=
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("rates", "least", "most"), [("auto", 500, 700), ("uniform", 400, 400)])
-def test_a_fast_script_takes_batches_over_from_a_slow_one_unless_the_rates_are_set(out, rates, least, most):
-    done = mpirun(3, sys.executable, "-c", OF_TWO_SPEEDS, out, rates)
+@pytest.mark.parametrize(
+    ("rates", "loop", "least", "most"), [("auto", 800, 500, 700), ("auto", 500, 500, 500), ("uniform", 800, 400, 400)]
+)
+def test_a_fast_script_takes_batches_over_from_a_slow_one_unless_the_rates_are_set(out, rates, loop, least, most):
+    done = mpirun(3, sys.executable, "-c", OF_TWO_SPEEDS, out, rates, loop)
     assert done.returncode == 0, done.stderr[-3000:]
     fast, slow = (len(mpifgm.Run(out).table("batches", rank)) for rank in (1, 2))
     assert fast + slow == 800

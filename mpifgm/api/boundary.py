@@ -23,7 +23,7 @@ from mpifgm.api.loop import Number
 from mpifgm.api.metrics import Metrics
 from mpifgm.api.optimizers import refuse_second_copies
 from mpifgm.api.saved import RandomState
-from mpifgm.api.showing import Shown, adapters_apart, showing_shared
+from mpifgm.api.showing import Shown, ending, showing_shared
 from mpifgm.api.watch import Watch
 from mpifgm.compression.segments import State
 from mpifgm.errors import FINISHED, INTERRUPTED, Refusal, RunError
@@ -177,7 +177,6 @@ class Boundary:
 
     def close(self, error: BaseException | None, last_hooks: Callable[[], None] | None = None) -> None:
         rank = self._rank
-        self._runner.workload.last_hooks = last_hooks and functools.partial(self._edits_of, last_hooks)
         with self._lock:
             rank.while_away = lambda: None
             self.first_batch.end()
@@ -186,7 +185,8 @@ class Boundary:
             if error:
                 rank.leave(rank.fail(error, show=False))  # Python shows the user's own exception
                 return
-            with process.failing(rank), self._replica.copies.as_first_placed(), adapters_apart(self.model):
+            with process.failing(rank), ending(self._replica.copies, last_hooks) as hooks:
+                self._runner.workload.last_hooks = hooks and functools.partial(self._left_by, hooks)
                 self._runner.stop_training()
                 check = None if self.interrupted else self._end_the_loop()
                 finish = rank.drive(self._runner.until_end())
@@ -212,15 +212,13 @@ class Boundary:
         self._cross()
         return check
 
-    def _edits_of(self, hooks: Callable[[], None]) -> State:
+    def _left_by(self, hooks: Callable[[], None]) -> State:
         """All of the site's ranks run the hooks at once, as those may call collectives."""
-        self._watch.remember()
         if isinstance(self._replica, GroupModel):
             self._replica.end_meeting()
         self._node.tell_followers("last hooks")
         hooks()
-        self.tensors.reshard()
-        return self._replica.set_weights_aside() if self._watch.edited(()) else {}
+        return self._replica.set_weights_aside()
 
     def while_away(self) -> None:
         if time.monotonic() - self._crossed_at < _LISTENING_SECONDS or not self._lock.acquire(blocking=False):

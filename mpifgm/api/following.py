@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from mpifgm.api.loop import Number
 from mpifgm.api.metrics import Metrics
 from mpifgm.api.saved import RandomState
-from mpifgm.api.showing import adapters_apart, showing_shared
+from mpifgm.api.showing import ending, showing_shared
 from mpifgm.errors import RunError
 from mpifgm.learning.score import Score
 from mpifgm.runtime import signals
@@ -94,8 +94,8 @@ class Following:
             if error:
                 raise error
             self._metrics.write(everything=True)
-            with self.replica.copies.as_first_placed(), adapters_apart(self.replica.tensors.module):
-                exit_status = self._follower.until_end(last_hooks)
+            with ending(self.replica.copies, last_hooks) as hooks:
+                exit_status = self._follower.until_end(hooks)
         except BaseException as fault:
             self._exit.fail(fault)
         if exit_status:

@@ -1,7 +1,8 @@
 """Putting the shared weights into the user's model for a while."""
 
 import contextlib
-from collections.abc import Collection, Iterator
+import functools
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 import torch
@@ -65,6 +66,25 @@ def adapters_apart(model: nn.Module) -> Iterator[None]:
         for module, was_training in modes:
             if module.training != was_training:
                 module.train(was_training)
+
+
+@contextlib.contextmanager
+def ending(copies: Copies, last_hooks: Callable[[], None] | None) -> Iterator[Callable[[], None] | None]:
+    """For the run's end, the model is on its first device and its adapters are apart, except while the hooks run."""
+    with contextlib.ExitStack() as modes:
+
+        def prepare() -> None:
+            modes.enter_context(copies.as_first_placed())
+            modes.enter_context(adapters_apart(copies.tensors.module))
+
+        def run_the_hooks(hooks: Callable[[], None]) -> None:
+            modes.close()
+            hooks()
+            copies.tensors.reshard()
+            prepare()
+
+        prepare()
+        yield last_hooks and functools.partial(run_the_hooks, last_hooks)
 
 
 def _frozen_samples(copies: Copies) -> dict[int, torch.Tensor]:

@@ -1,10 +1,10 @@
 """What the callbacks share: a site whose batches a framework announces, and whose checkpoints are the framework's."""
 
 import contextlib
+import functools
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, MutableMapping, Sequence
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, cast
 
@@ -120,18 +120,10 @@ class FrameworkSite:
                 loop.close(error, last_hooks)
 
     def close_with(self, hooks: Callable[[], None]) -> None:
-        """An error in the hooks is raised only once the run has ended, so that its model is saved all the same."""
-        outcome = Future[None]()
-
-        def run() -> None:
-            try:
-                hooks()
-                outcome.set_result(None)
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        self.close(last_hooks=run)
-        return outcome.result() if outcome.done() else hooks()
+        """The hooks run once, whether or not there is a run to call them."""
+        once = functools.cache(hooks)
+        self.close(last_hooks=once)
+        once()
 
     @contextlib.contextmanager
     def _ending_on_errors(self) -> Iterator[None]:

@@ -29,7 +29,8 @@ class Weights:
         self._sizes: dict[Bucket, torch.Tensor] = {}  # These sum the edits of each part since the anchor last moved.
         self._last_sizes: dict[Bucket, torch.Tensor] = {}  # These were the sums when it last moved.
         self._earlier_sizes: dict[Bucket, torch.Tensor] = {}
-        self._held: dict[int, torch.Tensor] = {}  # A flush is not shown in these, which keep the anchor from before it.
+        # A flush would undo the script's edits, so an edited tensor is not shown it. This is its anchor from before.
+        self._held: dict[int, torch.Tensor] = {}
         self._before_the_flush: dict[int, list[float]] = {}
         self._is_loading = False
         self._own_lengths: Sequence[torch.Tensor] = ()

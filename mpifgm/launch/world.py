@@ -60,7 +60,7 @@ class World:
         self._answers, self._background_answers = deque[Message](), queue.SimpleQueue[m.Gathered]()
         self._awaited = self._told = 0
         self._failure: BaseException | None = None
-        self._patience = math.inf  # The training thread has until then to meet the failure, once its save has ended.
+        self._patience = math.inf  # A failure that came during a save ends the process by this time at the latest.
         self._store = distributed.distributed_c10d._get_default_store()
         self._closing, self._watcher = threading.Event(), threading.Thread(target=self._await_a_signal, daemon=True)
         self._watcher.start()

@@ -318,7 +318,7 @@ class Adopted(Message, kind="runtime", code=41):
     digest: bytes
     unregistered: dict[str, bytes]  # digests of tensors that the model gained and no optimiser was given
     validation: Score | None
-    was_edited: bool = False  # A framework's last hooks have changed the weights, so they must be compared again.
+    has_hooks: bool = False  # A framework's last hooks are to run on this model, for which it needs another `Compare`.
 
 
 class SendGained(Message, kind="runtime", code=121):

@@ -47,14 +47,15 @@ class Supervisor:
 
     def end(self) -> None:
         """A child that reads our pipe ends when that closes. The rest are killed, with all that they have started."""
-        piped = {child: child.stdin for child in self.children if child.stdin}
+        children = list(self.children)
+        piped = {child: child.stdin for child in children if child.stdin}
         for pipe in piped.values():
             with contextlib.suppress(OSError):
                 pipe.close()
         for child in piped:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 child.wait(_CLOSING_SECONDS)
-        for child in self.children:
+        for child in children:
             with contextlib.suppress(psutil.NoSuchProcess):  # mpirun gives each rank a process group of its own.
                 for descendant in psutil.Process(child.pid).children(recursive=True) if child.poll() is None else ():
                     with contextlib.suppress(psutil.NoSuchProcess):

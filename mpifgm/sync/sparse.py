@@ -48,9 +48,10 @@ _MOST_GAIN = 2.0  # Beyond this, the sparsest messages would overshoot.
 
 
 class Pieces:
-    """A step's entries for one stretch of the model after another, each with what moves the weights.
+    """A step, unpacked for one stretch of the model after another.
 
-    That is less, as the weights have some of this site's own message already.
+    Each piece has the entries that move the anchor, and those that move the weights. The second lack the share of this
+    site's own message that the weights took when it was sent.
     """
 
     def __init__(self, step: Update, sent: Update, copies: Copies, own_weight: float) -> None:

@@ -75,6 +75,7 @@ def finish(run: TrainingStage, reason: str | None) -> Work[int]:
     adopted = yield from _check_agreement(run, state)
     if not model:
         yield from _have_a_site_save(run)
+        yield from _let_the_hooks_run(run, adopted)
     elif best := run.validator.better_than_the_last(adopted):
         state = (state or {}) | _go_back_to(run, *best)
     remarks = []
@@ -128,6 +129,16 @@ def _have_a_site_save(run: TrainingStage) -> Work[None]:
             draft.write_bytes(file.data)
 
 
+def _let_the_hooks_run(run: TrainingStage, before: dict[int, m.Adopted]) -> Work[None]:
+    """A framework's last hooks may change the model, and not alike everywhere. It was saved in case they fail."""
+    if any(reply.has_hooks for reply in before.values()):
+        yield from _compare(run)
+        after = yield from _check_agreement(run, None)
+        pairs = [(before[site], reply) for site, reply in after.items()]
+        if any((old.digest, old.unregistered) != (new.digest, new.unregistered) for old, new in pairs):
+            yield from _have_a_site_save(run)
+
+
 def _compare(run: TrainingStage) -> Work[dict[int, m.Digests]]:
     run.hub.broadcast(m.Compare())
     replies = yield from run.hub.gather(m.Digests, "compare its tensors")
@@ -135,17 +146,10 @@ def _compare(run: TrainingStage) -> Work[dict[int, m.Digests]]:
     return replies
 
 
-def _adopt(run: TrainingStage) -> Work[dict[int, m.Adopted]]:
-    run.hub.broadcast(m.Adopt())
-    return (yield from run.hub.gather(m.Adopted, "take the final model"))
-
-
 def _check_agreement(run: TrainingStage, state: State | None) -> Work[dict[int, m.Adopted]]:
     """Before any site leaves, so that none goes on with a model that is not the others'."""
-    adopted = yield from _adopt(run)
-    if state is None and any(reply.was_edited for reply in adopted.values()):
-        yield from _compare(run)
-        adopted = yield from _adopt(run)
+    run.hub.broadcast(m.Adopt())
+    adopted = yield from run.hub.gather(m.Adopted, "take the final model")
     own = [] if state is None else [digest_of(state, run.setup.merger.layout)]
     for site in [site for site, reply in adopted.items() if own and reply.digest not in own]:
         with run.roster.blame(site, ProtocolError):  # One that dials in cannot deny the others their model.

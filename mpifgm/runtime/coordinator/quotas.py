@@ -85,7 +85,10 @@ class Quotas:
         wanted, left = self._rest_by(speeds), {site: self.current[site] - members.site_batches[site] for site in sites}
         least = _NOTICE_SHARE * (config.stop.batches or 0) / len(sites)
         is_in_time = all(min(wanted[s], left[s]) > max(least, _NOTICE_SECONDS / batch_seconds[s]) for s in sites)
-        if is_in_time and any(abs(wanted[site] - left[site]) > _WORTH_DEALING * left[site] for site in sites):
+        only_adds = self.speeds and all(wanted[site] >= left[site] for site in sites)  # A loop has ended early.
+        if (is_in_time or only_adds) and any(
+            abs(wanted[site] - left[site]) > _WORTH_DEALING * left[site] for site in sites
+        ):
             self.speeds = speeds
             hub.mail.post([Send(site, quota) for site, quota in self._give(wanted).items()])
 

@@ -1,4 +1,4 @@
-"""When mail is delivered at rank 0, and who trains meanwhile. `site/timing.py` has the sites' halves.
+"""When mail is delivered at rank 0, and who trains meanwhile. `site/node.py` has the sites' halves.
 
 Under the free timing, mail is delivered as it comes. Under the deterministic ones, rank 0 deals out every turn. Every
 site reports whom it has written to, so rank 0 knows of all mail in flight. It is delivered in waves, in sender order,

@@ -34,11 +34,10 @@ class Closing:
         workload, replica = self._workload, self._workload.replica
         replica.settle()
         hooks, workload.last_hooks = workload.last_hooks, None
-        edited = hooks() if hooks else {}
-        workload.final_values = lambda: edited
+        workload.final_values = hooks or dict
         validation = workload.assessor.validate() if workload.assessor else None
         digests = anchor_digest(replica), replica.tensors.unregistered()
-        self._node.send(COORDINATOR, m.Adopted(*digests, validation, bool(edited)))
+        self._node.send(COORDINATOR, m.Adopted(*digests, validation, has_hooks=bool(hooks)))
 
     def take_gained(self, buffers: dict[str, np.ndarray]) -> None:
         """Only a script's own model gains any."""

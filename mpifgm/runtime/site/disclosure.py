@@ -102,7 +102,7 @@ IN_TRAINING = {
     ),
     "weights": Category(
         "Digests of its model's tensors and, when asked, the tensors themselves. Those listed in local stay here.",
-        "Digest.checksums Digests.digests Adopted.digest Adopted.unregistered Adopted.was_edited Weights.state "
+        "Digest.checksums Digests.digests Adopted.digest Adopted.unregistered Adopted.has_hooks Weights.state "
         "Snapshot.state ModelSaved.file Gained.buffers Added.segments Added.values",
     ),
     "growth": Category(

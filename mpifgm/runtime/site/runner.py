@@ -260,6 +260,8 @@ class SiteRunner:
                     self._check_quota()
                 case m.Limit(batches):
                     self._limit = batches
+                    if 0 < batches <= self.node.batches:  # It now waits, and rank 0 does not know where.
+                        self.reporter.progress()
                 case m.Settled():
                     self._is_settling = False
                 case m.Assess(batches, validation):

@@ -29,7 +29,7 @@ class Workload:
     untouched: Callable[[], set[int]] = set  # the frozen segments that are as the script handed them over
     # These replace the shared model's at the end, such as weights that the loop loaded as its last act.
     final_values: Callable[[], State] = dict
-    # A framework's last hooks run on the final model. It returns the weights that they leave, if those are others.
+    # A framework's last hooks run on the final model. It returns the weights that they leave.
     last_hooks: Callable[[], State] | None = None
 
     def common(self, segments: Sequence[int]) -> State:

@@ -129,7 +129,6 @@ class Follower:
                 self._replica.tensors.write_gained_buffers(buffers)
             case ("last hooks",) if self._last_hooks:
                 self._last_hooks()
-                self._replica.tensors.reshard()
             case "sample", index:
                 site_group.answer(sample(self._replica.tensors[index]))
             case ("checkpoints",):
