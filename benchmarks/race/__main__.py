@@ -1,4 +1,4 @@
-"""The race to DDP's loss. It needs root, an otherwise idle machine, and the peers:
+"""The race to DDP's loss. It needs root and an otherwise idle machine. With --all-peers it also needs:
 
 pip install torchft hivemind 'opentelemetry-sdk==1.44.*' 'opentelemetry-exporter-otlp-proto-http==1.44.*' 'protobuf>=7'
 """
@@ -17,12 +17,13 @@ from race.timing import LINKS
 from race.tuning import OURS, PEERS, Reached
 
 _NEAR = 2
+_CLOSEST = ("SparseLoCo", "DDP, 16 bits")
 
 
 def table_of(work: str) -> tuple[dict[str, list[Reached]], list[str]]:
     """Each method's seconds on each link, and some lines about them."""
     rows, lines = {"mpifgm": [timing.ours(work, link) for link in LINKS]}, []
-    for peer in PEERS:
+    for peer in peers:
         seconds, entries = zip(*(timing.best_of(work, peer, link) for link in LINKS), strict=True)
         rows[peer] = list(seconds)
         lines.append(f"{peer} ran as: {'; '.join(map(str, entries))}")
@@ -37,8 +38,8 @@ def repeat(work: str, lap: int) -> None:
         timing.limits(work)
         for column, link in enumerate(LINKS):
             timing.ours(work, link)
-            winner = min(rows[name][column].value for name in ("mpifgm", *PEERS))
-            for peer in PEERS:
+            winner = min(rows[name][column].value for name in ("mpifgm", *peers))
+            for peer in peers:
                 if rows[peer][column].value < _NEAR * winner:
                     timing.best_of(work, peer, link)
 
@@ -61,7 +62,9 @@ def _estimates(work: str, ddp: list[Reached]) -> list[str]:
 
 command_line = parser(__doc__)
 command_line.add_argument("--laps", type=int, default=2, help="how often the close contests are run")
-laps = command_line.parse_args().laps
+command_line.add_argument("--all-peers", action="store_true", help="also DiLoCo, hivemind and PowerSGD")
+chosen = command_line.parse_args()
+laps, peers = chosen.laps, [peer for peer in PEERS if chosen.all_peers or peer in _CLOSEST]
 compileall.compile_dir(Path(mpifgm.__file__).parent, quiet=1)  # The peers were compiled when they were installed.
 with contextlib.redirect_stdout(sys.stderr):
     for lap, work in itertools.product(range(2, laps + 1), works.WORKS):

@@ -1,4 +1,4 @@
-"""What the race trains. Neither work had a part in the design of mpifgm."""
+"""What the race trains."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -46,6 +46,7 @@ def data(name: str) -> dict[str, Examples]:
     """It is prepared once and kept, so that no method is timed while it tokenises."""
     file, count = sources.CACHE / f"race-{name}.pt", WORKS[name].held_out
     if not file.exists():
+        WORKS[name].model()  # The hosts have no way to download it.
         training, (x, y) = sources.split(*WORKS[name].examples(), 2 * count)
         torch.save({"training": training, "validation": (x[:count], y[:count]), "test": (x[count:], y[count:])}, file)
     return torch.load(file, mmap=True)
