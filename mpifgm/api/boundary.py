@@ -73,8 +73,7 @@ class Boundary:
         self._doing, self._showing, self._stopping = Doing.BETWEEN_BATCHES, False, False
         self._crossed_at = time.monotonic()
         self._gaps = deque([_AWAY_SECONDS], 9)
-        self.tensors, self.model = replica.tensors, replica.tensors.module
-        self.first_batch = FirstBatch(self.model, optimizers)
+        self.first_batch = FirstBatch(replica.tensors.module, optimizers)
         rank.while_away = self.while_away
 
     @property

@@ -41,11 +41,9 @@ def byte_column(kind: str, sender: int, receiver: int) -> str:
 class Wire:
     def __init__(self, transport: Transport, types: Sequence[type[Message]]) -> None:
         self.transport, self.rank, self.size = transport, transport.rank, transport.size
-        self._types: dict[int, type[Message]] = {cls.code: cls for cls in types} | {
-            Hello.code: Hello,
-            TimingProbe.code: TimingProbe,
-        }
-        assert len(self._types) == len(types) + 2, "two messages have one code"
+        known: list[type[Message]] = [*types, Hello, TimingProbe]
+        self._types = {cls.code: cls for cls in known}
+        assert len(self._types) == len(known), "two messages have one code"
         others = set(range(1, self.size)) if self.rank == COORDINATOR else {COORDINATOR}
         self._to_greet, self._to_hear, self.foreign = set(others), set(others), set[int]()
         self._counts: dict[tuple[int, bool, type[Message]], list[int]] = {}

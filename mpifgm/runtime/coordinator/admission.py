@@ -140,7 +140,7 @@ class Admission:
         self.digests[site] = report = yield from self._hear(site, m.Digest)
         self._check_position(site, report, setup)
         yield from self._until(lambda: self.may_catch_up)
-        if not (setup.resume and setup.resume.whole):
+        if not hub.registry.is_whole:
             yield from self._find_the_model(site, setup)
             yield from self._catch_up(site, report, setup)
         hub.members.count_batches(site, max(0, report.batches))

@@ -75,7 +75,7 @@ def open_run(roster: Roster, admission: Admission, config: RunConfig | None, out
     allowance.sends_model_file &= not admission.digests[min(admission.digests)].shares_folder
     admission.may_catch_up = True
     yield from roster.gather(admission.caught_up, "take the shared weights")
-    if not (admission.setup.resume and admission.setup.resume.whole):
+    if not hub.registry.is_whole:
         allowance.check()
     admission.let_in_the_first()
     return admission.setup
@@ -212,7 +212,7 @@ def _set_up(
             setup.enrol(site, ready)
     restoring.register_counts(hub, quotas.shares(), history, roster.sites_return)
     allowance.pacer = machine.pacer
-    if history.finished or not (resume and resume.whole):  # Otherwise the last round's bytes are set aside already.
+    if history.finished or not hub.registry.is_whole:  # Otherwise the last round's bytes are set aside already.
         allowance.check()
     roster.learn_model(merger.layout, merger.sent_segments)
     if roster.sites_return:

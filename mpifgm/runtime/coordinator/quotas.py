@@ -78,7 +78,7 @@ class Quotas:
         hub, config, members = self._hub, self._hub.config, self._hub.members
         sites = sorted(members.live - members.those(Status.DONE))
         is_free = config.is_for_a_script and config.data.rates == "auto" and not self._total_steps
-        is_known = sites and self.current.keys() >= set(sites) <= batch_seconds.keys()
+        is_known = sites and all(site in self.current and site in batch_seconds for site in sites)
         if not (is_free and is_known and hub.phase.now is RunPhase.TRAINING) or (are_unlike and not self.speeds):
             return
         speeds = {site: 1.0 if are_unlike else 1 / batch_seconds[site] for site in sites}
@@ -86,9 +86,8 @@ class Quotas:
         least = _NOTICE_SHARE * (config.stop.batches or 0) / len(sites)
         is_in_time = all(min(wanted[s], left[s]) > max(least, _NOTICE_SECONDS / batch_seconds[s]) for s in sites)
         only_adds = self.speeds and all(wanted[site] >= left[site] for site in sites)  # A loop has ended early.
-        if (is_in_time or only_adds) and any(
-            abs(wanted[site] - left[site]) > _WORTH_DEALING * left[site] for site in sites
-        ):
+        is_worth_it = any(abs(wanted[site] - left[site]) > _WORTH_DEALING * left[site] for site in sites)
+        if is_worth_it and (is_in_time or only_adds):
             self.speeds = speeds
             hub.mail.post([Send(site, quota) for site, quota in self._give(wanted).items()])
 

@@ -120,9 +120,8 @@ class FixedRoster(Roster):
     def let_go(self, lost: Lost, has_begun: bool) -> None:
         hub, site = self.hub, lost.site
         if not (has_begun and hub.config.fault_tolerance and hub.live):
-            hub.members.set_status(
-                site, Status.JOINING
-            )  # It may still be alive, and must hear that the run has halted.
+            # It may still be alive, and must hear that the run has halted.
+            hub.members.set_status(site, Status.JOINING)
             raise SiteLost(f"site {site} {lost.why}. Run the same command again to resume.")
         say(f"site {site} {lost.why}; going on without it, and without what it learnt since its last round")
         hub.send(site, m.Halt(FAILED, "rank 0 gave up waiting for this site"))

@@ -78,6 +78,6 @@ class Setup:
             rate=self.machine.setting.rate,
             share=self.quotas.shares()[site - 1],
             checkpoint=resume.number if resume else None,
-            whole=bool(resume and resume.whole),
+            whole=hub.registry.is_whole,
             batches=hub.members.site_batches.get(site, 0),
         )

@@ -46,7 +46,7 @@ class TrainingStage:
 
     def begin(self) -> Work[None]:
         hub, setup = self.hub, self.setup
-        if not (setup.resume and setup.resume.whole):
+        if not hub.registry.is_whole:
             hub.mail.post(setup.machine.start())
         self.recorder.row()
         for site in sorted(hub.live) if self.roster.is_served else ():
