@@ -15,6 +15,11 @@ import sys
 LIBRARIES = "torch._dynamo torch.distributed.fsdp sklearn.datasets sklearn.metrics pandas pytest h5py mpifgm.api.site"
 
 
+def signal_if_alive(child, number):
+    with contextlib.suppress(ProcessLookupError):  # It may have ended, with its status still on the way.
+        os.kill(child, number)
+
+
 def stand_in(path, arguments):
     with socket.socket(socket.AF_UNIX, socket.SOCK_SEQPACKET) as server:
         server.connect(path)
@@ -22,7 +27,7 @@ def stand_in(path, arguments):
         child = int(server.recv(100))
         os.symlink(str(child), f"{path}.{os.getpid()}")  # noqa: PTH211  (for `ranks_of`)
         for number in (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda number, _: os.kill(child, number))
+            signal.signal(number, lambda number, _: signal_if_alive(child, number))
         status = int(server.recv(100) or 1)
     if status < 0:
         os.kill(os.getpid(), signal.SIGKILL)
