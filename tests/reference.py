@@ -39,37 +39,44 @@ def train(sites, batches, bit_rates):
     k, weights = len(sites), [list(model.parameters()) for model, _, _ in sites]
     anchor = [tensor.clone() for tensor in weights[0]]
     residuals = [[torch.zeros_like(tensor) for tensor in anchor] for _ in sites]
-    places, roots = places_in(Tensors(sites[0][0]).layout), np.sqrt([tensor.numel() for tensor in anchor])
+    places, sizes = places_in(Tensors(sites[0][0]).layout), np.array([tensor.numel() for tensor in anchor])
     hidden = [index for index, tensor in enumerate(anchor) if tensor.ndim == 2][:-1]
-    signs_at, last_signs, agreement, best_agreement, lasting = {}, 0, None, 0.0, 0.0
+    signs_at, last_signs, agreement, best_agreement, lasting, inertia = {}, 0, None, 0.0, 0.0, 0.6
     for first, bit_rate in zip(range(0, batches, LENGTH), bit_rates, strict=False):
         end, is_last = min(first + LENGTH, batches), first + LENGTH > batches
         with torch.enable_grad():
             for (_, _, step), number in itertools.product(sites, range(first, end)):
                 step(number)
 
-        # Each site whitens its drift, adds it to its fading residual, and sends the largest values of that.
+        # Each site whitens its drift, adds it to its fading residual, and sends the values that will be largest.
         bits = min(bit_rate, bits_for(0.25) / LENGTH) * (end - first) + most_bits() * is_last
         density = density_for(bits, has_exponents=is_last)
-        shares = np.minimum(min(1, max(0.5, 2 * density)), density * (roots**2).sum() / roots.sum() / roots)
+        shares = np.minimum(min(1, max(0.5, 2 * density)), density * sizes.sum() / (sizes**0.75).sum() / sizes**0.25)
         fading = FADING ** ((end - first) * (1 - np.clip(lasting / LASTING, 0, 1)))
+        repeated = 0 if is_last else np.clip(inertia * (1 - math.sqrt(density_for(bit_rate * LENGTH))), 0, 0.75)
+        whitened_share = 0.25 if first and best_agreement <= 0.3 else 0.5 if first < 24 else 1.0
         messages, samples = [], []
         for own, unsent in zip(weights, residuals, strict=True):
             drifts = [now - shared - rest for now, shared, rest in zip(own, anchor, unsent, strict=True)]
             samples.append(torch.cat([drift.flatten() for drift in drifts]).numpy()[places])
             for index in hidden:
                 whiten((whitened := drifts[index].clone())[None])
-                drifts[index] = whitened.lerp(drifts[index], 0.75) if first and best_agreement <= 0.3 else whitened
+                drifts[index] = drifts[index].lerp(whitened, whitened_share)
             messages.append([])
             for drift, residual, share in zip(drifts, unsent, shares, strict=True):
-                messages[-1].append(
-                    largest(residual.mul_(fading).add_(drift), share, log_quantised if is_last else signed)
-                )
+                ahead = residual.mul_(fading).add_(drift) + drift * repeated / (1 - repeated)
+                messages[-1].append(largest(ahead, share, log_quantised if is_last else signed))
                 residual -= messages[-1][-1]
 
         # The coordinator reads from a sample how far the sites agree, and whether their direction lasts.
         signs = np.array([np.sign(own) * (np.abs(own) > np.abs(own).mean()) for own in samples])
         signs = signs[:, np.linspace(0, len(places) - 1, min(512, len(places)), dtype=int)]
+        if first:
+            kept = [
+                now @ then / np.linalg.norm(now) / np.linalg.norm(then)
+                for now, then in zip(signs, last_signs, strict=True)
+            ]
+            inertia = (inertia + np.mean(kept)) / 2
         news, last_signs = across_sites(signs - last_signs, signs - last_signs), signs
         agreement = news if agreement is None else (agreement + news) / 2
         best_agreement = max(best_agreement, across_sites(signs, signs))

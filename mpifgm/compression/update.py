@@ -141,11 +141,12 @@ class Rate(NamedTuple):
     whitens: bool = True
     waits: bool = False  # A site does not train on while its drift is under way.
     shares_moments: bool = False
-    rank: int = 0  # Sites that keep close send each matrix at this rank,
-    sites: int = 0  # and let BatchNorm see this many sites.
+    rank: int = 0  # Matrices are sent as factors of this rank.
+    sites: int = 0  # This many sites keep close, and BatchNorm sees them all.
     lag: int = 0  # A site that does not wait trains on for this many batches at most.
     fading: float = 1.0  # A residual keeps this share over each batch.
     whitened_share: float = 1.0  # The rest of a whitened drift is as it was.
+    lookahead: float = 0.0  # The values are chosen as if this many more drifts like the last had come.
 
 
 AS_IT_WAS = Rate()

@@ -7,7 +7,7 @@ after round. The *persistence* is the cosine between departures that are a few r
 
 The common direction is *lasting* as far as one site's signs now agree with another's of a few rounds ago. A lasting
 direction, like a momentum, makes drifts agree far more than gradients do. So the gradients' agreement is judged by the
-*news*, which is how each site's signs have changed since the last round.
+*news*, which is how each site's signs have changed since the last round. The *inertia* is how far they have stayed.
 """
 
 import math
@@ -24,9 +24,9 @@ from mpifgm.sync.config import SPARSE_ROUND
 
 PLACES = 512  # With this many, chance moves a cosine by about 0.04.
 _LAG = 3 * SPARSE_ROUND  # A momentum of 0.9 has forgotten its noise after this many batches.
-# Like tuning tasks that never agreed well stayed under 0.15, and two sites with five classes each passed 0.23.
+# Sites become unlike above the first, and alike again below the second. Higher ones miss sites with unlike classes.
 _UNLIKE, _ALIKE = 0.2, 0.15
-_BY_HEART = 0.6  # A table of a few hundred rows at each site gave up to 0.5, once it had been learnt.
+_BY_HEART = 0.6  # Sites that have learnt a few hundred rows by heart stay below this persistence.
 _EARLY_BATCHES = 96  # After this many, a site may know its rows by heart. Fewer would miss unlike data.
 
 
@@ -38,12 +38,15 @@ class Sample(NamedTuple):
 class News(NamedTuple):
     agreement: float | None = None  # It is a running mean.
     signs: dict[int, np.ndarray] = {}
+    inertia: float = 0.6  # So is this. It starts a little below what a momentum of 0.9 gives.
 
     def after(self, signs: dict[int, np.ndarray]) -> "News":
         now = agreement([(own - self.signs.get(site, 0))[0] for site, own in signs.items()])
         if now is None:
             return self
-        return News(now if self.agreement is None else _running(self.agreement, now), signs)
+        kept = [_unit(own[0]) @ _unit(self.signs[site][0]) for site, own in signs.items() if site in self.signs]
+        inertia = _running(self.inertia, float(np.mean(kept))) if kept else self.inertia
+        return News(now if self.agreement is None else _running(self.agreement, now), signs, inertia)
 
 
 def places_in(layout: Layout) -> np.ndarray:
@@ -101,9 +104,13 @@ def _running(mean: float, value: float) -> float:
     return (mean + value) / 2
 
 
+def _unit(signs: np.ndarray) -> np.ndarray:
+    return signs / max(1.0, float(np.linalg.norm(signs)))
+
+
 def _across_sites(one: Sequence[np.ndarray], other: Sequence[np.ndarray]) -> float:
     """The mean cosine between a site's row in `one` and any other site's in `other`."""
-    first, second = (np.array([row / max(1.0, float(np.linalg.norm(row))) for row in rows]) for rows in (one, other))
+    first, second = (np.array([_unit(row) for row in rows]) for rows in (one, other))
     return float((first.sum(0) @ second.sum(0) - (first * second).sum()) / (len(one) * (len(one) - 1)))
 
 

@@ -1,7 +1,8 @@
-"""Both sides of a round in which sites keep close, and send each matrix as two factors of low rank.
+"""Both sides of a round in which the sites send each matrix as two factors of low rank.
 
 What unlike sites agree on is a small sum of large pulls. The largest values of each pull lie in other places, so sparse
-messages would not cancel. The pulls span only a few directions, though, and low-rank factors carry those whole.
+messages would not cancel. The pulls span only a few directions, though, and low-rank factors carry those whole. So does
+the drift of a run's first batches, of which a small sparse message would carry little.
 """
 
 from typing import ClassVar
@@ -13,7 +14,7 @@ from mpifgm.compression.base import Payload
 from mpifgm.compression.dense import DenseCodec, Raw
 from mpifgm.compression.low_rank import LowRankCodec
 from mpifgm.compression.segments import Layout, Segment, State, padded
-from mpifgm.compression.update import AnyPayload, Tiled, Update
+from mpifgm.compression.update import AnyPayload, Rate, Tiled, Update
 from mpifgm.protocols.base import Stateful
 from mpifgm.sync.base import Round
 from mpifgm.sync.dense import check_finite, with_feedback
@@ -26,9 +27,9 @@ def _codec(rank: int) -> LowRankCodec:
     return LowRankCodec(rank, DenseCodec(4))
 
 
-def is_factored(segment: Segment) -> bool:
-    """Each batch touches a few rows of an embedding table, which suits a sparse message."""
-    return segment.is_trained and not segment.embedding
+def is_factored(segment: Segment, rate: Rate) -> bool:
+    """Unlike sites touch different rows of an embedding table, which suits a sparse message. So does a flush."""
+    return bool(rate.rank) and segment.is_trained and not (segment.embedding if rate.sites else rate.flush)
 
 
 def is_exact(payload: Payload) -> bool:
@@ -39,12 +40,12 @@ def part_of(update: Update, layout: Layout) -> dict[int, AnyPayload]:
     return {i: payload for i, payload in update.tensors.items() if layout[i].is_trained and not is_exact(payload)}
 
 
-def take_factors(copies: Copies, rounding: dict[int, torch.Tensor], rank: int) -> dict[int, AnyPayload]:
-    """Takes low-rank factors out of each residual. It waits for the device, as the site will for the step."""
+def take_factors(copies: Copies, rounding: dict[int, torch.Tensor], rate: Rate) -> dict[int, AnyPayload]:
+    """Takes low-rank factors out of each residual. It waits for the device."""
     payloads = {}
     for index in copies.trained():
-        segment, codec = copies.layout[index], _codec(rank)
-        if not (is_factored(segment) and segment.size):
+        segment, codec = copies.layout[index], _codec(rate.rank)
+        if not (is_factored(segment, rate) and segment.size):
             continue
         reference = copies.tensors.widened(index, copies.reference[index], copy=True)
         if index in rounding:

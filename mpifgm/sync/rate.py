@@ -18,16 +18,18 @@ _PAYLOAD_SHARE, _SET_ASIDE = 0.9, 30_000  # These leave room for headers, and fo
 
 class Size(NamedTuple):
     parameters: int
-    bits_a_rank: float = 0.01  # Each rank of the factors costs this many for each value of the matrices.
+    bits_a_rank: float = 0.01  # Each rank of the factors costs this many for each value of the matrices,
+    bits_a_rank_with_tables: float = 0.01  # and this many if the embedding tables are among them.
 
 
 def size_of(trained: Sequence[Segment]) -> Size:
-    parameters = max(1, sum(segment.size for segment in trained))
-    matrices = [segment for segment in trained if segment.shape[1:] and segment.size and not segment.embedding]
-    if not matrices:
-        return Size(parameters)
-    sides = sum(segment.shape[0] + segment.size // segment.shape[0] for segment in matrices)
-    return Size(parameters, _BITS_A_FACTOR * sides / sum(segment.size for segment in matrices))
+    def bits_a_rank(matrices: list[Segment]) -> float:
+        sides = sum(segment.shape[0] + segment.size // segment.shape[0] for segment in matrices)
+        return _BITS_A_FACTOR * sides / sum(segment.size for segment in matrices) if matrices else Size(0).bits_a_rank
+
+    matrices = [segment for segment in trained if segment.shape[1:] and segment.size]
+    layers = [segment for segment in matrices if not segment.embedding]
+    return Size(max(1, sum(segment.size for segment in trained)), bits_a_rank(layers), bits_a_rank(matrices))
 
 
 def messages_a_site(sync: Sync, sites: int) -> float:
@@ -49,15 +51,15 @@ def within_budget(sync: Sync, budget: int | None, batches: int, sites: int, para
 class Allotment:
     """It shares a message's values out over the tensors.
 
-    A small tensor's values each count for more, so its density is higher, by the root of how much smaller it is.
+    A small tensor's values each count for more, so its density is higher, by the fourth root of its smallness.
     """
 
     def __init__(self, layout: Layout, indices: Sequence[int], density: float) -> None:
         self._density = density
         sizes = [layout[index].size for index in indices]
-        self._scale = density * sum(sizes) / max(1.0, sum(map(math.sqrt, sizes)))
+        self._scale = density * sum(sizes) / max(1.0, sum(size**0.75 for size in sizes))
 
     def count(self, segment: Segment, shape: tuple[int, ...]) -> int:
         """For a part of that shape."""
-        density = min(1.0, max(_DENSEST_TENSOR, 2 * self._density), self._scale / math.sqrt(max(1, segment.size)))
+        density = min(1.0, max(_DENSEST_TENSOR, 2 * self._density), self._scale / max(1, segment.size) ** 0.25)
         return math.ceil(math.prod(shape) * (1.0 if self._density == 1 else density))

@@ -2,13 +2,14 @@
 
 A site adds each drift to a *residual*, which fades unless the sites keep moving one way, and sends the signs of the
 residual's largest values. The site trains from the anchor plus the residual, so that it does not learn again what it
-has yet to send. The residual then takes no memory of its own, as it is the reference minus the anchor.
+has yet to send. The residual then takes no memory of its own, as it is the reference minus the anchor. A value waits in
+it for some rounds, so the site *looks ahead*: it chooses as if the drifts that its momentum promises had come.
 
 The step is the mean of the sites' messages, lengthened by `step_length`. With few sites the coordinator *relays* the
 messages, and each site works the step out for itself. With more it sends the largest values of the step, and keeps the
 rest.
 
-Sites that keep close take factors of low rank out of the same residual instead, for all but their embedding tables.
+Where the round has a rank, factors are taken out of the same residual instead. See `low_rank.py`.
 """
 
 import itertools
@@ -111,13 +112,13 @@ class SparseSite:
             drift = self._copies.drift_of(bucket)
             samples.append(drift[sampled[bucket][1]])
             sums.append(drift.sum()[None])
-            if found and rate.rank:
+            if found and rate.sites:
                 means.append(self._moments.rescale(bucket, drift, found))
             if rate.whitens:
                 _whiten(bucket, drift, rate.whitened_share)
             self._choose(bucket, drift, counts, rate.fading**batches, output)
             del drift
-        factors = low_rank.take_factors(self._copies, self._rounding, rate.rank) if rate.rank else {}
+        factors = low_rank.take_factors(self._copies, self._rounding, rate) if rate.rank else {}
         adaptive = self._moments.count_normalised(found)
         arriving = OnTheirWay([tensor for output in outputs for tensor in output])
         seen, totals = OnTheirWay(samples), OnTheirWay(sums)
@@ -207,8 +208,9 @@ class SparseSite:
         sync, whole, trained = self._sync, self._copies.shard.whole_layout, self._copies.trained()
         has_exponents = rate.flush > sparse.bits_for(sparse.DENSEST)  # Signs alone could not use so many bits.
         density = sparse.density_for(rate.bit_rate * batches + rate.flush, has_exponents, sync.densest)
-        indices = [index for index in trained if not (rate.rank and low_rank.is_factored(whole[index]))]
-        return _Counts(Allotment(whole, indices, density), whole, has_exponents, set(indices))
+        indices = [index for index in trained if not low_rank.is_factored(whole[index], rate)]
+        lookahead = 0.0 if rate.flush else rate.lookahead
+        return _Counts(Allotment(whole, indices, density), whole, has_exponents, set(indices), lookahead)
 
     def _places_in(self, bucket: Bucket) -> tuple[np.ndarray, torch.Tensor]:
         """Which of the sample's places lie in this bucket, and where."""
@@ -224,19 +226,20 @@ class SparseSite:
         weights, reference, anchor = (
             bucket.of(c.__getitem__) for c in (copies.tensors, copies.reference, copies.anchor)
         )
-        parts = bucket.views(residual)
+        parts, foreseen = bucket.views(residual), residual * counts.lookahead
         if bucket.is_narrow:
             reference = bucket.views(exact := self._exact_reference(bucket))
         torch._foreach_sub_(reference, anchor)
         torch._foreach_add_(parts, reference, alpha=fading)
         chosen = []
         # Each tensor has its own share, or those that move least would never be sent.
-        for stack, rows in zip(bucket.stacks, bucket.stacked(residual), strict=True):
+        stacks = zip(bucket.stacks, bucket.stacked(residual), bucket.stacked(foreseen.add_(residual)), strict=True)
+        for stack, rows, ahead in stacks:
             if not counts.of(stack):
                 continue
-            places = largest(rows.abs(), counts.of(stack))
+            places = largest(ahead.abs(), counts.of(stack))
             rounded = sparse.log_quantised if counts.has_exponents else sparse.signed
-            sent = rounded(rows.gather(1, places), backend(bucket.device)).to(rows.dtype)
+            sent = rounded(ahead.gather(1, places), backend(bucket.device)).to(rows.dtype)
             # What is sent counts from now, so a step that comes late brings little more than the other sites' part.
             rows.scatter_add_(1, places, sent * (self._own_weight - 1))
             chosen.append((places.flatten(), sent.flatten()))
@@ -286,6 +289,7 @@ class _Counts(NamedTuple):
     layout: Layout
     has_exponents: bool
     indices: set[int]
+    lookahead: float
 
     def of(self, stack: list[Part]) -> int:
         """This many values are sent of each of its parts."""
@@ -411,8 +415,8 @@ class SparseMerge(Stateful):
         adaptive = min(1.0, float(moments) / self._steering.limits.size.parameters)
         # A longer round has a denser message, but no less of the residual fades in it.
         bits = rate.bit_rate * min(rate.length, SPARSE_ROUND)
-        # Nothing fades after the last round.
-        density = math.inf if is_final else sparse.density_for(bits or 1.0, densest=self._sync.densest)
+        density = sparse.DENSEST if rate.rank else sparse.density_for(bits or 1.0, densest=self._sync.densest)
+        density = math.inf if is_final else density  # Nothing fades after the last round.
         return (weights * step_length(agreement, sites, adaptive, density) / sites).tolist()
 
     def _largest_of(self, relayed: Relayed, starts: np.ndarray, fading: float) -> Sparse:

@@ -4,7 +4,8 @@
 slowing the sites. The time that rounds may take is generous at first, when a model changes fastest, and falls to a
 tenth. A saving, a density, a budget and the link are each a cap on the bit rate, and the lowest holds.
 
-Unlike sites keep *close*: they have the shortest rounds whatever those cost, and send each matrix at a low rank.
+Unlike sites keep *close*: they have the shortest rounds whatever those cost, and send each matrix at a low rank. So are
+the first messages of a run that has fewer bits than it needs.
 
 A deterministic run is told nothing that goes by the clock, so it stays deterministic.
 """
@@ -15,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from mpifgm.compression.segments import ddp_bytes
-from mpifgm.compression.sparse import DENSEST, bits_for, most_bits
+from mpifgm.compression.sparse import DENSEST, bits_for, density_for, most_bits
 from mpifgm.compression.update import Rate
 from mpifgm.protocols.base import Note, Stateful
 from mpifgm.protocols.pacing import SHORTEST_ROUND
@@ -39,9 +40,10 @@ _LONGEST_ROUND = 128  # but a site is still heard this often.
 _FADING = 0.95  # A residual keeps this share over a batch. Less suits high learning rates, and loses training at low.
 # Sites that have never agreed this well have one useful direction amid noise, so they whiten only this share.
 _WHITENING_AGREEMENT, _SHARE_AMID_NOISE = 0.3, 0.25
+_MOST_INERTIA = 0.75  # It bounds the lookahead at three drifts. More can make a run under SGD diverge.
 _LASTING = 0.2  # Nothing fades once the sites' common direction lasts this well, as it does at a low learning rate.
 _STARVED = 3.5  # A run that needs this many times its bits is warned. A lower figure warns runs that end well.
-_SETTLING_BATCHES = 24  # The first rounds pay for the start, and have yet to measure the link.
+_SETTLING_BATCHES = 24  # Until then, a model moves mostly one way, and the rounds have yet to measure the link.
 _USUAL_RUN = 600
 
 
@@ -93,7 +95,8 @@ def plan(state: State, limits: Limits) -> Plan:
     longest = SPARSE_ROUND if limited_by in ("need", "setting") else _LONGEST_ROUND
     fullness = bit_rate / _LEAST_BIT_RATE  # Small messages say more if they come less often, and less fades meanwhile.
     length = min(longest, max(length, math.ceil(least_bits / bit_rate), math.ceil(SPARSE_ROUND / max(1.0, fullness))))
-    is_noisy = sites > 1 and state.batches > 0 and state.agreement <= _WHITENING_AGREEMENT
+    # The share of a drift that will both come again, and find its values still unsent.
+    inertia = min(_MOST_INERTIA, max(0.0, state.news.inertia) * (1 - math.sqrt(density_for(bit_rate * length))))
     rate = Rate(
         bit_rate=bit_rate if sync.densest else min(bit_rate, bits_for(DENSEST) / length),
         length=length,
@@ -102,11 +105,12 @@ def plan(state: State, limits: Limits) -> Plan:
         whitens=not is_close,
         waits=sync.may_wait and not lag,
         shares_moments=is_close and state.batches % SPARSE_ROUND < length,
-        rank=max(1, round(bit_rate * length / _bits_a_rank(limits))) if is_close else 0,
+        rank=_rank(state, limits, limited_by, bit_rate, length),
         sites=sites if is_close else 0,
         lag=lag if sync.may_wait else 0,
         fading=_FADING ** (min(1.0, fullness) * (1 - min(1.0, max(0.0, state.lasting / _LASTING)))),
-        whitened_share=_SHARE_AMID_NOISE if is_noisy else 1.0,
+        whitened_share=_whitened_share(state, sites),
+        lookahead=inertia / (1 - inertia),
     )
     return Plan(rate, limited_by)
 
@@ -146,6 +150,24 @@ def flush(state: State, limited_by: str) -> float:
     if limited_by in ("saving", "link"):
         return min(most_bits(), _FLUSH_SHARE * state.bits_sent)
     return most_bits() if limited_by == "need" else 0.0
+
+
+def _rank(state: State, limits: Limits, limited_by: str, bit_rate: float, length: int) -> int:
+    """It is zero for a sparse message."""
+    ranks = bit_rate * length / _bits_a_rank(limits)
+    if _keeps_close(state, limits.sync):
+        return max(1, round(ranks))
+    is_short_of_bits = limited_by in ("saving", "link") and bit_rate < need(state, limits)
+    if is_short_of_bits and state.batches < _SETTLING_BATCHES and not limits.sync.densest:
+        return round(ranks * limits.size.bits_a_rank / limits.size.bits_a_rank_with_tables)
+    return 0
+
+
+def _whitened_share(state: State, sites: int) -> float:
+    """Whitening weakens the strongest directions, in which a run makes most of its first progress."""
+    if sites > 1 and state.batches > 0 and state.agreement <= _WHITENING_AGREEMENT:
+        return _SHARE_AMID_NOISE
+    return 0.5 if state.batches < _SETTLING_BATCHES else 1.0
 
 
 def _overhead(state: State) -> float:

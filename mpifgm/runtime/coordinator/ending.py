@@ -87,7 +87,7 @@ def finish(run: TrainingStage, reason: str | None) -> Work[int]:
     run.recorder.count_by_site(run.setup.quotas.examples)
     if replies and not hub.simulated:
         steering, seconds = run.setup.merger.steering, {site: reply.seconds for site, reply in replies.items()}
-        chose_to_wait = bool(steering and steering.plan.rate.waits and steering.plan.rate.rank)
+        chose_to_wait = bool(steering and steering.plan.rate.waits and steering.plan.rate.sites)
         remarks.insert(0, run.recorder.time_spent(seconds, run.link.bits_a_second(), chose_to_wait) or "")
     if hub.about["served"]:
         final_model.note_owed(run.setup.out, absent := hub.members.site_batches.keys() - hub.live - hub.members.barred)
