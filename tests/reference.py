@@ -53,7 +53,6 @@ def train(sites, batches, bit_rates):
         density = density_for(bits, has_exponents=is_last)
         shares = np.minimum(min(1, max(0.5, 2 * density)), density * sizes.sum() / (sizes**0.75).sum() / sizes**0.25)
         fading = FADING ** ((end - first) * (1 - np.clip(lasting / LASTING, 0, 1)))
-        repeated = 0 if is_last else np.clip(inertia * (1 - math.sqrt(density_for(bit_rate * LENGTH))), 0, 0.75)
         whitened_share = 0.25 if first and best_agreement <= 0.3 else 0.5 if first < 24 else 1.0
         messages, samples = [], []
         for own, unsent in zip(weights, residuals, strict=True):
@@ -64,7 +63,8 @@ def train(sites, batches, bit_rates):
                 drifts[index] = drifts[index].lerp(whitened, whitened_share)
             messages.append([])
             for drift, residual, share in zip(drifts, unsent, shares, strict=True):
-                ahead = residual.mul_(fading).add_(drift) + drift * repeated / (1 - repeated)
+                again = np.clip(inertia, 0, 0.8) * (1 - math.sqrt(share)) * (not is_last)
+                ahead = residual.mul_(fading).add_(drift) + drift * again / (1 - again)
                 messages[-1].append(largest(ahead, share, log_quantised if is_last else signed))
                 residual -= messages[-1][-1]
 

@@ -146,7 +146,7 @@ class Rate(NamedTuple):
     lag: int = 0  # A site that does not wait trains on for this many batches at most.
     fading: float = 1.0  # A residual keeps this share over each batch.
     whitened_share: float = 1.0  # The rest of a whitened drift is as it was.
-    lookahead: float = 0.0  # The values are chosen as if this many more drifts like the last had come.
+    inertia: float = 0.0  # About this share of a drift comes again in the next.
 
 
 AS_IT_WAS = Rate()

@@ -101,8 +101,9 @@ class SparseSite:
     def encode(self, batches: int, rate: Rate) -> Callable[[], Update]:
         if not (batches or rate.flush):
             return Update
-        buckets, counts = self._buckets(), self._counts(batches, rate)
         found = self._moments.found()
+        adaptive = self._moments.count_normalised(found)
+        buckets, counts = self._buckets(), self._counts(batches, rate, adaptive)
         self._own_weight = rate.own_weight
         # These are made first. Among the buckets' scratch space, they would keep a host's heap from using that again.
         outputs = [_room_for(bucket, counts) for bucket in buckets]
@@ -119,7 +120,6 @@ class SparseSite:
             self._choose(bucket, drift, counts, rate.fading**batches, output)
             del drift
         factors = low_rank.take_factors(self._copies, self._rounding, rate) if rate.rank else {}
-        adaptive = self._moments.count_normalised(found)
         arriving = OnTheirWay([tensor for output in outputs for tensor in output])
         seen, totals = OnTheirWay(samples), OnTheirWay(sums)
         summarised = OnTheirWay(means if rate.shares_moments else [])
@@ -203,14 +203,16 @@ class SparseSite:
     def _buckets(self) -> list[Bucket]:
         return self._copies.buckets(self._copies.trained())
 
-    def _counts(self, batches: int, rate: Rate) -> "_Counts":
+    def _counts(self, batches: int, rate: Rate, adaptive: int) -> "_Counts":
         """The density follows the batches since the last message, so that a run's bytes do not depend on its timing."""
         sync, whole, trained = self._sync, self._copies.shard.whole_layout, self._copies.trained()
         has_exponents = rate.flush > sparse.bits_for(sparse.DENSEST)  # Signs alone could not use so many bits.
         density = sparse.density_for(rate.bit_rate * batches + rate.flush, has_exponents, sync.densest)
         indices = [index for index in trained if not low_rank.is_factored(whole[index], rate)]
-        lookahead = 0.0 if rate.flush else rate.lookahead
-        return _Counts(Allotment(whole, indices, density), whole, has_exponents, set(indices), lookahead)
+        # Where the optimiser does not bound a step, as under SGD, looking ahead could make the run diverge.
+        bounded = min(1.0, adaptive / max(1, sum(self._copies.layout[index].size for index in trained)))
+        inertia = 0.0 if rate.flush else rate.inertia * bounded
+        return _Counts(Allotment(whole, indices, density), whole, has_exponents, set(indices), inertia)
 
     def _places_in(self, bucket: Bucket) -> tuple[np.ndarray, torch.Tensor]:
         """Which of the sample's places lie in this bucket, and where."""
@@ -226,17 +228,17 @@ class SparseSite:
         weights, reference, anchor = (
             bucket.of(c.__getitem__) for c in (copies.tensors, copies.reference, copies.anchor)
         )
-        parts, foreseen = bucket.views(residual), residual * counts.lookahead
+        parts, drifts = bucket.views(residual), bucket.stacked(residual.clone())
         if bucket.is_narrow:
             reference = bucket.views(exact := self._exact_reference(bucket))
         torch._foreach_sub_(reference, anchor)
         torch._foreach_add_(parts, reference, alpha=fading)
         chosen = []
         # Each tensor has its own share, or those that move least would never be sent.
-        stacks = zip(bucket.stacks, bucket.stacked(residual), bucket.stacked(foreseen.add_(residual)), strict=True)
-        for stack, rows, ahead in stacks:
+        for stack, rows, drift in zip(bucket.stacks, bucket.stacked(residual), drifts, strict=True):
             if not counts.of(stack):
                 continue
+            ahead = torch.add(rows, drift, alpha=counts.lookahead(stack), out=drift)
             places = largest(ahead.abs(), counts.of(stack))
             rounded = sparse.log_quantised if counts.has_exponents else sparse.signed
             sent = rounded(ahead.gather(1, places), backend(bucket.device)).to(rows.dtype)
@@ -289,7 +291,7 @@ class _Counts(NamedTuple):
     layout: Layout
     has_exponents: bool
     indices: set[int]
-    lookahead: float
+    inertia: float
 
     def of(self, stack: list[Part]) -> int:
         """This many values are sent of each of its parts."""
@@ -298,6 +300,11 @@ class _Counts(NamedTuple):
         return self.allotment.count(
             max((self.layout[part.segment] for part in stack), key=lambda s: s.size), stack[0].shape
         )
+
+    def lookahead(self, stack: list[Part]) -> float:
+        """The drifts that will probably come before a value is sent, in units of the last. Dense parts wait less."""
+        again = self.inertia * (1 - math.sqrt(self.of(stack) / stack[0].size))
+        return again / (1 - again)
 
 
 def _whiten(bucket: Bucket, drift: torch.Tensor, share: float) -> None:

@@ -16,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from mpifgm.compression.segments import ddp_bytes
-from mpifgm.compression.sparse import DENSEST, bits_for, density_for, most_bits
+from mpifgm.compression.sparse import DENSEST, bits_for, most_bits
 from mpifgm.compression.update import Rate
 from mpifgm.protocols.base import Note, Stateful
 from mpifgm.protocols.pacing import SHORTEST_ROUND
@@ -40,7 +40,7 @@ _LONGEST_ROUND = 128  # but a site is still heard this often.
 _FADING = 0.95  # A residual keeps this share over a batch. Less suits high learning rates, and loses training at low.
 # Sites that have never agreed this well have one useful direction amid noise, so they whiten only this share.
 _WHITENING_AGREEMENT, _SHARE_AMID_NOISE = 0.3, 0.25
-_MOST_INERTIA = 0.75  # It bounds the lookahead at three drifts. More can make a run under SGD diverge.
+_MOST_INERTIA = 0.8  # A site then looks four drifts ahead at most. More overshoots at a high learning rate.
 _LASTING = 0.2  # Nothing fades once the sites' common direction lasts this well, as it does at a low learning rate.
 _STARVED = 3.5  # A run that needs this many times its bits is warned. A lower figure warns runs that end well.
 _SETTLING_BATCHES = 24  # Until then, a model moves mostly one way, and the rounds have yet to measure the link.
@@ -95,8 +95,6 @@ def plan(state: State, limits: Limits) -> Plan:
     longest = SPARSE_ROUND if limited_by in ("need", "setting") else _LONGEST_ROUND
     fullness = bit_rate / _LEAST_BIT_RATE  # Small messages say more if they come less often, and less fades meanwhile.
     length = min(longest, max(length, math.ceil(least_bits / bit_rate), math.ceil(SPARSE_ROUND / max(1.0, fullness))))
-    # The share of a drift that will both come again, and find its values still unsent.
-    inertia = min(_MOST_INERTIA, max(0.0, state.news.inertia) * (1 - math.sqrt(density_for(bit_rate * length))))
     rate = Rate(
         bit_rate=bit_rate if sync.densest else min(bit_rate, bits_for(DENSEST) / length),
         length=length,
@@ -110,7 +108,7 @@ def plan(state: State, limits: Limits) -> Plan:
         lag=lag if sync.may_wait else 0,
         fading=_FADING ** (min(1.0, fullness) * (1 - min(1.0, max(0.0, state.lasting / _LASTING)))),
         whitened_share=_whitened_share(state, sites),
-        lookahead=inertia / (1 - inertia),
+        inertia=min(_MOST_INERTIA, max(0.0, state.news.inertia)),
     )
     return Plan(rate, limited_by)
 
