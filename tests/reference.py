@@ -63,7 +63,11 @@ def train(sites, batches, bit_rates):
                 drifts[index] = drifts[index].lerp(whitened, whitened_share)
             messages.append([])
             for drift, residual, share in zip(drifts, unsent, shares, strict=True):
-                again = np.clip(inertia, 0, 0.8) * (1 - math.sqrt(share)) * (not is_last)
+                again = (
+                    np.clip(inertia, 0, 0.8)
+                    * (1 - math.sqrt(math.ceil(share * drift.numel()) / drift.numel()))
+                    * (not is_last)
+                )
                 ahead = residual.mul_(fading).add_(drift) + drift * again / (1 - again)
                 messages[-1].append(largest(ahead, share, log_quantised if is_last else signed))
                 residual -= messages[-1][-1]
