@@ -142,7 +142,7 @@ def test_after_a_sparse_round_all_anchors_are_equal_and_no_drift_is_left(dtype):
 def test_what_a_site_has_not_sent_stays_in_its_weights():
     site = trained(1)
     before, drift = site.copies.anchor[0].clone(), site.tensors[0] - site.copies.anchor[0]
-    exchange([site], RATE._replace(whitens=False, own_weight=1.0, flush=0.0))
+    exchange([site], RATE._replace(bit_rate=RATE.bit_rate / 4, whitens=False, own_weight=1.0, flush=0.0))
     sent = site.copies.anchor[0] - before
     assert 0 < (sent != 0).float().mean() < 0.1
     assert torch.allclose(sent + site.tensors[0] - site.copies.anchor[0], drift, atol=1e-5)

@@ -58,16 +58,27 @@ def test_a_run_that_drops_one_sites_updates_does_not(out, monkeypatch):
     assert distance_from_the_reference(out, monkeypatch, 1e-4) > 0.2
 
 
-@pytest.mark.parametrize("rate", [3e-4, 3e-3])
-def test_three_sites_keep_most_of_what_three_times_the_batch_gains_over_one_site(out, rate):
+def share_of_the_gain(out, rate, batches, **keys):
+    """One site alone is 0, and one with three times the batch is 1."""
+
     def loss(model):
         return nn.functional.cross_entropy(model(digits()[0][1400:]), digits()[1][1400:]).item()
 
     def by_itself(accumulate):
         ((model, _, train),) = sites(rate, 1, accumulate)
-        for number in range(100):
+        for number in range(batches):
             train(number)
         return loss(model)
 
-    alone, as_ddp, model = by_itself(1), by_itself(3), together(out, sites(rate), 100)
-    assert (alone - loss(model)) / (alone - as_ddp) > 0.8 and accuracy(model) > 0.7
+    alone, as_ddp, model = by_itself(1), by_itself(3), together(out, sites(rate), batches, **keys)
+    return (alone - loss(model)) / (alone - as_ddp), accuracy(model)
+
+
+@pytest.mark.parametrize("rate", [3e-4, 3e-3])
+def test_three_sites_keep_most_of_what_three_times_the_batch_gains_over_one_site(out, rate):
+    share, reached = share_of_the_gain(out, rate, 100)
+    assert share > 0.8 and reached > 0.7
+
+
+def test_so_does_a_run_of_twenty_batches_at_a_low_rate(out):
+    assert share_of_the_gain(out, 3e-4, 20)[0] > 0.8

@@ -66,7 +66,8 @@ def test_rounds_that_cost_nothing_are_short_and_prompt_and_just_under_a_thirtiet
 @pytest.mark.parametrize(
     ("batches", "measured", "length", "lag"),
     [
-        (50, {"round_cost": 1.0, "exchange": 1.0}, 2, 0),
+        (50, {"round_cost": 1.0, "exchange": 0.5}, 2, 0),
+        (50, {"round_cost": 1.0, "exchange": 2.0}, 3, 2),
         (1000, {"round_cost": 0.45}, 5, 0),
         (1000, {"exchange": 2.5}, 4, 3),
         (1000, {"round_cost": 9.0, "exchange": 50.0}, 8, 7),
@@ -102,6 +103,34 @@ def test_sites_that_disagree_only_by_noise_stay_apart_and_whiten_little():
     noisy, agreed = steered(40, common=0.0), steered(40)
     assert "unlike" not in [note.kind for note in noisy.notes + agreed.notes]
     assert (noisy.rate(4).whitened_share, agreed.rate(4).whitened_share) == (0.25, 1)
+
+
+def test_half_of_a_drift_is_whitened_in_the_first_batches():
+    assert [steered(rounds).rate(4).whitened_share for rounds in (0, 2, 3)] == [0.5, 0.5, 1]
+
+
+def test_drifts_that_repeat_have_inertia_and_noise_has_none():
+    assert steered(10, common=0.0, steady=1.5).rate(4).inertia > 0.5 > 0.1 > steered(10).rate(4).inertia
+
+
+@pytest.mark.parametrize(("kind", "looks_ahead"), [(torch.optim.Adam, True), (torch.optim.SGD, False)])
+def test_a_site_sends_ahead_of_its_drift_only_if_its_optimiser_bounds_a_step(kind, looks_ahead):
+    def sent(inertia):
+        model = nn.Linear(100, 100, bias=False)
+        optimizer = kind(model.parameters(), 0.0)
+        model(torch.ones(100)).sum().backward()
+        optimizer.step()
+        (site := TensorReplica(Tensors(model, optimizers=[optimizer]))).configure(SyncConfig().resolve(Task(10**4)))
+        site.tensors[0].add_(torch.randn(100, 100, generator=torch.Generator().manual_seed(0)))
+        return math.sqrt(site.capture(2, Rate(0.03, whitens=False, inertia=inertia)).update.sparse.norm2())
+
+    assert sent(0.5) / sent(0.0) == pytest.approx(1.84 if looks_ahead else 1, rel=0.02)
+
+
+def test_only_a_run_that_is_short_of_bits_starts_with_factors():
+    assert steered(1, saving=200).rate(4).rank > 0 and steered(1, link_bits=1e5).rate(4).rank > 0
+    others = steered(4, saving=200), steered(1), steered(1, saving=20), steered(1, saving=200, density=0.1)
+    assert [steering.rate(4).rank for steering in others] == [0, 0, 0, 0]
 
 
 def test_a_departure_as_weak_as_that_of_two_sites_with_five_classes_each_counts():
@@ -232,7 +261,7 @@ def test_a_drift_is_rescaled_to_the_shared_second_moment():
     for _ in range(2):
         for number, site in enumerate(sites):
             site.tensors[0].add_(1.0)
-            sent.append(site.capture(8, Rate(1.0, shares_moments=True, rank=4)).update)
+            sent.append(site.capture(8, Rate(1.0, shares_moments=True, rank=4, sites=2)).update)
             merger.add(sent[-1], number, batches=8)
         step = merger.step(2, False, 2)
         for number, site in enumerate(sites):
