@@ -244,7 +244,7 @@ def test_sites_with_their_own_classes_learn_with_nothing_set_and_resume_to_the_b
     ],
 )
 def test_every_optimiser_trains(out, name):
-    rate = {"Adadelta": 1.0, "SGD": 0.1, "ASGD": 0.1, "LBFGS": 0.02, "Adafactor": 0.05}.get(name, 0.01)
+    rate = {"Adadelta": 1.0, "SGD": 0.1, "ASGD": 0.1, "LBFGS": 0.005, "Adafactor": 0.05}.get(name, 0.01)
     words = f"data.name={TOYS}:blobs model.hidden=256 optimizer.name={name} optimizer.lr={rate} stop.batches=60"
     assert simulate(out, words, 2).summary()["accuracy"] > 0.8
 
