@@ -178,7 +178,7 @@ class Admission:
 
     def _learn_from(self, site: int, theirs: m.Digest, setup: Setup) -> Work[None]:
         """Asks for the tensors that another site lacks, and for those that rank 0 must keep."""
-        merger, keeps = setup.merger, self._roster.sites_return or self._hub.config.needs_the_model
+        merger, keeps = setup.merger, setup.keeps_model
         layout, common = merger.layout, common_segments(merger.layout)
         if len(theirs.checksums) != len(common):
             raise ProtocolError("its digests do not fit its own model")

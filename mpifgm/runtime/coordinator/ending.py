@@ -2,7 +2,6 @@
 
 import functools
 import math
-import time
 
 import numpy as np
 
@@ -13,24 +12,18 @@ from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.protocols.base import Note
 from mpifgm.records import excerpts
 from mpifgm.records.files import replacing
-from mpifgm.records.requests import EXPORTED_FILE
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator import final_model
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.stalls import sites_named
 from mpifgm.runtime.coordinator.training import TrainingStage
-from mpifgm.runtime.node import Ended, Work, say
+from mpifgm.runtime.node import Work, say
 
-_ANSWER_SECONDS, _HEARTBEATS = 10.0, 3  # In that time, a site that sends no more pieces than these is not answering.
 _COPIES_DIFFER = "the ranks' copies of the shared model differ. Please report this, with the config."
 
 
 def interrupt(run: TrainingStage, cause: str) -> Work[int]:
     """The sites are paused; or they have dialled in, and will wait for the next start."""
-    if run.hub.job:  # Only the script knows how to resume it.
-        late = ", ".join(map(run.hub.name_of, sorted(run.job.unstopped())))
-        without = f", without {late}, which could not be reached or did not end in time" if late else ""
-        raise Ended(INTERRUPTED, f"stopped by {cause} at batch {run.hub.members.batches:,}{without}")
     run.evaluator.finish()
     yield from run.saver.save()
     if run.hub.phase.allows("close"):
@@ -38,23 +31,6 @@ def interrupt(run: TrainingStage, cause: str) -> Work[int]:
     _close(run, "interrupted", cause)
     say(f"stopped by {cause} at batch {run.hub.members.batches:,}; run the same command again to resume")
     return INTERRUPTED
-
-
-def keep_the_model(run: TrainingStage) -> Work[None]:
-    """Whatever has ended a job, some site may still be able to send the shared model. No other message is acted on."""
-    hub, request = run.hub, m.Fetch(run.evaluator.lacking())
-    for site in sorted(hub.live, key=lambda site: (hub.silence(site) > hub.heartbeat_seconds, site)):
-        hub.send(site, request)
-        asked_at, pieces = time.monotonic(), hub.wire.transport.pieces_from[site]
-        while time.monotonic() - asked_at < _ANSWER_SECONDS:
-            for _, message in hub.wire.receive():
-                if isinstance(message, m.Snapshot):
-                    run.setup.write_model(message.state, file := run.setup.out / EXPORTED_FILE)
-                    say(f"the shared model is in {file}")
-                    return
-            if hub.wire.transport.pieces_from[site] > pieces + _HEARTBEATS:  # A large model is on its way.
-                asked_at, pieces = time.monotonic(), hub.wire.transport.pieces_from[site]
-            yield False
 
 
 def finish(run: TrainingStage, reason: str | None) -> Work[int]:

@@ -43,7 +43,7 @@ def note_owed(out: Path, sites: set[int]) -> None:
 def serve(roster: Roster, admission: Admission, finished: HasFinished) -> Work[int]:
     """It ends when every such site has come, or after `site_timeout`."""
     hub, out = roster.hub, finished.out
-    logs, waiting = find_logs(out)[0], owed(out) if roster.sites_return else set()
+    logs, waiting = find_logs(out)[0], owed(out) if roster.is_served else set()
     if hub.config.is_for_a_script:  # What follows its block has yet to run, and needs the model.
         waiting = (waiting or set(range(1, hub.sites + 1))) | admission.readies.keys()
     if not (waiting and (out / MODEL_FILE).exists()):

@@ -1,5 +1,6 @@
 """Rank 0's start-up: agree on the data and the model with the first sites, claim the folder, and resume."""
 
+import functools
 import importlib.util
 from pathlib import Path
 
@@ -14,7 +15,6 @@ from mpifgm.data.source import Source, reader_class
 from mpifgm.errors import Refusal
 from mpifgm.learning.elm.exact import Solver
 from mpifgm.learning.init import saved_schema
-from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.protocols.base import Setting
 from mpifgm.records.checkpoints import Registry
 from mpifgm.records.claim import Claim
@@ -28,6 +28,7 @@ from mpifgm.runtime.coordinator.alerts import opening_line
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.limits import Allowance, limits_at_first
 from mpifgm.runtime.coordinator.quotas import Quotas
+from mpifgm.runtime.coordinator.recovery import Recovery, recovery_of
 from mpifgm.runtime.coordinator.restoring import History
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.setup import Resume, Setup
@@ -44,20 +45,21 @@ from mpifgm.tensors import rules
 _EARLIER = "earlier"
 
 
-def open_run(roster: Roster, admission: Admission, config: RunConfig | None, out: Path | None) -> Work[Setup]:
+def open_run(
+    roster: Roster, admission: Admission, config: RunConfig | None, out: Path | None
+) -> Work[tuple[Setup, Recovery]]:
     """With no `config`, the sites run a user's loop, and the first of them supplies it."""
     hub, model = roster.hub, None
     hub.about |= {"host": placement.arrival().host, "device": "cpu"}
     if config and out:
+        recovery = recovery_of(roster)
         history = _read_history(roster, config, out, m.Restoring.CHECKPOINT)
     else:
         yield from roster.gather(admission.readies, "call mpifgm.join", one_will_do=True)
-        first = admission.readies[min(admission.readies)]
-        how = m.Restoring.CHECKPOINT if roster.sites_return else first.restoring
+        recovery, first = recovery_of(roster), admission.readies[min(admission.readies)]
+        how = recovery.restoring(first.restoring)
         history = _read_history(roster, roster.scripts_config(first), out or Path(str(first.out)), how)
-    resume = restoring.newest_at_rank_0(history) if roster.sites_return else None
-    if resume:
-        roster.expect(resume.state["members"])
+    resume = recovery.resume_at_once(history)
     if config:
         model = yield from _agree_on_data(roster, admission, history)
     yield from roster.gather(admission.readies, "build the model")
@@ -68,9 +70,8 @@ def open_run(roster: Roster, admission: Admission, config: RunConfig | None, out
     for site, ready in readies.items():  # A refusal must come before the folder is touched.
         with roster.blame(site, Exception):
             admission.check(site, ready, layout, f"rank {owner}")
-    if not roster.sites_return:
-        resume = restoring.newest_at_every_rank(history, {site: ready.checkpoints for site, ready in readies.items()})
-    admission.setup, allowance = _set_up(roster, history, resume, model, layout, readies)
+    resume = resume or recovery.resume_with(history, {site: ready.checkpoints for site, ready in readies.items()})
+    admission.setup, allowance = _set_up(roster, recovery, history, resume, model, layout, readies)
     yield from roster.gather(admission.digests, "load its checkpoint")
     allowance.sends_model_file &= not admission.digests[min(admission.digests)].shares_folder
     admission.may_catch_up = True
@@ -78,7 +79,7 @@ def open_run(roster: Roster, admission: Admission, config: RunConfig | None, out
     if not hub.registry.is_whole:
         allowance.check()
     admission.let_in_the_first()
-    return admission.setup
+    return admission.setup, recovery
 
 
 def _read_history(roster: Roster, config: RunConfig, out: Path, how: m.Restoring) -> History:
@@ -100,11 +101,11 @@ def _agree_on_data(roster: Roster, admission: Admission, history: History) -> Wo
     yield from roster.gather(admission.arrivals, "start", one_will_do=True)  # The sites then read while rank 0 does.
     with attentively(lambda: None, speaks=False):
         source = Source(config.data, config.seed, 0, hub.sites)
-    if (roster.sites_return or config.privacy.epsilon) and config.data.name in FILES and not config.data.per_site:
+    if (roster.is_served or config.privacy.epsilon) and config.data.name in FILES and not config.data.per_site:
         source.allow_unknown_classes()  # The sites leave out rare classes, though rank 0 has the same file.
     schema = Schema.stored(history.schema) if history.schema else None
     # A site that waited through a restart was checked when it first came.
-    if not (schema and roster.sites_return):
+    if not (schema and roster.is_served):
         yield from roster.gather(admission.offers, "read its data")
         summaries = {site: offer.summary for site, offer in sorted(admission.offers.items())}
         found = _schema_from(summaries, source, is_new=schema is None)
@@ -154,6 +155,7 @@ def _with_init(found: Schema, config: RunConfig, summaries: dict[int, Summary]) 
 
 def _set_up(
     roster: Roster,
+    recovery: Recovery,
     history: History,
     resume: Resume | None,
     model: SharedModel | None,
@@ -162,7 +164,7 @@ def _set_up(
 ) -> tuple[Setup, Allowance]:
     """Builds rank 0's side of the protocol, and claims the folder."""
     hub, config = roster.hub, roster.hub.config
-    quotas = Quotas(hub, roster.sites_return)
+    quotas = Quotas(hub, recovery.awaits_returns)
     for site, ready in readies.items():
         quotas.enrol(site, ready)
     if config.stop.accuracy and not (model and (model.held_out or config.sites_score) and model.schema.classes):
@@ -205,17 +207,18 @@ def _set_up(
         model=model,
         resume=resume,
         carried=history.carried,
+        keeps_model=recovery.awaits_returns or config.needs_the_model,
         knows_model=merger.anchor is not None and (config.definition.keeps_anchor or not resume),
     )
     for site, ready in readies.items():
         with roster.blame(site, Refusal):
             setup.enrol(site, ready)
-    restoring.register_counts(hub, quotas.shares(), history, roster.sites_return)
+    restoring.register_counts(hub, history, functools.partial(recovery.site_batches, quotas.shares()))
     allowance.pacer = machine.pacer
     if history.finished or not hub.registry.is_whole:  # Otherwise the last round's bytes are set aside already.
         allowance.check()
     roster.learn_model(merger.layout, merger.sent_segments)
-    if roster.sites_return:
+    if recovery.awaits_returns:
         machine.journal.keep_up_to(merger.layout)
     hub.about |= {
         "parameters": sum(segment.size for segment in layout if segment.is_trained),
@@ -224,7 +227,7 @@ def _set_up(
         "speakers": None if roster.is_served else [ready.number for ready in readies.values()],
         "served": roster.is_served,
     }
-    _claim(hub, history)
+    _claim(hub, history, recovery.set_aside)
     needs_more = config.sync.saving != "auto" or (config.sync.link and not sync.round_length)
     if needs_more and not sync.sparse:
         say("sync.saving and sync.link steer only the sparse codec, which this run cannot use, so they are left out")
@@ -257,11 +260,11 @@ def _choose_sync(hub: Hub, layout: Layout, batches: int | None, history: History
     return within_budget(config.sync.resolve(task), config.sync.budget_bytes, batches or 1, hub.sites, task.parameters)
 
 
-def _claim(hub: Hub, history: History) -> None:
+def _claim(hub: Hub, history: History, set_aside: tuple[str, ...]) -> None:
     hub.claim = Claim(history.out, history.attempt)
     if history.restoring is m.Restoring.CHECKPOINT:  # Otherwise it may be the only copy of that start's training.
         (history.out / EXPORTED_FILE).unlink(missing_ok=True)
-    for name in (EXPORTED_FILE, MODEL_FILE) if hub.job else (EXPORTED_FILE,):
+    for name in set_aside:
         if (history.out / name).exists():
             (history.out / _EARLIER).mkdir(exist_ok=True)
             (history.out / name).rename(history.out / _EARLIER / f"before-start-{history.attempt + 1}.{name}")

@@ -1,12 +1,12 @@
-"""What a run's folder holds already: whether to start, resume, report or refuse, and from which checkpoint."""
+"""What a run's folder holds already: whether to start, resume, report or refuse, and what is restored."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from mpifgm import serial
 from mpifgm.compression.segments import Segment, first_difference
 from mpifgm.config import RunConfig, forbidden_change
-from mpifgm.data.config import deal
 from mpifgm.errors import FINISHED, Refusal
 from mpifgm.learning.base import SharedState
 from mpifgm.learning.storage import MODEL_FILE
@@ -14,9 +14,8 @@ from mpifgm.records.checkpoints import Checkpoints, Registry
 from mpifgm.records.claim import next_attempt
 from mpifgm.records.files import BYTE_COLUMNS, CONFIG_FILE, about, find_logs, last_row, open_log
 from mpifgm.runtime.coordinator.hub import Hub
-from mpifgm.runtime.coordinator.setup import Resume
 from mpifgm.runtime.messages import Restoring
-from mpifgm.runtime.node import Ended, say
+from mpifgm.runtime.node import Ended
 from mpifgm.runtime.shared_model import SharedModel
 
 
@@ -64,48 +63,6 @@ class History:
             raise Refusal(f"{self.out} has finished and has no checkpoint to extend. Choose another --out.")
 
 
-def newest_at_rank_0(history: History) -> Resume | None:
-    """Where sites dial in, that is all that counts."""
-    if (own := Checkpoints(history.out, 0)).intact:
-        say(f"resuming from batch {own.newest['batches']:,}")
-        return Resume(own.intact[0], own.newest, whole=False)
-    if history.progress:
-        say(f"warning: {history.out} has no usable checkpoint; starting again from the first batch")
-    return None
-
-
-def newest_at_every_rank(history: History, at_sites: dict[int, tuple[int, ...]]) -> Resume | None:
-    """The newest checkpoint that every rank has intact; or else the newest shared model."""
-    if history.restoring is not Restoring.CHECKPOINT:
-        return None
-    own = Checkpoints(history.out, 0)
-    fallback = None
-    for number in own.numbers():
-        damaged = [0] if number not in own.intact else []
-        if not damaged:
-            state = own.load(number)
-            holders = [site for site, numbers in at_sites.items() if number in numbers]
-            if holders or (state["merger"]["anchor"] and history.config.definition.keeps_anchor):
-                fallback = fallback or Resume(number, state, False, min(holders, default=1))
-            if fallback and not state["sites"] == len(state["members"]) == len(at_sites):
-                break
-            damaged = sorted(at_sites.keys() - holders)
-            if not damaged:
-                say(f"resuming from batch {state['batches']:,}")
-                return Resume(number, state, whole=True)
-        say(f"warning: checkpoint {number} is damaged or missing at rank {damaged[0]}; trying the one before")
-    if fallback:
-        saved = fallback.state
-        say(
-            f"continuing on {len(at_sites)} sites from the shared model at batch {saved['batches']:,}, saved with "
-            f"{len(saved['members'])}. Not kept: what each site learnt since its last round, its place in its "
-            "data, and the protocol's round in progress. A site that is new also starts a new optimiser."
-        )
-    elif history.progress:
-        say(f"warning: {history.out} has no usable checkpoint; starting again from the first batch")
-    return fallback
-
-
 def register_model(registry: Registry, merger: SharedState, model: SharedModel | None, history: History) -> None:
     def check(stored: Any) -> None:
         difference = first_difference(serial.as_type(tuple[Segment, ...], stored), merger.layout)
@@ -127,7 +84,7 @@ def register_model(registry: Registry, merger: SharedState, model: SharedModel |
     registry.register("merger", merger.state_dict, restore)
 
 
-def register_counts(hub: Hub, shares: list[float], history: History, sites_return: bool) -> None:
+def register_counts(hub: Hub, history: History, by_site: Callable[[Mapping[str, Any]], dict[int, int]]) -> None:
     """Batches, bytes and seconds. Work since the checkpoint is done again, but its bytes were sent all the same.
 
     A script that resumes by itself has no checkpoint here, so its counts come from the last start's log.
@@ -138,12 +95,7 @@ def register_counts(hub: Hub, shares: list[float], history: History, sites_retur
     registry.register("bytes", hub.byte_counts)
     registry.register("seconds", lambda: hub.seconds)
     state = registry.stored or history.carried
-    batches = dict(enumerate(deal(state.get("batches", 0), shares), 1))
-    if sites_return or registry.is_whole:  # Only then are they the same sites as before.
-        batches = state.get("site_batches", {})
-    elif hub.job:  # Its sites compare their counts, so they must start level.
-        batches = dict.fromkeys(hub.job, state.get("batches", 0) // len(hub.job))
-    for site, count in batches.items():
+    for site, count in by_site(state).items():
         members.count_batches(site, count)
     if not state:
         return

@@ -31,11 +31,6 @@ class Roster(ABC):
     def __init__(self, hub: Hub) -> None:
         self.hub, self.wanted = hub, hub.sites
 
-    @property
-    def sites_return(self) -> bool:
-        """Then rank 0 keeps the model for them, and deals the batches of one that leaves anew."""
-        return self.is_served and not self.hub.job
-
     @abstractmethod
     def gather(self, present: Collection[int], act: str, one_will_do: bool = False) -> Work[None]:
         """Waits until enough sites are `present` to go on."""

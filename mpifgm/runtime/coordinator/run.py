@@ -25,7 +25,7 @@ from mpifgm.runtime.coordinator.job import Job
 from mpifgm.runtime.coordinator.opening import open_run
 from mpifgm.runtime.coordinator.recording import StatusFile
 from mpifgm.runtime.coordinator.restoring import HasFinished
-from mpifgm.runtime.coordinator.roster import Roster, SiteLost
+from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.training import TrainingStage
 from mpifgm.runtime.node import Ended, Work, is_mail, say
 from mpifgm.runtime.phases import RunPhase
@@ -61,21 +61,19 @@ class Coordinator:
             if self._training:
                 with contextlib.suppress(OSError):
                     self._training.recorder.close()
-                    if isinstance(error, SiteLost):
-                        self._training.saver.rescue()
-                if self._hub.job and not isinstance(error, GeneratorExit):
+                if not isinstance(error, GeneratorExit):
                     with contextlib.suppress(OSError):
-                        yield from ending.keep_the_model(self._training)
+                        yield from self._training.saver.rescue(error)
             raise
         finally:
             self._status.remove()
 
     def _life(self) -> Work[int]:
         try:
-            setup = yield from open_run(self._roster, self._admission, self._config, self._out)
+            setup, recovery = yield from open_run(self._roster, self._admission, self._config, self._out)
         except HasFinished as finished:
             return (yield from final_model.serve(self._roster, self._admission, finished))
-        self._training = training = TrainingStage(self._roster, setup, self._job)
+        self._training = training = TrainingStage(self._roster, setup, self._job, recovery.saver)
         yield from training.begin()
         self._admission.is_under_way = True
         request = yield from training.until_over()

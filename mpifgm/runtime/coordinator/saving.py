@@ -5,21 +5,27 @@ import time
 from abc import ABC, abstractmethod
 from collections import Counter
 
+from mpifgm.errors import INTERRUPTED
 from mpifgm.records.checkpoints import Checkpoints
+from mpifgm.records.requests import EXPORTED_FILE
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.coordinator.hub import Hub, Status
+from mpifgm.runtime.coordinator.evaluation import Evaluator
+from mpifgm.runtime.coordinator.hub import Status
+from mpifgm.runtime.coordinator.job import Job
 from mpifgm.runtime.coordinator.recording import Recorder
+from mpifgm.runtime.coordinator.roster import SiteLost
 from mpifgm.runtime.coordinator.setup import Setup
-from mpifgm.runtime.node import Work
+from mpifgm.runtime.node import Ended, Work, say
 
 _PER_ATTEMPT = 1_000_000  # checkpoint numbers
 _LEAST_PATIENCE = 60.0  # seconds
 _SHARE_OF_TIME = 0.03
+_ANSWER_SECONDS, _HEARTBEATS = 10.0, 3  # In that time, a site that sends no more pieces than these is not answering.
 
 
 class Saver(ABC):
-    def __init__(self, hub: Hub, setup: Setup, recorder: Recorder) -> None:
-        self._hub, self._setup, self._recorder = hub, setup, recorder
+    def __init__(self, setup: Setup, recorder: Recorder, evaluator: Evaluator, job: Job) -> None:
+        self._hub, self._setup, self._recorder, self._evaluator, self._job = setup.hub, setup, recorder, evaluator, job
         self._files = Checkpoints(setup.out, 0)
         self._number = setup.attempt * _PER_ATTEMPT
         self._kept: tuple[int, ...] = (setup.resume.number,) if setup.resume else ()
@@ -33,7 +39,7 @@ class Saver(ABC):
     def save(self) -> Work[None]: ...
 
     @abstractmethod
-    def prepare_to_interrupt(self) -> Work[bool]:
+    def prepare_to_interrupt(self, cause: str) -> Work[bool]:
         """False if the run cannot be saved now."""
 
     @abstractmethod
@@ -58,10 +64,12 @@ class Saver(ABC):
         self._hub.broadcast(m.Continue())
         yield True  # The mail that was held meanwhile is delivered.
 
-    def rescue(self) -> None:
+    def rescue(self, error: BaseException) -> Work[None]:
         """With a site lost and no checkpoint yet, keep at least the shared model."""
-        if not self._kept and self._setup.model and self._hub.config.definition.keeps_anchor:
+        has_model = self._setup.model and self._hub.config.definition.keeps_anchor
+        if isinstance(error, SiteLost) and has_model and not self._kept:
             self._write(set(), {})
+        yield from ()
 
     def _write(self, members: set[int], rows: dict[int, dict[str, int]]) -> None:
         hub, setup = self._hub, self._setup
@@ -97,12 +105,40 @@ class PausingSaver(Saver):
         self._write(hub.live if members == hub.live else set(), rows)
         hub.broadcast(m.Prune(self._kept))
 
-    def prepare_to_interrupt(self) -> Work[bool]:
+    def prepare_to_interrupt(self, cause: str) -> Work[bool]:
         return self._hub.phase.allows("pause") and (yield from self.pause(urgent=True))
 
     def hear_from_everyone(self) -> Work[None]:
         if (yield from self.pause(urgent=False)):
             yield from self.release()
+
+
+class JobSaver(PausingSaver):
+    """Only the script knows how to resume, so rank 0 keeps no more than the shared model."""
+
+    def prepare_to_interrupt(self, cause: str) -> Work[bool]:
+        if self._job.stop(cause):
+            late = ", ".join(map(self._hub.name_of, sorted(self._job.unstopped())))
+            without = f", without {late}, which could not be reached or did not end in time" if late else ""
+            raise Ended(INTERRUPTED, f"stopped by {cause} at batch {self._hub.members.batches:,}{without}")
+        yield from ()
+        return False
+
+    def rescue(self, error: BaseException) -> Work[None]:
+        """Whatever has ended the job, some site may still send the shared model. No other message is acted on."""
+        hub, request = self._hub, m.Fetch(self._evaluator.lacking())
+        for site in sorted(hub.live, key=lambda site: (hub.silence(site) > hub.heartbeat_seconds, site)):
+            hub.send(site, request)
+            asked_at, pieces = time.monotonic(), hub.wire.transport.pieces_from[site]
+            while time.monotonic() - asked_at < _ANSWER_SECONDS:
+                for _, message in hub.wire.receive():
+                    if isinstance(message, m.Snapshot):
+                        self._setup.write_model(message.state, file := self._setup.out / EXPORTED_FILE)
+                        say(f"the shared model is in {file}")
+                        return
+                if hub.wire.transport.pieces_from[site] > pieces + _HEARTBEATS:  # A large model is on its way.
+                    asked_at, pieces = time.monotonic(), hub.wire.transport.pieces_from[site]
+                yield False
 
 
 class SoloSaver(Saver):
@@ -123,7 +159,7 @@ class SoloSaver(Saver):
         self._write(set(self._hub.live), {})
         yield from ()
 
-    def prepare_to_interrupt(self) -> Work[bool]:
+    def prepare_to_interrupt(self, cause: str) -> Work[bool]:
         yield from ()
         return True
 

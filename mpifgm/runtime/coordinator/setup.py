@@ -44,6 +44,7 @@ class Setup:
     model: SharedModel | None
     resume: Resume | None
     carried: dict[str, Any]  # This is an earlier attempt's progress, if the script resumes from its own checkpoint.
+    keeps_model: bool  # Rank 0 must hold all that is trained.
     knows_model: bool  # The merger's anchor is the model that the sites are to start from.
 
     def enrol(self, site: int, ready: m.Ready) -> None:

@@ -20,7 +20,7 @@ from mpifgm.runtime.coordinator.limits import LinkWatch
 from mpifgm.runtime.coordinator.quotas import Pace
 from mpifgm.runtime.coordinator.recording import Recorder
 from mpifgm.runtime.coordinator.roster import Roster
-from mpifgm.runtime.coordinator.saving import PausingSaver, SoloSaver
+from mpifgm.runtime.coordinator.saving import Saver
 from mpifgm.runtime.coordinator.setup import Setup
 from mpifgm.runtime.coordinator.stalls import sites_named
 from mpifgm.runtime.coordinator.timing import DealtTiming, FreeTiming
@@ -28,7 +28,7 @@ from mpifgm.runtime.node import Work
 
 
 class TrainingStage:
-    def __init__(self, roster: Roster, setup: Setup, job: Job) -> None:
+    def __init__(self, roster: Roster, setup: Setup, job: Job, saver: type[Saver]) -> None:
         hub = roster.hub
         self.roster, self.hub, self.setup, self.job = roster, hub, setup, job
         self._register_the_protocol()
@@ -37,9 +37,7 @@ class TrainingStage:
         self.validator = Validator(hub, setup.merger, setup.validates)
         self.evaluator, self.means = Evaluator(roster, setup, self.recorder), Means(hub)
         self.link = LinkWatch(hub, setup.merger.steering)
-        # A site that comes back cannot be taken back to a checkpoint, so there each rank saves alone.
-        saver = SoloSaver if roster.sites_return else PausingSaver
-        self.saver = saver(hub, setup, self.recorder)
+        self.saver = saver(setup, self.recorder, self.evaluator, job)
         self._alerts, self._is_starved = Alerts(setup), False
         self.is_to_export = False
         self._quorum: tuple[object, float] = None, 0.0  # It was reached for these answers, and at this time.
@@ -83,7 +81,7 @@ class TrainingStage:
                     hub.phase.move("stop")
                     hub.mail.post([Send(site, m.Stop()) for site in sorted(hub.live)])
                 elif asked and asked.interrupt:
-                    if self.job.stop(asked.reason) if hub.job else (yield from self.saver.prepare_to_interrupt()):
+                    if (yield from self.saver.prepare_to_interrupt(asked.reason)):
                         return asked
                 elif not reason:
                     yield from self.saver.save_if_due()
@@ -96,7 +94,7 @@ class TrainingStage:
         elif self.hub.config.sync.quorum < 1 and self._grace_is_over():
             with self.acting():
                 self.hub.mail.post(self.setup.machine.go_on())
-        elif self.hub.job:
+        else:
             self.job.advance(self.setup)
 
     @contextlib.contextmanager

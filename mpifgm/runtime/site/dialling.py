@@ -49,6 +49,9 @@ class DiallingNode(SiteNode):
     def own_file(self, out: Path, name: str) -> Path:
         return out / f"{name}.json"
 
+    def config_and_folder(self, out: Path) -> tuple[str | None, str | None]:
+        return self.config.toml(), None
+
     def privacy_marker(self) -> Path | None:
         return None if self.simulated else marker_of(self.about["run"], self.rank)
 

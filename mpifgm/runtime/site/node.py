@@ -202,6 +202,10 @@ class SiteNode(Node):
         """The folder may be shared with the other sites."""
         return out / f"{name}-{self.rank}.json"
 
+    def config_and_folder(self, out: Path) -> tuple[str | None, str | None]:
+        """What it tells of a script's, which rank 0 does not have."""
+        return (self.config.toml(), str(out)) if self.rank == 1 else (None, None)
+
     def privacy_marker(self) -> Path | None:
         return None
 

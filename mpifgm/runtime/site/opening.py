@@ -66,7 +66,7 @@ class Session:
 
     def _ready(self) -> m.Ready:
         node, workload = self.node, self.workload
-        config, out = self._for_rank_0() if workload.own_loop else (None, None)
+        config, out = node.config_and_folder(workload.out) if workload.own_loop else (None, None)
         return m.Ready(
             layout=tuple(workload.replica.layout),
             fingerprint=fingerprint(node.config),
@@ -81,12 +81,6 @@ class Session:
             total_steps=workload.total_steps,
             gpu=node.gpu_to_tell(),
         )
-
-    def _for_rank_0(self) -> tuple[str | None, str | None]:
-        """A script's config and folder, which rank 0 does not have."""
-        if self.node.stands_alone:
-            return self.node.config.toml(), None
-        return (self.node.config.toml(), str(self.workload.out)) if self.node.rank == 1 else (None, None)
 
     def _enter(self) -> Work[tuple[SiteMachine, m.Start, m.Go]]:
         node, replica = self.node, self.workload.replica
