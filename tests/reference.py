@@ -41,7 +41,7 @@ def train(sites, batches, bit_rates):
     residuals = [[torch.zeros_like(tensor) for tensor in anchor] for _ in sites]
     places, sizes = places_in(Tensors(sites[0][0]).layout), np.array([tensor.numel() for tensor in anchor])
     hidden = [index for index, tensor in enumerate(anchor) if tensor.ndim == 2][:-1]
-    signs_at, last_signs, agreement, best_agreement, lasting, inertia = {}, 0, None, 0.0, 0.0, 0.6
+    signs_at, last_signs, agreement, lasting, inertia = {}, 0, None, 0.0, 0.6
     for first, bit_rate in zip(range(0, batches, LENGTH), bit_rates, strict=False):
         end, is_last = min(first + LENGTH, batches), first + LENGTH > batches
         with torch.enable_grad():
@@ -53,14 +53,14 @@ def train(sites, batches, bit_rates):
         density = density_for(bits, has_exponents=is_last)
         shares = np.minimum(min(1, max(0.5, 2 * density)), density * sizes.sum() / (sizes**0.75).sum() / sizes**0.25)
         fading = FADING ** ((end - first) * (1 - np.clip(lasting / LASTING, 0, 1)))
-        whitened_share = 0.25 if first and best_agreement <= 0.3 else 0.5 if first < 24 else 1.0
         messages, samples = [], []
         for own, unsent in zip(weights, residuals, strict=True):
             drifts = [now - shared - rest for now, shared, rest in zip(own, anchor, unsent, strict=True)]
             samples.append(torch.cat([drift.flatten() for drift in drifts]).numpy()[places])
             for index in hidden:
+                pace = float(drifts[index].norm() / (anchor[index] + unsent[index]).norm()) / (end - first)
                 whiten((whitened := drifts[index].clone())[None])
-                drifts[index] = drifts[index].lerp(whitened, whitened_share)
+                drifts[index] = drifts[index].lerp(whitened, np.clip(pace / 0.003, 0.25, 0.5 if first < 24 else 1))
             messages.append([])
             for drift, residual, share in zip(drifts, unsent, shares, strict=True):
                 again = (
@@ -83,7 +83,6 @@ def train(sites, batches, bit_rates):
             inertia = (inertia + np.mean(kept)) / 2
         news, last_signs = across_sites(signs - last_signs, signs - last_signs), signs
         agreement = news if agreement is None else (agreement + news) / 2
-        best_agreement = max(best_agreement, across_sites(signs, signs))
         if end % 8 == LENGTH:
             signs_at[end] = signs
             lasting = (lasting + across_sites(signs_at[end - 24], signs)) / 2 if end > 24 else 0.0

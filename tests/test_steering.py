@@ -99,10 +99,9 @@ def test_sites_whose_departures_last_keep_close_and_wait_unless_max_lag_is_set(k
     assert not steered(10, **{kind: 2.0}, max_lag=8).rate(4).waits
 
 
-def test_sites_that_disagree_only_by_noise_stay_apart_and_whiten_little():
+def test_sites_that_disagree_only_by_noise_stay_apart():
     noisy, agreed = steered(40, common=0.0), steered(40)
     assert "unlike" not in [note.kind for note in noisy.notes + agreed.notes]
-    assert (noisy.rate(4).whitened_share, agreed.rate(4).whitened_share) == (0.25, 1)
 
 
 def test_half_of_a_drift_is_whitened_in_the_first_batches():

@@ -145,7 +145,7 @@ class Rate(NamedTuple):
     sites: int = 0  # This many sites keep close, and BatchNorm sees them all.
     lag: int = 0  # A site that does not wait trains on for this many batches at most.
     fading: float = 1.0  # A residual keeps this share over each batch.
-    whitened_share: float = 1.0  # The rest of a whitened drift is as it was.
+    whitened_share: float = 1.0  # No more of a drift is whitened than this.
     inertia: float = 0.0  # About this share of a drift comes again in the next.
 
 

@@ -35,7 +35,7 @@ from mpifgm.sync.low_rank import LowRankMerge
 from mpifgm.sync.moments import SiteMoments, summed
 from mpifgm.sync.rate import DOWN_MESSAGES, Allotment
 from mpifgm.sync.steering import RoundStats, Steering
-from mpifgm.sync.whitening import whiten
+from mpifgm.sync.whitening import whiten_in_part
 from mpifgm.tensors.buckets import Bucket, Part
 from mpifgm.tensors.copies import Copies
 from mpifgm.tensors.devices import OnTheirWay, backend, is_accelerator, largest, to_device
@@ -116,7 +116,7 @@ class SparseSite:
             if found and rate.sites:
                 means.append(self._moments.rescale(bucket, drift, found))
             if rate.whitens:
-                _whiten(bucket, drift, rate.whitened_share)
+                self._whiten(bucket, drift, max(1, batches), rate.whitened_share)
             self._choose(bucket, drift, counts, rate.fading**batches, output)
             del drift
         factors = low_rank.take_factors(self._copies, self._rounding, rate) if rate.rank else {}
@@ -220,6 +220,14 @@ class SparseSite:
         own, numbers = bucket.take(self._copies.shard.inward(Entries(places, np.arange(len(places)))))
         return numbers.astype(np.int64), to_device(own, bucket.device)
 
+    def _whiten(self, bucket: Bucket, drift: torch.Tensor, batches: int, most: float) -> None:
+        for stack, rows in zip(bucket.stacks, bucket.stacked(drift), strict=True):
+            if (inputs := stack[0].inputs) is not Inputs.NONE:
+                weights = [part.of(self._copies.reference[part.segment]) for part in stack]
+                lengths = torch.stack(torch._foreach_norm(weights, dtype=bucket.dtype))
+                matrices = rows.unflatten(1, (stack[0].shape[0], -1))
+                whiten_in_part(matrices if inputs is Inputs.COLUMNS else matrices.mT, lengths * batches, most)
+
     def _choose(
         self, bucket: Bucket, residual: torch.Tensor, counts: "_Counts", fading: float, output: list[torch.Tensor]
     ) -> None:
@@ -305,16 +313,6 @@ class _Counts(NamedTuple):
         """The drifts that will probably come before a value is sent, in units of the last. Dense parts wait less."""
         again = self.inertia * (1 - math.sqrt(self.of(stack) / stack[0].size))
         return again / (1 - again)
-
-
-def _whiten(bucket: Bucket, drift: torch.Tensor, share: float) -> None:
-    plain = drift.clone() if share < 1 else None
-    for (part, *_), rows in zip(bucket.stacks, bucket.stacked(drift), strict=True):
-        if part.inputs is not Inputs.NONE:
-            matrices = rows.unflatten(1, (part.shape[0], -1))
-            whiten(matrices if part.inputs is Inputs.COLUMNS else matrices.mT)
-    if plain is not None:
-        drift.lerp_(plain, 1 - share)
 
 
 def _room_for(bucket: Bucket, counts: _Counts) -> list[torch.Tensor]:

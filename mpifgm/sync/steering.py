@@ -39,8 +39,7 @@ _FLUSH_SHARE = 0.15  # Under a cap, this share of the bits is kept for the last 
 _LEAST_MESSAGE = 4 * ROUND_OVERHEAD  # Where very little may be sent, rounds grow so that it is not mostly headers,
 _LONGEST_ROUND = 128  # but a site is still heard this often.
 _FADING = 0.95  # A residual keeps this share over a batch. Less suits high learning rates, and loses training at low.
-# Sites that have never agreed this well have one useful direction amid noise, so they whiten only this share.
-_WHITENING_AGREEMENT, _SHARE_AMID_NOISE = 0.3, 0.25
+_EARLY_WHITENING = 0.5  # More would weaken the strongest directions, in which a run makes its first progress.
 _MOST_INERTIA = 0.8  # A site then looks four drifts ahead at most. More overshoots at a high learning rate.
 _LASTING = 0.2  # Nothing fades once the sites' common direction lasts this well, as it does at a low learning rate.
 _STARVED = 3.5  # A run that needs this many times its bits is warned. A lower figure warns runs that end well.
@@ -108,7 +107,7 @@ def plan(state: State, limits: Limits) -> Plan:
         sites=sites if is_close else 0,
         lag=lag if sync.may_wait else 0,
         fading=_FADING ** (min(1.0, fullness) * (1 - min(1.0, max(0.0, state.lasting / _LASTING)))),
-        whitened_share=_whitened_share(state, sites),
+        whitened_share=_EARLY_WHITENING if state.batches < _SETTLING_BATCHES else 1.0,
         inertia=min(_MOST_INERTIA, max(0.0, state.news.inertia)),
     )
     return Plan(rate, limited_by)
@@ -160,13 +159,6 @@ def _rank(state: State, limits: Limits, limited_by: str, bit_rate: float, length
     if is_short_of_bits and state.batches < _SETTLING_BATCHES and not limits.sync.densest:
         return round(ranks * limits.size.bits_a_rank / limits.size.bits_a_rank_with_tables)
     return 0
-
-
-def _whitened_share(state: State, sites: int) -> float:
-    """Whitening weakens the strongest directions, in which a run makes most of its first progress."""
-    if sites > 1 and state.batches > 0 and state.agreement <= _WHITENING_AGREEMENT:
-        return _SHARE_AMID_NOISE
-    return 0.5 if state.batches < _SETTLING_BATCHES else 1.0
 
 
 def _overhead(state: State) -> float:
