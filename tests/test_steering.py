@@ -132,6 +132,17 @@ def test_only_a_run_that_is_short_of_bits_starts_with_factors():
     assert [steering.rate(4).rank for steering in others] == [0, 0, 0, 0]
 
 
+def test_a_round_of_factors_waits_for_its_step_and_is_left_out_where_it_may_not():
+    (steering := steered(1, saving=200)).set_limits(exchange=6.0)
+    assert steering.rate(4).rank and steering.rate(4).waits and not steering.rate(4).lag
+    assert not steered(1, saving=200, max_lag=4).rate(4).rank
+
+
+def test_a_model_that_is_much_of_it_vectors_starts_sparse():
+    layout = [Segment("", (512, 512), "float32"), Segment("", (100_000,), "float32")]
+    assert not Steering(SyncConfig(saving=200).resolve(Task(10**6)), size_of(layout)).rate(4).rank
+
+
 def test_a_departure_as_weak_as_that_of_two_sites_with_five_classes_each_counts():
     state = steered(10, common=0.0, lasting=0.62).state
     assert 0.2 < state.persistence < 0.3 and state.are_unlike

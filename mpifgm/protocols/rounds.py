@@ -133,7 +133,12 @@ class RoundSite(SiteMachine):
         self.hold()
         # The residual has had only the batches since the last flush in which to fill again.
         share = math.sqrt(1 - self.flushed_at / self.batches) if self.flushed_at else 1.0
-        capture = self.replica.capture(batches, self.rate._replace(flush=self.rate.flush * share * is_final))
+        rate = (
+            self.rate._replace(flush=self.rate.flush * share, inertia=0.0)
+            if is_final
+            else self.rate._replace(flush=0.0)
+        )
+        capture = self.replica.capture(batches, rate)
         self.flushed_at = self.batches if is_final else self.flushed_at
         return [Send(COORDINATOR, Drift(self.round, batches, *capture))]  # type: ignore[arg-type]
 

@@ -5,6 +5,7 @@ messages would not cancel. The pulls span only a few directions, though, and low
 the drift of a run's first batches, of which a small sparse message would carry little.
 """
 
+import functools
 from typing import ClassVar
 
 import numpy as np
@@ -64,18 +65,21 @@ def take_factors(copies: Copies, rounding: dict[int, torch.Tensor], rate: Rate) 
     return copies.shard.as_tiles(payloads)
 
 
-def with_factors(
-    copies: Copies, bucket: Bucket, change: torch.Tensor | None, factors: dict[int, AnyPayload]
-) -> torch.Tensor | None:
-    """Adds a step's factors, multiplied out, to the bucket's change."""
-    if not factors:
+class Products:
+    """A step's factors, multiplied out. The last is kept, as a large tensor lies in several buckets."""
+
+    def __init__(self, copies: Copies, factors: dict[int, AnyPayload]) -> None:
+        self._factors = factors
+        self._of = functools.lru_cache(1)(lambda index: copies.shard.own_part(index, factors[index].values()))
+
+    def added_to(self, change: torch.Tensor | None, bucket: Bucket) -> torch.Tensor | None:
+        if not self._factors:
+            return change
+        change = bucket.scratch().zero_() if change is None else change
+        for part, view in zip(bucket.parts, bucket.views(change), strict=True):
+            if part.segment in self._factors:
+                view += to_device(self._of(part.segment)[part.rows or ...], bucket.device)
         return change
-    change = bucket.scratch().zero_() if change is None else change
-    for part, view in zip(bucket.parts, bucket.views(change), strict=True):
-        if part.segment in factors:
-            values = copies.shard.own_part(part.segment, factors[part.segment].values())
-            view += to_device(values[part.rows or ...], bucket.device)
-    return change
 
 
 class LowRankMerge(Stateful):

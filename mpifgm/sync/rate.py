@@ -20,6 +20,7 @@ class Size(NamedTuple):
     parameters: int
     bits_a_rank: float = 0.01  # Each rank of the factors costs this many for each value of the matrices,
     bits_a_rank_with_tables: float = 0.01  # and this many if the embedding tables are among them.
+    bits_of_vectors: float = 0.0  # What cannot be factored costs this many for each parameter, at any rank.
 
 
 def size_of(trained: Sequence[Segment]) -> Size:
@@ -29,7 +30,9 @@ def size_of(trained: Sequence[Segment]) -> Size:
 
     matrices = [segment for segment in trained if segment.shape[1:] and segment.size]
     layers = [segment for segment in matrices if not segment.embedding]
-    return Size(max(1, sum(segment.size for segment in trained)), bits_a_rank(layers), bits_a_rank(matrices))
+    parameters = max(1, sum(segment.size for segment in trained))
+    vectors = 1 - sum(segment.size for segment in matrices) / parameters
+    return Size(parameters, bits_a_rank(layers), bits_a_rank(matrices), _BITS_A_FACTOR * vectors)
 
 
 def messages_a_site(sync: Sync, sites: int) -> float:

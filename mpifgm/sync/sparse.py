@@ -170,12 +170,12 @@ class SparseSite:
                 self._move_weights_by(others, {} if number else delta.factors)
 
     def _move_weights_by(self, others: Entries, factors: dict[int, AnyPayload]) -> None:
-        copies = self._copies
+        copies, products = self._copies, low_rank.Products(self._copies, factors)
         for bucket in self._buckets():
             if not (bucket.is_narrow or factors):
                 _add(bucket, others, copies.tensors.__getitem__, copies.reference.__getitem__)
                 continue
-            change = low_rank.with_factors(copies, bucket, _spread(bucket, others), factors)
+            change = products.added_to(_spread(bucket, others), bucket)
             if change is None:
                 continue
             weights, reference = bucket.of(copies.tensors.__getitem__), bucket.of(copies.reference.__getitem__)
@@ -211,8 +211,7 @@ class SparseSite:
         indices = [index for index in trained if not low_rank.is_factored(whole[index], rate)]
         # Where the optimiser does not bound a step, as under SGD, looking ahead could make the run diverge.
         bounded = min(1.0, adaptive / max(1, sum(self._copies.layout[index].size for index in trained)))
-        inertia = 0.0 if rate.flush else rate.inertia * bounded
-        return _Counts(Allotment(whole, indices, density), whole, has_exponents, set(indices), inertia)
+        return _Counts(Allotment(whole, indices, density), whole, has_exponents, set(indices), rate.inertia * bounded)
 
     def _places_in(self, bucket: Bucket) -> tuple[np.ndarray, torch.Tensor]:
         """Which of the sample's places lie in this bucket, and where."""

@@ -95,6 +95,8 @@ def plan(state: State, limits: Limits) -> Plan:
     longest = SPARSE_ROUND if limited_by in ("need", "setting") else _LONGEST_ROUND
     fullness = bit_rate / _LEAST_BIT_RATE  # Small messages say more if they come less often, and less fades meanwhile.
     length = min(longest, max(length, math.ceil(least_bits / bit_rate), math.ceil(SPARSE_ROUND / max(1.0, fullness))))
+    rank = _rank(state, limits, limited_by, bit_rate, length)
+    lag = 0 if rank else lag  # Factors take most of a drift out of the weights, so a site would learn it twice.
     rate = Rate(
         bit_rate=bit_rate if sync.densest else min(bit_rate, bits_for(DENSEST) / length),
         length=length,
@@ -103,7 +105,7 @@ def plan(state: State, limits: Limits) -> Plan:
         whitens=not is_close,
         waits=sync.may_wait and not lag,
         shares_moments=is_close and state.batches % SPARSE_ROUND < length,
-        rank=_rank(state, limits, limited_by, bit_rate, length),
+        rank=rank,
         sites=sites if is_close else 0,
         lag=lag if sync.may_wait else 0,
         fading=_FADING ** (min(1.0, fullness) * (1 - min(1.0, max(0.0, state.lasting / _LASTING)))),
@@ -152,12 +154,13 @@ def flush(state: State, limited_by: str) -> float:
 
 def _rank(state: State, limits: Limits, limited_by: str, bit_rate: float, length: int) -> int:
     """It is zero for a sparse message."""
-    ranks = bit_rate * length / _bits_a_rank(limits)
-    if _keeps_close(state, limits.sync):
+    sync, size, ranks = limits.sync, limits.size, bit_rate * length / _bits_a_rank(limits)
+    if _keeps_close(state, sync):
         return max(1, round(ranks))
     is_short_of_bits = limited_by in ("saving", "link") and bit_rate < need(state, limits)
-    if is_short_of_bits and state.batches < _SETTLING_BATCHES and not limits.sync.densest:
-        return round(ranks * limits.size.bits_a_rank / limits.size.bits_a_rank_with_tables)
+    can_factor = sync.may_wait and not sync.densest and size.bits_of_vectors < bit_rate * length
+    if is_short_of_bits and can_factor and state.batches < _SETTLING_BATCHES:
+        return round(ranks * size.bits_a_rank / size.bits_a_rank_with_tables)
     return 0
 
 
