@@ -17,7 +17,8 @@ RATES = {"gpt-short": 5e-3, "llama-fine-tune": 1e-2, "words": 1e-2, "cnn-disjoin
 RATES |= {"cnn-12-steps": 3e-3, "cnn-5-steps": 3e-3}
 # Each rule has its task, and what takes its place.
 RULES = {
-    "whitening": ("gpt-short", "sparse.whiten", lambda _: None),
+    "whitening": ("gpt-short", "whitening.whiten", lambda _: None),
+    "lookahead": ("llama-fine-tune", "steering._MOST_INERTIA", 0.0),
     "stretch": ("words", "sparse.SiteMoments.count_normalised", lambda *_: 0),
     "gain": ("words", "sparse._GAIN", 0.0),
     "fading": ("llama-fine-tune", "steering._FADING", 1.0),
