@@ -64,7 +64,7 @@ def test_error_feedback_loses_nothing(name):
 def test_every_batch_of_a_site_reaches_the_model_once_under_the_default(monkeypatch):
     """Each batch adds 1 to a weight of its own. With no fading and no whitening, all of it must arrive, and no more."""
     monkeypatch.setattr(steering, "_FADING", 1.0)
-    monkeypatch.setattr(sparse, "whiten", lambda matrices: None)
+    monkeypatch.setattr(sparse, "whiten_in_part", lambda *_: None)
     run, marks = Run(1, {"density": 0.01}), torch.eye(2400)[:900].view(10, 1, 90, *SHAPE).sum(2)
     for changes in [*marks, *torch.zeros(150, 1, *SHAPE)]:
         run.round(changes)
@@ -88,7 +88,7 @@ def test_a_bf16_site_keeps_a_residual_that_its_weights_are_too_coarse_for(monkey
         nn.init.constant_(model.weight, 1.0)
         return model
 
-    monkeypatch.setattr(sparse, "whiten", lambda matrices: None)
+    monkeypatch.setattr(sparse, "whiten_in_part", lambda *_: None)
     run, change = Run(1, {"density": 0.001}, build), torch.full((1, *SHAPE), 2**-7)
     fading = run.merger.rate(1).fading ** 8
     for changes in [change, *torch.zeros(30, 1, *SHAPE)]:
