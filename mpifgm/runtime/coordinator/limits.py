@@ -18,6 +18,7 @@ _WINDOW = 5
 _JITTER_SECONDS = 0.004  # A busy host puts this much between two frames, even on the fastest link.
 # A private site does not tell its times, so its rounds are taken to be dear, and its steps slow to come.
 _UNTOLD = {"round_cost": 1.0, "exchange": 2.0}
+_TOLD_BY = 100  # Any other site has told its times within this many batches.
 # Upper bounds, in bytes.
 _PER_MESSAGE = 48
 _PER_SITE = 8_000  # start-up, at most a hundred progress reports, and the ending
@@ -33,10 +34,10 @@ class _Crossing(NamedTuple):
 
 
 def limits_at_first(hub: Hub) -> Mapping[str, float]:
-    """They hold for good in a run that measures nothing."""
+    """They hold for good in a run that measures nothing. Any other waits at first, to time its steps."""
     if hub.config.timing != "free":
         return {"exchange": 2.0 * hub.config.network.delay}
-    return hub.given_limits if hub.simulated else _UNTOLD
+    return hub.given_limits
 
 
 class LinkWatch:
@@ -96,6 +97,13 @@ class LinkWatch:
             # A job's sites wait for the slowest in any case, so only that one's wait is the exchange's.
             waited = min(exchange) if self._hub.job else max(exchange)
             self._steering.set_limits(round_cost=median(work), exchange=waited, batch_seconds=self._time_a_batch())
+        elif (
+            self._steering
+            and self._last[1] >= _TOLD_BY
+            and self._hub.config.timing == "free"
+            and not self._hub.simulated
+        ):
+            self._steering.set_limits(**_UNTOLD)
 
     def _steer(self) -> None:
         """A link that slows down counts at once, as a message that is too small costs less than a long wait."""
