@@ -28,8 +28,8 @@ from mpifgm.sync.rate import ROUND_OVERHEAD, START_OVERHEAD, Size, messages_a_si
 _LEAST_SAVING = 33  # Unless the user asks for more, a run stays under a thirtieth of DDP's bytes.
 LINK_SHARE = 0.55  # An exchange may take this share of a round. More would risk waiting for the link.
 _OVERHEAD, _EARLY_OVERHEAD = 0.1, 2.0  # Rounds may add these shares to the sites' time, late and early in a run.
-_MOST_WAIT = 0.25  # A wait gets half of that share, and this at most. More gives a better model, but later.
 _EARLY_BATCHES = 150  # Around this batch, the one gives way to the other. A later turn favours the model over time.
+_MOST_WAIT = 0.25  # A wait gets half of that share, and this at most. More gives a better model, but later.
 _CODED_A_SECOND = 1e8  # A core packs or unpacks about this many bits. A higher figure gives fuller, dearer messages.
 _LEAST_BIT_RATE = 0.012  # However dear its rounds, a run sends this much,
 _FIRST_NEED = 25  # and more until the square of this many batches.

@@ -91,7 +91,7 @@ class Job:
             self._is_settling = False
             self._hub.mail.post(setup.machine.broadcast(m.Settled()))
             self.given = {site: each for site, each in self.given.items() if each.operation not in (m.READ, m.MEET)}
-        if self._is_settling or not (self.given and self._hub.job):
+        if self._is_settling or not self.given:
             return
         self._catch_up()
         self._answer_readers()

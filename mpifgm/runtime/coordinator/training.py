@@ -94,7 +94,7 @@ class TrainingStage:
         elif self.hub.config.sync.quorum < 1 and self._grace_is_over():
             with self.acting():
                 self.hub.mail.post(self.setup.machine.go_on())
-        else:
+        elif self.hub.job:
             self.job.advance(self.setup)
 
     @contextlib.contextmanager

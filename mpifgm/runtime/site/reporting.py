@@ -75,7 +75,8 @@ class Reporter:
         sizes = new["bytes_peer"], new["bytes_control"]
         news = *sizes, self._metrics, *self._pace()
         node.send(COORDINATOR, m.Progress(node.batches, self.machine.round, own, shared, *news))
-        self._note_status(latest_loss(own, self._metrics))
+        if node.stands_alone:
+            self._note_status(latest_loss(own, self._metrics))
         self._own, self._shared, self._metrics, self._reported_at = Score(), Score(), {}, time.monotonic()
 
     def _pace(self) -> tuple[float | None, tuple[float, ...]]:
