@@ -184,3 +184,11 @@ def test_one_rank_raises_and_all_end(out, batch, where):
         process.communicate(timeout=10)
     assert process.returncode == 1 and time.monotonic() - said < 10
     assert not batch or mpifgm.Run(out).summary()["status"] == "failed"
+
+
+def test_mpirun_starts_where_a_killed_one_had_its_process_id(tmp_path):
+    command, environment = mpirun_command(1)
+    leftovers = 'mkdir "$TMPDIR/ompi.$$" && cd "$_" && for end in "" .$$; do echo old > pmix.$HOSTNAME.tool$end; done'
+    script = f'{leftovers} && exec "$@"'
+    done = subprocess.run(["bash", "-c", script, "-", *command, "true"], env=environment | {"TMPDIR": str(tmp_path)})
+    assert done.returncode == 0

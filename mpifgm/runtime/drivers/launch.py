@@ -1,5 +1,6 @@
 """Starting `mpirun`, and noticing when a launcher and the MPI library do not belong together."""
 
+import atexit
 import contextlib
 import io
 import os
@@ -9,6 +10,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -82,10 +84,17 @@ def mpirun_command(ranks: int, fault_tolerant: bool = False) -> tuple[list[str],
         command += ["--oversubscribe", "--bind-to", "none"]
         scheduled = any(name in os.environ for name in ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "PE_HOSTFILE"))
         if not scheduled and not any("hostfile" in name for name in os.environ):
-            defaults |= _ON_ONE_HOST
+            defaults |= _ON_ONE_HOST | {"PRTE_MCA_prte_tmpdir_base": _new_session_folder()}
         if fault_tolerant and int(version.split(")")[1].split(".")[0]) >= 5:
             command += ["--with-ft", "ulfm", "--mca", "async_mpi_finalize", "1"]
     return command, defaults | dict(os.environ)
+
+
+def _new_session_folder() -> str:
+    """A killed mpirun leaves files named for its process id, and the next one that gets that id cannot start."""
+    folder = tempfile.mkdtemp(prefix="mpifgm-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return folder
 
 
 @dataclass(frozen=True)
