@@ -37,6 +37,10 @@ class Segment(NamedTuple):
         return self.rule not in (Rule.STATE, Rule.LOCAL)
 
     @property
+    def is_statistic_or_counter(self) -> bool:
+        return self.rule in (Rule.STATISTIC, Rule.COUNTER)
+
+    @property
     def size(self) -> int:
         return math.prod(self.shape)
 

@@ -147,6 +147,7 @@ class Rate(NamedTuple):
     fading: float = 1.0  # A residual keeps this share over each batch.
     whitened_share: float = 1.0  # No more of a drift is whitened than this.
     inertia: float = 0.0  # About this share of a drift comes again in the next.
+    keeps_statistics: bool = False  # Statistics and counters stay at the sites until a later round.
 
 
 AS_IT_WAS = Rate()

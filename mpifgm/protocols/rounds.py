@@ -133,8 +133,8 @@ class RoundSite(SiteMachine):
         self.hold()
         # The residual has had only the batches since the last flush in which to fill again.
         share = math.sqrt(1 - self.flushed_at / self.batches) if self.flushed_at else 1.0
-        flush, inertia = (self.rate.flush * share, 0.0) if is_final else (0.0, self.rate.inertia)
-        capture = self.replica.capture(batches, self.rate._replace(flush=flush, inertia=inertia))
+        final = self.rate._replace(flush=self.rate.flush * share, inertia=0.0, keeps_statistics=False)
+        capture = self.replica.capture(batches, final if is_final else self.rate._replace(flush=0.0))
         self.flushed_at = self.batches if is_final else self.flushed_at
         return [Send(COORDINATOR, Drift(self.round, batches, *capture))]  # type: ignore[arg-type]
 

@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 
 from mpifgm.compression.dense import raw
-from mpifgm.compression.segments import Layout, Segment, State, offsets
+from mpifgm.compression.segments import Layout, Rule, Segment, State, offsets
 from mpifgm.compression.sparse import NO_ENTRIES, largest_size
 from mpifgm.compression.update import Rate, SharedStep, Update, joined
 from mpifgm.protocols.base import Note, Stateful
@@ -131,7 +131,8 @@ class Averager(Stateful):
         self.steering.set_limits(size=self._size())
 
     def _size(self) -> Size:
-        return size_of([s for i, s in enumerate(self.layout) if s.is_trained and (not s.frozen or i in self.thawed)])
+        trained = [s for i, s in enumerate(self.layout) if s.is_trained and (not s.frozen or i in self.thawed)]
+        return size_of(trained)._replace(has_statistics=any(s.rule == Rule.STATISTIC for s in self.layout))
 
     def _merge(self, contribution: Contribution) -> None:
         self.weights[contribution.site] = contribution.weight

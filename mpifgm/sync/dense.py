@@ -69,7 +69,10 @@ class DenseSite:
         self._residuals: dict[int, torch.Tensor] = {}
 
     def encode(self, batches: int, rate: Rate) -> Callable[[], Update]:
-        copies, indices = self._copies, self._indices()
+        copies = self._copies
+        indices = [
+            i for i in self._indices() if not (rate.keeps_statistics and copies.layout[i].is_statistic_or_counter)
+        ]
         exact = [index for index in indices if _is_exact(copies.layout[index], self._sync)]
         buckets = copies.buckets(exact)
         arriving = [OnTheirWay([self._take_bucket(bucket)]) for bucket in buckets]

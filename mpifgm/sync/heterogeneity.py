@@ -23,7 +23,7 @@ from mpifgm.compression.update import Signs
 from mpifgm.sync.config import SPARSE_ROUND
 
 PLACES = 512  # With this many, chance moves a cosine by about 0.04.
-_LAG = 3 * SPARSE_ROUND  # A momentum of 0.9 has forgotten its noise after this many batches.
+LAG = 3 * SPARSE_ROUND  # A momentum of 0.9 has forgotten its noise after this many batches.
 # Sites become unlike above the first, and alike again below the second. Higher ones miss sites with unlike classes.
 _UNLIKE, _ALIKE = 0.2, 0.15
 _BY_HEART = 0.6  # Sites that have learnt a few hundred rows by heart stay below this persistence.
@@ -92,7 +92,7 @@ def followed(
     """The samples to keep, and the running means of the persistence and of how lasting the common direction is."""
     if len(now.signs) < 2 or (earlier and now.batches - earlier[-1].batches < SPARSE_ROUND):
         return earlier, persistence, lasting
-    old = [sample for sample in earlier if now.batches - sample.batches >= _LAG]
+    old = [sample for sample in earlier if now.batches - sample.batches >= LAG]
     if old and len(both := sorted(old[-1].signs.keys() & now.signs.keys())) > 1:
         then, since = ([sample.signs[site] for site in both] for sample in (old[-1], now))
         persistence = _running(persistence, _persistence(then, since))
@@ -124,7 +124,7 @@ def are_unlike(persistence: float, batches: int, best_agreement: float, were_unl
 
 def differ_from_the_start(batches: int, best_agreement: float) -> bool:
     """For what the user is told. Even a site with very few rows takes longer than this to learn them by heart."""
-    return batches <= 2 * _LAG + SPARSE_ROUND and best_agreement < _BY_HEART
+    return batches <= 2 * LAG + SPARSE_ROUND and best_agreement < _BY_HEART
 
 
 def _persistence(then: Sequence[np.ndarray], now: Sequence[np.ndarray]) -> float:

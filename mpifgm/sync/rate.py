@@ -21,6 +21,7 @@ class Size(NamedTuple):
     bits_a_rank: float = 0.01  # Each rank of the factors costs this many for each value of the matrices,
     bits_a_rank_with_tables: float = 0.01  # and this many if the embedding tables are among them.
     bits_of_vectors: float = 0.0  # What cannot be factored costs this many for each parameter, at any rank.
+    has_statistics: bool = False
 
 
 def size_of(trained: Sequence[Segment]) -> Size:

@@ -89,7 +89,7 @@ def plan(state: State, limits: Limits) -> Plan:
     caps = _caps(state, limits)
     limited_by = min(caps, key=caps.__getitem__)
     bit_rate = caps[limited_by]
-    is_close = _keeps_close(state, sync)
+    is_close, is_capped = _keeps_close(state, sync), limited_by in ("saving", "link")
     length, lag = (SHORTEST_ROUND, 0) if is_close else _length_and_lag(state, limits)
     least_bits = max(8 * _LEAST_MESSAGE / size.parameters, 4 * _bits_a_rank(limits) * is_close)
     longest = SPARSE_ROUND if limited_by in ("need", "setting") else _LONGEST_ROUND
@@ -111,20 +111,21 @@ def plan(state: State, limits: Limits) -> Plan:
         fading=_FADING ** (min(1.0, fullness) * (1 - min(1.0, max(0.0, state.lasting / _LASTING)))),
         whitened_share=_EARLY_WHITENING if state.batches < _SETTLING_BATCHES else 1.0,
         inertia=min(_MOST_INERTIA, max(0.0, state.news.inertia)),
+        keeps_statistics=size.has_statistics and is_capped and not _needs_statistics(state, length),
     )
     return Plan(rate, limited_by)
 
 
-def observe(state: State, stats: RoundStats, limits: Limits, bit_rate: float) -> State:
+def observe(state: State, stats: RoundStats, limits: Limits, rate: Rate) -> State:
     batches, saving = state.batches + stats.batches, limits.sync.saving or _LEAST_SAVING
     overhead = stats.sites * (ROUND_OVERHEAD + (0 if state.batches else START_OVERHEAD))
     allowed = ddp_bytes(_charged(limits), stats.sites, stats.all_batches) / saving
-    sample = Sample(batches, stats.signs)
+    sample = Sample(batches, {} if rate.keeps_statistics else stats.signs)
     samples, persistence, lasting = heterogeneity.followed(state.samples, sample, state.persistence, state.lasting)
     agreement = max(state.agreement, heterogeneity.agreement([own[0] for own in stats.signs.values()]) or 0.0)
     return State(
         batches=batches,
-        bits_sent=state.bits_sent + bit_rate * stats.batches,
+        bits_sent=state.bits_sent + rate.bit_rate * stats.batches,
         saving=saving,
         credit=_credit(state, saving) + allowed - stats.payload_bytes - overhead,
         agreement=agreement,
@@ -162,6 +163,13 @@ def _rank(state: State, limits: Limits, limited_by: str, bit_rate: float, length
     if is_short_of_bits and can_factor and state.batches < _SETTLING_BATCHES:
         return round(ranks * size.bits_a_rank / size.bits_a_rank_with_tables)
     return 0
+
+
+def _needs_statistics(state: State, length: int) -> bool:
+    """They travel exactly, which could take most of a small message. So they go only when a sample is due."""
+    if state.are_unlike or not state.samples:
+        return True
+    return state.batches + length - state.samples[-1].batches >= heterogeneity.LAG
 
 
 def _overhead(state: State) -> float:
@@ -263,7 +271,7 @@ class Steering(Stateful):
         return self.plan.rate
 
     def observe(self, stats: RoundStats) -> None:
-        before, self.state = self.state, observe(self.state, stats, self.limits, self.plan.rate.bit_rate)
+        before, self.state = self.state, observe(self.state, stats, self.limits, self.plan.rate)
         if stats.sites > 1 and stats.batches:
             allowed = ddp_bytes(self.limits.size.parameters, stats.sites, stats.all_batches)
             self.notes.append(Note("saving", allowed / (stats.payload_bytes + ROUND_OVERHEAD * stats.sites)))

@@ -63,14 +63,20 @@ class Copies:
 
     def rebase(self, indices: Sequence[int]) -> None:
         """The weights become the anchor plus their drift, and the reference becomes the anchor."""
-        # Statistics keep no drift, because the anchor plus a drift could be a negative variance.
         statistics = [index for index in indices if self.layout[index].rule == Rule.STATISTIC]
-        self.reset(statistics)
         for bucket in self.buckets(sorted(set(indices) - set(statistics))):
-            weights, anchor = bucket.views(self.drift_of(bucket)), bucket.of(self.anchor.__getitem__)
-            torch._foreach_add_(weights, anchor)
-            torch._foreach_copy_(bucket.of(self.tensors.__getitem__), weights)
-            torch._foreach_copy_(bucket.of(self.reference.__getitem__), anchor)
+            torch._foreach_add_(bucket.views(weights := self.drift_of(bucket)), bucket.of(self.anchor.__getitem__))
+            self._set(bucket, weights)
+        # A statistic that has moved keeps no drift, because the anchor plus a drift could be a negative variance.
+        for bucket in self.buckets(statistics):
+            own = bucket.gathered(self.tensors.__getitem__)
+            reference, anchor = bucket.gathered(self.reference.__getitem__), bucket.gathered(self.anchor.__getitem__)
+            is_unmoved = reference == anchor.to(self.reference[bucket.parts[0].segment].dtype)
+            self._set(bucket, own.where(is_unmoved, anchor))
+
+    def _set(self, bucket: Bucket, weights: torch.Tensor) -> None:
+        torch._foreach_copy_(bucket.of(self.tensors.__getitem__), bucket.views(weights))
+        torch._foreach_copy_(bucket.of(self.reference.__getitem__), bucket.of(self.anchor.__getitem__))
 
     def reset(self, indices: Sequence[int]) -> None:
         """The weights and the reference become the anchor."""
