@@ -17,6 +17,7 @@ from race.timing import LINKS
 from race.tuning import OURS, PEERS, Reached
 
 _NEAR = 2
+_BESIDE_THE_CLOCK = ("steps", "processor_seconds")
 _CLOSEST = ("SparseLoCo", "DDP, 16 bits")
 
 
@@ -27,6 +28,11 @@ def table_of(work: str) -> tuple[dict[str, list[Reached]], list[str]]:
         seconds, entries = zip(*(timing.best_of(work, peer, link) for link in LINKS), strict=True)
         rows[peer] = list(seconds)
         lines.append(f"{peer} ran as: {'; '.join(map(str, entries))}")
+        for field in _BESIDE_THE_CLOCK:
+            lines.append(f"{peer}, {field}: " + " ".join(f"{timing.found(work, e, field).value:.0f}" for e in entries))
+    for field in _BESIDE_THE_CLOCK:
+        lines.append(f"mpifgm, {field}: " + " ".join(f"{timing.ours(work, link, field).value:.0f}" for link in LINKS))
+        lines += [f"{name}, {field}: {each.value:.0f}" for name, each in timing.limits(work, field).items()]
     rows |= {name: [seconds] * len(LINKS) for name, seconds in timing.limits(work).items()}
     return rows, lines + _estimates(work, rows["DDP, 16 bits"])
 

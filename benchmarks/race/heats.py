@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import IO
 
+import psutil
 from harness import HERE, Result
 
 import mpifgm
@@ -63,7 +64,7 @@ class Heat:
 def run(
     script: Sequence[str], link: Link, sites: int, is_ours: bool, meanwhile: Callable[[Heat], None] | None = None
 ) -> tuple[list[Result], Result]:
-    """What each site printed; and when the run started, its bytes, and what mpifgm's logs say."""
+    """What each site printed; and when the run started, its bytes, and mpifgm's own times."""
     with tempfile.TemporaryDirectory() as folder, two_hosts(link) as hosts, contextlib.ExitStack() as exits:
         heat = Heat(hosts, Path(folder), exits)
         if is_ours:
@@ -74,6 +75,7 @@ def run(
             meanwhile(heat)
         printed = [heat.printed(process) for process in processes[:sites]]
         if is_ours:
+            facts["coordinator_seconds"] = sum(psutil.Process(processes[-1].pid).cpu_times()[:2])
             for process in processes:
                 process.communicate()
             facts |= _from_the_logs(heat.folder)

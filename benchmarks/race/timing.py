@@ -43,16 +43,16 @@ def plain(work: str) -> Result:
     return whole(work, ALONE, UNLIMITED, works.WORKS[work].steps // 3, scores=False)
 
 
-def limits(work: str) -> dict[str, Reached]:
-    one_site = tuning.reached(work, ALONE, lambda steps: whole(work, ALONE, UNLIMITED, steps), "seconds")
+def limits(work: str, field: str = "seconds") -> dict[str, Reached]:
+    one_site = tuning.reached(work, ALONE, lambda steps: whole(work, ALONE, UNLIMITED, steps), field)
     return {
-        "DDP, no limit": Reached(whole(work, DDP, UNLIMITED, works.WORKS[work].steps)["seconds"]),
+        "DDP, no limit": Reached(whole(work, DDP, UNLIMITED, works.WORKS[work].steps)[field]),
         "One site": one_site,
     }
 
 
-def ours(work: str, link: Link) -> Reached:
-    return tuning.reached(work, OURS, lambda steps: whole(work, OURS, link, steps), "seconds")
+def ours(work: str, link: Link, field: str = "seconds") -> Reached:
+    return tuning.reached(work, OURS, lambda steps: whole(work, OURS, link, steps), field)
 
 
 def best_of(work: str, peer: str, link: Link) -> tuple[Reached, Entry]:
@@ -77,7 +77,7 @@ def planned(work: str, link: Link) -> Result:
     )
 
 
-def _found(work: str, entry: Entry, field: str) -> Reached:
+def found(work: str, entry: Entry, field: str) -> Reached:
     if entry in (DDP, FP16):  # Sixteen bits are taken to lose nothing.
         run = tuning.tried(work, DDP, tuning.best_rate(work), works.WORKS[work].steps)
         return Reached(run[field] / 2 if (entry, field) == (FP16, "bytes") else run[field])
@@ -85,17 +85,17 @@ def _found(work: str, entry: Entry, field: str) -> Reached:
 
 
 def _on_the_wire(work: str, entry: Entry, link: Link) -> float:
-    return 8 * _found(work, entry, "bytes").value / (1e6 * link.megabits)
+    return 8 * found(work, entry, "bytes").value / (1e6 * link.megabits)
 
 
 def _least_seconds(work: str, entry: Entry, link: Link) -> float:
-    computing = _found(work, entry, "steps").value * plain(work)["step_seconds"]
+    computing = found(work, entry, "steps").value * plain(work)["step_seconds"]
     return plain(work)["ready"] + max(computing, _on_the_wire(work, entry, link))
 
 
 def _from_a_sample(work: str, entry: Entry, link: Link) -> Reached:
     """For a method whose arithmetic the link does not change. Its first periods are not like the rest."""
-    steps, period = _found(work, entry, "steps"), entry.period
+    steps, period = found(work, entry, "steps"), entry.period
     first, later = math.ceil(3 / period), min(6, math.ceil(16 / period))
     crossing = _on_the_wire(work, entry, link) * (first + later) * period / steps.value
     if "rank" in entry.settings:  # PowerSGD's first two steps are not compressed.
@@ -109,7 +109,7 @@ def _from_a_sample(work: str, entry: Entry, link: Link) -> Reached:
 
 def _in_full(work: str, entry: Entry, link: Link) -> Reached:
     """hivemind averages by the clock, so no sample stands for it. It takes the steps that it needs with no limit."""
-    steps = _found(work, entry, "steps")
+    steps = found(work, entry, "steps")
     if steps.is_bound or _on_the_wire(work, entry, link) > _LONGEST_SAMPLE:
         return Reached(_least_seconds(work, entry, link), is_bound=True)
     run = whole(work, entry, link, math.ceil(steps.value))

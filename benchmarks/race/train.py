@@ -33,7 +33,7 @@ def main(work: str, method: str, settings: dict, rate: float, steps: int, scored
             take_step()
             ends.append(time.time())
         model.eval()  # Under mpifgm launch, this waits for the shared model.
-        result = {"host": host, "ready": ready, "ends": ends, "done": time.time()}
+        result = {"host": host, "ready": ready, "ends": ends, "done": time.time(), "processor": time.process_time()}
     with torch.no_grad():
         for name in scored[host]:
             parts = zip(*(side.split(24) for side in data[name]), strict=True)

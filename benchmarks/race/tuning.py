@@ -65,6 +65,7 @@ def train(work: str, entry: Entry, rate: float, steps: int, link: Link, scores: 
     ends = [round(end - start, 3) for end in first["ends"]]
     times = {"ready": first["ready"] - start, "seconds": first["done"] - start}
     times |= {"step_seconds": (ends[-1] - ends[1]) / (steps - 2)}
+    times |= {"processor_seconds": first["processor"] + facts.pop("coordinator_seconds", 0.0)}  # of the first host
     losses = {name: own[name] for own in printed for name in ("test", "validation") if name in own}
     kept = {} if scores else {"ends": ends[entry.period - 1 :: entry.period]}
     return {"steps": steps} | times | losses | facts | kept

@@ -37,8 +37,8 @@ def _authors() -> Examples:
 
 
 WORKS = {
-    "gpt": Work(_gpt, _novels, batch=4, steps=192, rates=(1e-3, 2e-3, 4e-3), held_out=192),
-    "fine-tune": Work(lambda: real.WithNewHead(real.MINILM, 12), _authors, 12, 64, (1e-4, 2e-4, 4e-4), held_out=600),
+    "gpt": Work(_gpt, _novels, batch=4, steps=384, rates=(1e-3, 2e-3, 4e-3), held_out=192),
+    "fine-tune": Work(lambda: real.WithNewHead(real.MINILM, 12), _authors, 12, 128, (1e-4, 2e-4, 4e-4), held_out=600),
 }
 
 
