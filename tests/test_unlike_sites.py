@@ -11,9 +11,10 @@ from torch import nn
 
 import mpifgm
 from mpifgm.compression.low_rank import Factored
-from mpifgm.compression.update import Rate
+from mpifgm.compression.update import Rate, Update
 from mpifgm.sync.averager import Averager
-from mpifgm.sync.batch_norm import SharedBatchNorm
+from mpifgm.sync.base import Contribution
+from mpifgm.sync.batch_norm import SharedBatchNorm, mean_of_gradient_means
 from mpifgm.sync.shards import ShardReplica
 from mpifgm.tensors.module import Tensors
 
@@ -66,20 +67,85 @@ def test_a_model_of_16_bits_keeps_close_too(out):
     assert "unlike" in set(mpifgm.Run(out).table("events")["kind"])
 
 
-def test_each_site_normalises_as_one_pooled_batch_would():
+def test_each_site_has_the_outputs_and_gradients_that_one_pooled_batch_would():
     torch.manual_seed(0)
-    batches = [torch.randn(50, 4) * (1 + site) + 3 * site for site in range(SITES)]
-    layers = [nn.BatchNorm1d(4) for _ in batches]
+    batches = [(torch.randn(50, 4) * (1 + site) + 3 * site).requires_grad_() for site in range(SITES)]
+    pulls = [each / each.square().mean().sqrt() for each in (1 + torch.randn(50, 4) + x.detach() / 4 for x in batches)]
+    layers, loss_scales = [nn.BatchNorm1d(4) for _ in batches], (1, 1024, 1 / 64)
     sharing = [SharedBatchNorm(Tensors(layer)) for layer in layers]
     for _ in range(150):
         for buffers in zip(*([layer.running_mean, layer.running_var] for layer in layers), strict=True):
             torch._foreach_copy_(buffers, [torch.stack(buffers).mean(0)] * SITES)
-        for each in sharing:
+        sent = [each.encode()() for each in sharing]
+        step = Update(gradient_means=mean_of_gradient_means([Contribution(own, 0, 1.0) for own in sent]))
+        for each, own, batch in zip(sharing, sent, batches, strict=True):
+            each.hear(step, own)
             each.follow(SITES, range(5))
+            batch.grad = None
         outputs = [layer(batch) for layer, batch in zip(layers, batches, strict=True)]
-    pooled = nn.BatchNorm1d(4)(torch.cat(batches))
+        torch.autograd.backward(outputs, [pull * scale for pull, scale in zip(pulls, loss_scales, strict=True)])
+    pooled = (reference := nn.BatchNorm1d(4))(torch.cat(batches))
     assert torch.allclose(torch.cat(outputs), pooled, atol=1e-3)
     assert torch.allclose(layers[0].eval()(torch.cat(batches)), pooled, atol=0.3)
+    *of_batches, of_weight = torch.autograd.grad(pooled, [*batches, reference.weight], torch.cat(pulls))
+    for batch, wanted, scale in zip(batches, of_batches, loss_scales, strict=True):
+        assert torch.allclose(batch.grad / scale, wanted, atol=5e-3)
+    for layer in layers:
+        layer.train().zero_grad()
+    torch.autograd.backward([layer(batch) for layer, batch in zip(layers, batches, strict=True)], pulls)
+    assert torch.allclose(sum(layer.weight.grad for layer in layers), of_weight, rtol=1e-2)
+
+
+def test_sites_with_their_own_brightness_learn_as_a_pooled_batch_does_at_a_low_rate(out):
+    x, y = digits()
+    owners = torch.arange(len(y)) % SITES
+    x = x / x.std() * 3.0 ** owners[:, None] + 4 * owners[:, None] * (-1) ** owners[:, None]
+
+    def site(*indices):
+        torch.manual_seed(0)
+        model, random = network(), torch.Generator().manual_seed(indices[0])
+        model.insert(3, nn.Sequential(nn.Linear(96, 96), nn.BatchNorm1d(96), nn.ReLU()))
+        optimizer = torch.optim.SGD(model.parameters(), 0.0, 0.9)
+
+        def train(number):
+            rows = torch.cat([SITES * torch.randint(1400 // SITES, (32,), generator=random) + i for i in indices])
+            optimizer.param_groups[0]["lr"] = 0.005 * min(1, (200 - number) / 80)
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(x[rows]), y[rows]).backward()
+            optimizer.step()
+
+        return model, optimizer, train
+
+    pooled, _, train = site(*range(SITES))
+    for number in range(200):
+        train(number)
+    models = pooled, together(out, [site(index) for index in range(SITES)], 200)
+    theirs, ours = ((model.eval()(x[1400:]).argmax(1) == y[1400:]).float().mean() for model in models)
+    assert ours > theirs - 0.05
+
+
+def test_an_overflow_a_frozen_layer_and_a_second_derivative_leave_the_gradient_means_sound():
+    sharing, x = shared_batch_norm(layer := nn.BatchNorm1d(4)), torch.randn(16, 4)
+    assert not layer.requires_grad_(False)(x).requires_grad
+    (layer(x.requires_grad_()).sum() * torch.inf).backward()
+    (slope,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
+    slope.square().sum().backward()
+    assert 0 < abs(sharing.encode()().gradient_means.values()).max() < 2
+    assert not sharing.encode()().gradient_means.values().any()
+
+
+def test_shared_batchnorm_goes_on_from_a_checkpoint_with_the_same_bits():
+    def gradient(layer):
+        (layer(x := batch.clone().requires_grad_()) ** 3).sum().backward()
+        return x.grad
+
+    batch, sharing = torch.randn(16, 4), shared_batch_norm(layer := nn.BatchNorm1d(4))
+    gradient(layer)
+    sharing.hear(sent := sharing.encode()(), sent)
+    sharing.follow(SITES, range(5))
+    gradient(layer)
+    (resumed := SharedBatchNorm(Tensors(other := nn.BatchNorm1d(4)))).load_state_dict(sharing.state_dict(), range(5))
+    assert torch.equal(gradient(layer), gradient(other)) and sharing.encode()() == resumed.encode()()
 
 
 def test_a_copy_of_the_model_and_a_layer_with_its_own_forward_are_left_alone():
@@ -110,10 +176,14 @@ def shared_batch_norm(model):
 def test_a_model_that_was_compiled_before_sites_kept_close_shares_batchnorm_too():
     torch.manual_seed(0)
     plain, x = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.BatchNorm1d(4)), 3 + torch.randn(16, 4)
-    compiled = torch.compile(model := copy.deepcopy(plain), backend="eager")
+    compiled = torch.compile(model := copy.deepcopy(plain), backend="aot_eager", fullgraph=True)
     apart, _ = plain(x), compiled(x)
-    shared_batch_norm(plain), shared_batch_norm(model)
-    assert torch.allclose(compiled(x), shared := plain(x), atol=1e-5) and not torch.allclose(shared, apart, atol=0.1)
+    sharing = shared_batch_norm(plain), shared_batch_norm(model)
+    ours, shared = compiled(x), plain(x)
+    assert torch.allclose(ours, shared, atol=1e-5) and not torch.allclose(shared, apart, atol=0.1)
+    (ours.square().sum() + shared.square().sum()).backward()
+    expected, means = (each.encode()().gradient_means.values() for each in sharing)
+    assert expected.any() and abs(means - expected).max() < 0.02
     assert torch.allclose(pickle.loads(pickle.dumps(plain))(x), apart, atol=1e-5), "a copy normalises by itself"
 
 

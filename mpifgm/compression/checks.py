@@ -40,6 +40,10 @@ def _check_extras(update: Update, segments: Mapping[int, Segment]) -> None:
         _, size, data = update.moments
         require(0 <= size <= sum(segment.size + 1 for segment in segments.values()), "its moments do not fit")
         inflate(data, size, -15)
+    if (means := update.gradient_means) is not None:
+        most = sum(segment.size for segment in segments.values() if segment.rule == Rule.STATISTIC)
+        require(len(means.shape) == 1 and 0 < means.shape[0] <= most, "its gradient means do not fit")
+        _check_finite(means.values())
 
 
 def _check_tensor(payload: Payload, segment: Segment) -> None:

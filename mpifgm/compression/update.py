@@ -76,6 +76,7 @@ class Update(NamedTuple):
     gauges: Gauges | None = None  # Only a site sends these, for the steering.
     moments: SecondMoments | None = None  # Sites that keep close send their own, and are sent the mean.
     is_loaded: bool = False  # It leads from the anchor to weights that the site's script has loaded.
+    gradient_means: Quantised | None = None  # They go with the moments. See `sync/batch_norm.py`.
 
     @property
     def is_empty(self) -> bool:
@@ -85,7 +86,7 @@ class Update(NamedTuple):
     def nbytes(self) -> int:
         """The bytes on the wire, or slightly more."""
         sparse = 0 if self.sparse is None else self.sparse.nbytes
-        coded = (self.gauges and self.gauges.signs, self.moments)
+        coded = (self.gauges and self.gauges.signs, self.moments, self.gradient_means)
         extras = (6 if self.gauges else 0) + sum(12 + len(each.data) for each in coded if each)
         return sparse + extras + sum(payload.nbytes for payload in self.tensors.values())
 

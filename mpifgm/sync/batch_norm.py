@@ -2,33 +2,80 @@
 
 A site that normalises by its own batch erases what sets its data apart, and the shared model then fits no site. So a
 layer normalises by the statistics of a pooled batch: this site's share is its batch, and the other sites' is the shared
-running statistics less this site's part of them. Those are exchanged in every round already, so nothing more is sent.
+running statistics less this site's part of them. Those are exchanged in every round already.
+
+The backward pass has two means over the batch too: of the gradient, and of its product with the normalised input.
+Without the other sites' share of those, a layer hardly learns to ignore what differs between sites, such as a camera's
+brightness. So the sites exchange these *gradient means* as well. Their unit is the root mean square of the layer's
+gradient, because each site may scale its loss in its own way.
 """
 
 import functools
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.utils.checkpoint import checkpoint
 
+from mpifgm.compression.dense import DenseCodec, Quantised
+from mpifgm.compression.update import Update
+from mpifgm.sync.base import Contribution
+from mpifgm.tensors.devices import OnTheirWay, to_device
 from mpifgm.tensors.module import Tensors
 
 _LEAST_MOMENTUM = 0.1  # It is torch's default. Slower statistics would lag too far behind the weights.
+_CODEC = DenseCodec(8)
+
+
+class _Normalisation(torch.autograd.Function):
+    """The gradient of `tally` is the two gradient means of each channel, and a row that counts them."""
+
+    @staticmethod
+    def forward(
+        context: Any,
+        input: torch.Tensor,
+        weight: torch.Tensor,
+        bias: torch.Tensor,
+        tally: torch.Tensor,
+        mean: torch.Tensor,
+        inverse: torch.Tensor,
+        others: torch.Tensor,
+        share: torch.Tensor,
+    ) -> torch.Tensor:
+        context.save_for_backward(input, weight, mean, inverse, others, share)
+        scale, shape = inverse * weight, (-1, *[1] * (input.ndim - 2))
+        return torch.addcmul((bias - mean * scale).view(shape), input.float(), scale.view(shape)).to(input.dtype)
+
+    @staticmethod
+    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+        input, weight, mean, inverse, others, share = context.saved_tensors
+        outer, shape, batch = gradients[0].float(), (-1, *[1] * (input.ndim - 2)), (0, *range(2, input.ndim))
+        normalised, inner = (input.float() - mean.view(shape)) * inverse.view(shape), outer * weight.view(shape)
+        sums = torch.stack([outer.sum(batch), (outer * normalised).sum(batch)])
+        own, unit = sums * weight * len(weight) / input.numel(), inner.detach().square().mean().sqrt()
+        pooled = own * share + others * unit
+        of_input = (inner - pooled[0].view(shape) - normalised * pooled[1].view(shape)) * inverse.view(shape)
+        # A gradient scaler makes some passes overflow on purpose.
+        tally = torch.cat([(own.detach() / unit).nan_to_num(0, 0, 0), torch.ones_like(mean)[None]])
+        return of_input.to(input.dtype), sums[1], sums[0], tally, None, None, None, None
 
 
 class _Layer:
     """It takes the place of the module's `forward`. torch.compile notices that, and would not notice a hook.
 
-    Each tensor has a row of means, and one of mean squares about the shared mean. They are only ever changed in place,
-    as a CUDA graph needs.
+    Each statistic has a row of means, and one of mean squares about the shared mean. All tensors are only ever changed
+    in place, as a CUDA graph needs.
     """
 
     def __init__(self, module: Any) -> None:
         self._module = module
         self.own, self.shared, self.others, self.running = (self._read() for _ in range(4))
+        self.others_gradients = torch.zeros_like(self.own)
+        self.sums = self.own.new_zeros(3, module.num_features)  # Autograd adds each pass's gradient means up here.
+        self._tally = torch.zeros_like(self.sums, requires_grad=True)
+        self._tally.grad = self.sums
         self._share = torch.ones((), device=self.own.device)
         module.forward = self
 
@@ -40,21 +87,38 @@ class _Layer:
         module = self._module
         if not (module.training and input.numel()):
             return _BatchNorm.forward(module, input)
-        # Only the input is kept for the backward pass, as under torch's own layer, and not its copy in float32.
-        output, batch = checkpoint(self._normalised, input, use_reentrant=False, preserve_rng_state=False)
         with torch.no_grad():
+            variance, mean = torch.var_mean(input.float(), (0, *range(2, input.ndim)), correction=0)
+            batch = torch.stack([mean, variance + (mean - self.shared[0]).square()])
+            mean, square = self.others + batch * self._share
+            # The pooled variance is never less than this site's share of it.
+            variance = torch.maximum(square - (mean - self.shared[0]).square(), variance * self._share)
             momentum = max(_LEAST_MOMENTUM, module.momentum or 0.0)
             self.own.lerp_(batch, momentum)
             self.running.lerp_(batch, momentum)
             module.running_mean.copy_(self.running[0])
             module.running_var.copy_(self.running[1])
             module.num_batches_tracked.add_(1)
-        return output
+        weight = torch.ones_like(mean) if module.weight is None else module.weight
+        bias = torch.zeros_like(mean) if module.bias is None else module.bias
+        tally = self._tally if input.requires_grad else self._tally.detach()  # Frozen layers need no backward pass.
+        pooled = mean, (variance + module.eps).rsqrt(), self.others_gradients.clone(), self._share.clone()
+        return _Normalisation.apply(input, weight, bias, tally, *pooled)
 
     def follow(self, sites: int) -> None:
         self.running.copy_(self.shared.copy_(self._read()))
         self.others.copy_(self.shared - self.own / sites)
         self._share.fill_(1 / sites)
+
+    def take_gradient_means(self) -> torch.Tensor:
+        sums = self._tally.grad  # A backward pass with create_graph puts another tensor there.
+        assert sums is not None
+        means, self._tally.grad = (sums[:2] / sums[2].clamp(min=1)).flatten(), self.sums
+        self.sums.zero_()
+        return means
+
+    def state(self) -> list[torch.Tensor]:
+        return [self.own, self.shared, self.others, self.running, self.others_gradients, self.sums]
 
     def remove(self) -> None:
         del self._module.forward
@@ -62,27 +126,31 @@ class _Layer:
     def _read(self) -> torch.Tensor:
         return torch.stack([self._module.running_mean, self._module.running_var]).float()
 
-    def _normalised(self, input: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        module, x, shape = self._module, input.float(), (-1, *[1] * (input.ndim - 2))
-        variance, mean = torch.var_mean(x, (0, *range(2, x.ndim)), correction=0)
-        batch = torch.stack([mean, variance + (mean - self.shared[0]).square()])
-        mean, square = self.others + batch * self._share
-        # The pooled variance is never less than this site's share of it.
-        variance = torch.maximum(square - (mean - self.shared[0]).square(), variance * self._share)
-        scale = (variance + module.eps).rsqrt() * (1 if module.weight is None else module.weight)
-        shift = (0 if module.bias is None else module.bias) - mean * scale
-        return torch.addcmul(shift.view(shape), x, scale.view(shape)).to(input.dtype), batch.detach()
-
 
 class SharedBatchNorm:
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
         self._layers: list[_Layer] = []
         self._sites = 0
+        self._heard: np.ndarray | None = None
+
+    def encode(self) -> Callable[[], Update]:
+        """Takes the gradient means since the last call. It never waits for the device; its result does."""
+        if not self._layers:
+            return Update
+        means = [layer.take_gradient_means().to(self._layers[0].own.device) for layer in self._layers]
+        arriving = OnTheirWay([torch.cat(means)])
+        return lambda: Update(gradient_means=_CODEC.encode(arriving.arrays()[0]).payload)
+
+    def hear(self, step: Update, sent: Update) -> None:
+        """The other sites' share is kept for the next `follow`."""
+        shared, own = step.gradient_means, sent.gradient_means
+        if shared and own and self._sites and shared.shape == own.shape:
+            self._heard = shared.values() - own.values() / self._sites
 
     def follow(self, sites: int, shared: Collection[int]) -> None:
         """The running statistics have just become the shared ones. Under two sites, each layer goes its own way."""
-        self._sites = sites
+        self._sites, heard, self._heard = sites, self._heard, None
         if sites < 2:
             for layer in self._layers:
                 layer.remove()
@@ -92,16 +160,26 @@ class SharedBatchNorm:
             self._layers = [_Layer(each) for each in self._tensors.module.modules() if _can_share(each, held)]
         for layer in self._layers:
             layer.follow(sites)
+        if heard is not None and self._layers:
+            rows = [layer.others_gradients.view(-1) for layer in self._layers]
+            torch._foreach_copy_(rows, to_device(heard, rows[0].device).split(list(map(len, rows))))
 
     def state_dict(self) -> dict[str, Any]:
-        rows = [torch.stack([layer.own, layer.shared, layer.others, layer.running]) for layer in self._layers]
-        return {"batch_norm": (self._sites, rows)}
+        return {"batch_norm": (self._sites, [layer.state() for layer in self._layers])}
 
     def load_state_dict(self, state: dict[str, Any], shared: Collection[int]) -> None:
-        sites, rows = state["batch_norm"]
+        sites, stored = state["batch_norm"]
         self.follow(sites, shared)
-        for layer, own in zip(self._layers, rows, strict=False):
-            layer.own, layer.shared, layer.others, layer.running = own.to(layer.own.device)
+        for layer, tensors in zip(self._layers, stored, strict=False):
+            torch._foreach_copy_(layer.state(), tensors)
+
+
+def mean_of_gradient_means(heard: Sequence[Contribution]) -> Quantised | None:
+    told = [(each.update.gradient_means, each.weight) for each in heard if each.update.gradient_means]
+    if len({means.shape for means, _ in told}) != 1:
+        return None
+    mean = np.average([means.values() for means, _ in told], 0, [weight for _, weight in told])
+    return _CODEC.encode(mean.astype(np.float32)).payload
 
 
 def _can_share(module: nn.Module, shared: set[int]) -> Any:

@@ -100,6 +100,7 @@ class TensorReplica:
             self._pooled_sites = rate.sites if self._trains_alone else 0
             goes_whole = self.is_loaded or self._changes_codec
             packers = [self._encode_whole()] if goes_whole else [half.encode(batches, rate) for half in self._halves]
+            packers += [self.batch_norm.encode()] if rate.shares_moments else []
         if not self._helper:
             update = self._pack(packers)
             self._sent = lambda: update
@@ -117,6 +118,7 @@ class TensorReplica:
     def apply(self, step: Update) -> None:
         begun, self._decoding = self._decoding, None
         self._backlog.append(begun[1].result() if begun and begun[0] is step else self._decode(step))
+        self.batch_norm.hear(step, self._sent())
         self._sent = Update
         self._catch_up()
 

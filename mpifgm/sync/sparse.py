@@ -30,6 +30,7 @@ from mpifgm.errors import NOT_FINITE, RunError
 from mpifgm.protocols.base import Stateful
 from mpifgm.sync import heterogeneity, low_rank
 from mpifgm.sync.base import Contribution, Round
+from mpifgm.sync.batch_norm import mean_of_gradient_means
 from mpifgm.sync.config import SPARSE_ROUND, Sync
 from mpifgm.sync.low_rank import LowRankMerge
 from mpifgm.sync.moments import SiteMoments, summed
@@ -396,7 +397,9 @@ class SparseMerge(Stateful):
                 entries.within(starts[index], starts[index + 1]).add_to(round.anchor[index])
         updates = [each.update for each in heard]
         factors = self.low_rank.step(updates, weights, round, max(1, rate.rank), fading)
-        step = SharedStep(Update(factors, payload, moments=_mean_moments(heard)))
+        step = SharedStep(
+            Update(factors, payload, moments=_mean_moments(heard), gradient_means=mean_of_gradient_means(heard))
+        )
         if is_empty:
             step = SharedStep(step.update._replace(sparse=None))
         elif isinstance(payload, Relayed):  # A late site has forgotten what it sent, so it is sent that too.

@@ -100,6 +100,9 @@ IN_TRAINING = {
         "Summaries of Adam's second moments, or of a like optimiser's: the mean of each row and column of a tensor.",
         "Update.moments",
     ),
+    "batch_norm_gradients": Category(
+        "Where sites' data differs, two means of the gradient in each channel of BatchNorm.", "Update.gradient_means"
+    ),
     "weights": Category(
         "Digests of its model's tensors and, when asked, the tensors themselves. Those listed in local stay here.",
         "Digest.checksums Digests.digests Adopted.digest Adopted.unregistered Adopted.has_hooks Weights.state "
