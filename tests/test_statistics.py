@@ -1,12 +1,18 @@
 """Under a saving, BatchNorm's statistics stay at the sites for some rounds, and the model ends with their mean."""
 
+import numpy as np
 import pytest
 import torch
-from support import together
+from support import sync_for, together
 from torch import nn
 
 import mpifgm
+from mpifgm.compression.dense import raw
+from mpifgm.compression.update import Update
+from mpifgm.sync.averager import Averager
 from mpifgm.sync.dense import DenseMerge
+from mpifgm.sync.replica import TensorReplica
+from mpifgm.tensors.module import Tensors
 
 SITES, STEPS, WIDTH = 3, 109, 400
 
@@ -45,3 +51,26 @@ def test_statistics_go_in_few_rounds_and_end_as_the_sites_mean(out, monkeypatch,
 
 def test_statistics_still_show_that_sites_are_unlike(out):
     assert "unlike" in set(trained(out, contrast=2.0)[2].table("events")["kind"])
+
+
+def falling_variance(replica, by):
+    index = [segment.name for segment in replica.layout].index("running_var")
+    return Update({index: raw(np.full(4, -by, np.float32))})
+
+
+def test_a_late_drift_cannot_make_a_variance_negative():
+    replica = TensorReplica(Tensors(norm := nn.BatchNorm1d(4)))
+    merger = Averager(replica.layout, sync_for(8), None)
+    for is_late in (False, True):
+        merger.add(falling_variance(replica, 0.9), 1, late=is_late)
+        replica.apply(merger.step(1, final=False).update)
+    assert torch.allclose(norm.running_var, torch.tensor(0.1))
+
+
+def test_a_loop_that_was_away_takes_its_groups_statistics_in_place_of_its_own():
+    replica = TensorReplica(Tensors(norm := nn.BatchNorm1d(4)))
+    norm.running_var.fill_(0.1)
+    replica.absence.leave()
+    replica.place(falling_variance(replica, 0.45))
+    replica.attach()
+    assert torch.allclose(norm.running_var, torch.tensor(0.55))

@@ -139,7 +139,9 @@ class Averager(Stateful):
         self.sparse.add(contribution, self.layout)
         update = contribution.update
         factors = low_rank.part_of(update, self.layout) if update.sparse is not None else {}
-        others = {index: payload for index, payload in update.tensors.items() if index not in factors}
+        # A late statistic has drifted from an older anchor, so adding it could make a variance negative.
+        stale = {index for index in update.tensors if contribution.late and self.layout[index].is_statistic_or_counter}
+        others = {i: payload for i, payload in update.tensors.items() if i not in factors and i not in stale}
         self.dense.add(contribution._replace(update=Update(others)), self.layout)
 
     def _let_through(self) -> int:

@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from mpifgm import serial
-from mpifgm.compression.segments import Segment, State
+from mpifgm.compression.segments import Rule, Segment, State
 from mpifgm.compression.update import AS_IT_WAS, Capture, Rate, Update, joined
 from mpifgm.errors import NOT_FINITE, RunError
 from mpifgm.sync import drift
@@ -243,6 +243,7 @@ class TensorReplica:
             with copies.workplace():
                 for half in self._halves:
                     half.move_weights()
+                copies.reset([index for index in self._placed.tensors if self.layout[index].rule == Rule.STATISTIC])
                 self.batch_norm.follow(self._pooled_sites, copies.anchor)
             self._shift(self._placed, self.tensors)
             self._weights_lag, self._placed = False, Update()
