@@ -124,12 +124,27 @@ def test_sites_with_their_own_brightness_learn_as_a_pooled_batch_does_at_a_low_r
     assert ours > theirs - 0.05
 
 
-def test_an_overflow_a_frozen_layer_and_a_second_derivative_leave_the_gradient_means_sound():
+def test_a_gradient_penalty_sees_the_sites_own_share_of_the_statistics():
+    def penalised(normalise):
+        (slope,) = torch.autograd.grad((normalise(x) ** 3).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.square().sum(), x)[0]
+
+    def by_hand(x):
+        """The other sites' statistics are still a mean of zero and a variance of one."""
+        mean, square = x.mean(0) / 3, 2 / 3 + x.square().mean(0) / 3
+        return (x - mean) / (square - mean.square() + 1e-5).sqrt()
+
+    torch.manual_seed(0)
+    x = (1 + torch.randn(16, 4)).requires_grad_()
+    shared_batch_norm(layer := nn.BatchNorm1d(4))
+    assert torch.allclose(penalised(layer), penalised(by_hand), rtol=1e-3, atol=1e-3)
+
+
+def test_an_overflow_and_a_frozen_layer_leave_the_gradient_means_sound():
     sharing, x = shared_batch_norm(layer := nn.BatchNorm1d(4)), torch.randn(16, 4)
     assert not layer.requires_grad_(False)(x).requires_grad
     (layer(x.requires_grad_()).sum() * torch.inf).backward()
-    (slope,) = torch.autograd.grad(layer(x).square().sum(), x, create_graph=True)
-    slope.square().sum().backward()
+    layer(x).square().sum().backward()
     assert 0 < abs(sharing.encode()().gradient_means.values()).max() < 2
     assert not sharing.encode()().gradient_means.values().any()
 

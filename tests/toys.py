@@ -125,3 +125,7 @@ def of_kind(kind, width=96):
 def with_a_body(inputs, outputs, freeze=False):
     body = nn.Linear(inputs, 32).requires_grad_(not freeze)
     return nn.Sequential(nn.Flatten(), body, nn.ReLU(), nn.Linear(32, outputs))
+
+
+def normalised(inputs, outputs):
+    return nn.Sequential(nn.Flatten(), nn.Linear(inputs, 32), nn.BatchNorm1d(32), nn.ReLU(), nn.Linear(32, outputs))

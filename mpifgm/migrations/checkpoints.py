@@ -1,7 +1,7 @@
 """Checkpoints of formats 1 to 4, as format 5 has them.
 
 Format 4 has other names for some parts. It lacks the last fields of a round's rate and of the steering's state, which
-take their defaults.
+take their defaults, and BatchNorm's gradient means, which start at zero.
 Up to format 3, a sparse step could be *relayed* so that each value was the mean of the sites that had sent it.
 Formats 1 and 2 kept a drift or a step as one dict, with the sparse payload under the key −1, and marked a late drift
 by a negative site number. Format 1 differs from format 2 only by lacking some keys.
@@ -37,6 +37,10 @@ def upgraded(state: Stored) -> Stored:
         state["evaluated"], state["turns"] = state["recorder"]["evaluated"], state["conductor"]
         _rename(state["merger"], "marks", "checksums")
         _rename(state["merger"].get("sparse", {}), "thin", "low_rank")
+    if state["format"] < 5 and "batch_norm" in (state.get("replica") or ()):
+        sites, layers = state["replica"]["batch_norm"]
+        layers = [[*rows, 0 * rows[0], rows.new_zeros(3, rows.shape[-1])] for rows in layers]
+        state["replica"]["batch_norm"] = sites, layers
     return state
 
 

@@ -11,8 +11,9 @@ gradient, because each site may scale its loss in its own way.
 """
 
 import functools
+import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -52,7 +53,12 @@ class _Normalisation(torch.autograd.Function):
     def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
         input, weight, mean, inverse, others, share = context.saved_tensors
         outer, shape, batch = gradients[0].float(), (-1, *[1] * (input.ndim - 2)), (0, *range(2, input.ndim))
-        normalised, inner = (input.float() - mean.view(shape)) * inverse.view(shape), outer * weight.view(shape)
+        centred, inner = input.float() - mean.view(shape), outer * weight.view(shape)
+        if torch.is_grad_enabled():  # A second derivative must see how this site's batch moves the statistics.
+            moments = torch.stack([centred.mean(batch), centred.square().mean(batch)])
+            shift, spread = share * (moments - moments.detach())
+            centred, inverse = centred - shift.view(shape), (inverse**-2 + spread - shift.square()).rsqrt()
+        normalised = centred * inverse.view(shape)
         sums = torch.stack([outer.sum(batch), (outer * normalised).sum(batch)])
         own, unit = sums * weight * len(weight) / input.numel(), inner.detach().square().mean().sqrt()
         pooled = own * share + others * unit
@@ -73,9 +79,8 @@ class _Layer:
         self._module = module
         self.own, self.shared, self.others, self.running = (self._read() for _ in range(4))
         self.others_gradients = torch.zeros_like(self.own)
-        self.sums = self.own.new_zeros(3, module.num_features)  # Autograd adds each pass's gradient means up here.
-        self._tally = torch.zeros_like(self.sums, requires_grad=True)
-        self._tally.grad = self.sums
+        self._tally = self.own.new_zeros(3, module.num_features).requires_grad_()
+        self._tally.grad = torch.zeros_like(self._tally)
         self._share = torch.ones((), device=self.own.device)
         module.forward = self
 
@@ -111,17 +116,20 @@ class _Layer:
         self._share.fill_(1 / sites)
 
     def take_gradient_means(self) -> torch.Tensor:
-        sums = self._tally.grad  # A backward pass with create_graph puts another tensor there.
-        assert sums is not None
-        means, self._tally.grad = (sums[:2] / sums[2].clamp(min=1)).flatten(), self.sums
-        self.sums.zero_()
+        sums = self._sums()
+        means = (sums[:2] / sums[2].clamp(min=1)).flatten()
+        sums.zero_()
         return means
 
     def state(self) -> list[torch.Tensor]:
-        return [self.own, self.shared, self.others, self.running, self.others_gradients, self.sums]
+        return [self.own, self.shared, self.others, self.running, self.others_gradients, self._sums()]
 
     def remove(self) -> None:
         del self._module.forward
+
+    def _sums(self) -> torch.Tensor:
+        """Autograd adds each pass's gradient means up here."""
+        return cast(torch.Tensor, self._tally.grad)
 
     def _read(self) -> torch.Tensor:
         return torch.stack([self._module.running_mean, self._module.running_var]).float()
@@ -178,7 +186,8 @@ def mean_of_gradient_means(heard: Sequence[Contribution]) -> Quantised | None:
     told = [(each.update.gradient_means, each.weight) for each in heard if each.update.gradient_means]
     if len({means.shape for means, _ in told}) != 1:
         return None
-    mean = np.average([means.values() for means, _ in told], 0, [weight for _, weight in told])
+    largest = math.sqrt(told[0][0].shape[0])  # One channel with all of a layer's gradient has about this much.
+    mean = np.average([means.values().clip(-largest, largest) for means, _ in told], 0, [weight for _, weight in told])
     return _CODEC.encode(mean.astype(np.float32)).payload
 
 
