@@ -62,6 +62,18 @@ def test_batchnorm_on_unlike_sites_gives_a_model_for_all_of_them_and_leaves_no_h
     assert not model[1]._forward_hooks
 
 
+def test_batchnorm_settles_when_sites_with_their_own_offsets_begin_to_share_it(out):
+    def own_offset(x, y):
+        owners = torch.arange(len(y)) % SITES
+        return x + 0.5 * owners[:, None], owners
+
+    def deeper():
+        return nn.Sequential(*network()[:3], nn.Linear(96, 96), nn.BatchNorm1d(96), *network()[2:])
+
+    assert trained(out, own_offset, deeper)[1] > 0.8
+    assert "alike" not in set(mpifgm.Run(out).table("events")["kind"])
+
+
 def test_a_model_of_16_bits_keeps_close_too(out):
     assert trained(out, own_classes, lambda: network(nn.Identity), torch.bfloat16)[1] > 0.85
     assert "unlike" in set(mpifgm.Run(out).table("events")["kind"])

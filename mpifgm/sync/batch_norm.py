@@ -27,6 +27,7 @@ from mpifgm.tensors.devices import OnTheirWay, to_device
 from mpifgm.tensors.module import Tensors
 
 _LEAST_MOMENTUM = 0.1  # It is torch's default. Slower statistics would lag too far behind the weights.
+_DAMPING = 0.5  # The others' gradient means come late, so more of them makes a model swing at a high learning rate.
 _CODEC = DenseCodec(8)
 
 
@@ -154,7 +155,7 @@ class SharedBatchNorm:
         """The other sites' share is kept for the next `follow`."""
         shared, own = step.gradient_means, sent.gradient_means
         if shared and own and self._sites and shared.shape == own.shape:
-            self._heard = shared.values() - own.values() / self._sites
+            self._heard = _DAMPING * (shared.values() - own.values() / self._sites)
 
     def follow(self, sites: int, shared: Collection[int]) -> None:
         """The running statistics have just become the shared ones. Under two sites, each layer goes its own way."""

@@ -100,7 +100,7 @@ class TensorReplica:
             self._pooled_sites = rate.sites if self._trains_alone else 0
             goes_whole = self.is_loaded or self._changes_codec
             packers = [self._encode_whole()] if goes_whole else [half.encode(batches, rate) for half in self._halves]
-            packers += [self.batch_norm.encode()] if rate.shares_moments else []
+            packers += [self.batch_norm.encode()] if rate.sites else []
         if not self._helper:
             update = self._pack(packers)
             self._sent = lambda: update

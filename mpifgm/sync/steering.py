@@ -123,6 +123,9 @@ def observe(state: State, stats: RoundStats, limits: Limits, rate: Rate) -> Stat
     sample = Sample(batches, {} if rate.keeps_statistics else stats.signs)
     samples, persistence, lasting = heterogeneity.followed(state.samples, sample, state.persistence, state.lasting)
     agreement = max(state.agreement, heterogeneity.agreement([own[0] for own in stats.signs.values()]) or 0.0)
+    are_unlike = heterogeneity.are_unlike(persistence, batches, agreement, state.are_unlike)
+    if are_unlike and not state.are_unlike and limits.size.has_statistics:
+        samples = ()  # Shared BatchNorm turns the departures, so beside earlier ones the sites would seem alike.
     return State(
         batches=batches,
         bits_sent=state.bits_sent + rate.bit_rate * stats.batches,
@@ -130,7 +133,7 @@ def observe(state: State, stats: RoundStats, limits: Limits, rate: Rate) -> Stat
         credit=_credit(state, saving) + allowed - stats.payload_bytes - overhead,
         agreement=agreement,
         persistence=persistence,
-        are_unlike=heterogeneity.are_unlike(persistence, batches, agreement, state.are_unlike),
+        are_unlike=are_unlike,
         samples=samples,
         lasting=lasting,
         news=state.news.after(stats.signs),
