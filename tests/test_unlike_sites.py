@@ -79,7 +79,8 @@ def test_a_model_of_16_bits_keeps_close_too(out):
     assert "unlike" in set(mpifgm.Run(out).table("events")["kind"])
 
 
-def test_each_site_has_the_outputs_and_gradients_that_one_pooled_batch_would():
+def test_each_site_has_the_outputs_and_gradients_that_one_pooled_batch_would_but_for_damping(monkeypatch):
+    monkeypatch.setattr("mpifgm.sync.batch_norm._DAMPING", 1.0)
     torch.manual_seed(0)
     batches = [(torch.randn(50, 4) * (1 + site) + 3 * site).requires_grad_() for site in range(SITES)]
     pulls = [each / each.square().mean().sqrt() for each in (1 + torch.randn(50, 4) + x.detach() / 4 for x in batches)]
