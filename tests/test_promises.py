@@ -108,9 +108,9 @@ def test_a_signal_reaches_the_script_and_the_next_start_keeps_the_stopped_model(
 @pytest.mark.parametrize(
     ("text", "status", "words"),
     [
-        ("train(40)\n1 / 0", 1, "ZeroDivisionError"),
-        ("train(40 + 60 * rank)", 1, "has trained on at site 2"),
-        ("train(40)\nrank and backward()\ntrain(1)\ndist.barrier()", 1, "its own gradients"),
+        ("train(80)\n1 / 0", 1, "ZeroDivisionError"),
+        ("train(80 + 60 * rank)", 1, "has trained on at site 2"),
+        ("train(80)\nrank and backward()\ntrain(1)\ndist.barrier()", 1, "its own gradients"),
     ],
 )
 def test_a_job_that_fails_says_why_and_leaves_its_shared_model(tmp_path, text, status, words):
