@@ -76,7 +76,7 @@ class Update(NamedTuple):
     gauges: Gauges | None = None  # Only a site sends these, for the steering.
     moments: SecondMoments | None = None  # Sites that keep close send their own, and are sent the mean.
     is_loaded: bool = False  # It leads from the anchor to weights that the site's script has loaded.
-    gradient_means: Quantised | None = None  # They go with the moments. See `sync/batch_norm.py`.
+    gradient_means: Quantised | None = None  # They go while sites keep close. See `sync/batch_norm.py`.
 
     @property
     def is_empty(self) -> bool:
