@@ -41,7 +41,7 @@ def train(sites, batches, bit_rates):
     residuals = [[torch.zeros_like(tensor) for tensor in anchor] for _ in sites]
     places, sizes = places_in(Tensors(sites[0][0]).layout), np.array([tensor.numel() for tensor in anchor])
     hidden = [index for index, tensor in enumerate(anchor) if tensor.ndim == 2][:-1]
-    signs_at, last_signs, agreement, lasting, inertia = {}, 0, None, 0.0, 0.6
+    signs_at, last_signs, agreement, lasting, inertia, speed = {}, 0, None, 0.0, 0.6, 1.0
     for first, bit_rate in zip(range(0, batches, LENGTH), bit_rates, strict=False):
         end, is_last = min(first + LENGTH, batches), first + LENGTH > batches
         with torch.enable_grad():
@@ -52,15 +52,17 @@ def train(sites, batches, bit_rates):
         bits = min(bit_rate, bits_for(0.25) / LENGTH) * (end - first) + most_bits() * is_last
         density = density_for(bits, has_exponents=is_last)
         shares = np.minimum(min(1, max(0.5, 2 * density)), density * sizes.sum() / (sizes**0.75).sum() / sizes**0.25)
-        fading = FADING ** ((end - first) * (1 - np.clip(lasting / LASTING, 0, 1)))
-        messages, samples = [], []
+        fading = FADING ** ((end - first) * speed * (1 - np.clip(lasting / LASTING, 0, 1)))
+        messages, samples, speed = [], [], 1.0
         for own, unsent in zip(weights, residuals, strict=True):
             drifts = [now - shared - rest for now, shared, rest in zip(own, anchor, unsent, strict=True)]
             samples.append(torch.cat([drift.flatten() for drift in drifts]).numpy()[places])
             for index in hidden:
                 pace = float(drifts[index].norm() / (anchor[index] + unsent[index]).norm()) / (end - first)
+                own_speed = np.clip(pace / 0.003, 0.25, 1)
+                speed -= (1 - own_speed) * sizes[index] / sizes.sum() / k
                 whiten((whitened := drifts[index].clone())[None])
-                drifts[index] = drifts[index].lerp(whitened, np.clip(pace / 0.003, 0.25, 0.5 if first < 24 else 1))
+                drifts[index] = drifts[index].lerp(whitened, min(own_speed, 0.5 if first < 24 else 1))
             messages.append([])
             for drift, residual, share in zip(drifts, unsent, shares, strict=True):
                 again = (

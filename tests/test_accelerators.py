@@ -20,7 +20,7 @@ from mpifgm.messages import Send
 from mpifgm.protocols import rounds
 from mpifgm.sync import drift, replica, sparse, whitening
 from mpifgm.sync.averager import Averager
-from mpifgm.sync.whitening import whiten, whiten_in_part
+from mpifgm.sync.whitening import speeds_of, whiten, whiten_in_part
 from mpifgm.tensors import buckets
 from mpifgm.tensors.devices import to_host
 from mpifgm.tensors.module import Tensors
@@ -159,7 +159,7 @@ def test_weights_that_are_not_finite_are_never_sent(as_on_a_gpu):
 def test_a_drift_is_whitened_as_far_as_it_is_large_beside_its_weights(step, most, share):
     plain = torch.randn(1, 64, 64, generator=torch.Generator().manual_seed(0)) * torch.logspace(0, -1, 64)
     whiten(whitened := plain.clone())
-    whiten_in_part(drift := plain.clone(), plain.norm()[None] / step, most)
+    whiten_in_part(drift := plain.clone(), speeds_of(plain, plain.norm()[None] / step).clamp(max=most))
     assert torch.allclose(drift, plain.lerp(whitened, share), atol=1e-5)
 
 

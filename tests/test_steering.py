@@ -87,6 +87,21 @@ def test_a_residual_fades_only_while_the_common_direction_does_not_last():
     assert steered(10, steady=1.5).rate(4).fading == 1 > 0.96 > steered(10).rate(4).fading
 
 
+@pytest.mark.parametrize(("slow", "speed"), [(0, 1), (500_000, 0.5), (750_000, 0.25)])
+def test_a_residual_fades_as_much_less_as_the_model_moves_more_slowly(slow, speed):
+    steering = steered(0)
+    steering.rate(4)
+    steering.observe(RoundStats(4, 2, 8, 0, slow=slow))
+    assert steering.rate(4).fading == pytest.approx(0.95**speed)
+
+
+def test_a_flush_with_no_batches_says_nothing_of_the_speed():
+    steering = steered(0)
+    steering.observe(RoundStats(4, 2, 8, 0, slow=500_000))
+    steering.observe(RoundStats(4, 0, 0, 0))
+    assert steering.state.speed == 0.5
+
+
 def test_a_direction_that_lasts_is_not_taken_for_agreement_of_the_gradients():
     state = steered(10, common=0.0, steady=1.5).state
     assert state.agreement > 0.5 and abs(state.news.agreement) < 0.1

@@ -31,9 +31,9 @@ def checked(update: Update, segments: Mapping[int, Segment]) -> Update:
 
 def _check_extras(update: Update, segments: Mapping[int, Segment]) -> None:
     if update.gauges is not None:
-        adaptive, signs = update.gauges
+        adaptive, signs, slow = update.gauges
         values = sum(segment.size for segment in segments.values())
-        require(adaptive >= 0 and 0 <= (signs.size if signs else 0) <= values, "its gauges do not fit")
+        require(min(adaptive, slow) >= 0 and 0 <= (signs.size if signs else 0) <= values, "its gauges do not fit")
         if signs:
             inflate(signs.data, signs.size, -15)
     if update.moments is not None:

@@ -55,6 +55,7 @@ class Gauges(NamedTuple):
 
     adaptive: int  # Its optimisers normalise the step of this many values, as Adam and Muon do.
     signs: Signs | None = None
+    slow: int = 0  # Its matrices have this many values, each counted by how far it is below the full speed.
 
 
 class SecondMoments(NamedTuple):
@@ -87,7 +88,7 @@ class Update(NamedTuple):
         """The bytes on the wire, or slightly more."""
         sparse = 0 if self.sparse is None else self.sparse.nbytes
         coded = (self.gauges and self.gauges.signs, self.moments, self.gradient_means)
-        extras = (6 if self.gauges else 0) + sum(12 + len(each.data) for each in coded if each)
+        extras = (11 if self.gauges else 0) + sum(12 + len(each.data) for each in coded if each)
         return sparse + extras + sum(payload.nbytes for payload in self.tensors.values())
 
     def length(self, layout: Layout) -> float:

@@ -92,4 +92,5 @@ class ShardReplica(TensorReplica):
 def _joined_gauges(parts: Sequence[Gauges]) -> Gauges:
     """Each rank has signs at its own places, and zeros at the others."""
     signs = [heterogeneity.decoded(part.signs) for part in parts if part.signs]
-    return Gauges(sum(part.adaptive for part in parts), heterogeneity.coded(np.sum(signs, 0)) if signs else None)
+    adaptive, slow = sum(part.adaptive for part in parts), sum(part.slow for part in parts)
+    return Gauges(adaptive, heterogeneity.coded(np.sum(signs, 0)) if signs else None, slow)

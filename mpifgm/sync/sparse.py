@@ -36,7 +36,7 @@ from mpifgm.sync.low_rank import LowRankMerge
 from mpifgm.sync.moments import SiteMoments, summed
 from mpifgm.sync.rate import DOWN_MESSAGES, Allotment
 from mpifgm.sync.steering import RoundStats, Steering
-from mpifgm.sync.whitening import whiten_in_part
+from mpifgm.sync.whitening import speeds_of, whiten_in_part
 from mpifgm.tensors.buckets import Bucket, Part
 from mpifgm.tensors.copies import Copies
 from mpifgm.tensors.devices import OnTheirWay, backend, is_accelerator, largest, to_device
@@ -109,7 +109,7 @@ class SparseSite:
         # These are made first. Among the buckets' scratch space, they would keep a host's heap from using that again.
         outputs = [_room_for(bucket, counts) for bucket in buckets]
         self._sampled = {bucket: self._sampled.get(bucket) or self._places_in(bucket) for bucket in buckets}
-        sampled, means, samples, sums = self._sampled, [], [], []
+        sampled, means, samples, sums, slow = self._sampled, [], [], [], []
         for bucket, output in zip(buckets, outputs, strict=True):
             drift = self._copies.drift_of(bucket)
             samples.append(drift[sampled[bucket][1]])
@@ -117,12 +117,12 @@ class SparseSite:
             if found and rate.sites:
                 means.append(self._moments.rescale(bucket, drift, found))
             if rate.whitens:
-                self._whiten(bucket, drift, max(1, batches), rate.whitened_share)
+                slow.append(self._whiten(bucket, drift, max(1, batches), rate.whitened_share))
             self._choose(bucket, drift, counts, rate.fading**batches, output)
             del drift
         factors = low_rank.take_factors(self._copies, self._rounding, rate) if rate.rank else {}
         arriving = OnTheirWay([tensor for output in outputs for tensor in output])
-        seen, totals = OnTheirWay(samples), OnTheirWay(sums)
+        seen, totals, slowness = OnTheirWay(samples), OnTheirWay(sums), OnTheirWay(slow)
         summarised = OnTheirWay(means if rate.shares_moments else [])
 
         def pack() -> Update:
@@ -135,7 +135,8 @@ class SparseSite:
             numbers = np.concatenate([numbers for numbers, _ in sampled.values()])
             signs[numbers] = heterogeneity.large_signs(np.concatenate(seen.arrays()))
             summary = self._moments.packed(buckets, own) if (own := summarised.arrays()) else None
-            return Update(factors, payload, Gauges(adaptive, heterogeneity.coded(signs)), summary)
+            gauges = Gauges(adaptive, heterogeneity.coded(signs), round(sum(map(float, slowness.arrays()))))
+            return Update(factors, payload, gauges, summary)
 
         return pack
 
@@ -220,13 +221,18 @@ class SparseSite:
         own, numbers = bucket.take(self._copies.shard.inward(Entries(places, np.arange(len(places)))))
         return numbers.astype(np.int64), to_device(own, bucket.device)
 
-    def _whiten(self, bucket: Bucket, drift: torch.Tensor, batches: int, most: float) -> None:
+    def _whiten(self, bucket: Bucket, drift: torch.Tensor, batches: int, most: float) -> torch.Tensor:
+        """Returns the bucket's part of `Gauges.slow`."""
+        slow = drift.new_zeros(())
         for stack, rows in zip(bucket.stacks, bucket.stacked(drift), strict=True):
             if (inputs := stack[0].inputs) is not Inputs.NONE:
                 weights = [part.of(self._copies.reference[part.segment]) for part in stack]
                 lengths = torch.stack(torch._foreach_norm(weights, dtype=bucket.dtype))
                 matrices = rows.unflatten(1, (stack[0].shape[0], -1))
-                whiten_in_part(matrices if inputs is Inputs.COLUMNS else matrices.mT, lengths * batches, most)
+                speeds = speeds_of(matrices, lengths * batches)
+                whiten_in_part(matrices if inputs is Inputs.COLUMNS else matrices.mT, speeds.clamp(max=most))
+                slow.add_((1 - speeds).sum(), alpha=stack[0].size)
+        return slow
 
     def _choose(
         self, bucket: Bucket, residual: torch.Tensor, counts: "_Counts", fading: float, output: list[torch.Tensor]
@@ -407,7 +413,8 @@ class SparseMerge(Stateful):
             step = SharedStep(step.update._replace(sparse=payload.coded()), own_parts)
         own = sum(sent[number].nbytes for number in step.own_parts.values())
         size = sum(update.nbytes for update in updates) + round.sites * step.update.nbytes - own + round.other_bytes
-        self._steering.observe(RoundStats(round.sites, max(batches), sum(batches), size, signs))
+        slow = float(np.mean([each.update.gauges.slow for each in heard if each.batches and each.update.gauges] or 0))
+        self._steering.observe(RoundStats(round.sites, max(batches), sum(batches), size, signs, slow))
         return step
 
     def forget_round(self) -> None:

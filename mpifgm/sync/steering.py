@@ -58,6 +58,7 @@ class State(NamedTuple):
     samples: tuple[Sample, ...] = ()
     lasting: float = 0.0
     news: heterogeneity.News = heterogeneity.News()
+    speed: float = 1.0  # See `whitening.py`. It is the mean over the model's values, in the last round.
 
 
 class Limits(NamedTuple):
@@ -82,6 +83,7 @@ class RoundStats(NamedTuple):
     all_batches: int  # and this many at all of them.
     payload_bytes: int
     signs: dict[int, np.ndarray] = {}  # See `heterogeneity.py`.
+    slow: float = 0.0  # This is the mean of the sites' `Gauges.slow`.
 
 
 def plan(state: State, limits: Limits) -> Plan:
@@ -108,7 +110,7 @@ def plan(state: State, limits: Limits) -> Plan:
         rank=rank,
         sites=sites if is_close else 0,
         lag=lag if sync.may_wait else 0,
-        fading=_FADING ** (min(1.0, fullness) * (1 - min(1.0, max(0.0, state.lasting / _LASTING)))),
+        fading=_FADING ** (state.speed * min(1.0, fullness) * (1 - min(1.0, max(0.0, state.lasting / _LASTING)))),
         whitened_share=_EARLY_WHITENING if state.batches < _SETTLING_BATCHES else 1.0,
         inertia=min(_MOST_INERTIA, max(0.0, state.news.inertia)),
         keeps_statistics=size.has_statistics and is_capped and not _needs_statistics(state, length),
@@ -124,8 +126,8 @@ def observe(state: State, stats: RoundStats, limits: Limits, rate: Rate) -> Stat
     samples, persistence, lasting = heterogeneity.followed(state.samples, sample, state.persistence, state.lasting)
     agreement = max(state.agreement, heterogeneity.agreement([own[0] for own in stats.signs.values()]) or 0.0)
     are_unlike = heterogeneity.are_unlike(persistence, batches, agreement, state.are_unlike)
-    if are_unlike and not state.are_unlike and limits.size.has_statistics:
-        samples = ()  # Shared BatchNorm turns the departures, so beside earlier ones the sites would seem alike.
+    if are_unlike and not state.are_unlike:
+        samples = ()  # Keeping close turns the departures, so beside earlier ones the sites would seem alike.
     return State(
         batches=batches,
         bits_sent=state.bits_sent + rate.bit_rate * stats.batches,
@@ -137,6 +139,7 @@ def observe(state: State, stats: RoundStats, limits: Limits, rate: Rate) -> Stat
         samples=samples,
         lasting=lasting,
         news=state.news.after(stats.signs),
+        speed=max(0.0, 1 - stats.slow / limits.size.parameters) if stats.batches else state.speed,
     )
 
 

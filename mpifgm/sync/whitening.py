@@ -2,7 +2,8 @@
 
 Inputs are far from white, so a few directions hold most of a drift. The sites all find those, and overshoot them
 together, while the rest go unsent. Whitened, the largest values say more. A drift that is small beside its
-weights overshoots nothing, and its strongest directions are its progress, so less of it is whitened.
+weights overshoots nothing, and its strongest directions are its progress, so less of it is whitened. That share
+is the matrix's *speed*. A slow drift also stays true for longer, so the steering lets it fade that much less.
 """
 
 import functools
@@ -14,8 +15,8 @@ from mpifgm.tensors.devices import is_accelerator
 _WIDEST_TILE, _NARROWEST_TILE = 64, 16  # of inputs that are whitened together, which bounds the work a value
 # The sum of √p / (x + p) over these is near 1 / √(x + 0.03) from 0 to 30. Unlike an eigensolver, it never waits.
 _POLES = (0.05, 0.7, 10.0)
-_LARGE_STEP = 0.003  # A matrix that moves by this share in a batch is whitened fully. Less slows gentle fine-tunes.
-_LEAST_SHARE = 0.25
+_LARGE_STEP = 0.003  # A matrix that moves by this share in a batch has the full speed. Less slows gentle fine-tunes.
+_LEAST_SPEED = 0.25
 
 
 def _tile_width(inputs: int) -> int:
@@ -23,10 +24,14 @@ def _tile_width(inputs: int) -> int:
     return next((width for width in range(min(inputs, _WIDEST_TILE), _NARROWEST_TILE - 1, -1) if not inputs % width), 0)
 
 
-def whiten_in_part(matrices: torch.Tensor, scales: torch.Tensor, most: float) -> None:
-    """In place. A matrix's scale is the length of its weights, times the batches in which it has drifted."""
+def speeds_of(matrices: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
+    """A matrix's scale is the length of its weights, times the batches in which it has drifted."""
     steps = torch.linalg.vector_norm(matrices, dim=(1, 2)) / scales.clamp(min=1e-30)
-    shares, plain = (steps / _LARGE_STEP).clamp(_LEAST_SHARE, most), matrices.clone()
+    return (steps / _LARGE_STEP).clamp(_LEAST_SPEED, 1.0)
+
+
+def whiten_in_part(matrices: torch.Tensor, shares: torch.Tensor) -> None:
+    plain = matrices.clone()
     whiten(matrices)
     torch.lerp(plain, matrices, shares[:, None, None], out=matrices)
 

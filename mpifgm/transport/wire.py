@@ -11,7 +11,7 @@ from mpifgm.errors import REFUSED, ProtocolError, Refusal
 from mpifgm.messages import COORDINATOR, Message, Send
 from mpifgm.transport.base import Transport
 
-VERSION = 5  # rises whenever a message or a payload changes
+VERSION = 6  # rises whenever a message or a payload changes
 
 
 class Hello(Message, kind="runtime", code=24):
