@@ -21,7 +21,7 @@ from mpifgm import config as configs
 from mpifgm import serial
 from mpifgm.compression import sparse
 from mpifgm.compression.base import HOST, Encoded
-from mpifgm.compression.segments import trained_size
+from mpifgm.compression.segments import common_segments, digest, trained_size
 from mpifgm.compression.update import Update
 from mpifgm.learning.scoring import Score
 from mpifgm.runtime.drivers.launch import mpirun_command
@@ -209,3 +209,7 @@ def ranks_of(process):
 def _real(process):
     link = Path(f"{_warm_server()[0].name}/socket.{process.pid}")
     return psutil.Process(int(link.readlink().name) if link.is_symlink() else process.pid)
+
+
+def anchor_digest(replica):
+    return digest(replica.anchor_arrays(common_segments(replica.layout)))

@@ -6,7 +6,7 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 import torch
-from support import sync_for
+from support import anchor_digest, sync_for
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -15,7 +15,6 @@ from mpifgm.compression.base import HOST
 from mpifgm.compression.segments import Segment
 from mpifgm.compression.update import Rate, Update
 from mpifgm.errors import RunError
-from mpifgm.learning.base import anchor_digest
 from mpifgm.messages import Send
 from mpifgm.protocols import rounds
 from mpifgm.sync import drift, replica, sparse, whitening

@@ -11,7 +11,7 @@ from mpifgm.compression.base import HOST, BadPayload
 from mpifgm.compression.dense import DenseCodec
 from mpifgm.compression.low_rank import LowRankCodec
 from mpifgm.compression.sparse import Entries
-from mpifgm.compression.update import AnyPayload
+from mpifgm.compression.update import Payload, add_to
 from mpifgm.sync.config import Sync, SyncConfig, Task
 from mpifgm.tensors import devices
 
@@ -38,7 +38,7 @@ def test_quantisation_errs_by_half_a_step_at_most(bits, scale):
 
 
 def through_the_wire(payload):
-    return over_the_wire(payload, AnyPayload | sparse.Sparse)
+    return over_the_wire(payload, Payload | sparse.Sparse)
 
 
 @pytest.mark.parametrize("library", LIBRARIES)
@@ -49,21 +49,21 @@ def test_every_codec_keeps_the_contract(codec, library):
         values = np.asarray(np.random.default_rng(0).uniform(-1, 1, shape), np.float32)
         payload, sent = codec.encode(on.from_host(values.copy()), on)
         assert len(serial.dumps({70_000: payload})) <= payload.nbytes <= codec.largest_size(shape)
-        through_the_wire(payload).add_to(target := np.ones(shape, np.float32), 2.0)
-        assert np.array_equal(target, 1 + 2 * payload.values())
+        add_to(target := np.ones(shape, np.float32), through_the_wire(payload))
+        assert np.array_equal(target, 1 + payload.values())
         assert np.allclose(on.to_host(sent), payload.values(), atol=1e-5)
         assert np.linalg.norm(values - payload.values()) < np.linalg.norm(values)
         with pytest.raises(BadPayload, match="shape"):
-            payload.add_to(np.zeros((*shape, 2), np.float32))
+            add_to(np.zeros((*shape, 2), np.float32), payload)
 
 
 @pytest.mark.parametrize("codec", [DenseCodec(4), LowRankCodec(4, DenseCodec(4)), SparseCodec(0.05)], ids=repr)
 def test_a_payload_that_lies_about_its_size_is_refused_before_anything_is_allocated(codec):
     payload = codec.encode(noise((40, 90))).payload
     with pytest.raises(BadPayload):
-        payload._replace(shape=(10**6, 10**6)).add_to(np.zeros((40, 90), np.float32))
+        add_to(np.zeros((40, 90), np.float32), payload._replace(shape=(10**6, 10**6)))
     with pytest.raises(BadPayload):
-        payload._replace(shape=(4, 9)).add_to(np.zeros((4, 9), np.float32))
+        add_to(np.zeros((4, 9), np.float32), payload._replace(shape=(4, 9)))
 
 
 def test_sparse_positions_cost_little_more_than_their_entropy_and_may_lie_far_apart():

@@ -1,7 +1,6 @@
 import difflib
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -65,12 +64,13 @@ def test_the_example_differs_in_five_lines_and_runs_either_way(tmp_path):
 
 
 @pytest.mark.parametrize(("last", "is_doubted"), [(0.9, False), (3.0, True), (float("nan"), True)])
-def test_a_logged_loss_that_ends_far_above_its_start_is_doubted(last, is_doubted):
-    metrics = Metrics(SimpleNamespace(metric=lambda *_: None))
+def test_a_logged_loss_that_ends_far_above_its_start_is_doubted(last, is_doubted, capsys):
+    metrics = Metrics(lambda *_: None)
     for batch in range(20):
         metrics.add({"train_loss": 1.0 if batch < 10 else last, "lr": 10.0**batch}, batch)
     metrics.write(everything=True)
-    assert len(list(metrics.doubts())) == is_doubted
+    metrics.say_doubts(1)
+    assert capsys.readouterr().err.count("warning") == is_doubted
 
 
 def test_a_model_that_is_given_another_type_inside_the_block_ends_as_the_shared_one(tmp_path):

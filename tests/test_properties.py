@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from support import PROTOCOLS, TOYS, same_model, simulate, simulator, weights
+from support import PROTOCOLS, TOYS, anchor_digest, same_model, simulate, simulator, weights
 
 from mpifgm.learning import learners
-from mpifgm.learning.base import anchor_digest
 from mpifgm.protocols import rounds
 from mpifgm.runtime.drivers.simulator import Conditions
 from mpifgm.runtime.site.closing import Closing

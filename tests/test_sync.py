@@ -3,10 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from support import Rounds
+from support import Rounds, anchor_digest
 from torch import nn
 
-from mpifgm.learning.base import anchor_digest
 from mpifgm.sync import sparse, steering
 
 SHAPE = 60, 40

@@ -7,7 +7,6 @@ import contextlib
 import functools
 import statistics
 import sys
-import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,12 +17,11 @@ from torch.optim import Optimizer
 
 from mpifgm.api import process
 from mpifgm.api.constraints import Edits, FinalCheck
+from mpifgm.api.following import InARun
 from mpifgm.api.hooks import FirstBatch
-from mpifgm.api.loop import Number
-from mpifgm.api.metrics import Metrics
 from mpifgm.api.optimizers import refuse_second_copies
 from mpifgm.api.saved import RandomState
-from mpifgm.api.showing import Shown, ending, showing_shared
+from mpifgm.api.showing import ending
 from mpifgm.api.watch import Watch
 from mpifgm.compression.segments import State
 from mpifgm.errors import FINISHED, INTERRUPTED, Refusal, RunError
@@ -51,7 +49,7 @@ class Doing(Enum):
     ASIDE_FROM_A_BATCH = auto()  # such as validating in the middle of an accumulation
 
 
-class Boundary:
+class Boundary(InARun):
     def __init__(
         self,
         rank: Rank,
@@ -60,17 +58,12 @@ class Boundary:
         optimizers: Sequence[Optimizer],
         random: RandomState,
     ) -> None:
-        self._rank, self._runner, self._node, self._replica = rank, runner, runner.node, replica
+        super().__init__(replica, runner.reporter, runner.node.batches)
+        self._rank, self._runner, self._node = rank, runner, runner.node
         self._optimizers, self._random, self.out = optimizers, random, runner.workload.out
-        self._additions = runner.workload.growth = SiteAdditions(
-            replica if isinstance(replica, GroupModel) else replica.copies
-        )
-        self._watch, self._metrics = Watch(replica.tensors), Metrics(runner.reporter)
-        self._shown, self._has_loaded = Shown({}, []), False
-        self._edits = Edits(replica.tensors)
-        self.steps = self._first_step = runner.node.batches
-        self._lock = threading.RLock()
-        self._doing, self._showing, self._stopping = Doing.BETWEEN_BATCHES, False, False
+        self._additions = runner.workload.growth = SiteAdditions(replica.copies, isinstance(replica, GroupModel))
+        self._watch, self._edits, self._first_step = Watch(replica.tensors), Edits(replica.tensors), self.steps
+        self._doing, self._has_loaded, self._stopping = Doing.BETWEEN_BATCHES, False, False
         self._crossed_at = time.monotonic()
         self._gaps = deque([_AWAY_SECONDS], 9)
         self.first_batch = FirstBatch(replica.tensors.module, optimizers)
@@ -86,7 +79,7 @@ class Boundary:
         if self._doing is not Doing.BETWEEN_BATCHES:
             with self._lock:  # A GAN may thaw one of its networks only in the midst of each batch.
                 self._doing = Doing.IN_A_BATCH
-                self._replica.copies.notice_changes()
+                self.replica.copies.notice_changes()
             if not self.steps:
                 self._watch.within_a_batch()
             return True
@@ -103,10 +96,8 @@ class Boundary:
 
     def end_batch(self, steps: int = 1) -> None:
         """It only takes note: the loop may have more to do for this batch, such as a scheduler's step."""
-        if self._showing:
-            raise RunError("it trained inside site.shared(), where the step would be lost. Step outside that block.")
         with self._lock:
-            self.steps += steps
+            super().end_batch(steps)
             self._runner.uncounted += steps
             self._doing = Doing.BETWEEN_BATCHES
             self._watch.after_step()
@@ -125,29 +116,15 @@ class Boundary:
             self._doing = Doing.ASIDE_FROM_A_BATCH
 
     @contextlib.contextmanager
-    def shared(self, keep_edits: bool = False) -> Iterator[None]:
-        if self._showing:
-            yield
-            return
-        self.busy_elsewhere()
-        self._showing = True
-        try:
-            with showing_shared(self._replica.copies, keep_edits, self._lock) as self._shown:
-                yield
-        finally:
-            self._showing, self._shown = False, self._shown._replace(own={})
-
-    @contextlib.contextmanager
     def in_step(self) -> Iterator[None]:
-        """Waits for every site that still trains. Inside, all hold the shared model of the same round."""
         with self._lock:
             self.mean([], 1.0, keeps_its_turn=True)
             yield
 
     def own_weights(self) -> dict[str, torch.Tensor]:
         """Those that are trained, also while the model shows the shared ones."""
-        tensors, own = self._replica.tensors, self._shown.own
-        return {tensors.layout[i].name: own.get(i, tensors[i]) for i in self._replica.copies.trained()}
+        tensors, own = self.replica.tensors, self._shown.own
+        return {tensors.layout[i].name: own.get(i, tensors[i]) for i in self.replica.copies.trained()}
 
     def take_as_drift(self, weights: Mapping[str, torch.Tensor]) -> None:
         """They become the site's own, as if it had just trained them."""
@@ -155,17 +132,15 @@ class Boundary:
             own.copy_(weights[name])
         self._watch.remember()
 
-    def log(self, values: Mapping[str, Number]) -> None:
-        self._metrics.add(values, self.steps)
-
     def mean(self, values: Sequence[float], weight: float, keeps_its_turn: bool = False) -> Sequence[float]:
         with self._lock:
             share = self._runner.share(values, weight)
             self._runner.mean = share.values
             if not self._node.done:
                 self.busy_elsewhere()
-                with self._waiting():
-                    self._rank.drive(self._until_mean(share, keeps_its_turn))
+                began = time.monotonic()
+                self._rank.drive(self._until_mean(share, keeps_its_turn))
+                self._node.times["compute"] -= time.monotonic() - began
             self._runner.pass_on_mean(self._runner.mean)
             return self._runner.mean
 
@@ -184,15 +159,14 @@ class Boundary:
             if error:
                 rank.leave(rank.fail(error, show=False))  # Python shows the user's own exception
                 return
-            with process.failing(rank), ending(self._replica.copies, last_hooks) as hooks:
+            with process.failing(rank), ending(self.replica.copies, last_hooks) as hooks:
                 self._runner.workload.last_hooks = hooks and functools.partial(self._left_by, hooks)
                 self._runner.stop_training()
                 check = None if self.interrupted else self._end_the_loop()
                 finish = rank.drive(self._runner.until_end())
                 if check and finish.status == "finished" and self.steps > self._first_step:
                     check.compare()
-                    for doubt in self._metrics.doubts():
-                        say(f"warning: at site {self._node.rank}, {doubt}")
+                    self._metrics.say_doubts(self._node.rank)
             if rank.leave(FINISHED if finish.status == "finished" else INTERRUPTED):
                 sys.exit(INTERRUPTED)
 
@@ -201,9 +175,9 @@ class Boundary:
         if not self.steps:
             self._watch.at_the_end()
         was_replaced = self._watch.was_replaced(edited)
-        check = FinalCheck(self._replica, [] if was_replaced else edited, speaks=self._node.tells_the_user)
+        check = FinalCheck(self.replica, [] if was_replaced else edited, speaks=self._node.tells_the_user)
         if was_replaced:
-            loaded = self._replica.set_weights_aside()
+            loaded = self.replica.set_weights_aside()
             workload.final_values = lambda: loaded
         else:
             workload.final_values = check.constrained
@@ -213,11 +187,11 @@ class Boundary:
 
     def _left_by(self, hooks: Callable[[], None]) -> State:
         """All of the site's ranks run the hooks at once, as those may call collectives."""
-        if isinstance(self._replica, GroupModel):
-            self._replica.end_meeting()
+        if isinstance(self.replica, GroupModel):
+            self.replica.end_meeting()
         self._node.tell_followers("last hooks")
         hooks()
-        return self._replica.set_weights_aside()
+        return self.replica.set_weights_aside()
 
     def while_away(self) -> None:
         if time.monotonic() - self._crossed_at < _LISTENING_SECONDS or not self._lock.acquire(blocking=False):
@@ -225,11 +199,11 @@ class Boundary:
         try:
             if self._node.done:
                 return self._node.listen() if self._node.phase.now is SitePhase.DONE else None
-            self._replica.copies.workplace.claim_thread()
+            self.replica.copies.workplace.claim_thread()
             if not self.steps:
                 self._watch.from_afar()
             if self._doing is not Doing.IN_A_BATCH or self._node.phase.now is SitePhase.AWAY:
-                self._answer(may_leave=self._replica.absence.passed_over < _MOST_PASSED_OVER)
+                self._answer(may_leave=self.replica.absence.passed_over < _MOST_PASSED_OVER)
         finally:
             self._lock.release()
 
@@ -239,9 +213,9 @@ class Boundary:
                 f"the script changed the frozen {some_of(self._shown.changed)} inside site.shared(), and would train "
                 "on from that. If it merges an adapter there, it must unmerge that before it leaves the block."
             )
-        sync = self._replica.sync
+        sync = self.replica.sync
         if self._watch.has_loaded() and (sync.sparse or sync.low_rank):
-            self._replica.is_loaded = True
+            self.replica.is_loaded = True
             if not self._has_loaded:
                 self._has_loaded = True
                 say(f"site {self._node.rank}'s script has replaced its weights, which go whole to the other sites")
@@ -272,13 +246,6 @@ class Boundary:
     def _usual_absence(self) -> float:
         return max(_AWAY_SECONDS, _AWAY_BATCHES * statistics.median(self._gaps))
 
-    @contextlib.contextmanager
-    def _waiting(self) -> Iterator[None]:
-        with self._lock:
-            began = time.monotonic()
-            yield
-            self._node.times["compute"] -= time.monotonic() - began
-
     def _until_mean(self, share: m.Share, keeps_its_turn: bool) -> Work[None]:
         runner, mail = self._runner, self._node.mail
         runner.mean = None
@@ -291,7 +258,7 @@ class Boundary:
             else:
                 runner.leave()
                 runner.serve()
-            if runner.is_cut_off:  # nobody will answer
+            if runner.session.is_cut_off:  # nobody will answer
                 runner.mean = share.values
             if runner.mean is not None:
                 return

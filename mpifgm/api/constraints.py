@@ -12,9 +12,9 @@ import numpy as np
 import torch
 
 from mpifgm.compression.segments import State
-from mpifgm.learning.base import SiteModel
 from mpifgm.runtime.node import say
-from mpifgm.tensors.devices import OnTheirWay, to_host
+from mpifgm.runtime.site.workload import SiteModel
+from mpifgm.tensors.devices import OnTheirWay, sample, to_host
 from mpifgm.tensors.module import Tensors
 from mpifgm.tensors.rules import some_of
 
@@ -22,7 +22,6 @@ Projection = Callable[[np.ndarray], np.ndarray]
 
 _FIRST_BATCHES, _EVERY = 4, 32  # The weights are checked after these batches.
 _RECURRING = 2  # An edit counts as recurring once it has been seen this often, and at half of the checks.
-_SAMPLE = 1024
 _FAR = 2.0  # A difference this many times the tensor's own size is more than the sites' training explains.
 _FEW = 16  # A tensor with fewer values than this may be near zero by chance, so its own size is no measure.
 
@@ -110,7 +109,7 @@ class FinalCheck:
         tensors = replica.tensors
         self._constraints = {index: [] if tensors.are_sharded else inferred(tensors[index]) for index in edited}
         self._own = {
-            index: _sample(tensors[index]) for index, segment in enumerate(tensors.layout) if segment.is_exchanged
+            index: sample(tensors[index]) for index, segment in enumerate(tensors.layout) if segment.is_exchanged
         }
 
     def constrained(self) -> State:
@@ -137,7 +136,7 @@ class FinalCheck:
         levels = [np.linalg.norm(own) / np.sqrt(own.size) for own in self._own.values() if own.any()]
         usual_level = np.median(levels or [0.0])
         for index, own in self._own.items():
-            final = _sample(tensors[index])
+            final = sample(tensors[index])
             if final.shape == own.shape and own.any() and np.isfinite(own).all() and final.size > 1:
                 size = min(np.linalg.norm(own), np.linalg.norm(final))
                 if own.size < _FEW:
@@ -151,7 +150,3 @@ class FinalCheck:
 
     def _names(self, indices: list[int]) -> str:
         return some_of([self._replica.layout[index].name for index in indices])
-
-
-def _sample(tensor: torch.Tensor) -> np.ndarray:
-    return to_host(tensor.flatten()[:: max(1, tensor.numel() // _SAMPLE) | 1].double()).copy()

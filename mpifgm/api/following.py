@@ -1,33 +1,60 @@
-"""A user's loop at a rank that does not speak for its site."""
+"""A user's loop at a rank of a run. `boundary.py` has that of the rank that speaks for its site."""
 
 import contextlib
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from mpifgm.api.loop import Number
+from mpifgm.api.loop import Loop, Number
 from mpifgm.api.metrics import Metrics
 from mpifgm.api.saved import RandomState
-from mpifgm.api.showing import ending, showing_shared
+from mpifgm.api.showing import Shown, ending, showing_shared
 from mpifgm.errors import RunError
 from mpifgm.learning.score import Score
 from mpifgm.runtime import signals
-from mpifgm.runtime.site.group.collectives import SiteGroup
-from mpifgm.runtime.site.group.follower import Exit, Follower
+from mpifgm.runtime.site.group.follower import Follower, FollowerLink
 from mpifgm.runtime.site.group.leader import to_pool
+from mpifgm.runtime.site.group.replicas import Sharded
+from mpifgm.runtime.site.reporting import Reporter
 from mpifgm.sync.replica import TensorReplica
 
 
-class Following:
+class InARun(Loop):
+    """What a loop has at any of a site's ranks."""
+
+    def __init__(self, replica: TensorReplica | Sharded, log: Reporter | Follower, steps: int) -> None:
+        self.replica, self.steps, self._metrics = replica, steps, Metrics(log.metric)
+        self._lock, self._showing, self._shown = threading.RLock(), False, Shown({}, [])
+
+    def end_batch(self, steps: int = 1) -> None:
+        if self._showing:
+            raise RunError("it trained inside site.shared(), where the step would be lost. Step outside that block.")
+        self.steps += steps
+
+    @contextlib.contextmanager
+    def shared(self, keep_edits: bool = False) -> Iterator[None]:
+        if self._showing:
+            yield
+            return
+        self.busy_elsewhere()
+        self._showing = True
+        try:
+            with showing_shared(self.replica.copies, keep_edits, self._lock) as self._shown:
+                yield
+        finally:
+            self._showing, self._shown = False, self._shown._replace(own={})
+
+    def log(self, values: Mapping[str, Number]) -> None:
+        self._metrics.add(values, self.steps)
+
+
+class Following(InARun):
     """It reaches the boundary wherever the leader's `Boundary` does, as both run the same script."""
 
-    def __init__(
-        self, site_group: SiteGroup, follower: Follower, exit: Exit, replica: TensorReplica, random: RandomState
-    ) -> None:
-        self._site_group, self._follower, self._exit = site_group, follower, exit
-        self.replica, self._random = replica, random
-        self._metrics = Metrics(follower)
-        self.steps = follower.batches
-        self._in_a_batch = self._showing = False
+    def __init__(self, link: FollowerLink, follower: Follower, replica: TensorReplica, random: RandomState) -> None:
+        super().__init__(replica, follower, follower.batches)
+        self._link, self._site_group, self._follower, self._random = link, link.site_group, follower, random
+        self._in_a_batch = False
 
     @property
     def interrupted(self) -> bool:
@@ -45,37 +72,10 @@ class Following:
         return self._in_a_batch or self._showing
 
     def end_batch(self, steps: int = 1) -> None:
-        if self._showing:
-            raise RunError("it trained inside site.shared(), where the step would be lost. Step outside that block.")
-        self.steps, self._in_a_batch = self.steps + steps, False
+        super().end_batch(steps)
+        self._in_a_batch = False
         for _ in range(steps):
             self._follower.after_batch(Score())
-
-    def part_of_a_batch(self) -> None:
-        """The leader watches the weights."""
-
-    def busy_elsewhere(self) -> None:
-        """The leader answers for the site."""
-
-    @contextlib.contextmanager
-    def shared(self, keep_edits: bool = False) -> Iterator[None]:
-        if self._showing:
-            yield
-            return
-        self._showing = True
-        try:
-            with showing_shared(self.replica.copies, keep_edits):
-                yield
-        finally:
-            self._showing = False
-
-    @contextlib.contextmanager
-    def in_step(self) -> Iterator[None]:
-        self.mean([], 1.0)
-        yield
-
-    def log(self, values: Mapping[str, Number]) -> None:
-        self._metrics.add(values, self.steps)
 
     def mean(self, values: Sequence[float], weight: float) -> Sequence[float]:
         self._site_group.add(to_pool(values, weight))
@@ -97,7 +97,7 @@ class Following:
             with ending(self.replica.copies, last_hooks) as hooks:
                 exit_status = self._follower.until_end(hooks)
         except BaseException as fault:
-            self._exit.fail(fault)
+            self._link.fail(fault)
         if exit_status:
             signals.received = None
             sys.exit(exit_status)

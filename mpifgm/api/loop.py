@@ -3,8 +3,7 @@
 import contextlib
 import math
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -18,28 +17,47 @@ from mpifgm.tensors.module import plain_name
 Number = float | torch.Tensor
 
 
-class Batches(Protocol):
+class Batches:
     def begin_batch(self) -> bool:
         """False once the loop is to end. Within a batch it does nothing."""
+        raise NotImplementedError
 
-    def end_batch(self, steps: int = 1) -> None: ...
+    def end_batch(self, steps: int = 1) -> None:
+        raise NotImplementedError
+
     def part_of_a_batch(self) -> None:
         """One of several optimisers has stepped."""
 
-    def busy_elsewhere(self) -> None: ...
+    def busy_elsewhere(self) -> None:
+        """The script does something other than train."""
 
 
-class Loop(Batches, Protocol):
+class Loop(Batches):
+    """As it stands, it has no other sites to meet, and no log."""
+
     steps: int
 
     @property
-    def interrupted(self) -> bool: ...
+    def interrupted(self) -> bool:
+        return False
 
-    def shared(self, keep_edits: bool = False) -> contextlib.AbstractContextManager[None]: ...
-    def in_step(self) -> contextlib.AbstractContextManager[None]: ...
-    def log(self, values: Mapping[str, Number]) -> None: ...
-    def mean(self, values: Sequence[float], weight: float) -> Sequence[float]: ...
-    def stop(self) -> None: ...
+    def shared(self, keep_edits: bool = False) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def in_step(self) -> Iterator[None]:
+        """Waits for every site that still trains. Inside, all hold the shared model of the same round."""
+        self.mean([], 1.0)
+        yield
+
+    def log(self, values: Mapping[str, Number]) -> None:
+        pass
+
+    def mean(self, values: Sequence[float], weight: float) -> Sequence[float]:
+        return values
+
+    def stop(self) -> None:
+        raise NotImplementedError
 
     def close(self, error: BaseException | None, last_hooks: Callable[[], None] | None = None) -> None:
         """Ends the process, if the run did not finish and `error` is not the script's own.
@@ -48,10 +66,8 @@ class Loop(Batches, Protocol):
         """
 
 
-class Alone:
-    """It obeys the `stop` keys, and writes nothing."""
-
-    interrupted = False
+class Alone(Loop):
+    """It obeys the `stop` keys."""
 
     def __init__(self, limits: StopConfig) -> None:
         self.steps, self._last_step = 0, limits.batches or math.inf
@@ -65,29 +81,8 @@ class Alone:
         if time.monotonic() >= self._deadline:
             self.stop()
 
-    def part_of_a_batch(self) -> None:
-        """Nothing watches the weights."""
-
-    def busy_elsewhere(self) -> None:
-        """Nobody waits for it."""
-
-    def shared(self, keep_edits: bool = False) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def in_step(self) -> contextlib.AbstractContextManager[None]:
-        return contextlib.nullcontext()
-
-    def log(self, values: Mapping[str, Number]) -> None:
-        """There is no log."""
-
-    def mean(self, values: Sequence[float], weight: float) -> Sequence[float]:
-        return values
-
     def stop(self) -> None:
         self._last_step = 0
-
-    def close(self, error: BaseException | None, last_hooks: Callable[[], None] | None = None) -> None:
-        """There is nothing to end."""
 
 
 class Finished(Alone):

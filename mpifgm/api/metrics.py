@@ -1,8 +1,7 @@
 """The values that a loop logs, held until they have left the device and the loop is between batches."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
-from typing import Protocol
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import torch
@@ -10,6 +9,7 @@ import torch
 from mpifgm.api.loop import Number
 from mpifgm.errors import Refusal
 from mpifgm.records.files import LONGEST_METRIC_NAME
+from mpifgm.runtime.node import say
 from mpifgm.tensors.devices import OnTheirWay
 from mpifgm.tensors.module import local
 
@@ -28,13 +28,9 @@ def _is_one_number(value: object) -> bool:
     return hasattr(value, "__float__") and not getattr(value, "ndim", 0)
 
 
-class MetricSink(Protocol):
-    def metric(self, name: str, value: float, batch: int) -> None: ...
-
-
 class Metrics:
-    def __init__(self, reporter: MetricSink) -> None:
-        self._reporter = reporter
+    def __init__(self, write: Callable[[str, float, int], None]) -> None:
+        self._write = write
         self._held: deque[tuple[int, list[str], OnTheirWay]] = deque()
         self._losses: dict[str, tuple[list[float], deque[float]]] = {}
 
@@ -49,17 +45,18 @@ class Metrics:
         while self._held and (everything or self._held[0][2].have_arrived()):
             batch, names, values = self._held.popleft()
             for name, array in zip(names, values.arrays(), strict=True):
-                self._reporter.metric(name, array.item(), batch)
+                self._write(name, array.item(), batch)
                 if "loss" in name.lower():
                     first, last = self._losses.setdefault(name, ([], deque(maxlen=_COMPARED)))
                     (first if len(first) < _COMPARED else last).append(array.item())
 
-    def doubts(self) -> Iterator[str]:
-        """These are what the losses that the script has logged say against the model."""
+    def say_doubts(self, site: int) -> None:
+        """The losses that the script has logged may speak against the model."""
         for name, (first, last) in self._losses.items():
             start, end = np.median(first), np.median(last or first[-1:])
             if not np.isfinite(end) or (len(last) == _COMPARED and end > _RISE * start > 0):
-                yield f"the logged {name} went from {start:.4g} to {end:.4g}. Check the final model before you use it"
+                change = f"the logged {name} went from {start:.4g} to {end:.4g}"
+                say(f"warning: at site {site}, {change}. Check the final model before you use it")
 
 
 def _scalar(value: float) -> torch.Tensor:

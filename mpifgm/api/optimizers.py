@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from mpifgm.errors import Refusal
-from mpifgm.learning.base import Saveable
+from mpifgm.records.checkpoints import Saveable
 from mpifgm.tensors.module import local
 
 _KNOWN_TO_KEEP_A_COPY = re.compile(

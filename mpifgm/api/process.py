@@ -18,13 +18,13 @@ from mpifgm.messages import COORDINATOR
 from mpifgm.runtime import gpus, placement, signals
 from mpifgm.runtime.coordinator import run
 from mpifgm.runtime.coordinator.hub import Hub
-from mpifgm.runtime.coordinator.roster import FixedRoster
+from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.drivers import launch
 from mpifgm.runtime.drivers.rank import Rank
 from mpifgm.runtime.node import Ended, say
 from mpifgm.runtime.site import consent
 from mpifgm.runtime.site.group.collectives import RankInfo, SiteGroup, start_alone
-from mpifgm.runtime.site.group.follower import Exit
+from mpifgm.runtime.site.group.follower import FollowerLink
 from mpifgm.runtime.site.node import SiteNode
 
 if TYPE_CHECKING:  # importing these starts MPI
@@ -70,14 +70,6 @@ class Connection:
     local_rank: int
     default_out: str
     joined: bool = False
-
-
-@dataclass
-class FollowerLink:
-    """The part of a rank that does not speak for its site."""
-
-    site_group: SiteGroup
-    exit: Exit
 
 
 @dataclass
@@ -225,14 +217,12 @@ def _invited(path: Path, device: str, wants_a_group: bool, may_return: bool = Tr
     need_grpc()
     invitation = Invitation.read(path).via(os.environ.get(VIA_VARIABLE))
     signals.listen((signal.SIGUSR1,))
-    team = dial.form_site_group(invitation.site, device, even_alone=wants_a_group)
-    site_group, connection = team.site_group if team else None, None
-    if team and team.exit:
-        team.site_group.watchdog.hold()
+    (site_group, link), connection = dial.form_site_group(invitation.site, device, even_alone=wants_a_group), None
+    if link:
         try:
-            count, told, threads = *team.site_group.hear(), team.site_group.info.threads
+            count, told, threads = *link.site_group.hear(), link.site_group.info.threads
         except RuntimeError as error:
-            team.exit.fail(error)
+            link.fail(error)
     else:
         rank, node = dial.dial(invitation, site_group)
         node.may_return = may_return
@@ -248,9 +238,7 @@ def _invited(path: Path, device: str, wants_a_group: bool, may_return: bool = Tr
     member, ranks, gpu = (site_group.rank, site_group.size, site_group.info.gpu) if site_group else (0, 1, 0)
     # Dealt by site first, so that shards never overlap, whatever the other sites' sizes.
     me = Me(index, count, placement.choose_device(device, gpu), member, ranks, index + count * member, count * ranks)
-    return _Process(
-        me, FollowerLink(team.site_group, team.exit) if team and team.exit else connection, None, site_group, told
-    )
+    return _Process(me, link or connection, None, site_group, told)
 
 
 def _alone(device: str, ranks_per_site: int | str | None) -> _Process:
@@ -281,8 +269,7 @@ def _under_mpi(
         grouped = _group_ranks(comm, ranks_per_site, device)
         comm, site_group, grouping_bytes = grouped.leaders, grouped.site_group, grouped.bytes
         if site_group and site_group.rank:
-            link = FollowerLink(site_group, Exit(site_group, mpi.finalize, status_is_reported=bool(launcher)))
-            site_group.watchdog.hold()
+            link = FollowerLink(site_group, mpi.finalize, status_is_reported=bool(launcher))
             return _Process(_me(site_group.info, grouped.device), link, None, site_group)
     series = Series(comm) if several_runs else None
     if comm.Get_rank() == COORDINATOR:
@@ -325,7 +312,7 @@ def _coordinate(
     try:
         hub = Hub(transport := MpiTransport(comm))
         hub.unseen_bytes["bytes_runtime"] += grouping_bytes
-        return Rank(hub, transport, launcher).run(run.coordinate(FixedRoster(hub), None, None)), transport.lost
+        return Rank(hub, transport, launcher).run(run.coordinate(Roster(hub), None, None)), transport.lost
     finally:
         signals.restore(handlers)
 
@@ -348,7 +335,7 @@ def _sign_off() -> None:
     connection, error = _process.connection, getattr(sys, "last_value", None)
     if isinstance(connection, FollowerLink) and connection.site_group.watchdog.is_held:
         cause = f": {error!r}" if error else ""
-        connection.exit.fail(RunError(f"the script ended before its site's run did{cause}"))
+        connection.fail(RunError(f"the script ended before its site's run did{cause}"))
     if isinstance(connection, Connection):
         if connection.rank.exit_status is None:
             fault = "in the middle of the run" if connection.joined else "without calling mpifgm.join"

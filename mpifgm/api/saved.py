@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from mpifgm.errors import Refusal
-from mpifgm.learning.base import Saveable
+from mpifgm.records.checkpoints import Saveable
 from mpifgm.runtime.site.checkpointing import read_tensors
 from mpifgm.tensors import stored_shards
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from mpifgm.api.watch import spread
 from mpifgm.tensors.copies import Copies
+from mpifgm.tensors.devices import spread
 
 _SAMPLE = 64
 _ROUNDING = 16  # Folding an adapter in and out again errs by less than this many of the last digit.

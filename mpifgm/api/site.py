@@ -21,19 +21,18 @@ from mpifgm.api.hooks import Hooks, Leave
 from mpifgm.api.loop import Alone, Finished, Loop, Number
 from mpifgm.api.saved import RandomState, check_storable
 from mpifgm.errors import FINISHED, Refusal
-from mpifgm.learning.base import Saveable, SiteModel
 from mpifgm.learning.init import load_into
-from mpifgm.records.checkpoints import Checkpoints
+from mpifgm.records.checkpoints import Checkpoints, Saveable
 from mpifgm.runtime import placement, signals
 from mpifgm.runtime.messages import Restoring
 from mpifgm.runtime.node import say
 from mpifgm.runtime.site import consent
 from mpifgm.runtime.site.dialling import open_session
 from mpifgm.runtime.site.group.collectives import SiteGroup
-from mpifgm.runtime.site.group.follower import Follower
+from mpifgm.runtime.site.group.follower import Follower, FollowerLink
 from mpifgm.runtime.site.group.replicas import Mirrored, Sharded
 from mpifgm.runtime.site.opening import RunIsOver
-from mpifgm.runtime.site.workload import Workload
+from mpifgm.runtime.site.workload import SiteModel, Workload
 from mpifgm.settings import flatten
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.tensors.module import Tensors
@@ -90,11 +89,11 @@ class Script:
             case process.Connection() as connection:
                 with process.failing(connection.rank):
                     loop = self._join_the_others(connection)
-            case process.FollowerLink() as link:
+            case FollowerLink() as link:
                 try:
                     loop = self._follow(link)
                 except Exception as error:
-                    link.exit.fail(error)
+                    link.fail(error)
             case _:
                 with process.refusing():
                     self._load_init(config := self._read_config())
@@ -150,19 +149,17 @@ class Script:
             return finished
         return self.lead(connection.rank, runner, replica, self.optimizers, random)
 
-    def _follow(self, link: process.FollowerLink) -> Loop:
+    def _follow(self, link: FollowerLink) -> Loop:
         site_group, config = link.site_group, self._read_config()
         placement.use_threads(config.threads, site_group.info.threads)
         out, order = site_group.hear()
         tensors = self._tensors(site_group, order, config)
         replica = parallel.own_shard(tensors, site_group, config) if tensors.are_sharded else TensorReplica(tensors)
-        follower = Follower(
-            site_group, self._workload(Path(out), replica, site_group.size, random := RandomState()), link.exit
-        )
+        follower = Follower(link, self._workload(Path(out), replica, site_group.size, random := RandomState()))
         if follower.final:
             site_group.watchdog.let_go()
             return Finished(replica.copies, *follower.final)
-        return Following(site_group, follower, link.exit, replica, random)
+        return Following(link, follower, replica, random)
 
     def _tensors(self, site_group: SiteGroup | None, order: Sequence[str] | None, config: configs.RunConfig) -> Tensors:
         model = parallel.unwrapped(self.model, site_group)

@@ -6,7 +6,7 @@ from collections.abc import Collection
 import torch
 
 from mpifgm.errors import RunError
-from mpifgm.tensors.devices import is_accelerator
+from mpifgm.tensors.devices import is_accelerator, spread
 from mpifgm.tensors.module import Tensors, local
 
 _SAMPLE, _SMALL_SAMPLE = 256, 16  # of the largest parameter, and of each other one
@@ -133,7 +133,3 @@ class Watch:
 
     def _differs(self) -> bool:
         return not torch.equal(self._values(), self._sample.to(self._weights.device))
-
-
-def spread(values: torch.Tensor, count: int) -> torch.Tensor:
-    return values.reshape(-1)[:: max(1, values.numel() // count) | 1]

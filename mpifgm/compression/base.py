@@ -1,9 +1,14 @@
-"""The contract that every codec keeps."""
+"""What every codec is built from.
+
+A *payload* is a named tuple of plain values, so that it travels and is stored as it stands. Its `nbytes` are those on
+the wire, or slightly more, and a codec's `largest_size` bounds them. Its `values` have the same bits on every host,
+because all ranks add a shared step to their anchors.
+"""
 
 import math
 from collections.abc import Callable
 from enum import IntEnum
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -75,41 +80,11 @@ class Backend(NamedTuple):
 HOST = Backend()
 
 
-class Payload(Protocol):
-    """A named tuple of plain values, so that it travels and is stored as it stands."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-
-    @property
-    def nbytes(self) -> int:
-        """On the wire, or slightly more."""
-
-    def values(self) -> np.ndarray:
-        """The same bits on every host, because all ranks add a shared step to their anchors."""
-
-    def add_to(self, target: np.ndarray, weight: float = 1.0) -> None:
-        """Refuses a target of another shape before it allocates anything."""
-
-
 class Encoded(NamedTuple):
-    payload: Any  # a `Payload`
+    payload: Any
     sent: Array  # what the payload stands for, on the device that encoded it
-
-
-class Codec(Protocol):
-    def encode(self, values: Array, backend: Backend = HOST) -> Encoded: ...
-
-    def largest_size(self, shape: tuple[int, ...]) -> int:
-        """A bound on the payload's `nbytes`, for any values of this shape."""
 
 
 def require(condition: object, fault: str) -> None:
     if not condition:
         raise BadPayload(f"a payload is damaged: {fault}")
-
-
-def add_whole(payload: Payload, target: np.ndarray, weight: float = 1.0) -> None:
-    """`add_to`, for a payload that has a value for every place."""
-    require(tuple(payload.shape) == target.shape, f"it has shape {payload.shape}, not {target.shape}")
-    target += payload.values() if weight == 1 else np.float32(weight) * payload.values()

@@ -4,11 +4,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from mpifgm.compression.base import BadPayload, Payload, require
+from mpifgm.compression.base import BadPayload, require
 from mpifgm.compression.dense import inflate
 from mpifgm.compression.segments import Rule, Segment, offsets
 from mpifgm.compression.sparse import Relayed, Sparse
-from mpifgm.compression.update import Update
+from mpifgm.compression.update import Payload, Update
 
 _LARGEST_VALUE = 1e18  # Beyond it, squares and sums would not be finite.
 _NUMBER_KINDS = {Rule.TRAINED: "f", Rule.STATISTIC: "f", Rule.COUNTER: "i", Rule.SUM: "if"}

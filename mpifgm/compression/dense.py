@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mpifgm.compression.base import HOST, Array, Backend, Encoded, Form, add_whole, require
+from mpifgm.compression.base import HOST, Array, Backend, Encoded, Form, require
 
 BLOCK = 256
 
@@ -26,9 +26,6 @@ class Raw(NamedTuple):
     def values(self) -> np.ndarray:
         return self.array
 
-    def add_to(self, target: np.ndarray, weight: float = 1.0) -> None:
-        add_whole(self, target, weight)
-
 
 class Deflated(NamedTuple):
     """Lossless, and small when the values are sparse or are counts."""
@@ -43,9 +40,6 @@ class Deflated(NamedTuple):
 
     def values(self) -> np.ndarray:
         return np.frombuffer(inflate(self.data, 8 * math.prod(self.shape), 15), "<f8").reshape(self.shape)
-
-    def add_to(self, target: np.ndarray, weight: float = 1.0) -> None:
-        add_whole(self, target, weight)
 
 
 class Quantised(NamedTuple):
@@ -75,9 +69,6 @@ class Quantised(NamedTuple):
             flat[:count] = np.frombuffer(stored, "<i2" if bits == 16 else np.int8, offset=scales.nbytes)
         blocks *= _spacing(scales, bits)[:, None]
         return flat[:count].reshape(self.shape)
-
-    def add_to(self, target: np.ndarray, weight: float = 1.0) -> None:
-        add_whole(self, target, weight)
 
 
 def raw(values: np.ndarray) -> Raw:

@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mpifgm.compression.base import HOST, Array, Backend, Encoded, Form, add_whole, require
+from mpifgm.compression.base import HOST, Array, Backend, Encoded, Form, require
 from mpifgm.compression.dense import DenseCodec, Quantised, Raw
 
 _SUBSPACE_STEPS = 3
@@ -28,9 +28,6 @@ class Factored(NamedTuple):
         sides = _factor_shapes(self.shape, rank)
         require(sides == (tuple(self.left.shape), tuple(self.right.shape)), "its factors do not fit its shape")
         return exact_product(self.left.values(), self.right.values()).reshape(self.shape)
-
-    def add_to(self, target: np.ndarray, weight: float = 1.0) -> None:
-        add_whole(self, target, weight)
 
 
 class LowRankCodec(NamedTuple):

@@ -176,12 +176,8 @@ class Sparse(NamedTuple):
         return self if isinstance(self, _Decoded) else _Decoded(*self)
 
     def values(self) -> np.ndarray:
-        self.add_to(values := np.zeros(self.shape, np.float32))
+        self.entries().add_to(values := np.zeros(self.shape, np.float32))
         return values
-
-    def add_to(self, target: np.ndarray, weight: float = 1.0) -> None:
-        require(tuple(self.shape) == target.shape, f"it has shape {self.shape}, not {target.shape}")
-        self.entries().scaled(weight).add_to(target)
 
 
 class _Decoded(Sparse):

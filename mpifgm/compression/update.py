@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from mpifgm.compression.base import Form, add_whole, require
+from mpifgm.compression.base import Form, require
 from mpifgm.compression.dense import Deflated, Quantised, Raw
 from mpifgm.compression.low_rank import Factored
 from mpifgm.compression.segments import Layout
@@ -39,9 +39,6 @@ class Tiled(NamedTuple):
             whole[place] = values
         return whole
 
-    def add_to(self, target: np.ndarray, weight: float = 1.0) -> None:
-        add_whole(self, target, weight)
-
 
 class Signs(NamedTuple):
     """A sample of a drift, as `sync/heterogeneity.py` takes it."""
@@ -66,13 +63,19 @@ class SecondMoments(NamedTuple):
     data: bytes
 
 
-AnyPayload = Raw | Quantised | Deflated | Factored | Tiled
+Payload = Raw | Quantised | Deflated | Factored | Tiled
+
+
+def add_to(target: np.ndarray, payload: Payload) -> None:
+    """Refuses a target of another shape before it allocates anything."""
+    require(tuple(payload.shape) == target.shape, f"it has shape {payload.shape}, not {target.shape}")
+    target += payload.values()
 
 
 class Update(NamedTuple):
     """A change of the model. The sparse codec sends the trained tensors in `sparse`, and all else goes in `tensors`."""
 
-    tensors: Mapping[int, AnyPayload] = {}  # These are dense or of low rank. A key is a position in the layout.
+    tensors: Mapping[int, Payload] = {}  # These are dense or of low rank. A key is a position in the layout.
     sparse: Sparse | Relayed | None = None  # Its positions count through the whole layout.
     gauges: Gauges | None = None  # Only a site sends these, for the steering.
     moments: SecondMoments | None = None  # Sites that keep close send their own, and are sent the mean.

@@ -1,32 +1,30 @@
 """A launched script's loop at the rank that speaks for its site. `api/following.py` has that of the other ranks."""
 
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from torch.optim import Optimizer
 
 from mpifgm.api import process
+from mpifgm.api.following import InARun
 from mpifgm.api.hooks import FirstBatch
-from mpifgm.api.loop import Number
-from mpifgm.api.metrics import Metrics
 from mpifgm.api.showing import adapters_apart
 from mpifgm.compression.segments import State
 from mpifgm.errors import FINISHED
 from mpifgm.messages import COORDINATOR
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.drivers.rank import Rank
-from mpifgm.runtime.node import say
 from mpifgm.runtime.site.runner import SiteRunner
 from mpifgm.sync.replica import TensorReplica
 
 
-class Leading:
+class Leading(InARun):
     def __init__(
         self, rank: Rank, runner: SiteRunner, replica: TensorReplica, optimizers: Sequence[Optimizer], random: object
     ) -> None:
-        self._rank, self._runner, self._node, self.replica = rank, runner, runner.node, replica
-        self._metrics, self._first_batch = Metrics(runner.reporter), FirstBatch(replica.tensors.module, optimizers)
-        self.steps, self._crossed_at = runner.node.batches, time.monotonic()
+        super().__init__(replica, runner.reporter, runner.node.batches)
+        self._rank, self._runner, self._node = rank, runner, runner.node
+        self._first_batch, self._crossed_at = FirstBatch(replica.tensors.module, optimizers), time.monotonic()
         self._node.shared_state = runner.workload.common
 
     @property
@@ -50,9 +48,6 @@ class Leading:
     def meet(self) -> None:
         self._rank.drive(self._runner.settle())
 
-    def log(self, values: Mapping[str, Number]) -> None:
-        self._metrics.add(values, self.steps)
-
     def start_over(self) -> None:
         tensors = self.replica.tensors
         frozen = tensors.frozen_digests() if self._node.config.save == "trained" else {}
@@ -61,12 +56,11 @@ class Leading:
     def end_with(self, final_values: Callable[[], State]) -> None:
         self._runner.workload.final_values = final_values
 
-    def close(self, error: None) -> None:
+    def close(self, error: BaseException | None, last_hooks: object = None) -> None:
         self._first_batch.end()
         self._metrics.write(everything=True)
         with process.failing(self._rank), adapters_apart(self.replica.tensors.module):
             self._runner.stop_training()
             self._rank.drive(self._runner.until_end())
-        for doubt in self._metrics.doubts():
-            say(f"warning: at site {self._node.rank}, {doubt}")
+        self._metrics.say_doubts(self._node.rank)
         self._rank.leave(FINISHED)

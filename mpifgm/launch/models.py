@@ -17,15 +17,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from mpifgm import serial
 from mpifgm.api.optimizers import stepping
 from mpifgm.api.site import Script
-from mpifgm.api.watch import spread
 from mpifgm.compression.segments import Rule, checksum, digest
 from mpifgm.config import RunConfig, Table
 from mpifgm.errors import Refusal
 from mpifgm.launch import patches
-from mpifgm.launch.group import Gather, packed, unpacked, write
+from mpifgm.launch.group import packed, unpacked, write
 from mpifgm.launch.groups import Groups
 from mpifgm.launch.leading import Leading
 from mpifgm.launch.training import LaunchedLoop
@@ -33,6 +31,7 @@ from mpifgm.launch.world import World
 from mpifgm.runtime import gpus, signals
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.node import say
+from mpifgm.tensors.devices import spread
 from mpifgm.tensors.module import plain_name
 from mpifgm.tensors.rules import Rules
 
@@ -66,7 +65,7 @@ class Models(patches.Listener):
     def wrapped(self, wrapper: DistributedDataParallel) -> None:
         self._wrappers[wrapper], self._has_wrapped = next(self._numbers), True
         self.read("DistributedDataParallel", wrapper.module)
-        start_alike(wrapper, self._world.gather, Rules(*self._config.rules), is_first=not self._groups.world.rank())
+        start_alike(wrapper, self._world, Rules(*self._config.rules), is_first=not self._groups.world.rank())
 
     def made(self, optimizer: Optimizer) -> None:
         self._optimizers.add(optimizer)
@@ -85,7 +84,7 @@ class Models(patches.Listener):
             self.training.before_scripting()
 
     def after_uneven_inputs(self) -> None:
-        passes = self._gathered(m.UNEVEN_END, self.training.passes if self.training else 0)
+        passes = self._world.gather_values(m.UNEVEN_END, self.training.passes if self.training else 0)
         if self.training:
             self.training.passes = max(passes)
 
@@ -190,7 +189,9 @@ class Models(patches.Listener):
         gc.collect()
         own = {number: self._optimised_in(wrapper.module) for wrapper, number in self._wrappers.items()}
         is_on_a_gpu = any(p.device.type != "cpu" for wrapper in self._wrappers for p in wrapper.parameters())
-        by_rank, on_gpus = zip(*self._gathered("the first batch of a model", (own, is_on_a_gpu)), strict=True)
+        by_rank, on_gpus = zip(
+            *self._world.gather_values("the first batch of a model", (own, is_on_a_gpu)), strict=True
+        )
         # Some ranks may keep an earlier model that the others have let go.
         wrappers = [w for w, number in self._wrappers.items() if all(number in each for each in by_rank)]
         if any(len({each[self._wrappers[w]] for each in by_rank}) > 1 for w in wrappers if w not in self._covered):
@@ -211,9 +212,6 @@ class Models(patches.Listener):
                 script.lead = Leading
                 self.training = self._world.training = LaunchedLoop(script, self._world, self._config)
         self._covered = weakref.WeakSet(wrappers)
-
-    def _gathered(self, operation: str, value: object) -> list[Any]:
-        return [serial.loads(bytearray(part)) for part in self._world.gather(operation, bytes(serial.dumps(value)))]
 
     def _optimizers_of(self, model: nn.Module) -> list[Optimizer]:
         """They are in the order of the model's parameters."""
@@ -247,22 +245,19 @@ def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in vars(optimizer).get("param_groups", ()) for parameter in group["params"]]
 
 
-def start_alike(wrapper: DistributedDataParallel, gather: Gather, rules: Rules, is_first: bool) -> None:
+def start_alike(wrapper: DistributedDataParallel, world: World, rules: Rules, is_first: bool) -> None:
     """DDP gives every rank the weights of rank 0. Between sites, only those that differ are sent."""
-
-    def from_every_rank(value: object) -> list[Any]:
-        return [serial.loads(bytearray(part)) for part in gather(_OPERATION, bytes(serial.dumps(value)))]
 
     named = (*wrapper.module.named_parameters(), *wrapper.module.named_buffers())
     common = ((name, tensor) for name, tensor in named if rules.of(plain_name(name), tensor, False) != Rule.LOCAL)
     tensors = [t for name, t in common if name not in wrapper.parameters_to_ignore and t.layout == torch.strided]
     own = tuple((tensor.nbytes, checksum(np.frombuffer(packed([tensor]), np.uint8))) for tensor in tensors)
-    first = from_every_rank(own if is_first else ())[0]
+    first = world.gather_values(_OPERATION, own if is_first else ())[0]
     if [size for size, _ in first] != [size for size, _ in own]:
         raise Refusal("The ranks give DistributedDataParallel different models. Build the same model on every rank.")
-    lacking = from_every_rank([number for number, pair in enumerate(own) if pair != first[number]])
+    lacking = world.gather_values(_OPERATION, [number for number, pair in enumerate(own) if pair != first[number]])
     for part in _in_parts([tensors[number] for number in sorted(set().union(*lacking))]):
-        write(part, unpacked(gather(_OPERATION, packed(part) if is_first else b"")[0], part))
+        write(part, unpacked(world.gather(_OPERATION, packed(part) if is_first else b"")[0], part))
 
 
 def _in_parts(tensors: list[torch.Tensor]) -> Iterator[list[torch.Tensor]]:

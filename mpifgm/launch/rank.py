@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import NoReturn
 
 from mpifgm import config as configs
-from mpifgm import serial
 from mpifgm.api import process
 from mpifgm.errors import FINISHED, REFUSED, Refusal, RunError
 from mpifgm.launch import callers, patches
@@ -25,6 +24,7 @@ from mpifgm.runtime import messages as m
 from mpifgm.runtime.drivers.launch import Launcher
 from mpifgm.runtime.node import Ended
 from mpifgm.runtime.site import consent
+from mpifgm.runtime.site.group.follower import FollowerLink
 
 _LIGHTNINGS_COUNT = r"You requested gpu: |You set `devices=\d+` and `num_nodes="
 _replaced_modules: list[types.ModuleType] = []
@@ -52,7 +52,7 @@ class LaunchedRank:
         if config.device == "cuda" and not gpus.count():
             placement.choose_device("cuda", 0)
         own = self._me.index, "" if served is not None else socket.gethostname()
-        places = [serial.loads(bytearray(part)) for part in self._world.gather(m.START, bytes(serial.dumps(own)))]
+        places = self._world.gather_values(m.START, own)
         sites = {index: [rank for rank, place in enumerate(places) if place[0] == index] for index, _ in places}
         rank = sites[self._me.index][self._me.rank]
         _take_a_node(rank, places)
@@ -98,8 +98,8 @@ class LaunchedRank:
         elif not isinstance(error, Ended | Refusal | RunError):
             _print_as_python_would(error)
             error = RunError(f"{type(error).__name__}: {error}")
-        if isinstance(link, process.FollowerLink):
-            link.exit.fail(error)
+        if isinstance(link, FollowerLink):
+            link.fail(error)
         self._world.fail(error)
         process.end(link.rank, error)
 

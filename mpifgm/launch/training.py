@@ -21,6 +21,7 @@ from torch.optim import Optimizer
 from mpifgm import serial
 from mpifgm.api.following import Following
 from mpifgm.api.hooks import Hooks, entries
+from mpifgm.api.loop import Batches
 from mpifgm.api.optimizers import Succession, refuse_second_copies
 from mpifgm.api.site import Script
 from mpifgm.config import RunConfig
@@ -30,6 +31,7 @@ from mpifgm.launch.leading import Leading
 from mpifgm.launch.weights import Weights
 from mpifgm.records.files import TRAINING_LOSS
 from mpifgm.runtime import messages as m
+from mpifgm.sync.replica import TensorReplica
 from mpifgm.tensors.module import Tensors
 from mpifgm.tensors.rules import Rules
 
@@ -38,10 +40,11 @@ _FIRST_CHECK, _CHECKS_GROW = 4, 2  # The sites compare their shared models after
 _ROUNDING = 1e-4  # Devices of different kinds may round an edit differently, by less than this.
 
 
-class LaunchedLoop:
+class LaunchedLoop(Batches):
     def __init__(self, script: Script, world: worlds.World, config: RunConfig) -> None:
         self._world, self._config, self._exits = world, config, contextlib.ExitStack()
         self._loop = cast(Leading | Following, script.open(self._exits, takes_signals=False))
+        self._replica = cast(TensorReplica, self._loop.replica)
         self.batches = self.passes = self._counted = self._round = self._depth = self._asked_at = 0
         self._in_a_batch = self._has_stepped = self._owes_a_pass = self._syncs = False
         self._steps = self._scored_at = 0  # Several optimisers' steps may be one step here, and several batches.
@@ -71,7 +74,7 @@ class LaunchedLoop:
         tensors = Tensors(model, Rules(*self._config.rules), succession.current)
         self._world.gather(m.NEW_MODEL, bytes(serial.dumps(tensors.layout)) if is_first else b"")
         self._hooks.close()
-        self._loop.replica.start_over(tensors)
+        self._replica.start_over(tensors)
         if isinstance(self._loop, Leading):
             self._loop.start_over()
         self._watch(succession)
@@ -80,7 +83,7 @@ class LaunchedLoop:
         """The model is left with the run's final weights."""
         self._hooks.close()
         self._depth += 1
-        replica, kept = self._loop.replica, self._weights.kept_by_the_script()
+        replica, kept = self._replica, self._weights.kept_by_the_script()
         if isinstance(self._loop, Leading):
             edited = self._weights.ever_edited()
             self._loop.end_with(lambda: dict(zip(edited, replica.anchor_arrays(edited), strict=True)) | kept)
@@ -89,9 +92,9 @@ class LaunchedLoop:
         self._weights.follow_the_anchor()
 
     def _watch(self, succession: Succession) -> None:
-        tensors = self._loop.replica.tensors
+        tensors = self._replica.tensors
         self.model, self._optimizers = tensors.module, succession.current
-        self._weights = Weights(self._loop.replica.copies)
+        self._weights = Weights(self._replica.copies)
         held = map(tensors.held, range(len(tensors.layout)))
         self._kinds = {id(tensor): (tensor.device, tensor.dtype) for tensor in held}
         self._modules = set(map(id, self.model.modules()))
@@ -130,7 +133,7 @@ class LaunchedLoop:
 
     def before_scripting(self) -> None:
         """TorchScript could not compile a BatchNorm that sees all the sites. The next step makes it one again."""
-        self._loop.replica.batch_norm.follow(0, ())
+        self._replica.batch_norm.follow(0, ())
 
     def is_called_by_the_script(self) -> bool:
         """On its training thread, and not by a compiler that traces it."""
@@ -208,12 +211,6 @@ class LaunchedLoop:
         if not self._depth:  # A GradScaler has left the step out.
             self._after_steps()
 
-    def part_of_a_batch(self) -> None:
-        """`leave` shows the shared weights after each optimiser's step."""
-
-    def busy_elsewhere(self) -> None:
-        """A job's sites wait for each other."""
-
     def _after_steps(self) -> None:
         self._has_stepped = self._owes_a_pass = False
         self._weights.show()
@@ -246,12 +243,12 @@ class LaunchedLoop:
         """An edit that differs between the sites would have each train those tensors alone."""
         refuse_second_copies(self._optimizers)
         edited = self._weights.ever_edited()
-        told = bytes(serial.dumps({index: length for index, length in own.items() if index in edited}))
-        for part in self._world.gather(m.COMPARISON, told):
-            for index, length in serial.loads(bytearray(part)).items():
+        told = {index: length for index, length in own.items() if index in edited}
+        for theirs in self._world.gather_values(m.COMPARISON, told):
+            for index, length in theirs.items():
                 if not math.isclose(length, own.get(index, length), rel_tol=_ROUNDING):
                     raise Refusal(
-                        f"The script sets {self._loop.replica.layout[index].name} outside its optimiser's step, and "
+                        f"The script sets {self._replica.layout[index].name} outside its optimiser's step, and "
                         "not alike on all ranks, as from its own gradients or from a copy that the optimiser trains. "
                         "Give the parameter itself to a torch optimiser, and use autocast for mixed precision."
                     )

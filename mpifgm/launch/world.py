@@ -17,10 +17,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from torch import distributed
 
+from mpifgm import serial
 from mpifgm.api.process import Connection, FollowerLink
 from mpifgm.errors import FAILED, Refusal, RunError
 from mpifgm.messages import COORDINATOR, Message
@@ -35,24 +36,15 @@ FORWARD, STEP = f"a forward pass{_WITHIN}", f"a step{_WITHIN}"
 _SIGNAL_KEY, _SIGNAL_SECONDS = "mpifgm-signal", 0.1
 
 
-class Progress(Protocol):
-    """What is asked of a rank once it trains."""
-
-    passes: int
-
-    @property
-    def place(self) -> int: ...
-    @property
-    def is_at_work(self) -> bool: ...
-    def settle(self, is_for_a_reader: bool) -> None: ...
-    def catch_up(self, batches: int) -> None: ...
+if TYPE_CHECKING:
+    from mpifgm.launch.training import LaunchedLoop
 
 
 class World:
     def __init__(self, link: Connection | FollowerLink, site_group: SiteGroup) -> None:
         self._link, self.site_group = link, site_group
         self._background_group = site_group.sibling()
-        self.training: Progress | None = None
+        self.training: LaunchedLoop | None = None
         self.thread = threading.current_thread()  # This is the one that trains.
         self.saves: set[int] = set()  # These threads are in the midst of a save, which nothing must cut short.
         self.is_stopping = self.is_over = False
@@ -78,6 +70,9 @@ class World:
             return list(self._stop_at(operation, part))
         with self._background_lock:
             return self._gather_in_the_background(operation, part)
+
+    def gather_values(self, operation: str, value: object) -> list[Any]:
+        return [serial.loads(bytearray(part)) for part in self.gather(operation, bytes(serial.dumps(value)))]
 
     def gather_within(self, operation: str, part: bytes) -> list[bytes]:
         """The same, of this site's ranks alone."""

@@ -10,13 +10,13 @@ from torch import nn
 from torch.nn import functional
 
 from mpifgm.errors import Refusal, RunError
-from mpifgm.learning.base import Saveable, SiteModel
 from mpifgm.learning.config import ModelConfig, OptimizerConfig, Span
 from mpifgm.learning.elm.exact import SumReplica
 from mpifgm.learning.elm.model import ELM
 from mpifgm.learning.networks import autocast, build_network, build_optimizer
 from mpifgm.learning.score import Score
 from mpifgm.learning.scoring import Loss, Scoring, evaluate, fit_input, loss_for, one_hot_score, score
+from mpifgm.records.checkpoints import Saveable
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.tensors.devices import is_accelerator, to_host
 from mpifgm.tensors.module import Tensors
@@ -60,7 +60,7 @@ class Learner:
         self.replica.copies.put_back(own)
         return result
 
-    def _replica(self) -> SiteModel:
+    def _replica(self) -> TensorReplica | SumReplica:
         return TensorReplica(Tensors(self.module, self._rules))
 
     def _learn(self, x: torch.Tensor, y: torch.Tensor, number: int, span: Span, seed: Sequence[int]) -> Score:
@@ -129,7 +129,7 @@ class ElmLearner(Learner):
 
     module: ELM
 
-    def _replica(self) -> SiteModel:
+    def _replica(self) -> TensorReplica | SumReplica:
         return SumReplica(self.module) if self.config.sums_exactly else super()._replica()
 
     @torch.no_grad()

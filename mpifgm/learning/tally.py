@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from mpifgm.compression.dense import Deflated, deflated
+from mpifgm.compression.update import add_to
 from mpifgm.data.base import Schema
 
 _MOST_RANKED = 100  # classes, for the AUC
@@ -45,7 +46,7 @@ class Tally:
 
     def absorb(self, part: Sequence[Deflated]) -> None:
         for counts, own in zip((self._by_class, self._ranks, self._errors), part, strict=bool(part)):
-            own.add_to(counts)
+            add_to(counts, own)
 
     def metrics(self) -> dict[str, float]:
         """A class's recall is named by its number."""

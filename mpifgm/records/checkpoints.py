@@ -7,7 +7,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, Protocol
 
 from mpifgm import serial
 from mpifgm.errors import Refusal
@@ -17,6 +17,11 @@ from mpifgm.records.files import replacing
 _MAGIC = b"mpifgm checkpoint\n"
 _LENGTH_AT = len(_MAGIC) + hashlib.sha256().digest_size
 _STATE_AT = _LENGTH_AT + 8
+
+
+class Saveable(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any], /) -> Any: ...
 
 
 class Registry:

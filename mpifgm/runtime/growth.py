@@ -1,56 +1,36 @@
-"""Models that gain values during a run, at a site and at rank 0. Their messages travel as mail."""
+"""Models that gain values during a run, at a site and at rank 0. Their messages travel as mail.
+
+A site trains nothing until it has what it `wanted`. Rank 0's methods yield what to tell all sites, and what to log.
+"""
 
 import math
 from collections.abc import Iterator
-from typing import Protocol
 
-import numpy as np
-import torch
-
-from mpifgm.compression.segments import Segment
 from mpifgm.data.base import Batch
-from mpifgm.errors import RunError
-from mpifgm.learning.base import SharedState
+from mpifgm.errors import Refusal, RunError
 from mpifgm.learning.elm.model import ELM, check_widths
 from mpifgm.learning.learners import ElmLearner
 from mpifgm.messages import Message
 from mpifgm.protocols.base import Note
 from mpifgm.protocols.growth import Added, Growth, Wider
-from mpifgm.runtime.shared_model import SharedModel
+from mpifgm.runtime.shared_model import SharedModel, SharedState
+from mpifgm.tensors.copies import Copies
 from mpifgm.tensors.devices import to_host
-
-
-class SiteGrowth(Protocol):
-    wanted: tuple[int, ...] | None  # the site trains nothing until it has that
-
-    def take(self, answer: Message) -> None: ...
-
-
-class SharedGrowth(Protocol):
-    """Each method yields what to tell all sites, and what to log."""
-
-    planned_steps: int  # carried out so far
-
-    def grant(self, request: Message) -> Iterator[tuple[Message, Note]]: ...
-    def after_round(self, batches: int) -> Iterator[tuple[Message, Note]]: ...
-
-
-class Extensible(Protocol):
-    def take_up_additions(self) -> list[tuple[Segment, torch.Tensor]]: ...
-    def extend(self, segment: Segment, values: np.ndarray) -> None: ...
 
 
 class SiteAdditions:
     """A user's loop gives its optimiser more parameters. They start from the values of the first site to ask."""
 
-    def __init__(self, replica: Extensible) -> None:
-        self._replica = replica
+    def __init__(self, copies: Copies, has_several_ranks: bool) -> None:
+        self._copies, self._has_several_ranks = copies, has_several_ranks
         self.wanted: tuple[int, ...] | None = None
         self._names: set[str] = set()
 
     def request(self) -> Message | None:
         """Takes up the new parameters that another site has announced, and asks for the rest."""
-        if not (unknown := self._replica.take_up_additions()):
+        for slot in self._copies.tensors.additions() if self._has_several_ranks else ():
+            raise Refusal(f"The parameter {slot.name} was added in a site of several ranks. Add it before join.")
+        if not (unknown := self._copies.take_up_additions()):
             return None
         self.wanted, self._names = (len(unknown),), {segment.name for segment, _ in unknown}
         return Added(tuple(segment for segment, _ in unknown), tuple(to_host(values) for _, values in unknown))
@@ -58,7 +38,9 @@ class SiteAdditions:
     def take(self, answer: Message) -> None:
         assert isinstance(answer, Added)
         for segment, values in zip(answer.segments, answer.values, strict=True):
-            self._replica.extend(segment, values)
+            if self._has_several_ranks:
+                raise Refusal(f"Another site added {segment.name}, which a larger site cannot. Add it before join.")
+            self._copies.extend(segment, values)
             self._names.discard(segment.name)
         self.wanted = (len(self._names),) if self._names else None
 

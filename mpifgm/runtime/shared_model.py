@@ -13,16 +13,18 @@ from mpifgm.data.base import Schema
 from mpifgm.data.concepts import concept_at
 from mpifgm.data.source import Source
 from mpifgm.data.stream import held_out_batches
-from mpifgm.learning.base import SharedState
-from mpifgm.learning.elm.exact import SumReplica
+from mpifgm.learning.elm.exact import Solver, SumReplica
 from mpifgm.learning.init import load_into
 from mpifgm.learning.learners import build_learner, build_module
 from mpifgm.learning.score import Score
 from mpifgm.learning.scoring import evaluate, loss_for
 from mpifgm.learning.storage import LEFT_OUT, digest_of_tensors, left_out, write_model
 from mpifgm.learning.tally import Tally
+from mpifgm.sync.averager import Averager
 from mpifgm.tensors.module import Tensors
 from mpifgm.tensors.rules import Rules
+
+SharedState = Averager | Solver  # Its `anchor` is None where rank 0 was never given the weights.
 
 
 def initial_module(config: RunConfig, schema: Schema) -> nn.Module:

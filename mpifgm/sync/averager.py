@@ -11,7 +11,7 @@ from mpifgm.compression.sparse import NO_ENTRIES, largest_size
 from mpifgm.compression.update import Rate, SharedStep, Update, joined
 from mpifgm.protocols.base import Note, Stateful
 from mpifgm.sync import heterogeneity, low_rank
-from mpifgm.sync.base import Contribution, Merge, Round
+from mpifgm.sync.base import Contribution, Round
 from mpifgm.sync.config import Sync
 from mpifgm.sync.dense import DenseMerge, codec_for
 from mpifgm.sync.guard import Guard, Length, length_of_a_new_model
@@ -42,7 +42,6 @@ class Averager(Stateful):
         self.guard, self.steering = Guard(), Steering(sync, self._size())
         self.dense, self.sparse = DenseMerge(sync), SparseMerge(sync, self.steering)
         self.notes = self.steering.notes
-        self._merges: tuple[Merge, ...] = self.dense, self.sparse
         self.ranks: dict[int, int] = {}  # A site of several ranks trains on that many times the examples.
         self.weights: dict[int, float] = {}  # These are the weights of the sites that this round has heard.
         self.waiting = ()  # The guard compares a round's contributions once all have come.
@@ -106,13 +105,12 @@ class Averager(Stateful):
         """Another model takes the place of this one, between two rounds."""
         self.layout, self.anchor, self.checksums, self.thawed = layout, None, {}, set()
         self.guard, self.steering.state = Guard(), SteeringState()
-        self.dense, self.sparse = self._merges = DenseMerge(self.sync), SparseMerge(self.sync, self.steering)
+        self.dense, self.sparse = DenseMerge(self.sync), SparseMerge(self.sync, self.steering)
         self.steering.set_limits(size=self._size())
 
     def forget_round(self) -> None:
         self.weights, self.waiting, self.loads = {}, (), ()
-        for merge in self._merges:
-            merge.forget_round()
+        self.dense.balance, self.sparse.heard = {}, ()
 
     def _step_to_the_loaded_weights(self) -> SharedStep:
         """What the other sites have sent, and what was held back, belongs to the weights that are being replaced."""

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from mpifgm.compression.segments import Layout, State
-from mpifgm.compression.update import Rate, SharedStep, Update
+from mpifgm.compression.update import Rate, Update
 
 Delta = TypeVar("Delta")
 
@@ -48,16 +48,6 @@ class Round(NamedTuple):
     sites: int  # This many will be sent the step.
     final: bool
     other_bytes: int = 0  # The merges that have finished send the sites this many.
-
-
-class Merge(Protocol):
-    """It looks after the same tensors as its `SiteSync`."""
-
-    def add(self, contribution: Contribution, layout: Layout) -> None: ...
-
-    def finish(self, round: Round) -> SharedStep: ...
-
-    def forget_round(self) -> None: ...
 
 
 class Absence:

@@ -13,11 +13,11 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 
-from mpifgm.compression.base import HOST, Array, Backend, Codec, Payload, require
+from mpifgm.compression.base import HOST, Array, Backend, require
 from mpifgm.compression.dense import DenseCodec, raw
 from mpifgm.compression.low_rank import LowRankCodec
 from mpifgm.compression.segments import Layout, Rule, Segment, State, padded
-from mpifgm.compression.update import AnyPayload, Rate, SharedStep, Update
+from mpifgm.compression.update import Payload, Rate, SharedStep, Update, add_to
 from mpifgm.errors import RunError
 from mpifgm.protocols.base import Stateful
 from mpifgm.sync.base import Contribution, Round
@@ -29,6 +29,9 @@ from mpifgm.tensors.devices import OnTheirWay, backend, to_device
 # Momentum is not trusted at all below the first cosine between the mean drift and the velocity, and fully above the
 # second.
 _TRUSTED_COSINES = (0.1, 0.9)
+
+
+Codec = DenseCodec | LowRankCodec
 
 
 def codec_for(segment: Segment, sync: Sync) -> Codec:
@@ -43,9 +46,7 @@ def _is_exact(segment: Segment, sync: Sync) -> bool:
     return is_plain or segment.rule == Rule.COUNTER
 
 
-def with_feedback(
-    codec: Codec, values: Array, residuals: dict[int, Array], index: int, on: Backend = HOST
-) -> AnyPayload:
+def with_feedback(codec: Codec, values: Array, residuals: dict[int, Array], index: int, on: Backend = HOST) -> Payload:
     """Encodes `values` plus the old residual. What the payload leaves out stays in `values`, as the new residual."""
     if index in residuals:
         earlier = residuals.pop(index)
@@ -136,12 +137,12 @@ class DenseSite:
             self._copies.reference[index].copy_(self._copies.tensors[index])
             yield index, drift
 
-    def _exact_payloads(self, buckets: list[Bucket], flats: list[np.ndarray]) -> dict[int, AnyPayload]:
+    def _exact_payloads(self, buckets: list[Bucket], flats: list[np.ndarray]) -> dict[int, Payload]:
         pieces: dict[int, dict[int, np.ndarray]] = {}
         for bucket, flat in zip(buckets, flats, strict=True):
             for part, start in zip(bucket.parts, bucket.starts, strict=False):
                 pieces.setdefault(part.segment, {})[part.position] = flat[start : start + part.size]
-        payloads: dict[int, AnyPayload] = {}
+        payloads: dict[int, Payload] = {}
         for index in sorted(pieces):
             segment, own = self._copies.layout[index], [piece for _, piece in sorted(pieces[index].items())]
             values = own[0] if len(own) == 1 else np.concatenate(own)
@@ -151,7 +152,7 @@ class DenseSite:
                 payloads[index] = raw(values.reshape(segment.shape))
         return payloads
 
-    def _lossy_payload(self, index: int, values: torch.Tensor) -> AnyPayload:
+    def _lossy_payload(self, index: int, values: torch.Tensor) -> Payload:
         segment, cut = self._copies.layout[index], self._copies.shard.cuts.get(index)
         check_finite(segment.name, values.sum().item())
         codec = codec_for(segment, self._sync)
@@ -203,16 +204,13 @@ class DenseMerge(Stateful):
             if segment.is_trained and not round.final:
                 self._accelerate(index, change, trust)
             if _is_exact(segment, self._sync):
-                payload: AnyPayload = raw(change)
+                payload: Payload = raw(change)
             else:
                 payload = with_feedback(codec_for(segment, self._sync), change, self.residuals, index)
             if round.anchor and index in round.anchor:
-                payload.add_to(round.anchor[index])
+                add_to(round.anchor[index], payload)
             payloads[index] = payload
         return SharedStep(Update(payloads))
-
-    def forget_round(self) -> None:
-        self.balance = {}
 
     def take_mean(self, index: int, segment: Segment, total_weight: float) -> np.ndarray:
         total = self.balance.pop(index)

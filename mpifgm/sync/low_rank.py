@@ -11,11 +11,10 @@ from typing import ClassVar
 import numpy as np
 import torch
 
-from mpifgm.compression.base import Payload
 from mpifgm.compression.dense import DenseCodec, Raw
 from mpifgm.compression.low_rank import LowRankCodec
 from mpifgm.compression.segments import Layout, Segment, State, padded
-from mpifgm.compression.update import AnyPayload, Rate, Tiled, Update
+from mpifgm.compression.update import Payload, Rate, Tiled, Update, add_to
 from mpifgm.protocols.base import Stateful
 from mpifgm.sync.base import Round
 from mpifgm.sync.dense import check_finite, with_feedback
@@ -37,11 +36,11 @@ def is_exact(payload: Payload) -> bool:
     return all(is_exact(tile) for _, tile in payload.tiles) if isinstance(payload, Tiled) else isinstance(payload, Raw)
 
 
-def part_of(update: Update, layout: Layout) -> dict[int, AnyPayload]:
+def part_of(update: Update, layout: Layout) -> dict[int, Payload]:
     return {i: payload for i, payload in update.tensors.items() if layout[i].is_trained and not is_exact(payload)}
 
 
-def take_factors(copies: Copies, rounding: dict[int, torch.Tensor], rate: Rate) -> dict[int, AnyPayload]:
+def take_factors(copies: Copies, rounding: dict[int, torch.Tensor], rate: Rate) -> dict[int, Payload]:
     """Takes low-rank factors out of each residual. It waits for the device."""
     payloads = {}
     for index in copies.trained():
@@ -68,7 +67,7 @@ def take_factors(copies: Copies, rounding: dict[int, torch.Tensor], rate: Rate) 
 class Products:
     """A step's factors, multiplied out. The last is kept, as a large tensor lies in several buckets."""
 
-    def __init__(self, copies: Copies, factors: dict[int, AnyPayload]) -> None:
+    def __init__(self, copies: Copies, factors: dict[int, Payload]) -> None:
         self._factors = factors
         self._of = functools.lru_cache(1)(lambda index: copies.shard.own_part(index, factors[index].values()))
 
@@ -90,7 +89,7 @@ class LowRankMerge(Stateful):
 
     def step(
         self, updates: list[Update], weights: list[float], round: Round, rank: int, fading: float
-    ) -> dict[int, AnyPayload]:
+    ) -> dict[int, Payload]:
         """Moves the anchor by the weighted sum, at that rank."""
         parts, payloads = [part_of(update, round.layout) for update in updates], {}
         if not any(parts):
@@ -102,5 +101,5 @@ class LowRankMerge(Stateful):
                 self.unsent[index] *= fading
             payloads[index] = with_feedback(_codec(rank), np.asarray(total, np.float32), self.unsent, index)
             if round.anchor and index in round.anchor:
-                payloads[index].add_to(round.anchor[index])
+                add_to(round.anchor[index], payloads[index])
         return payloads

@@ -25,7 +25,7 @@ from mpifgm.compression import sparse, workers
 from mpifgm.compression.base import HOST, Form
 from mpifgm.compression.segments import Layout, Rule, offsets
 from mpifgm.compression.sparse import NO_ENTRIES, Entries, Relayed, Sparse
-from mpifgm.compression.update import AnyPayload, Gauges, Rate, SecondMoments, SharedStep, Update
+from mpifgm.compression.update import Gauges, Payload, Rate, SecondMoments, SharedStep, Update
 from mpifgm.errors import NOT_FINITE, RunError
 from mpifgm.protocols.base import Stateful
 from mpifgm.sync import heterogeneity, low_rank
@@ -83,7 +83,7 @@ class Pieces:
 
 class SparseDelta(NamedTuple):
     pieces: Pieces
-    factors: dict[int, AnyPayload]
+    factors: dict[int, Payload]
     moments: tuple[SecondMoments, SecondMoments] | None
     is_whole: bool  # The step has exact values of trained tensors, which take the place of all that was held back.
 
@@ -171,7 +171,7 @@ class SparseSite:
             for number, (_, others) in enumerate(delta.pieces):
                 self._move_weights_by(others, {} if number else delta.factors)
 
-    def _move_weights_by(self, others: Entries, factors: dict[int, AnyPayload]) -> None:
+    def _move_weights_by(self, others: Entries, factors: dict[int, Payload]) -> None:
         copies, products = self._copies, low_rank.Products(self._copies, factors)
         for bucket in self._buckets():
             if not (bucket.is_narrow or factors):
@@ -416,9 +416,6 @@ class SparseMerge(Stateful):
         slow = float(np.mean([each.update.gauges.slow for each in heard if each.batches and each.update.gauges] or 0))
         self._steering.observe(RoundStats(round.sites, max(batches), sum(batches), size, signs, slow))
         return step
-
-    def forget_round(self) -> None:
-        self.heard = ()
 
     def _weights(self, heard: list[Contribution], agreement: float | None, is_final: bool) -> list[float]:
         weights = np.array([each.weight for each in heard]) / max(each.weight for each in heard)

@@ -18,6 +18,15 @@ def to_host(tensor: torch.Tensor) -> np.ndarray:
     return tensor.detach().cpu().numpy()
 
 
+def spread(values: torch.Tensor, count: int) -> torch.Tensor:
+    """About that many of the values. An odd stride keeps them out of step with most rows."""
+    return values.reshape(-1)[:: max(1, values.numel() // count) | 1]
+
+
+def sample(tensor: torch.Tensor) -> np.ndarray:
+    return to_host(spread(tensor, 4096).double()).copy()
+
+
 def to_device(array: np.ndarray, device: torch.device) -> torch.Tensor:
     """Does not wait for the device."""
     tensor = torch.from_numpy(np.require(array, requirements="W"))

@@ -7,7 +7,6 @@ import numpy as np
 
 from mpifgm.compression.segments import Rule, State, checksum, digest_of
 from mpifgm.errors import FINISHED, INTERRUPTED, ProtocolError, RunError
-from mpifgm.learning.base import SharedState
 from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.protocols.base import Note
 from mpifgm.records import excerpts
@@ -18,6 +17,7 @@ from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.stalls import sites_named
 from mpifgm.runtime.coordinator.training import TrainingStage
 from mpifgm.runtime.node import Work, say
+from mpifgm.runtime.shared_model import SharedState
 
 _COPIES_DIFFER = "the ranks' copies of the shared model differ. Please report this, with the config."
 

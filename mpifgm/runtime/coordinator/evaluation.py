@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from mpifgm.compression.segments import State, common_segments
-from mpifgm.learning.base import SharedState
 from mpifgm.learning.score import Score
 from mpifgm.learning.tally import Tally, doubts
 from mpifgm.messages import Send
@@ -19,6 +18,7 @@ from mpifgm.runtime.coordinator.recording import Moment, Recorder
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.setup import Setup
 from mpifgm.runtime.node import Work, say
+from mpifgm.runtime.shared_model import SharedState
 
 _EVALUATIONS = 10
 _OPEN_ENDED_EVALUATION = 200

@@ -50,8 +50,7 @@ class InvitedRoster(Roster):
     is_served = True
 
     def __init__(self, hub: Hub, listener: Listener, wanted: int, overrides: Mapping[str, Any] | None) -> None:
-        super().__init__(hub)
-        self._listener, self.wanted, self._overrides = listener, wanted, overrides
+        self.hub, self._listener, self.wanted, self._overrides = hub, listener, wanted, overrides
         self._segments: Mapping[int, Segment] = {}
         self._expected: set[int] | None = None
         self._first_back_at: float | None = None

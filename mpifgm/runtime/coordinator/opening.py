@@ -36,7 +36,7 @@ from mpifgm.runtime.coordinator.stalls import sites_named
 from mpifgm.runtime.growth import SharedAdditions, SharedElm
 from mpifgm.runtime.loading import attentively
 from mpifgm.runtime.node import Work, say
-from mpifgm.runtime.shared_model import SharedModel
+from mpifgm.runtime.shared_model import SharedModel, SharedState
 from mpifgm.sync.averager import Averager, largest_message
 from mpifgm.sync.config import Sync, Task
 from mpifgm.sync.rate import within_budget
@@ -170,7 +170,7 @@ def _set_up(
     if config.stop.accuracy and not (model and (model.held_out or config.sites_score) and model.schema.classes):
         raise Refusal("stop.accuracy needs classes and held-out data. Set data.test_path, or remove it.")
     sync, anchor = _choose_sync(hub, layout, quotas.total(), history), model.state() if model else None
-    merger: Averager | Solver = Averager(layout, sync, anchor)
+    merger: SharedState = Averager(layout, sync, anchor)
     if config.model.sums_exactly and anchor:
         merger = Solver(config.model, hub.sites, layout, anchor)
     if merger.steering:

@@ -9,7 +9,7 @@ from mpifgm.records.checkpoints import Checkpoints
 from mpifgm.records.requests import EXPORTED_FILE
 from mpifgm.runtime.coordinator.restoring import History
 from mpifgm.runtime.coordinator.roster import Roster
-from mpifgm.runtime.coordinator.saving import JobSaver, PausingSaver, Saver, SoloSaver
+from mpifgm.runtime.coordinator.saving import JobSaver, Saver, SoloSaver
 from mpifgm.runtime.coordinator.setup import Resume
 from mpifgm.runtime.messages import Restoring
 from mpifgm.runtime.node import say
@@ -20,7 +20,7 @@ _STARTING_AGAIN = "warning: {} has no usable checkpoint; starting again from the
 class Recovery:
     """Ranks that were launched together save one moment together, and all go on from it."""
 
-    saver: type[Saver] = PausingSaver
+    saver = Saver
     awaits_returns = False  # Rank 0 keeps the model for a site that has left, and deals its batches to the others.
     set_aside: tuple[str, ...] = (EXPORTED_FILE,)  # An earlier start's files of these names may be its only model.
 

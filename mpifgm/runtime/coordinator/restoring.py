@@ -8,7 +8,6 @@ from mpifgm import serial
 from mpifgm.compression.segments import Segment, first_difference
 from mpifgm.config import RunConfig, forbidden_change
 from mpifgm.errors import FINISHED, Refusal
-from mpifgm.learning.base import SharedState
 from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.records.checkpoints import Checkpoints, Registry
 from mpifgm.records.claim import next_attempt
@@ -16,7 +15,7 @@ from mpifgm.records.files import BYTE_COLUMNS, CONFIG_FILE, about, find_logs, la
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.messages import Restoring
 from mpifgm.runtime.node import Ended
-from mpifgm.runtime.shared_model import SharedModel
+from mpifgm.runtime.shared_model import SharedModel, SharedState
 
 
 class HasFinished(Ended):

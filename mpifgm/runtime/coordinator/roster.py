@@ -3,7 +3,6 @@
 import contextlib
 import time
 import tomllib
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
 
 from mpifgm import config as configs
@@ -23,61 +22,13 @@ class SiteLost(RankFailed):
     """The run cannot go on without the site that the text names."""
 
 
-class Roster(ABC):
-    """It says only what the transport decides: whether sites may come and go, and how far they are trusted."""
-
-    is_served: bool
-
-    def __init__(self, hub: Hub) -> None:
-        self.hub, self.wanted = hub, hub.sites
-
-    @abstractmethod
-    def gather(self, present: Collection[int], act: str, one_will_do: bool = False) -> Work[None]:
-        """Waits until enough sites are `present` to go on."""
-
-    @abstractmethod
-    def place(self, site: int, arrivals: Mapping[int, m.Arrival]) -> m.Placement | None:
-        """None until enough is known."""
-
-    @abstractmethod
-    def scripts_config(self, ready: m.Ready) -> RunConfig: ...
-
-    @abstractmethod
-    def has_our_config(self, ready: m.Ready) -> bool: ...
-
-    @abstractmethod
-    def checked(self, message: Message) -> Message: ...
-
-    @abstractmethod
-    def blame(self, site: int, faults: type[Exception]) -> contextlib.AbstractContextManager[None]:
-        """Surrounds the handling of a site's message. `faults` are the errors that may be the site's doing."""
-
-    @abstractmethod
-    def let_go(self, lost: Lost, has_begun: bool) -> None:
-        """Raises `SiteLost` if the run cannot go on without the site."""
-
-    @abstractmethod
-    def watch(self) -> Collection[int]:
-        """Drops the sites that the transport has given up on. Returns those that must not be silent."""
-
-    def expect(self, sites: Collection[int]) -> None:  # noqa: B027
-        """These sites were in the run that is being resumed."""
-
-    def trust_the_sites(self) -> None:  # noqa: B027
-        """They are one job, whose script may exchange anything."""
-
-    def learn_model(self, layout: Layout, sent: Mapping[int, Segment]) -> None:  # noqa: B027
-        """`sent` is what a site's drift may hold."""
-
-
-class FixedRoster(Roster):
+class Roster:
     """The ranks of one launcher, or of the simulator. They are trusted, so a fault in one is the run's."""
 
     is_served = False
 
     def __init__(self, hub: Hub) -> None:
-        super().__init__(hub)
-        self._sites = range(1, hub.sites + 1)
+        self.hub, self.wanted, self._sites = hub, hub.sites, range(1, hub.sites + 1)
         self._places: dict[int, tuple[int, int]] = {}
         self._default_out = time.strftime("runs/%Y%m%d-%H%M%S")
 
@@ -85,12 +36,15 @@ class FixedRoster(Roster):
             hub.members.set_status(site, Status.JOINING)
 
     def gather(self, present: Collection[int], act: str, one_will_do: bool = False) -> Work[None]:
+        """Waits until enough sites are `present` to go on."""
+
         def doing() -> str:
             return f"the start waits for {sites_named(set(self._sites) - set(present))} to {act}"
 
         yield from self.hub.wait(lambda: len(present) == len(self._sites), doing)
 
     def place(self, site: int, arrivals: Mapping[int, m.Arrival]) -> m.Placement | None:
+        """None until enough is known."""
         hub = self.hub
         if len(arrivals) < len(self._sites):
             return None
@@ -110,9 +64,11 @@ class FixedRoster(Roster):
         return message
 
     def blame(self, site: int, faults: type[Exception]) -> contextlib.AbstractContextManager[None]:
+        """Surrounds the handling of a site's message. `faults` are the errors that may be the site's doing."""
         return contextlib.nullcontext()
 
     def let_go(self, lost: Lost, has_begun: bool) -> None:
+        """Raises `SiteLost` if the run cannot go on without the site."""
         hub, site = self.hub, lost.site
         if not (has_begun and hub.config.fault_tolerance and hub.live):
             # It may still be alive, and must hear that the run has halted.
@@ -123,4 +79,14 @@ class FixedRoster(Roster):
         hub.wire.transport.lost.add(site)
 
     def watch(self) -> Collection[int]:
+        """Drops the sites that the transport has given up on. Returns those that must not be silent."""
         return self.hub.present
+
+    def expect(self, sites: Collection[int]) -> None:
+        """These sites were in the run that is being resumed."""
+
+    def trust_the_sites(self) -> None:
+        """They are one job, whose script may exchange anything."""
+
+    def learn_model(self, layout: Layout, sent: Mapping[int, Segment]) -> None:
+        """`sent` is what a site's drift may hold."""

@@ -2,7 +2,6 @@
 
 import math
 import time
-from abc import ABC, abstractmethod
 from collections import Counter
 
 from mpifgm.errors import INTERRUPTED
@@ -23,7 +22,9 @@ _SHARE_OF_TIME = 0.03
 _ANSWER_SECONDS, _HEARTBEATS = 10.0, 3  # In that time, a site that sends no more pieces than these is not answering.
 
 
-class Saver(ABC):
+class Saver:
+    """Rank 0 pauses the sites between batches, and all save their parts of one moment."""
+
     def __init__(self, setup: Setup, recorder: Recorder, evaluator: Evaluator, job: Job) -> None:
         self._hub, self._setup, self._recorder, self._evaluator, self._job = setup.hub, setup, recorder, evaluator, job
         self._files = Checkpoints(setup.out, 0)
@@ -32,19 +33,34 @@ class Saver(ABC):
         self._saved_at = time.monotonic()
         self._mail_to: Counter[int] = Counter()  # from the sites, as of the pause
 
-    @abstractmethod
-    def save_if_due(self) -> Work[None]: ...
+    def save_if_due(self) -> Work[None]:
+        """It is put off for a site that is away, until it is a whole interval late."""
+        every, since = self._hub.config.checkpoint.every, time.monotonic() - self._saved_at
+        urgent = since > every + max(every, _LEAST_PATIENCE)
+        due = every and since > every and (urgent or not self._hub.members.those(Status.AWAY))
+        if due and (yield from self.pause(urgent)):
+            yield from self.save()
+            yield from self.release()
 
-    @abstractmethod
-    def save(self) -> Work[None]: ...
+    def save(self) -> Work[None]:
+        hub, members = self._hub, set(self._hub.live)
+        self._number += 1
+        for site in sorted(members):
+            hub.send(site, m.Save(self._number, self._mail_to[site] + hub.mail.sent[site]))
+        replies = yield from hub.gather(m.Saved, "save its checkpoint")
+        rows = {rank: own for saved in replies.values() for rank, own in saved.rows.items()}
+        # If a site was lost meanwhile, no members are noted, so that only the shared model is ever restored from it.
+        self._write(hub.live if members == hub.live else set(), rows)
+        hub.broadcast(m.Prune(self._kept))
 
-    @abstractmethod
     def prepare_to_interrupt(self, cause: str) -> Work[bool]:
         """False if the run cannot be saved now."""
+        return self._hub.phase.allows("pause") and (yield from self.pause(urgent=True))
 
-    @abstractmethod
     def hear_from_everyone(self) -> Work[None]:
         """After a resume, a site that was done may have more to do, and must be heard before the run can end."""
+        if (yield from self.pause(urgent=False)):
+            yield from self.release()
 
     def pause(self, urgent: bool) -> Work[bool]:
         """False if a site could not pause, and so all have been released."""
@@ -82,38 +98,7 @@ class Saver(ABC):
         self._saved_at = time.monotonic()
 
 
-class PausingSaver(Saver):
-    """Rank 0 pauses the sites between batches, and all save their parts of one moment."""
-
-    def save_if_due(self) -> Work[None]:
-        """It is put off for a site that is away, until it is a whole interval late."""
-        every, since = self._hub.config.checkpoint.every, time.monotonic() - self._saved_at
-        urgent = since > every + max(every, _LEAST_PATIENCE)
-        due = every and since > every and (urgent or not self._hub.members.those(Status.AWAY))
-        if due and (yield from self.pause(urgent)):
-            yield from self.save()
-            yield from self.release()
-
-    def save(self) -> Work[None]:
-        hub, members = self._hub, set(self._hub.live)
-        self._number += 1
-        for site in sorted(members):
-            hub.send(site, m.Save(self._number, self._mail_to[site] + hub.mail.sent[site]))
-        replies = yield from hub.gather(m.Saved, "save its checkpoint")
-        rows = {rank: own for saved in replies.values() for rank, own in saved.rows.items()}
-        # If a site was lost meanwhile, no members are noted, so that only the shared model is ever restored from it.
-        self._write(hub.live if members == hub.live else set(), rows)
-        hub.broadcast(m.Prune(self._kept))
-
-    def prepare_to_interrupt(self, cause: str) -> Work[bool]:
-        return self._hub.phase.allows("pause") and (yield from self.pause(urgent=True))
-
-    def hear_from_everyone(self) -> Work[None]:
-        if (yield from self.pause(urgent=False)):
-            yield from self.release()
-
-
-class JobSaver(PausingSaver):
+class JobSaver(Saver):
     """Only the script knows how to resume, so rank 0 keeps no more than the shared model."""
 
     def prepare_to_interrupt(self, cause: str) -> Work[bool]:

@@ -8,15 +8,14 @@ import torch
 
 from mpifgm.compression.segments import Layout, State
 from mpifgm.errors import Refusal
-from mpifgm.learning.base import SharedState
 from mpifgm.learning.storage import write_state
 from mpifgm.protocols.base import CoordinatorMachine
 from mpifgm.records.files import replacing
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.quotas import Quotas
-from mpifgm.runtime.growth import SharedGrowth
-from mpifgm.runtime.shared_model import SharedModel
+from mpifgm.runtime.growth import SharedAdditions, SharedElm
+from mpifgm.runtime.shared_model import SharedModel, SharedState
 from mpifgm.sync.config import Sync
 from mpifgm.sync.steering import shortfall
 
@@ -38,7 +37,7 @@ class Setup:
     sync: Sync
     machine: CoordinatorMachine
     merger: SharedState
-    growth: SharedGrowth
+    growth: SharedAdditions | SharedElm
     validates: bool  # Some site has rows set aside for that.
     quotas: Quotas
     model: SharedModel | None

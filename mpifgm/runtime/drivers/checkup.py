@@ -137,6 +137,5 @@ def _train(codec: str, rank: int, sites: int) -> Report:
 
 
 def _receive(transport: MpiTransport) -> tuple[int, Any]:
-    while not (arrival := transport.receive()):
-        transport.wait(1)
-    return arrival[0], serial.loads(arrival[1])
+    sender, frame = transport.next_frame()
+    return sender, serial.loads(frame)

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
@@ -25,7 +24,7 @@ from mpifgm.runtime.site import consent
 from mpifgm.runtime.site.dialling import DiallingNode
 from mpifgm.runtime.site.disclosure import in_words
 from mpifgm.runtime.site.group.collectives import RankInfo, SiteGroup, backend_for, open_store, start_alone
-from mpifgm.runtime.site.group.follower import Exit
+from mpifgm.runtime.site.group.follower import FollowerLink
 from mpifgm.runtime.site.worker import ledger_of, offer_of, open_source, work
 from mpifgm.transport.invitations import MOST_SITES, Invitation, Invitations
 
@@ -59,10 +58,10 @@ def serve(
 
 
 def connect(invitation: Invitation, own: Mapping[str, Any], out: Path) -> int:
-    team = form_site_group(invitation.site, own.get("device", "auto"))
-    if team and team.exit:
-        return run_follower(team.site_group, out, team.exit)
-    rank, node = dial(invitation, team.site_group if team else None)
+    site_group, link = form_site_group(invitation.site, own.get("device", "auto"))
+    if link:
+        return run_follower(link, out)
+    rank, node = dial(invitation, site_group)
 
     def steps() -> Work[int]:
         place = yield from node.arrive()
@@ -104,26 +103,20 @@ def dial(invitation: Invitation, site_group: SiteGroup | None) -> tuple[Rank, Di
     return Rank(node, client), node
 
 
-@dataclass
-class Team:
-    site_group: SiteGroup
-    exit: Exit | None  # none at the leader
-
-
-def form_site_group(site: int, device: str, even_alone: bool = False) -> Team | None:
+def form_site_group(site: int, device: str, even_alone: bool = False) -> tuple[SiteGroup | None, FollowerLink | None]:
     """All that one launcher started are one site."""
     launched = launch.launched_size()
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_PORT" in os.environ:
         site_group = _under_torchrun(site, device)
-        return Team(site_group, Exit(site_group, lambda: None) if site_group.rank else None)
+        return site_group, FollowerLink(site_group, lambda: None) if site_group.rank else None
     if launched and launched[1] > 1:
         comm = launch.start_mpi()
         from mpifgm.runtime.drivers.grouping import group_one_site
         from mpifgm.transport.mpi import finalize
 
         site_group = group_one_site(comm, site, device)
-        return Team(site_group, Exit(site_group, finalize) if site_group.rank else None)
-    return Team(SiteGroup(start_alone(site, placement.choose_device(device, 0))), None) if even_alone else None
+        return site_group, FollowerLink(site_group, finalize) if site_group.rank else None
+    return SiteGroup(start_alone(site, placement.choose_device(device, 0))) if even_alone else None, None
 
 
 def _under_torchrun(site: int, device: str) -> SiteGroup:

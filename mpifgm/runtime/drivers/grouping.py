@@ -37,7 +37,7 @@ def group_ranks(comm: MPI.Intracomm, ranks_per_site: int | str, device: str) -> 
     transport = MpiTransport(comm)
     here = placement.arrival()
     if transport.rank == COORDINATOR:
-        frames = dict(_receive(transport) for _ in range(1, transport.size))
+        frames = dict(transport.next_frame() for _ in range(1, transport.size))
         arrivals = {rank: Arrival(*serial.loads(frame)) for rank, frame in frames.items()}
         sites = _divide(arrivals, ranks_per_site)
         leaders, size = [COORDINATOR, *(site[0] for site in sites)], sum(map(len, frames.values()))
@@ -116,12 +116,6 @@ def _among(comm: MPI.Intracomm, ranks: list[int]) -> MPI.Intracomm:
 
 def _from(transport: MpiTransport, sender: int, early: dict[int, Any]) -> Any:
     while sender not in early:
-        rank, frame = _receive(transport)
+        rank, frame = transport.next_frame()
         early[rank] = serial.loads(frame)
     return early.pop(sender)
-
-
-def _receive(transport: MpiTransport) -> tuple[int, bytearray]:
-    while not (arrival := transport.receive()):
-        transport.wait(1)
-    return arrival

@@ -19,12 +19,11 @@ from mpifgm.messages import COORDINATOR
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
 from mpifgm.runtime.coordinator.hub import Hub
-from mpifgm.runtime.coordinator.roster import FixedRoster
+from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.run import coordinate
 from mpifgm.runtime.drivers.launch import Launcher
 from mpifgm.runtime.node import Ended, Node, Work, needs_traceback, say
-from mpifgm.runtime.site.group.collectives import SiteGroup
-from mpifgm.runtime.site.group.follower import Exit
+from mpifgm.runtime.site.group.follower import FollowerLink
 from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.worker import assist, work
 from mpifgm.transport.base import Link
@@ -250,13 +249,13 @@ def run_rank(
             transport_options["comm"] = grouped.leaders
     site_group = grouped.site_group if grouped else None
     if site_group and site_group.rank:
-        return run_follower(site_group, out, Exit(site_group, mpi.finalize, status_is_reported=bool(launcher)))
+        return run_follower(FollowerLink(site_group, mpi.finalize, status_is_reported=bool(launcher)), out)
     transport = mpi.MpiTransport(**transport_options)
     node = SiteNode(transport, site_group=site_group) if transport.rank else Hub(transport)
     if grouped and isinstance(node, Hub):
         node.unseen_bytes["bytes_runtime"] += grouped.bytes
 
-    roster = FixedRoster(node) if isinstance(node, Hub) else None
+    roster = Roster(node) if isinstance(node, Hub) else None
 
     def steps() -> Work[int]:
         config = checked()
@@ -265,12 +264,11 @@ def run_rank(
     return Rank(node, transport, launcher).run(steps())
 
 
-def run_follower(site_group: SiteGroup, out: Path, exit: Exit) -> int:
-    site_group.watchdog.hold()
+def run_follower(link: FollowerLink, out: Path) -> int:
     try:
-        return assist(site_group, out, exit)
+        return assist(link, out)
     except BaseException as error:
-        exit.fail(error)
+        link.fail(error)
 
 
 class KillTimer:

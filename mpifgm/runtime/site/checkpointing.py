@@ -9,9 +9,8 @@ import numpy as np
 import torch
 
 from mpifgm.errors import Refusal
-from mpifgm.learning.base import Saveable
 from mpifgm.protocols.base import SiteMachine
-from mpifgm.records.checkpoints import Checkpoints
+from mpifgm.records.checkpoints import Checkpoints, Saveable
 from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.workload import Workload
 from mpifgm.tensors import stored_shards

@@ -4,9 +4,8 @@ import numpy as np
 import torch
 from safetensors.torch import load as load_model_bytes
 
-from mpifgm.compression.segments import checksum, common_segments, local_segments
+from mpifgm.compression.segments import checksum, common_segments, digest, local_segments
 from mpifgm.errors import ProtocolError
-from mpifgm.learning.base import anchor_digest
 from mpifgm.learning.storage import MODEL_FILE, model_bytes, site_model_file, write_model
 from mpifgm.messages import COORDINATOR
 from mpifgm.records import excerpts
@@ -36,7 +35,7 @@ class Closing:
         hooks, workload.last_hooks = workload.last_hooks, None
         workload.final_values = hooks or dict
         validation = workload.assessor.validate() if workload.assessor else None
-        digests = anchor_digest(replica), replica.tensors.unregistered()
+        digests = digest(replica.anchor_arrays(common_segments(replica.layout))), replica.tensors.unregistered()
         self._node.send(COORDINATOR, m.Adopted(*digests, validation, has_hooks=bool(hooks)))
 
     def take_gained(self, buffers: dict[str, np.ndarray]) -> None:

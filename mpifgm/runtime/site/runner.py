@@ -11,7 +11,7 @@ something else, a background thread calls `leave` and `serve`, so that the site 
 """
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING
 
 from mpifgm.errors import ProtocolError
 from mpifgm.learning.score import Score
@@ -22,36 +22,16 @@ from mpifgm.protocols.rounds import Step
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.node import Work
 from mpifgm.runtime.phases import SitePhase
-from mpifgm.runtime.site.checkpointing import Checkpointer
 from mpifgm.runtime.site.closing import Closing
-from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.reporting import Reporter
-from mpifgm.runtime.site.workload import Workload
 
-
-class Stay(Protocol):
-    """The part of a `Session` that the runner asks."""
-
-    node: Any
-    workload: Workload
-    checkpointer: Checkpointer
-
-    @property
-    def is_due(self) -> bool: ...
-
-    @property
-    def is_cut_off(self) -> bool: ...
-
-    def before_batch(self) -> None: ...
-
-    def attend(self, runner: "SiteRunner") -> Work[None]: ...
-
-    def before_farewell(self, machine: SiteMachine) -> None: ...
+if TYPE_CHECKING:
+    from mpifgm.runtime.site.opening import Session
 
 
 class SiteRunner:
-    def __init__(self, session: Stay, machine: SiteMachine, quota: m.Quota | None) -> None:
-        self.node: SiteNode = session.node
+    def __init__(self, session: "Session", machine: SiteMachine, quota: m.Quota | None) -> None:
+        self.node = session.node
         self.session, self.workload, self.machine = session, session.workload, machine
         self._mail, self._phase, self._replica = self.node.mail, self.node.phase, self.workload.replica
         self._checkpointer, self._turns = session.checkpointer, self.node.turns
@@ -89,10 +69,6 @@ class SiteRunner:
         self._limit = 0
         self._dealt = quota
         SiteRunner.begin(self, anew=True, was_done=False)
-
-    @property
-    def is_cut_off(self) -> bool:
-        return self.session.is_cut_off
 
     def until_turn(self) -> Work[bool]:
         """True when a batch may be trained; False once this site is to train no more."""
@@ -141,7 +117,7 @@ class SiteRunner:
 
     def come_back(self) -> Work[None]:
         """An exchange that began while the loop was away must end before the weights are touched again."""
-        while self._phase.now is SitePhase.AWAY and self.machine.waiting and not self.is_cut_off:
+        while self._phase.now is SitePhase.AWAY and self.machine.waiting and not self.session.is_cut_off:
             self.serve()
             if self.machine.waiting:
                 yield False
@@ -206,7 +182,7 @@ class SiteRunner:
         return not self._able() or (self._replica.ready_for(step.update) and self._turns.steps_when_ready)
 
     def _may_act(self) -> bool:
-        return not self.is_cut_off and self._turns.may_act(self._phase.now, self._able())
+        return not self.session.is_cut_off and self._turns.may_act(self._phase.now, self._able())
 
     def _waits_for(self) -> str:
         waits = {

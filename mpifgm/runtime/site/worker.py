@@ -29,7 +29,7 @@ from mpifgm.runtime.shared_model import starting_module
 from mpifgm.runtime.site.assessing import Assessor
 from mpifgm.runtime.site.dialling import open_session
 from mpifgm.runtime.site.group.collectives import SiteGroup
-from mpifgm.runtime.site.group.follower import Exit, Follower
+from mpifgm.runtime.site.group.follower import Follower, FollowerLink
 from mpifgm.runtime.site.group.replicas import Mirrored
 from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.runner import SiteRunner
@@ -96,8 +96,9 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
     return FINISHED if finish.status == "finished" else INTERRUPTED
 
 
-def assist(site_group: SiteGroup, out: Path, exit: Exit) -> int:
+def assist(link: FollowerLink, out: Path) -> int:
     """The same at a rank that does not speak for its site."""
+    site_group = link.site_group
     table, agreed, sites, stands_alone = site_group.hear()
     config, schema, info = configs.validate(tomllib.loads(table)), Schema.stored(agreed), site_group.info
     placement.use_threads(config.threads, info.threads)
@@ -106,7 +107,7 @@ def assist(site_group: SiteGroup, out: Path, exit: Exit) -> int:
     stream = source.stream(schema, site_group.rank, site_group.size)
     learner = _learner(config, schema, info.site, placement.choose_device(config.device, info.gpu), site_group)
     learner.may_lag = config.timing == "free"
-    follower = Follower(site_group, Workload(out, learner.replica, learner.stateful), exit)
+    follower = Follower(link, Workload(out, learner.replica, learner.stateful))
     seed = config.seed, info.site, site_group.rank
     while follower.cross() and (batch := stream.batch(follower.batches)):
         follower.after_batch(learner.train(*batch, follower.batches, follower.schedule, seed))

@@ -6,11 +6,15 @@ from pathlib import Path
 
 from mpifgm.compression.segments import State, common_segments
 from mpifgm.errors import ProtocolError
-from mpifgm.learning.base import Saveable, SiteModel
-from mpifgm.records.checkpoints import Checkpoints
-from mpifgm.runtime.growth import SiteGrowth
+from mpifgm.learning.elm.exact import SumReplica
+from mpifgm.records.checkpoints import Checkpoints, Saveable
+from mpifgm.runtime.growth import SiteAdditions, SiteElm
 from mpifgm.runtime.messages import Restoring
 from mpifgm.runtime.site.assessing import Assessor
+from mpifgm.runtime.site.group.replicas import Sharded
+from mpifgm.sync.replica import TensorReplica
+
+SiteModel = TensorReplica | SumReplica | Sharded
 
 
 @dataclass
@@ -19,7 +23,7 @@ class Workload:
     replica: SiteModel
     objects: Mapping[str, Saveable]  # whatever else a checkpoint must hold
     examples: int = 1
-    growth: SiteGrowth | None = None
+    growth: SiteAdditions | SiteElm | None = None
     assessor: Assessor | None = None
     schema: str | None = None
     total_steps: int = 0

@@ -20,30 +20,32 @@ from mpifgm.runtime import placement, signals
 from mpifgm.runtime.node import explain, needs_traceback
 from mpifgm.runtime.site.checkpointing import RankState
 from mpifgm.runtime.site.group.collectives import Agenda, ExitNotice, SiteGroup
-from mpifgm.runtime.site.group.replicas import mirrored, sample
+from mpifgm.runtime.site.group.replicas import mirrored
 from mpifgm.runtime.site.workload import Workload
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.sync.shards import ShardReplica
+from mpifgm.tensors.devices import sample
 
 _LEADERS_TURN_SECONDS = 2.0  # a fault that strikes every rank is the leader's to report
 _FINALIZING_SECONDS = 70.0
 
 
-class Exit:
-    """Ends a member's process when its site's run ends badly, wherever its main thread is."""
+class FollowerLink:
+    """It ends the rank's process when its site's run ends badly, wherever its main thread is."""
 
     def __init__(self, site_group: SiteGroup, finalize: Callable[[], None], status_is_reported: bool = False) -> None:
-        self._site_group, self._finalize, self._status_is_reported = site_group, finalize, status_is_reported
+        self.site_group, self._finalize, self._status_is_reported = site_group, finalize, status_is_reported
         self.log: Log | None = None
         self.born = time.monotonic()
         site_group.watchdog.on_bad_news = self._leave
+        site_group.watchdog.hold()
 
     def fail(self, error: BaseException) -> NoReturn:
-        watchdog = self._site_group.watchdog
+        watchdog = self.site_group.watchdog
         if not watchdog.bad_news(_LEADERS_TURN_SECONDS):
             if needs_traceback(error):
                 traceback.print_exception(error)
-            ended = explain(error, f"rank {self._site_group.info.number} failed")
+            ended = explain(error, f"rank {self.site_group.info.number} failed")
             watchdog.let_go(ended.exit_status, ended.text)
         while True:  # the watchdog's thread ends the process
             time.sleep(60)
@@ -54,18 +56,18 @@ class Exit:
             if self.log:
                 self.log.close(time.monotonic() - self.born, "failed", word.text or "the site's first rank has died")
         if word.text is not None:
-            self._site_group.watchdog.let_go(word.exit_status, word.text)
+            self.site_group.watchdog.let_go(word.exit_status, word.text)
             threading.Timer(_FINALIZING_SECONDS, os._exit, [FAILED]).start()
             self._finalize()
         os._exit(exit_status)
 
 
 class Follower:
-    def __init__(self, site_group: SiteGroup, workload: Workload, exit: Exit) -> None:
+    def __init__(self, link: FollowerLink, workload: Workload) -> None:
         assert isinstance(workload.replica, TensorReplica)
-        self._site_group, self._workload, self._replica, self._exit = site_group, workload, workload.replica, exit
+        self._site_group, self._workload, self._replica, self._link = link.site_group, workload, workload.replica, link
         self._shard = self._replica if isinstance(self._replica, ShardReplica) else None
-        files = Checkpoints(workload.out, site_group.info.site, site_group.rank)
+        files = Checkpoints(workload.out, link.site_group.info.site, link.site_group.rank)
         self._rank_state = RankState(files, workload.objects, self._shard, self._replica.tensors)
         self.batches, self.round = 0, 0
         self.schedule: tuple[float, float] | None = None
@@ -116,7 +118,7 @@ class Follower:
 
     def _obey(self, command: tuple[Any, ...]) -> bool | None:
         """Whether training goes on, if the command ends the meeting."""
-        site_group, log = self._site_group, self._exit.log
+        site_group, log = self._site_group, self._link.log
         match command:
             case "shard", method, arguments:
                 if not self._shard:
@@ -143,8 +145,8 @@ class Follower:
             case "log", attempt, about, seconds:
                 self._workload.out.mkdir(parents=True, exist_ok=True)
                 own = {"host": placement.arrival().host, "device": str(self._replica.copies.device)}
-                self._exit.log = Log(self._workload.out, site_group.info.number, attempt, about | own)
-                self._exit.born = time.monotonic() - seconds
+                self._link.log = Log(self._workload.out, site_group.info.number, attempt, about | own)
+                self._link.born = time.monotonic() - seconds
             case "adjourn", going_on, ended, batches, schedule, round:
                 self.interrupted, self.batches, self.schedule, self.round = ended, batches, schedule, round
                 self._propose()
@@ -153,7 +155,7 @@ class Follower:
                 self.final = file, batches
                 return False
             case "end", status, reason:
-                self._exit_status, self._exit.log = FINISHED if status == "finished" else INTERRUPTED, None
+                self._exit_status, self._link.log = FINISHED if status == "finished" else INTERRUPTED, None
                 if log:
                     log.close(self._seconds(), status, reason)
                 return False
@@ -164,8 +166,8 @@ class Follower:
         self._site_group.propose(Agenda(0, self.wants_to_stop, bool(signals.received), norm2))
 
     def _seconds(self) -> float:
-        return time.monotonic() - self._exit.born
+        return time.monotonic() - self._link.born
 
     def _record(self, table: str, *row: Any) -> None:
-        if self._exit.log:
-            self._exit.log.add(table, *row)
+        if self._link.log:
+            self._link.log.add(table, *row)

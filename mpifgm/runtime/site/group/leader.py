@@ -5,20 +5,20 @@ the batch before it, so all ranks act at the same batch, and no other boundary w
 """
 
 from collections.abc import Sequence
+from typing import Any
 
 from mpifgm.learning.score import Score
-from mpifgm.protocols.base import SiteMachine
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.node import Work
 from mpifgm.runtime.phases import SitePhase
 from mpifgm.runtime.site.group.collectives import Agenda
 from mpifgm.runtime.site.group.replicas import GroupModel
-from mpifgm.runtime.site.runner import SiteRunner, Stay
+from mpifgm.runtime.site.runner import SiteRunner
 
 
 class Leader(SiteRunner):
-    def __init__(self, session: Stay, machine: SiteMachine, quota: m.Quota | None) -> None:
-        super().__init__(session, machine, quota)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
         assert self.node.site_group and isinstance(self.workload.replica, GroupModel)
         self._site_group, self._model = self.node.site_group, self.workload.replica
         self._last_meeting = False

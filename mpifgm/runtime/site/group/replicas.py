@@ -3,7 +3,6 @@
 import io
 import math
 import tempfile
-from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any, NoReturn
@@ -12,45 +11,22 @@ import numpy as np
 import torch
 
 from mpifgm import serial
-from mpifgm.compression.segments import Segment, State
+from mpifgm.compression.segments import State
 from mpifgm.compression.update import AS_IT_WAS, Capture, Rate, Update
-from mpifgm.errors import Refusal, RunError
+from mpifgm.errors import RunError
 from mpifgm.runtime.site.group.collectives import SiteGroup
 from mpifgm.sync.base import Absence
 from mpifgm.sync.config import Sync
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.sync.shards import ShardReplica
 from mpifgm.tensors.copies import Copies
-from mpifgm.tensors.devices import to_host
+from mpifgm.tensors.devices import sample
 from mpifgm.tensors.module import Tensors
 
-_SAMPLE = 4096
 _ROUNDING = 0.01  # of the drift, by which replicas may differ
 
 
-class GroupModel(ABC):
-    tensors: Tensors
-
-    @abstractmethod
-    def begin_meeting(self) -> None:
-        """It may be called more than once in a meeting."""
-
-    @abstractmethod
-    def end_meeting(self) -> None: ...
-
-    @abstractmethod
-    def own_part_of_the_drift(self) -> float: ...
-
-    def take_up_additions(self) -> list[tuple[Segment, torch.Tensor]]:
-        for slot in self.tensors.additions():
-            raise Refusal(f"The parameter {slot.name} was added in a site of several ranks. Add it before join.")
-        return []
-
-    def extend(self, segment: Segment, values: np.ndarray) -> None:
-        raise Refusal(f"Another site added {segment.name}, which a site of several ranks cannot. Add it before join.")
-
-
-class Mirrored(GroupModel, TensorReplica):
+class Mirrored(TensorReplica):
     """The leader alone measures and encodes. The members are then given its bits, which no device can round anew."""
 
     def __init__(self, tensors: Tensors, site_group: SiteGroup) -> None:
@@ -123,11 +99,7 @@ def mirrored(copies: Copies, weights: Iterable[int], anchor: Sequence[int]) -> l
     return [*(copies.tensors[index] for index in weights), *(copies.anchor[index] for index in anchor)]
 
 
-def sample(tensor: torch.Tensor) -> np.ndarray:
-    return to_host(tensor.flatten()[:: max(1, tensor.numel() // _SAMPLE) | 1].float())
-
-
-class Sharded(GroupModel):
+class Sharded:
     """Each rank has a `ShardReplica`, and does to it what the leader does to its own. Only payloads are joined."""
 
     def __init__(self, own: ShardReplica, site_group: SiteGroup, scratch: Path) -> None:
@@ -244,3 +216,6 @@ class Sharded(GroupModel):
             self._everywhere("note_loaded")
         self._site_group.tell("shard", method, arguments)
         return [getattr(self._own, method)(*arguments), *self._site_group.answers()]
+
+
+GroupModel = Mirrored | Sharded  # Either may be told more than once in a meeting that it has begun.
