@@ -16,7 +16,7 @@ MEASURED = """
 import json, re, sys, time, numpy as np, pyarrow.json, torch
 from mpifgm.data.config import DataConfig
 from mpifgm.data.source import Source
-from mpifgm.data.text import Text
+from mpifgm.data.text.reader import Text
 path, tokenizer, how = sys.argv[1:]
 def peak():  # getrusage would give the parent's peak, which is higher.
     return int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1])

@@ -17,7 +17,7 @@ import mpifgm
 from mpifgm import config as configs
 from mpifgm.data.source import Source
 from mpifgm.data.stream import held_out_batches
-from mpifgm.data.text import Text
+from mpifgm.data.text.reader import Text
 from mpifgm.learning.learners import build_learner
 from mpifgm.learning.scoring import evaluate
 from mpifgm.runtime.shared_model import initial_module

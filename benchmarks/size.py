@@ -19,7 +19,7 @@ from harness import Ledger, Result, parser, script
 
 import mpifgm
 from mpifgm import serial
-from mpifgm.compression import checks, sparse, workers
+from mpifgm.compression import sparse, update, workers
 from mpifgm.compression.segments import Segment
 from mpifgm.compression.update import Update
 from mpifgm.sync.averager import Averager
@@ -99,7 +99,7 @@ def merge(sites: int, layers: int, threads: int) -> Result:
     for _ in range(2):  # The second round has what the first left unsent.
         start = time.monotonic()
         for site, frame in enumerate(frames, 1):
-            merger.add(checks.checked(Update(*serial.loads(frame)), merger.sent_segments), site, batches=SPARSE_ROUND)
+            merger.add(update.checked(Update(*serial.loads(frame)), merger.sent_segments), site, batches=SPARSE_ROUND)
         down = serial.dumps(merger.step(sites, False, sites).update)
     seconds, peak = (time.monotonic() - start) / sites, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     return {

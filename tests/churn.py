@@ -5,12 +5,12 @@ from pathlib import Path
 from support import at_each_turn, configure
 
 from mpifgm.runtime.coordinator.hub import Hub
-from mpifgm.runtime.coordinator.invited import InvitedRoster
+from mpifgm.runtime.coordinator.roster import InvitedRoster
 from mpifgm.runtime.coordinator.run import coordinate
 from mpifgm.runtime.drivers.simulator import Conditions, Simulator
 from mpifgm.runtime.site.dialling import DiallingNode
 from mpifgm.runtime.site.worker import work
-from mpifgm.transport.memory import MemoryTransport
+from mpifgm.transport.base import MemoryTransport
 
 
 class Listener:

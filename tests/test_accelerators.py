@@ -20,10 +20,10 @@ from mpifgm.protocols import rounds
 from mpifgm.sync import drift, replica, sparse, whitening
 from mpifgm.sync.averager import Averager
 from mpifgm.sync.whitening import speeds_of, whiten, whiten_in_part
-from mpifgm.tensors import buckets
+from mpifgm.tensors import copies
 from mpifgm.tensors.devices import to_host
 from mpifgm.tensors.module import Tensors
-from mpifgm.transport.memory import instant_network
+from mpifgm.transport.base import instant_network
 from mpifgm.transport.wire import Wire
 
 SYNC = sync_for(10**6)
@@ -60,7 +60,7 @@ class Copying(TorchFunctionMode):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    for module in (replica, buckets, whitening, drift, sparse):
+    for module in (replica, copies, whitening, drift, sparse):
         monkeypatch.setattr(module, "is_accelerator", lambda device: True)
 
 

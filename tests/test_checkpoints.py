@@ -9,7 +9,7 @@ from test_properties import rough_conditions
 
 import mpifgm
 from mpifgm.config import MAY_CHANGE
-from mpifgm.records import claim, writer
+from mpifgm.records import claim, files
 from mpifgm.runtime import signals
 from mpifgm.runtime.site.runner import SiteRunner
 
@@ -160,7 +160,7 @@ def test_a_users_files_are_not_overwritten(tmp_path):
 def test_a_full_disk_leaves_readable_logs(out, monkeypatch, capsys, run_until):
     run_until(out, "", 10)
     with monkeypatch.context() as patch:
-        patch.setattr(writer, "_HEADROOM", 1 << 62)
+        patch.setattr(files, "_HEADROOM", 1 << 62)
         assert simulator(out).run() == 1 and "No space left" in capsys.readouterr().err
     assert simulate(out).summary()["batches"] == 120
 

@@ -12,10 +12,10 @@ from test_serving import cluster  # noqa: F401
 from torch import nn
 
 import mpifgm
-from mpifgm.api import hooks, optimizers, parallel
+from mpifgm.api import hooks, site
 from mpifgm.api.loop import Alone
 from mpifgm.config import StopConfig
-from mpifgm.runtime import gpus
+from mpifgm.runtime import placement
 from mpifgm.runtime.drivers.checkup import problems
 from mpifgm.runtime.site.group.collectives import backend_for
 from mpifgm.transport.grpc import client
@@ -118,14 +118,14 @@ def test_other_gpus_are_hidden_unless_it_is_too_late(monkeypatch, rank, local_ra
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     monkeypatch.setenv("OMPI_COMM_WORLD_LOCAL_RANK", str(local_rank))
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
-    monkeypatch.setattr(gpus, "driver_has_started", lambda: has_started)
-    gpus.hide_others(rank, ranks)
-    assert gpus.os.environ["CUDA_VISIBLE_DEVICES"] == visible
+    monkeypatch.setattr(placement, "driver_has_started", lambda: has_started)
+    placement.hide_others(rank, ranks)
+    assert placement.os.environ["CUDA_VISIBLE_DEVICES"] == visible
 
 
 @pytest.mark.parametrize(("other", "backend"), [("b", "cpu:gloo,cuda:nccl"), ("a", "gloo")])
 def test_ranks_that_each_see_one_gpu_use_nccl_unless_it_is_the_same_one(monkeypatch, capsys, other, backend):
-    monkeypatch.setattr(gpus, "uuid_of", lambda device: "a")
+    monkeypatch.setattr(placement, "uuid_of", lambda device: "a")
     (store := torch.distributed.HashStore()).set("mpifgm-gpu-1", other)
     assert backend_for(0, 2, torch.device("cuda"), store) == backend
     assert ("Gloo" in capsys.readouterr().err) == (backend == "gloo")
@@ -133,12 +133,12 @@ def test_ranks_that_each_see_one_gpu_use_nccl_unless_it_is_the_same_one(monkeypa
 
 def test_deepspeed_and_a_replayed_step_are_refused(monkeypatch):
     with pytest.raises(mpifgm.Refusal, match="DeepSpeed"):
-        parallel.unwrapped(type("DeepSpeedEngine", (nn.Module,), {})(), None)
+        site.unwrapped(type("DeepSpeedEngine", (nn.Module,), {})(), None)
     model = nn.Linear(2, 2)
     with pytest.raises(mpifgm.Refusal, match="second copy"):
-        optimizers.refuse_second_copies([type("DeepSpeedZeroOptimizer", (), {})()])
+        hooks.refuse_second_copies([type("DeepSpeedZeroOptimizer", (), {})()])
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: None)
-    succession = optimizers.Succession([torch.optim.Adam(model.parameters(), capturable=True)])
+    succession = hooks.Succession([torch.optim.Adam(model.parameters(), capturable=True)])
     with hooks.Hooks(Alone(StopConfig()), model, succession), pytest.raises(mpifgm.Refusal, match="site.step"):
         for _ in range(20):
             torch.cuda.CUDAGraph.replay(None)

@@ -6,10 +6,9 @@ import torch
 from support import SparseCodec, over_the_wire
 
 from mpifgm import serial
-from mpifgm.compression import low_rank, sparse
+from mpifgm.compression import dense, sparse
 from mpifgm.compression.base import HOST, BadPayload
-from mpifgm.compression.dense import DenseCodec
-from mpifgm.compression.low_rank import LowRankCodec
+from mpifgm.compression.dense import DenseCodec, LowRankCodec
 from mpifgm.compression.sparse import Entries
 from mpifgm.compression.update import Payload, add_to
 from mpifgm.sync.config import Sync, SyncConfig, Task
@@ -114,7 +113,7 @@ def test_decoding_does_not_depend_on_the_order_of_summation():
     left, right = noise((64, 50)), noise((64, 70), 1) * np.logspace(-4, 0, 64, dtype="f4")[:, None]
     order = np.random.default_rng(0).permutation(64)
     assert (left.T @ right).tobytes() != (left[order].T @ right[order]).tobytes()
-    assert low_rank.exact_product(left, right).tobytes() == low_rank.exact_product(left[order], right[order]).tobytes()
+    assert dense.exact_product(left, right).tobytes() == dense.exact_product(left[order], right[order]).tobytes()
 
 
 def test_small_models_are_not_compressed_unless_asked():

@@ -16,7 +16,8 @@ from tokenizers import Tokenizer, models
 
 from mpifgm import Refusal
 from mpifgm.data.config import DataConfig
-from mpifgm.data.text import Text, cache, documents
+from mpifgm.data.text import cache, documents
+from mpifgm.data.text.reader import Text
 
 DOCUMENTS = ['Ένα "δύο"\nthree\\', "four", "five\n"] * 30
 MARKED = "".join(f"{text}\0" for text in DOCUMENTS).encode()

@@ -13,7 +13,7 @@ from support import simulator
 from mpifgm.data import embedded, transforms
 from mpifgm.data.base import Arrays, Schema
 from mpifgm.data.config import DataConfig, deal
-from mpifgm.data.partition import partition
+from mpifgm.data.source import partition
 from mpifgm.data.stream import Concepts, ShardStream
 from mpifgm.data.user import UserData
 

@@ -9,17 +9,15 @@ from support import SparseCodec, sync_for
 
 from mpifgm import serial
 from mpifgm.compression.base import Form
-from mpifgm.compression.checks import checked
-from mpifgm.compression.dense import DenseCodec, deflated
-from mpifgm.compression.low_rank import LowRankCodec
+from mpifgm.compression.dense import DenseCodec, LowRankCodec, deflated
 from mpifgm.compression.segments import Segment
-from mpifgm.compression.update import Tiled, Update
+from mpifgm.compression.update import Tiled, Update, checked
 from mpifgm.errors import ProtocolError
 from mpifgm.protocols.rounds import Drift
 from mpifgm.runtime import messages
 from mpifgm.sync.averager import Averager
+from mpifgm.transport.base import instant_network
 from mpifgm.transport.grpc.conduit import HEADER, Conduit
-from mpifgm.transport.memory import instant_network
 from mpifgm.transport.wire import Wire
 
 LAYOUT = [Segment("weight", (24, 20), "float32")]

@@ -12,7 +12,7 @@ from torch import nn
 import mpifgm
 from mpifgm.launch import rank
 from mpifgm.launch.weights import Weights
-from mpifgm.runtime import gpus, placement
+from mpifgm.runtime import placement
 from mpifgm.tensors.copies import Copies
 from mpifgm.tensors.module import Tensors
 
@@ -35,7 +35,7 @@ def test_every_rank_saves_one_trained_model(tmp_path, style, device):
 @pytest.mark.parametrize(("count", "local_rank", "shown"), [(1, "0", "0"), (2, "0", "0"), (3, "2", None)])
 def test_a_local_rank_is_always_the_number_of_a_gpu_that_the_rank_sees(monkeypatch, count, local_rank, shown):
     monkeypatch.setattr(rank.os, "environ", environment := {})
-    monkeypatch.setattr(gpus, "count", lambda: count)
+    monkeypatch.setattr(placement, "count_gpus", lambda: count)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: count)
     rank._take_a_node(2, [(site, "box") for site in range(3)])
     assert (environment["LOCAL_RANK"], environment.get("CUDA_VISIBLE_DEVICES")) == (local_rank, shown)
@@ -43,9 +43,9 @@ def test_a_local_rank_is_always_the_number_of_a_gpu_that_the_rank_sees(monkeypat
 
 def test_a_host_whose_gpu_torch_cannot_use_says_so(tmp_path, monkeypatch, capsys):
     (tmp_path / "nvidia0").touch()
-    monkeypatch.setattr(gpus, "_DEVICES", tmp_path)
+    monkeypatch.setattr(placement, "_DEVICES", tmp_path)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(gpus.os, "environ", {})
+    monkeypatch.setattr(placement.os, "environ", {})
     assert placement.choose_device("auto", 0).type == "cpu" and "nvidia-smi" in capsys.readouterr().err
 
 

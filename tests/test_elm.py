@@ -7,8 +7,7 @@ from test_properties import rough_conditions
 import mpifgm
 from mpifgm.data.source import Source
 from mpifgm.learning.config import ModelConfig
-from mpifgm.learning.elm.exact import BETA, Solver
-from mpifgm.learning.elm.model import ELM
+from mpifgm.learning.elm import BETA, ELM, Solver
 from mpifgm.learning.learners import build_learner
 from mpifgm.tensors.module import Tensors
 

@@ -19,8 +19,7 @@ import mpifgm
 from mpifgm import cli
 from mpifgm.data.config import DataConfig
 from mpifgm.data.images import ImageFolder
-from mpifgm.data.partition import hold_out
-from mpifgm.data.source import Source
+from mpifgm.data.source import Source, hold_out
 from mpifgm.data.table.reader import Table
 from mpifgm.runtime import signals
 

@@ -7,7 +7,7 @@ from support import simulate, together
 from torch import nn
 
 from mpifgm.learning.learners import NetworkLearner
-from mpifgm.sync.guard import BOUND, Guard, Length
+from mpifgm.sync.averager import BOUND, Guard, Length
 
 X, Y = (torch.tensor(part) for part in load_digits(return_X_y=True))
 X = X.float() / 16

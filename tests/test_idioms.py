@@ -12,7 +12,7 @@ from support import ROOT, TESTS, TOYS, cli, mpirun, python, same_model, simulate
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import mpifgm
-from mpifgm.api.constraints import FinalCheck
+from mpifgm.api.watch import FinalCheck
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.tensors.module import Tensors
 

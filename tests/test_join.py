@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from support import ROOT, TESTS, mpirun, python, same_model, weights
 
 import mpifgm
-from mpifgm.api.metrics import Metrics
+from mpifgm.api.loop import Metrics
 
 
 @pytest.fixture(scope="module")

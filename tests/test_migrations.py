@@ -13,7 +13,7 @@ from test_checkpoints import batches_logged
 import mpifgm
 from mpifgm import cli, serial
 from mpifgm import config as configs
-from mpifgm.migrations import ans
+from mpifgm.migrations import checkpoints
 from mpifgm.records.checkpoints import Checkpoints
 from mpifgm.runtime.site.checkpointing import read_tensors
 from mpifgm.runtime.site.runner import SiteRunner
@@ -23,7 +23,7 @@ SAMPLES = sorted((TESTS / "samples").glob("format-*/*"))
 
 def test_payloads_that_constriction_coded_are_read_without_it():
     for blocks, positions, values in serial.loads(bytearray((TESTS / "samples/payloads/format-2.bin").read_bytes())):
-        entries = ans.entries_of(blocks)
+        entries = checkpoints.entries_of(blocks)
         assert np.array_equal(entries.positions, positions) and np.array_equal(entries.values, values)
 
 

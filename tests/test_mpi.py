@@ -13,7 +13,7 @@ from support import PACED, PROGRAM, PROTOCOLS, TESTS, TOYS, cli, mpirun, python,
 
 import mpifgm
 from mpifgm.runtime.drivers.launch import mpirun_command
-from mpifgm.transport.memory import instant_network
+from mpifgm.transport.base import instant_network
 
 pytestmark = pytest.mark.slow
 

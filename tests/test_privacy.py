@@ -31,7 +31,7 @@ from mpifgm.runtime.site.disclosure import CATEGORIES, Gate, in_words
 from mpifgm.runtime.site.group.collectives import RankInfo, open_store
 from mpifgm.runtime.site.runner import SiteRunner
 from mpifgm.settings import flatten
-from mpifgm.transport.memory import MemoryTransport
+from mpifgm.transport.base import MemoryTransport
 
 MARK = "zqxmark"
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

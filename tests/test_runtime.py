@@ -12,12 +12,12 @@ from mpifgm import Refusal, serial
 from mpifgm.messages import Send
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.alerts import advice
-from mpifgm.runtime.coordinator.stalls import StallWatch
+from mpifgm.runtime.coordinator.hub import StallWatch
 from mpifgm.runtime.drivers.simulator import Conditions
 from mpifgm.runtime.node import Node, fingerprint
 from mpifgm.sync.averager import Averager
 from mpifgm.transport import wire
-from mpifgm.transport.memory import MemoryTransport
+from mpifgm.transport.base import MemoryTransport
 
 
 def test_another_release_is_refused_at_its_first_frame():

@@ -10,7 +10,7 @@ from support import sync_for, together
 from torch import nn
 
 import mpifgm
-from mpifgm.compression.low_rank import Factored
+from mpifgm.compression.dense import Factored
 from mpifgm.compression.update import Rate, Update
 from mpifgm.sync.averager import Averager
 from mpifgm.sync.base import Contribution

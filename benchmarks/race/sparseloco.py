@@ -7,7 +7,7 @@ import torch
 from torch import distributed, nn
 from torch.nn import functional
 
-from mpifgm.compression import gaps
+from mpifgm.compression import sparse
 from mpifgm.tensors.devices import largest
 
 _SIDE, _CHUNK, _DECAY = 64, 64 * 64, 0.95
@@ -56,7 +56,10 @@ class SparseLoCo:
         self, places: torch.Tensor, negative: torch.Tensor, large: torch.Tensor, levels: torch.Tensor
     ) -> torch.Tensor:
         positions = places.numpy() + np.arange(len(places)) // self._chosen * _CHUNK
-        parts = [*gaps.encode(np.diff(positions, prepend=-1), negative.numpy()), np.packbits(large.numpy()).tobytes()]
+        parts = [
+            *sparse.encode_gaps(np.diff(positions, prepend=-1), negative.numpy()),
+            np.packbits(large.numpy()).tobytes(),
+        ]
         message = b"".join([np.array(list(map(len, parts)), np.int32).tobytes(), *parts, levels.numpy().tobytes()])
         room = int(len(places) * (math.log2(_CHUNK / self._chosen) + _BITS_BESIDE_POSITION) / 8) + 8 * len(levels)
         return torch.frombuffer(bytearray(message.ljust(room, b"\0")), dtype=torch.uint8)
@@ -64,7 +67,7 @@ class SparseLoCo:
     def _unpacked(self, message: torch.Tensor) -> list[tuple[torch.Tensor, torch.Tensor]]:
         raw, total = message.numpy(), sum(self._counts)
         symbols, bits, large, rest = np.split(raw[12:], np.cumsum(raw[:12].view(np.int32)))
-        steps, negative = gaps.decode(symbols.tobytes(), bits.tobytes(), total)
+        steps, negative = sparse.decode_gaps(symbols.tobytes(), bits.tobytes(), total)
         levels = np.frombuffer(rest.tobytes(), np.float32, 2 * len(self._counts))
         values = levels[2 * np.repeat(np.arange(len(self._counts)), self._counts) + np.unpackbits(large)[:total]]
         values = torch.from_numpy(np.where(negative, -values, values)).split(self._counts)

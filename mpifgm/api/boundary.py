@@ -16,13 +16,10 @@ import torch
 from torch.optim import Optimizer
 
 from mpifgm.api import process
-from mpifgm.api.constraints import Edits, FinalCheck
-from mpifgm.api.following import InARun
-from mpifgm.api.hooks import FirstBatch
-from mpifgm.api.optimizers import refuse_second_copies
-from mpifgm.api.saved import RandomState
+from mpifgm.api.hooks import FirstBatch, refuse_second_copies
+from mpifgm.api.loop import InARun
 from mpifgm.api.showing import ending
-from mpifgm.api.watch import Watch
+from mpifgm.api.watch import Edits, FinalCheck, Watch
 from mpifgm.compression.segments import State
 from mpifgm.errors import FINISHED, INTERRUPTED, Refusal, RunError
 from mpifgm.messages import COORDINATOR, Send
@@ -31,10 +28,11 @@ from mpifgm.runtime.drivers.rank import Rank
 from mpifgm.runtime.growth import SiteAdditions
 from mpifgm.runtime.node import Ended, Work, say
 from mpifgm.runtime.phases import SitePhase
+from mpifgm.runtime.site.checkpointing import RandomState
 from mpifgm.runtime.site.group.replicas import GroupModel, Sharded
 from mpifgm.runtime.site.runner import SiteRunner
 from mpifgm.sync.replica import TensorReplica
-from mpifgm.tensors.rules import some_of
+from mpifgm.tensors.module import some_of
 
 # A loop is away once it has been gone for this many of its usual batches, and for at least these seconds.
 _AWAY_BATCHES, _AWAY_SECONDS = 4, 0.5

@@ -1,20 +1,39 @@
-"""What a user's loop needs of a run, and the loops of a script that has no run to take part in."""
+"""What a user's loop needs of a run, and the loops of a script that is alone, has finished, or follows a leader.
+
+`boundary.py` has the loop of the rank that speaks for its site.
+"""
 
 import contextlib
 import math
+import sys
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
 from safetensors.torch import load
 
+from mpifgm.api.showing import Shown, ending, showing_shared
 from mpifgm.config import StopConfig
-from mpifgm.errors import Refusal
+from mpifgm.errors import Refusal, RunError
+from mpifgm.learning.score import Score
+from mpifgm.records.files import LONGEST_METRIC_NAME
+from mpifgm.runtime import signals
+from mpifgm.runtime.node import say
+from mpifgm.runtime.site.checkpointing import RandomState
+from mpifgm.runtime.site.group.follower import Follower, FollowerLink
+from mpifgm.runtime.site.group.leader import to_pool
+from mpifgm.runtime.site.group.replicas import Sharded
+from mpifgm.runtime.site.reporting import Reporter
+from mpifgm.sync.replica import TensorReplica
 from mpifgm.tensors.copies import Copies
-from mpifgm.tensors.module import plain_name
+from mpifgm.tensors.devices import OnTheirWay
+from mpifgm.tensors.module import local, plain_name
 
 Number = float | torch.Tensor
+_COMPARED, _RISE = 5, 1.5  # The medians of this many first and last values may differ by this factor.
 
 
 class Batches:
@@ -112,3 +131,136 @@ class Finished(Alone):
             if segment.is_trained and values.shape != segment.shape:
                 raise Refusal(f"The run has finished, with another shape of {segment.name}. Choose another out.")
             tensors.write(index, shard.own_part(index, values))
+
+
+def check_metrics(values: Mapping[str, Number]) -> None:
+    for name, value in values.items():
+        if not isinstance(name, str) or not 0 < len(name.encode()) <= LONGEST_METRIC_NAME:
+            raise Refusal(f"site.log: {name!r} is no name for a metric. Use text of 1 to {LONGEST_METRIC_NAME} bytes.")
+        if not (value.numel() == 1 if isinstance(value, torch.Tensor) else _is_one_number(value)):
+            raise Refusal(f"site.log: {name!r} is not one number. Log a number, or a tensor with one value.")
+
+
+def _is_one_number(value: object) -> bool:
+    return hasattr(value, "__float__") and not getattr(value, "ndim", 0)
+
+
+class Metrics:
+    """The values that a loop logs, held until they have left the device and the loop is between batches."""
+
+    def __init__(self, write: Callable[[str, float, int], None]) -> None:
+        self._write = write
+        self._held: deque[tuple[int, list[str], OnTheirWay]] = deque()
+        self._losses: dict[str, tuple[list[float], deque[float]]] = {}
+
+    def add(self, values: Mapping[str, Number], batch: int) -> None:
+        copies = [
+            local(value).to(torch.float32, copy=True) if isinstance(value, torch.Tensor) else _scalar(value)
+            for value in values.values()
+        ]
+        self._held.append((batch, list(values), OnTheirWay(copies)))
+
+    def write(self, everything: bool = False) -> None:
+        while self._held and (everything or self._held[0][2].have_arrived()):
+            batch, names, values = self._held.popleft()
+            for name, array in zip(names, values.arrays(), strict=True):
+                self._write(name, array.item(), batch)
+                if "loss" in name.lower():
+                    first, last = self._losses.setdefault(name, ([], deque(maxlen=_COMPARED)))
+                    (first if len(first) < _COMPARED else last).append(array.item())
+
+    def say_doubts(self, site: int) -> None:
+        """The losses that the script has logged may speak against the model."""
+        for name, (first, last) in self._losses.items():
+            start, end = np.median(first), np.median(last or first[-1:])
+            if not np.isfinite(end) or (len(last) == _COMPARED and end > _RISE * start > 0):
+                change = f"the logged {name} went from {start:.4g} to {end:.4g}"
+                say(f"warning: at site {site}, {change}. Check the final model before you use it")
+
+
+def _scalar(value: float) -> torch.Tensor:
+    return torch.tensor(float(value), dtype=torch.float64, device="cpu")
+
+
+class InARun(Loop):
+    """What a loop has at any of a site's ranks."""
+
+    def __init__(self, replica: TensorReplica | Sharded, log: Reporter | Follower, steps: int) -> None:
+        self.replica, self.steps, self._metrics = replica, steps, Metrics(log.metric)
+        self._lock, self._showing, self._shown = threading.RLock(), False, Shown({}, [])
+
+    def end_batch(self, steps: int = 1) -> None:
+        if self._showing:
+            raise RunError("it trained inside site.shared(), where the step would be lost. Step outside that block.")
+        self.steps += steps
+
+    @contextlib.contextmanager
+    def shared(self, keep_edits: bool = False) -> Iterator[None]:
+        if self._showing:
+            yield
+            return
+        self.busy_elsewhere()
+        self._showing = True
+        try:
+            with showing_shared(self.replica.copies, keep_edits, self._lock) as self._shown:
+                yield
+        finally:
+            self._showing, self._shown = False, self._shown._replace(own={})
+
+    def log(self, values: Mapping[str, Number]) -> None:
+        self._metrics.add(values, self.steps)
+
+
+class Following(InARun):
+    """It reaches the boundary wherever the leader's `Boundary` does, as both run the same script."""
+
+    def __init__(self, link: FollowerLink, follower: Follower, replica: TensorReplica, random: RandomState) -> None:
+        super().__init__(replica, follower, follower.batches)
+        self._link, self._site_group, self._follower, self._random = link, link.site_group, follower, random
+        self._in_a_batch = False
+
+    @property
+    def interrupted(self) -> bool:
+        return self._follower.interrupted
+
+    @property
+    def round(self) -> int:
+        return self._follower.round
+
+    def begin_batch(self) -> bool:
+        if not (self._in_a_batch or self._showing):
+            self._metrics.write()
+            self._in_a_batch = self._follower.cross()
+            self._random.apply()
+        return self._in_a_batch or self._showing
+
+    def end_batch(self, steps: int = 1) -> None:
+        super().end_batch(steps)
+        self._in_a_batch = False
+        for _ in range(steps):
+            self._follower.after_batch(Score())
+
+    def mean(self, values: Sequence[float], weight: float) -> Sequence[float]:
+        self._site_group.add(to_pool(values, weight))
+        return self._site_group.hear()
+
+    def meet(self) -> None:
+        """The leader does its part in the rounds, though no batch begins."""
+        self._metrics.write()
+        self._follower.meet()
+
+    def stop(self) -> None:
+        self._follower.wants_to_stop = True
+
+    def close(self, error: BaseException | None, last_hooks: Callable[[], None] | None = None) -> None:
+        try:
+            if error:
+                raise error
+            self._metrics.write(everything=True)
+            with ending(self.replica.copies, last_hooks) as hooks:
+                exit_status = self._follower.until_end(hooks)
+        except BaseException as fault:
+            self._link.fail(fault)
+        if exit_status:
+            signals.received = None
+            sys.exit(exit_status)

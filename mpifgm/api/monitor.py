@@ -19,8 +19,7 @@ from mpifgm.protocols.base import Setting
 from mpifgm.protocols.pacing import Terms
 from mpifgm.protocols.rounds import RoundCoordinator
 from mpifgm.runtime.messages import Finish, Resting
-from mpifgm.transport.base import Transport
-from mpifgm.transport.memory import instant_network
+from mpifgm.transport.base import Transport, instant_network
 from mpifgm.transport.wire import Wire
 
 Zeta = Callable[[np.ndarray, np.ndarray], float]

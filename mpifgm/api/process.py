@@ -15,7 +15,7 @@ import torch
 from mpifgm import config as configs
 from mpifgm.errors import FINISHED, REFUSED, Refusal, RunError
 from mpifgm.messages import COORDINATOR
-from mpifgm.runtime import gpus, placement, signals
+from mpifgm.runtime import placement, signals
 from mpifgm.runtime.coordinator import run
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.roster import Roster
@@ -30,8 +30,7 @@ from mpifgm.runtime.site.node import SiteNode
 if TYPE_CHECKING:  # importing these starts MPI
     from mpi4py.MPI import Intracomm
 
-    from mpifgm.runtime.drivers.grouping import Grouped
-    from mpifgm.runtime.drivers.series import Series
+    from mpifgm.runtime.drivers.grouping import Grouped, Series
 
 INVITATION_VARIABLE = "MPIFGM_INVITE"
 # Libraries such as Hugging Face's Trainer start a distributed mode of their own when they see these.
@@ -126,7 +125,7 @@ def find_place(comm: "Intracomm | None", device: str, ranks_per_site: int | str 
         launched = launch.launched_size()
         is_ours = comm is None and launched is not None and launched[1] > 1
         if is_ours and ranks_per_site != "host" and (only_own_gpu or ranks_per_site):
-            gpus.hide_others(launch.launched_rank(), int(ranks_per_site or 1))
+            placement.hide_others(launch.launched_rank(), int(ranks_per_site or 1))
         comm = launch.start_mpi() if is_ours else comm
         if comm is None or comm.Get_size() == 1:
             _process = _alone(device, ranks_per_site)
@@ -260,7 +259,7 @@ def _under_mpi(
     several_runs: bool,
     launcher: launch.Launcher | None = None,
 ) -> _Process:
-    from mpifgm.runtime.drivers.series import Series
+    from mpifgm.runtime.drivers.grouping import Series
     from mpifgm.transport import mpi
 
     site_group, grouping_bytes = None, 0

@@ -10,16 +10,15 @@ from types import TracebackType
 from typing import Any, Self
 
 import torch
-from torch import nn
+from torch import distributed, nn
 from torch.optim import Optimizer
 
 from mpifgm import config as configs
-from mpifgm.api import metrics, optimizers, parallel, process
+from mpifgm.api import hooks, loop, process
 from mpifgm.api.boundary import Boundary
-from mpifgm.api.following import Following
 from mpifgm.api.hooks import Hooks, Leave
-from mpifgm.api.loop import Alone, Finished, Loop, Number
-from mpifgm.api.saved import RandomState, check_storable
+from mpifgm.api.loop import Alone, Finished, Following, Loop, Number
+from mpifgm.config import RunConfig
 from mpifgm.errors import FINISHED, Refusal
 from mpifgm.learning.init import load_into
 from mpifgm.records.checkpoints import Checkpoints, Saveable
@@ -27,6 +26,7 @@ from mpifgm.runtime import placement, signals
 from mpifgm.runtime.messages import Restoring
 from mpifgm.runtime.node import say
 from mpifgm.runtime.site import consent
+from mpifgm.runtime.site.checkpointing import RandomState, check_storable
 from mpifgm.runtime.site.dialling import open_session
 from mpifgm.runtime.site.group.collectives import SiteGroup
 from mpifgm.runtime.site.group.follower import Follower, FollowerLink
@@ -35,10 +35,12 @@ from mpifgm.runtime.site.opening import RunIsOver
 from mpifgm.runtime.site.workload import SiteModel, Workload
 from mpifgm.settings import flatten
 from mpifgm.sync.replica import TensorReplica
-from mpifgm.tensors.module import Tensors
-from mpifgm.tensors.rules import Rules
+from mpifgm.sync.shards import ShardReplica
+from mpifgm.tensors.module import Rules, Tensors
 
 PathLike = str | os.PathLike[str]
+DEEPSPEED = "DeepSpeed keeps master weights, which would undo each round. Use FSDP2 (fully_shard) in its place."
+_WRAPPERS = ("DistributedDataParallel", "FullyShardedDataParallel", "FSDPModule")
 
 
 def join(
@@ -62,7 +64,7 @@ def join(
     if not process.known_place():
         raise Refusal("Call mpifgm.init() before each mpifgm.join().")
     restoring = Restoring.CHECKPOINT if restore else Restoring.SCRIPT
-    given = optimizers.as_list(optimizer)
+    given = hooks.as_list(optimizer)
     return Site(Script(model, given, out, config, tables, restoring, dict(state or {}), total_steps))
 
 
@@ -81,7 +83,7 @@ class Script:
     lead: Callable[..., Any] = Boundary  # It makes the loop of the rank that speaks for the site.
 
     def __post_init__(self) -> None:
-        self.succession = optimizers.Succession(self.optimizers)
+        self.succession = hooks.Succession(self.optimizers)
 
     def open(self, exits: contextlib.ExitStack, takes_signals: bool = True) -> Loop:
         loop: Loop
@@ -124,7 +126,7 @@ class Script:
         tensors = self._tensors(node.site_group, order, node.config)
         replica: TensorReplica | Sharded
         if node.site_group and tensors.are_sharded:
-            replica = Sharded(parallel.own_shard(tensors, node.site_group, node.config), node.site_group, out)
+            replica = Sharded(own_shard(tensors, node.site_group, node.config), node.site_group, out)
         elif node.site_group and node.site_group.size > 1:
             replica = Mirrored(tensors, node.site_group)
         else:
@@ -154,7 +156,7 @@ class Script:
         placement.use_threads(config.threads, site_group.info.threads)
         out, order = site_group.hear()
         tensors = self._tensors(site_group, order, config)
-        replica = parallel.own_shard(tensors, site_group, config) if tensors.are_sharded else TensorReplica(tensors)
+        replica = own_shard(tensors, site_group, config) if tensors.are_sharded else TensorReplica(tensors)
         follower = Follower(link, self._workload(Path(out), replica, site_group.size, random := RandomState()))
         if follower.final:
             site_group.watchdog.let_go()
@@ -162,8 +164,8 @@ class Script:
         return Following(link, follower, replica, random)
 
     def _tensors(self, site_group: SiteGroup | None, order: Sequence[str] | None, config: configs.RunConfig) -> Tensors:
-        model = parallel.unwrapped(self.model, site_group)
-        optimizers.refuse_second_copies(self.optimizers)
+        model = unwrapped(self.model, site_group)
+        hooks.refuse_second_copies(self.optimizers)
         self._load_init(config)
         for name, part in self.state.items():
             check_storable(name, part)
@@ -238,7 +240,7 @@ class Site:
 
     def log(self, values: Mapping[str, Number]) -> None:
         """Record numbers, or tensors of one value. It waits for neither the device nor the network."""
-        metrics.check(values)
+        loop.check_metrics(values)
         self._loop.log(values)
 
     def mean(self, value: Number, weight: Number = 1.0) -> float:
@@ -251,3 +253,30 @@ class Site:
     def stop(self) -> None:
         """End every site's loop, at its next batch."""
         self._loop.stop()
+
+
+def unwrapped(model: nn.Module, site_group: SiteGroup | None) -> nn.Module:
+    """Refuses a wrapper that reaches beyond the site."""
+    for module in model.modules():
+        if any(cls.__name__ == "DeepSpeedEngine" for cls in type(module).__mro__):
+            raise Refusal(DEEPSPEED)
+        name = next((cls.__name__ for cls in type(module).__mro__ if cls.__name__ in _WRAPPERS), None)
+        ranks = distributed.get_world_size(getattr(module, "process_group", None)) if name else 1
+        if ranks > (site_group.size if site_group else 1):
+            raise Refusal(
+                f"The model is wrapped in {name} across several sites, whose replicas would go apart. Make those ranks "
+                f"one site with mpifgm.init(ranks_per_site={ranks}), in place of init_process_group; or do not wrap it."
+            )
+        if name == "FullyShardedDataParallel" and ranks > 1:
+            raise Refusal("FullyShardedDataParallel hides the parameters. Use torch.distributed.fsdp.fully_shard.")
+    inner = getattr(model, "_orig_mod", model)
+    return inner.module if site_group and isinstance(inner, nn.parallel.DistributedDataParallel) else model
+
+
+def own_shard(tensors: Tensors, site_group: SiteGroup, config: RunConfig) -> ShardReplica:
+    protocol = config.protocol
+    if protocol.name not in ("fgm", "gm", "periodic") or ":" in getattr(protocol, "safe_function", ""):
+        raise Refusal("A sharded model runs under fgm, gm or periodic, with a built-in safe function. Choose one.")
+    if config.sync.budget is not None:
+        raise Refusal("sync.budget cannot foresee the messages of a sharded model. Remove it, or use DDP.")
+    return ShardReplica(tensors, site_group.size, is_first=not site_group.rank, monitors=protocol.name != "periodic")

@@ -1,6 +1,10 @@
-"""A finished run's model, with the run's own preprocessing and class names."""
+"""A run's model: loading a finished one, with its preprocessing and class names, and exporting the newest one.
+
+For an export a live run is asked, and a stopped one has the model in a checkpoint.
+"""
 
 import os
+import shutil
 import warnings
 from collections.abc import Collection
 from pathlib import Path
@@ -14,7 +18,8 @@ from safetensors.torch import load_file
 from torch import nn
 
 from mpifgm import config as configs
-from mpifgm.compression.segments import Rule
+from mpifgm import serial
+from mpifgm.compression.segments import Layout, Rule, Segment, common_segments
 from mpifgm.data.base import Arrays, Examples, Schema
 from mpifgm.data.config import FILES
 from mpifgm.data.hdf5 import Hdf5File
@@ -25,11 +30,22 @@ from mpifgm.errors import Refusal
 from mpifgm.learning.calibration import Calibration
 from mpifgm.learning.init import load_into
 from mpifgm.learning.scoring import fit_input
-from mpifgm.learning.storage import CALIBRATION, LEFT_OUT, MODEL_FILE, digest_of_tensors, left_out, site_model_file
-from mpifgm.records.files import CONFIG_FILE
+from mpifgm.learning.storage import (
+    CALIBRATION,
+    LEFT_OUT,
+    MODEL_FILE,
+    digest_of_tensors,
+    left_out,
+    site_model_file,
+    write_state,
+)
+from mpifgm.records import live
+from mpifgm.records.checkpoints import Checkpoints
+from mpifgm.records.files import CONFIG_FILE, about, find_logs, last_row, open_log, replacing
+from mpifgm.runtime.node import say
 from mpifgm.runtime.shared_model import initial_module
-from mpifgm.tensors.module import plain_name
-from mpifgm.tensors.rules import Rules, some_of
+from mpifgm.runtime.site.checkpointing import read_tensors
+from mpifgm.tensors.module import Rules, plain_name, some_of
 
 _BATCH = 256
 
@@ -167,3 +183,47 @@ def _check_the_rest(
             f"{file} lacks {some_of(list(missing))}, and {config.model.name} no longer builds that as it did in "
             "training. Restore the function, and any file that it reads."
         )
+
+
+def export(folder: Path, file: Path) -> None:
+    if not file.parent.is_dir() or file.is_dir():
+        raise Refusal(f"Cannot write {file}. Name a file in a folder that exists.")
+    if not (logs := find_logs(folder)):
+        raise Refusal(f"{folder} holds no run that has begun to train. Name the --out folder of one.")
+    if not (live.read_status(folder) or {}).get("saves", True):
+        raise Refusal(f"{folder} is of a site of mpifgm launch, which saves nothing. Name the coordinator's folder.")
+    was_live = live.ask(folder, live.EXPORT)
+    own = logs[min(logs)]
+    with open_log(own[max(own)]) as log:
+        noted, has_finished = about(log), last_row(log, "outcome").get("status") == "finished"
+    written = folder / (MODEL_FILE if has_finished else live.EXPORTED_FILE)
+    if written.exists():
+        with replacing(file) as draft:
+            shutil.copyfile(written, draft)
+    else:
+        layout, tensors = _from_checkpoints(folder, noted)
+        write_state(layout, tensors, file, noted.get("schema"))
+        if missing := [layout[index].name for index in common_segments(layout) if index not in tensors]:
+            say(f"the file lacks the frozen {some_of(missing)}, which only the sites have")
+    if was_live and file.resolve() != (folder / live.EXPORTED_FILE).resolve():  # It would soon be out of date.
+        (folder / live.EXPORTED_FILE).unlink(missing_ok=True)
+
+
+def _from_checkpoints(folder: Path, noted: dict[str, Any]) -> tuple[Layout, dict[int, torch.Tensor]]:
+    """Rank 0's has the model if rank 0 was given it. Otherwise a site's has."""
+    layout, at_rank_0 = None, Checkpoints(folder, 0)
+    if state := at_rank_0.newest:
+        layout, anchor = serial.as_type(tuple[Segment, ...], state["layout"]), state["merger"]["anchor"]
+        if anchor and configs.validate(noted["config"]).definition.keeps_anchor:
+            return layout, {index: torch.tensor(values) for index, values in anchor.items()}
+    for site in [noted["site"]] if "site" in noted else range(1, noted["sites"] + 1):
+        files = Checkpoints(folder, site)
+        for number in files.intact[:1]:
+            state = files.load(number, read_tensors)
+            tensors = state["replica"]["weights"] | state["replica"]["anchor"]
+            layout = serial.as_type(tuple[Segment, ...], state["layout"]) if "layout" in state else layout
+            if layout and all(tensors[i].shape == each.shape for i, each in enumerate(layout) if each.is_trained):
+                return layout, tensors
+    raise Refusal(
+        f"{folder} has no checkpoint with the whole shared model. Start the run again, and export it while it is live."
+    )

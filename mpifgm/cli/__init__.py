@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 
-from mpifgm.cli import check, consortium, launch, live, plan, results, run
+from mpifgm.cli import check, consortium, launch, plan, results, run
 from mpifgm.errors import REFUSED, Refusal
 from mpifgm.escaping import printable
 from mpifgm.version import VERSION
@@ -49,6 +49,6 @@ def _parser() -> argparse.ArgumentParser:
         command.set_defaults(command=function)
         return command
 
-    for module in (launch, run, live, results, consortium, check, plan):
+    for module in (launch, run, results, consortium, check, plan):
         module.configure(add)
     return parser

@@ -69,7 +69,7 @@ def serve_command(options: argparse.Namespace) -> int:
     address, words = checked_address(options.listen), options.overrides
     from mpifgm import config as configs
     from mpifgm.data.config import FILES, SITE_MARK
-    from mpifgm.runtime.coordinator.invited import check_servable
+    from mpifgm.runtime.coordinator.roster import check_servable
     from mpifgm.runtime.drivers import dial
 
     source = words.pop(0) if words and ("=" not in words[0] or Path(words[0]).is_file()) else None

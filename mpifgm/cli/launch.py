@@ -81,7 +81,7 @@ def launch_command(options: argparse.Namespace) -> int:
         signals.restore({signal.SIGINT: handlers[signal.SIGINT]})
         return _be_a_rank(program, out, options)
     if options.invite:
-        from mpifgm.launch.site import run_site
+        from mpifgm.launch.options import run_site
 
         return run_site(program, out, options.invite)
     if options.hosts:

@@ -47,8 +47,7 @@ def plan_command(options: argparse.Namespace) -> int:
 
 def _planned(options: argparse.Namespace) -> dict[str, Any]:
     from mpifgm import config as configs
-    from mpifgm.launch.options import Program
-    from mpifgm.launch.site import rehearsed
+    from mpifgm.launch.options import Program, rehearsed
 
     config = configs.for_a_script(configs.overridden({}, dict(map(configs.parse_override, options.set))))
     config.check(sites := options.sites)

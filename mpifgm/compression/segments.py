@@ -86,9 +86,9 @@ def local_segments(layout: Layout) -> set[int]:
     return {index for index, segment in enumerate(layout) if segment.rule == Rule.LOCAL}
 
 
-def checksum(array: np.ndarray) -> bytes:
+def checksum(*arrays: np.ndarray) -> bytes:
     """A digest that is short enough to send for each tensor."""
-    return digest([array])[:8]
+    return digest(arrays)[:8]
 
 
 def digest_of(state: State, layout: Layout) -> bytes:

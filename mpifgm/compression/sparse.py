@@ -2,6 +2,10 @@
 
 Where many values are sent, it pays to send each one's *exponent* too, so that it stands for the nearest power of two.
 `signed` and `log_quantised` run on the device and never wait for it. `pack` does the entropy coding, on the host.
+
+The gap between two positions is written as a symbol, which says its bit length and its second bit, and then as its
+other bits. The symbols are few and far from uniform, so zlib gives them a Huffman code. The other bits and the sign are
+nearly random, so they are packed as they are. Both steps let other threads run.
 """
 
 import functools
@@ -11,9 +15,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from mpifgm.compression import gaps, workers
+from mpifgm.compression import workers
 from mpifgm.compression.base import HOST, Array, Backend, Form, require
-from mpifgm.compression.dense import inflate
+from mpifgm.compression.dense import huffman, inflate
 
 _BITS_BESIDE_POSITION = 2.45  # the sign, and what random gaps cost beyond the logarithm of their mean
 DENSEST, _DENSEST_WITH_EXPONENTS = 0.25, 0.5
@@ -22,6 +26,7 @@ _NEGLIGIBLE = 0.25  # Where exponents are sent, a value below this share of the 
 _BLOCK = 1 << 16  # values coded in one call, during which no other thread runs
 _STRETCH, _SHORTEST_PIECE = 1 << 16, 1 << 10  # entries that are merged at once; and of them, from one part
 _CROWDED = 8  # places for each entry, below which counting them is quicker than sorting
+_LONGEST_GAP_BITS = 40
 
 
 class Entries(NamedTuple):
@@ -112,7 +117,7 @@ class Block(NamedTuple):
         require(min(self.runs, default=0) > 0 and len(self.magnitudes) == 2 * len(self.runs), "its runs do not fit")
         require(count <= min(_BLOCK, 8 * len(self.gap_bits)), "it claims more values than it can hold")
         require(np.isfinite(magnitudes := self.each_magnitude()).all(), "a value is not finite")
-        steps, negative = gaps.decode(self.gap_symbols, self.gap_bits, count)
+        steps, negative = decode_gaps(self.gap_symbols, self.gap_bits, count)
         return Entries(np.cumsum(steps), magnitudes * (1 - 2 * negative).astype(np.float32))
 
     def norm2(self) -> float:
@@ -269,12 +274,42 @@ def pack(shape: tuple[int, ...], entries: Entries, has_exponents: bool = False, 
 def _packed_with_exponents(steps: np.ndarray, values: np.ndarray) -> Block:
     whole, starts = np.abs(values).view(np.uint32) >> 23, np.arange(0, len(values), _EXPONENT_RUN)
     least, runs = np.minimum.reduceat(whole, starts), np.diff(starts, append=len(values))
-    exponents = gaps.huffman((whole - np.repeat(least, runs)).astype(np.uint8))
-    return Block(tuple(runs.tolist()), (least << 7).astype("<u2").tobytes(), *gaps.encode(steps, values < 0), exponents)
+    exponents = huffman((whole - np.repeat(least, runs)).astype(np.uint8))
+    return Block(tuple(runs.tolist()), (least << 7).astype("<u2").tobytes(), *encode_gaps(steps, values < 0), exponents)
 
 
 def _packed(steps: np.ndarray, values: np.ndarray) -> Block:
     magnitudes = (np.abs(values).view(np.uint32) >> 16).astype("<u2")
     starts = np.flatnonzero(np.diff(magnitudes, prepend=-1))
     runs = tuple(np.diff(starts, append=len(magnitudes)).tolist())
-    return Block(runs, magnitudes[starts].tobytes(), *gaps.encode(steps, values < 0))
+    return Block(runs, magnitudes[starts].tobytes(), *encode_gaps(steps, values < 0))
+
+
+def encode_gaps(gaps: np.ndarray, negative: np.ndarray) -> tuple[bytes, bytes]:
+    lengths = np.maximum(np.frexp(gaps)[1] - 2, 0)  # These are of the bits after the first two.
+    leading = gaps >> lengths
+    symbols = huffman((2 * lengths + leading).astype(np.uint8))
+    fields = ((gaps - (leading << lengths)) << 1 | negative).astype(np.uint64)
+    ends = np.cumsum(lengths + 1, dtype=np.int64)
+    starts = ends - lengths - 1
+    words, shifts = starts >> 6, (starts & 63).astype(np.uint64)
+    # A field is shorter than a word, so each word has a first field, and only its last can spill into the next.
+    firsts = np.flatnonzero(np.diff(words, prepend=-1))
+    lasts = np.append(firsts[1:], len(words)) - 1
+    packed = np.zeros(len(firsts) + 1, "<u8")
+    packed[:-1] = np.bitwise_or.reduceat(fields << shifts, firsts)
+    packed[1:] |= fields[lasts] >> np.uint64(1) >> (np.uint64(63) - shifts[lasts])
+    return symbols, packed.tobytes()[: (ends[-1] + 7) // 8]
+
+
+def decode_gaps(coded_symbols: bytes, bits: bytes, count: int) -> tuple[np.ndarray, np.ndarray]:
+    """The gaps, and whether each value is negative."""
+    symbols = np.frombuffer(inflate(coded_symbols, count, -15), np.uint8).astype(np.int64)
+    require(symbols.all(), "it has a gap of zero")
+    lengths = np.maximum((symbols >> 1) - 1, 0)
+    ends = np.cumsum(lengths + 1)
+    require(lengths.max() <= _LONGEST_GAP_BITS and (ends[-1] + 7) // 8 == len(bits), "its gaps do not fit their bits")
+    starts = ends - lengths - 1
+    windows = np.ndarray(len(bits), "<i8", bits + bytes(8), strides=(1,))  # A word starts at every byte.
+    fields = (windows[starts >> 3] >> (starts & 7)) & ((2 << lengths) - 1)
+    return ((symbols - 2 * lengths) << lengths) + (fields >> 1), fields & 1

@@ -7,6 +7,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 
+from mpifgm.compression.segments import checksum
 from mpifgm.data import keys
 from mpifgm.data.base import Arrays, Reader, Schema, Summary, check_class_count, class_indices
 from mpifgm.data.config import DataConfig
@@ -49,7 +50,7 @@ class Hdf5File(Reader):
         return keys.lots(keys.mixed(np.arange(len(self.labels))))
 
     def digest(self) -> str:
-        return keys.digest(self.labels, np.array(self.shape))
+        return checksum(self.labels, np.array(self.shape)).hex()
 
     def summarize(self, rows: np.ndarray) -> Summary:
         counts = dict(zip(self.classes, np.bincount(self.labels).tolist(), strict=False))

@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
-from mpifgm.data import keys, loading
-from mpifgm.data.base import Arrays, Reader, Schema, Summary, class_counts, class_indices, key_of
+from mpifgm.compression.segments import checksum
+from mpifgm.data import keys
+from mpifgm.data.base import Arrays, Reader, Schema, Summary, class_counts, class_indices, key_of, report_reading
 from mpifgm.data.config import DataConfig
 from mpifgm.errors import Refusal
 
@@ -43,12 +44,14 @@ class ImageFolder(Reader):
         return keys.lots(keys.of_texts(file.name for file in self.files))
 
     def digest(self) -> str:
-        return keys.digest(keys.of_texts(f"{file.relative_to(self.path)} {file.stat().st_size}" for file in self.files))
+        return checksum(
+            keys.of_texts(f"{file.relative_to(self.path)} {file.stat().st_size}" for file in self.files)
+        ).hex()
 
     def summarize(self, rows: np.ndarray) -> Summary:
         ranges: Ranges = {}
         for done, row in enumerate(rows):
-            loading.report(self.path, done / len(rows))
+            report_reading(self.path, done / len(rows))
             with _opened(self.files[row]) as image:
                 if kind := _deep_kind(image):
                     ranges = _widened(ranges, {kind: np.nanquantile(_levels(image), (0.002, 0.998)).tolist()})
@@ -117,7 +120,7 @@ def _full_scale(kind: str, brightest: float) -> float:
 def _pixels(files: Sequence[Path], size: int, ranges: Ranges) -> np.ndarray:
     pixels = np.empty((len(files), 3, size, size), np.uint8)
     for index, file in enumerate(files):
-        loading.report(file.parent, index / len(files))
+        report_reading(file.parent, index / len(files))
         with _opened(file) as opened:
             kind, image = _deep_kind(opened), ImageOps.exif_transpose(opened)
             if kind and kind in ranges:

@@ -5,7 +5,6 @@ lots are held out. So a row stays on its side when others are added, removed or 
 to the next.
 """
 
-import hashlib
 from collections.abc import Iterable
 
 import numpy as np
@@ -27,10 +26,3 @@ def lots(keys: np.ndarray) -> np.ndarray:
     """Equal rows are told apart by how many have come before, so that they do not all fall on one side."""
     earlier = pd.Series(keys).groupby(keys, sort=False).cumcount().to_numpy(np.uint64)
     return (mixed(keys + mixed(earlier + 1)) >> np.uint64(40)).astype(np.float32) / 2**24
-
-
-def digest(*arrays: np.ndarray) -> str:
-    hasher = hashlib.sha256()
-    for array in arrays:
-        hasher.update(np.ascontiguousarray(array).data)
-    return hasher.hexdigest()[:16]

@@ -8,8 +8,7 @@ import numpy as np
 from mpifgm.data import classes, embedded
 from mpifgm.data.base import Examples, Reader, Schema, Subset, Summary, key_of, labels_of
 from mpifgm.data.config import EMBEDDED, SITE_MARK, DataConfig
-from mpifgm.data.partition import hold_out, partition
-from mpifgm.data.stream import Concepts, ShardStream, Stream
+from mpifgm.data.stream import Concepts, ShardStream, shuffled
 from mpifgm.data.user import IterableStream, UserData
 from mpifgm.errors import Refusal
 from mpifgm.settings import call_function
@@ -19,8 +18,12 @@ _FILE_READERS = {
     "table": "table.reader:Table",
     "images": "images:ImageFolder",
     "hdf5": "hdf5:Hdf5File",
-    "text": "text:Text",
+    "text": "text.reader:Text",
 }
+_HOLDOUT_SEED = 0  # the same held-out rows for every seed, so that runs can be compared
+
+
+Stream = ShardStream | IterableStream  # Its batch is None past the end, and the numbers that it is asked never fall.
 
 
 def reader_class(config: DataConfig) -> type[Reader]:
@@ -184,3 +187,28 @@ class Source:
         if not file.exists():
             raise Refusal(f"{file} does not exist. Check data.{'path' if part == 'train' else 'test_path'}.")
         return reader_class(config)(file, config)  # type: ignore[call-arg]
+
+
+def hold_out(count: int, share: float) -> tuple[np.ndarray, np.ndarray]:
+    """Training rows and held-out rows."""
+    order = shuffled(count, np.random.default_rng(_HOLDOUT_SEED))
+    held = min(round(count * share), max(0, count - 1))
+    order[held:].sort()
+    return order[held:], np.sort(order[:held])
+
+
+def partition(labels: np.ndarray, sites: int, config: DataConfig, seed: int) -> list[np.ndarray]:
+    """Positions in `labels` for each site. Every position goes to exactly one."""
+    random = np.random.default_rng([seed, sites])
+    order = shuffled(len(labels), random)
+    if config.partition == "iid":
+        return np.array_split(order, sites)
+    order = order[np.argsort(labels[order], kind="stable")]
+    if config.partition == "by-label":
+        return np.array_split(order, sites)
+    owners = np.empty(len(labels), np.int64)
+    for rows in np.split(order, np.unique(labels[order], return_index=True)[1][1:]):
+        owners[rows] = random.choice(sites, len(rows), p=random.dirichlet([config.alpha] * sites))
+    first = random.permutation(len(labels))[:sites]
+    owners[first] = np.arange(len(first))  # so that no draw leaves a site empty
+    return [np.flatnonzero(owners == site) for site in range(sites)]

@@ -1,26 +1,47 @@
-"""A site's stream of batches, and the held-out batches of the current concept."""
+"""A site's batches and the held-out ones, with the classes, features and labels that concept drift gives them."""
 
 from collections.abc import Iterator
-from typing import Protocol
+from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from mpifgm.data.base import Batch, Examples, Schema
-from mpifgm.data.concepts import Concept, concept_at
 from mpifgm.data.config import DataConfig
-from mpifgm.data.partition import shuffled
-from mpifgm.data.transforms import augment
+from mpifgm.data.transforms import augment, with_hog
 from mpifgm.errors import Refusal
 
+_EARLY_CLASSES = 0.6  # digits 0 to 5
 _EVALUATION_BATCH = 250
 _ORDER, _AUGMENTATION = range(2)
 
 
-class Stream(Protocol):
-    examples: int  # in one pass; 1 if unknown
+@dataclass(frozen=True)
+class Concept:
+    classes: range | None = None  # all of them
+    hog: bool = False
+    relabelling: tuple[int, ...] = ()
 
-    def batch(self, number: int) -> Batch | None:
-        """This site's batch `number`, or None past the end. Numbers never go down."""
+    def rows(self, labels: np.ndarray) -> np.ndarray:
+        return np.arange(len(labels)) if self.classes is None else np.flatnonzero(np.isin(labels, self.classes))
+
+    def present(self, x: torch.Tensor, y: torch.Tensor) -> Batch:
+        return with_hog(x) if self.hog else x, torch.tensor(self.relabelling)[y] if self.relabelling else y
+
+
+def concept_at(position: float, config: DataConfig, classes: int, seed: int) -> Concept:
+    """The concept once all sites together have seen `position` batches."""
+    if config.drift == "none" or config.drift_at is None:
+        return Concept()
+    changes = int(position / config.drift_at + 1e-9)
+    if config.drift == "relabel":
+        dealt = np.random.default_rng([seed, changes]).permutation(classes)
+        return Concept(relabelling=tuple(dealt.tolist()) if changes else ())
+    early = max(1, round(classes * _EARLY_CLASSES))
+    if not changes:
+        return Concept(None if config.drift == "virtual" else range(early))
+    later = range(early, classes) if config.drift == "sudden" else None
+    return Concept(later, hog=config.drift in ("virtual", "hybrid"))
 
 
 class Concepts:
@@ -96,3 +117,10 @@ def held_out_batches(concepts: Concepts, position: float) -> Iterator[Batch]:
 
 def _chunks(rows: np.ndarray, size: int = _EVALUATION_BATCH) -> Iterator[np.ndarray]:
     return (rows[start : start + size] for start in range(0, len(rows), size))
+
+
+def shuffled(count: int, random: np.random.Generator) -> np.ndarray:
+    """What `random.permutation` gives, in half the memory. A large corpus has millions of rows."""
+    order = np.arange(count, dtype=np.int32 if count < 2**31 else np.int64)
+    random.shuffle(order)
+    return order

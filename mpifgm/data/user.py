@@ -104,7 +104,7 @@ class UserData(Reader):
 class IterableStream:
     """Batches in the iterable's own order. A resume skips those already trained on."""
 
-    examples = 1
+    examples = 1  # Their number is not known.
 
     def __init__(self, data: UserData, member: int = 0, ranks: int = 1) -> None:
         if data.config.augment or data.config.drift != "none":

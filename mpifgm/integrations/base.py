@@ -19,7 +19,7 @@ from mpifgm.api.loop import Loop
 from mpifgm.api.site import PathLike, Script
 from mpifgm.errors import Refusal, RunError
 from mpifgm.learning.storage import write_model
-from mpifgm.records.files import LONGEST_METRIC_NAME, replacing
+from mpifgm.records.files import LONGEST_METRIC_NAME
 from mpifgm.runtime.messages import Restoring
 from mpifgm.runtime.node import Ended
 
@@ -154,8 +154,7 @@ class OwnWeights:
 
     def keep(self, step: int) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
-        with replacing(self._file(step)) as draft:
-            write_model(self._boundary.own_weights(), draft)
+        write_model(self._boundary.own_weights(), self._file(step))
         earlier = sorted(int(file.stem) for file in self._folder.glob("*.safetensors") if int(file.stem) <= step)
         self._remove_all_but(earlier[-_KEPT:])
 

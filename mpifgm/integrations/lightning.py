@@ -10,8 +10,7 @@ import lightning
 import torch
 from lightning.pytorch.utilities import rank_zero_only
 
-from mpifgm.api.parallel import DEEPSPEED
-from mpifgm.api.site import PathLike
+from mpifgm.api.site import DEEPSPEED, PathLike
 from mpifgm.errors import Refusal
 from mpifgm.integrations.base import FrameworkSite
 

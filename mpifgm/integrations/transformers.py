@@ -4,8 +4,7 @@ from typing import Any
 
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
-from mpifgm.api.parallel import DEEPSPEED
-from mpifgm.api.site import PathLike
+from mpifgm.api.site import DEEPSPEED, PathLike
 from mpifgm.errors import Refusal
 from mpifgm.integrations.base import FrameworkSite
 

@@ -1,4 +1,7 @@
-"""`--hosts`: a site on each host, started over ssh. The coordinator runs here, and is reached through ssh's tunnels."""
+"""`--hosts`: a site on each host, started over ssh. The coordinator runs here, and is reached through ssh's tunnels.
+
+Each `Host` has one login, which all of a job's commands and its tunnel share.
+"""
 
 import ast
 import contextlib
@@ -6,6 +9,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,9 +21,9 @@ from typing import Any
 
 from mpifgm import config as configs
 from mpifgm.errors import FAILED, FINISHED, INTERRUPTED, REFUSED, Refusal
-from mpifgm.launch import probe, site, ssh
+from mpifgm.launch import options, probe
 from mpifgm.launch.options import Program
-from mpifgm.records import requests, status
+from mpifgm.records import live
 from mpifgm.records.claim import next_attempt
 from mpifgm.runtime import signals
 from mpifgm.runtime.node import say
@@ -29,6 +33,85 @@ from mpifgm.version import VERSION
 
 _OURS = ("mpifgm", "torch", "grpc", "cryptography")
 _RETRY_SECONDS = 2.0
+# It stays on the terminal, where ssh may ask for a password, and must not die of the Ctrl-C that comes there.
+_SSH = ("sh", "-c", 'trap "" INT; exec "$@"', "sh", "ssh", "-T")
+# The forwardings of the user's own config could clash with a session that has them open already.
+_NO_FORWARDING = ("-o", "ClearAllForwardings=yes")
+# A link may be down for minutes, which TCP survives unless ssh gives up first.
+_PATIENT = ("-o", "ConnectTimeout=20", "-o", "ServerAliveInterval=30", "-o", "ServerAliveCountMax=20")
+_ANSWER_SECONDS = 20
+
+
+class Host:
+    """`number` is its place in `--hosts`, from 1. `scratch` is a private folder."""
+
+    def __init__(self, name: str, number: int, scratch: Path) -> None:
+        self.name, self.number, self._scratch = name, number, scratch
+        self.fault = ""  # This is why the last login has failed.
+        self._master: subprocess.Popen[bytes] | None = None
+        self._socket: str | None = None
+
+    @property
+    def would_ask(self) -> bool:
+        """Whether a passphrase or a confirmation might have let the last login in."""
+        return "denied" in self.fault or "verification" in self.fault
+
+    def log_in(self, may_ask: bool = False) -> bool:
+        """A login that still works is kept, and so is the user's own ControlMaster."""
+        if not (self._socket and self._answers()):
+            self.close()
+            settings = subprocess.run([*_SSH, "-G", self.name], capture_output=True, text=True).stdout
+            self._socket = next(iter(re.findall(r"^controlpath (.+)$", settings, re.MULTILINE)), None)
+            if not (self._socket and self._control("check") and self._answers()):
+                return self._start_a_master(may_ask)
+        return True
+
+    def run(self, command: str, **pipes: Any) -> subprocess.CompletedProcess[bytes]:
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | pipes
+        if "input" not in pipes:
+            pipes.setdefault("stdin", subprocess.DEVNULL)
+        return subprocess.run(self.words(command), **pipes)
+
+    def open_tunnel(self, there: str, here: str, exits: contextlib.ExitStack) -> None:
+        if not self._control("forward", "-R", f"{there}:{here}"):
+            raise Refusal(f"{self.name} refuses a tunnel. Set AllowTcpForwarding in its sshd_config.")
+        exits.callback(self._control, "cancel", "-R", f"{there}:{here}")
+
+    def close(self) -> None:
+        master, self._master, self._socket = self._master, None, None
+        if master:
+            master.kill()
+            master.wait()
+
+    def words(self, command: str) -> list[str]:
+        """The user's own shell there need not be a POSIX one."""
+        sharing = "-S", str(self._socket), "-o", "ControlMaster=no", "-o", "BatchMode=yes"
+        return [*_SSH, *sharing, *_NO_FORWARDING, *_PATIENT, self.name, f"sh -c {shlex.quote(command)}"]
+
+    def _answers(self) -> bool:
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+            return self._control("check") and not self.run("true", timeout=_ANSWER_SECONDS, **quiet).returncode
+        return False
+
+    def _control(self, *request: str) -> bool:
+        words = [*_SSH, "-F", "none", "-S", str(self._socket), "-O", *request, self.name]
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            return not subprocess.run(words, capture_output=True, timeout=_ANSWER_SECONDS).returncode
+        return False
+
+    def _start_a_master(self, may_ask: bool) -> bool:
+        socket, log = self._scratch / str(self.number), self._scratch / f"{self.number}.log"
+        socket.unlink(missing_ok=True)
+        own = "-N", "-M", "-S", str(socket), "-o", "ControlPersist=no", "-o", f"BatchMode={'no' if may_ask else 'yes'}"
+        with log.open("w") as said:
+            words = [*_SSH, *own, *_NO_FORWARDING, *_PATIENT, self.name]
+            self._master = subprocess.Popen(words, stdin=subprocess.DEVNULL, stdout=said, stderr=said)
+        while self._master.poll() is None and not (socket.exists() or signals.received):
+            time.sleep(0.02)
+        self._socket = str(socket) if socket.exists() else None
+        self.fault = "" if self._socket else last_line(log.read_bytes())
+        return bool(self._socket)
 
 
 class Hosts(contextlib.ExitStack):
@@ -37,11 +120,11 @@ class Hosts(contextlib.ExitStack):
     def __init__(self, program: Program, out: Path, names: Sequence[str], least: int, copies: Sequence[Path]) -> None:
         super().__init__()
         need_grpc()
-        ssh.check_names(names)
+        check_names(names)
         self._program, self._out, self._least, self._copies = program, out, least, copies
         # A socket's path must be short, which that of TMPDIR need not be.
         self._scratch = Path(self.enter_context(tempfile.TemporaryDirectory(dir="/tmp")))
-        self._hosts = [ssh.Host(name, number, self._scratch) for number, name in enumerate(names, 1)]
+        self._hosts = [Host(name, number, self._scratch) for number, name in enumerate(names, 1)]
         for host in self._hosts:
             self.callback(host.close)
         self._has_started = False
@@ -59,13 +142,13 @@ class Hosts(contextlib.ExitStack):
         with contextlib.ExitStack() as exits:
             return self._run(hosts, found, variables, exits)
 
-    def _those_that_answer(self) -> list[ssh.Host]:
+    def _those_that_answer(self) -> list[Host]:
         """After a failure, a host may be booting, so too few are waited for as long as a silent site would be."""
         patience = configs.for_a_script(self._program.table()).site_timeout if self._has_started else 0.0
         deadline, first = time.monotonic() + patience, self._hosts[0]
         while True:
             with ThreadPoolExecutor(len(self._hosts)) as pool:
-                answers = list(pool.map(ssh.Host.log_in, self._hosts))
+                answers = list(pool.map(Host.log_in, self._hosts))
             # Prompts would collide on the terminal, so those logins take turns.
             asking = [] if self._has_started else [host for host in self._hosts if host.would_ask]
             pairs = zip(self._hosts, answers, strict=True)
@@ -90,18 +173,16 @@ class Hosts(contextlib.ExitStack):
             say(f"going on without {host.name} ({host.fault})")
         return hosts
 
-    def _wait_for(self, absent: Sequence[ssh.Host]) -> None:
+    def _wait_for(self, absent: Sequence[Host]) -> None:
         doing = f"the restart waits for {', '.join(host.name for host in absent)}"
-        if (status.read(self._out) or {}).get("doing") != doing:
+        if (live.read_status(self._out) or {}).get("doing") != doing:
             say(doing)
-        status.write(self._out, {"doing": doing, "sites": []})
-        self.callback(status.remove, self._out)
+        live.write_status(self._out, {"doing": doing, "sites": []})
+        self.callback(live.remove_status, self._out)
         time.sleep(_RETRY_SECONDS)
-        if requests.is_asked(self._out, requests.STOP):
-            requests.answer(self._out, requests.STOP)
-            signals.received = signals.BY_REQUEST
+        signals.look_for_a_stop(self._out)
 
-    def _copy(self, hosts: Sequence[ssh.Host]) -> None:
+    def _copy(self, hosts: Sequence[Host]) -> None:
         """Files that only another host has stay there. The run's own folder has its keys, and is never copied."""
         for path in self._copies:
             name, own = (shlex.quote(os.path.relpath(each, "/")) for each in (path, self._out))
@@ -114,25 +195,25 @@ class Hosts(contextlib.ExitStack):
                     results.append((host, host.run(unpacking, stdin=archive)))
             for host, done in results:
                 if done.returncode:
-                    raise Refusal(f"Cannot copy {path} at {host.name} ({ssh.last_line(done.stderr)}). Mend that there.")
+                    raise Refusal(f"Cannot copy {path} at {host.name} ({last_line(done.stderr)}). Mend that there.")
 
     def _run(
         self,
-        hosts: Sequence[ssh.Host],
+        hosts: Sequence[Host],
         found: Sequence[dict[str, Any]],
         variables: Mapping[str, str],
         exits: contextlib.ExitStack,
     ) -> int:
         from mpifgm.runtime.drivers import dial
 
-        address, sites = f"127.0.0.1:{site.free_port()}", dict[ssh.Host, Process]()
+        address, sites = f"127.0.0.1:{options.free_port()}", dict[Host, Process]()
         invitations = _invite(self._out, [host.name for host in hosts], address)
         supervisor = exits.enter_context(Supervisor())  # The coordinator passes a signal on to the scripts.
         supervisor.on_second_interrupt = self._exit_at_once
         for host, facts, invitation in zip(hosts, found, invitations, strict=True):
             host.open_tunnel(tunnel := f"127.0.0.1:{facts['port']}", address, exits)
             words = [facts["python"], "-m", "mpifgm"]
-            words += self._program.command(self._out / f"site-{host.number}", "--invite", site.FROM_THE_INPUT)
+            words += self._program.command(self._out / f"site-{host.number}", "--invite", options.FROM_THE_INPUT)
             own = {**variables, VIA_VARIABLE: tunnel, "no_grpc_proxy": "127.0.0.1"}
             sites[host] = _start(supervisor, host, words, json.dumps([invitation, own]))
         exit_status = dial.serve(None, self._program.overrides(), self._out, address, len(hosts), lambda: _gone(sites))
@@ -148,7 +229,7 @@ class Hosts(contextlib.ExitStack):
         os._exit(INTERRUPTED)
 
 
-def _probe(host: ssh.Host, program: Program, variables: Mapping[str, str]) -> dict[str, Any]:
+def _probe(host: Host, program: Program, variables: Mapping[str, str]) -> dict[str, Any]:
     """The host must have what this one has, in the same places."""
     folder, script = str(Path.cwd()), "" if program.is_module else program.words[0]
     wanted = [*_OURS, *_imports(program)]
@@ -158,7 +239,7 @@ def _probe(host: ssh.Host, program: Program, variables: Mapping[str, str]) -> di
     call = f"report(*{[folder, script, wanted, variables.get('PYTHONPATH', '')]!r})"
     done = host.run(f'exec "{python}" -', input=Path(probe.__file__).read_bytes() + call.encode())
     if probe.ANSWER.encode() not in done.stdout:
-        cause = ssh.last_line(done.stderr)
+        cause = last_line(done.stderr)
         raise Refusal(f"Cannot run Python on {host.name} ({cause}). Check that this works: ssh {host.name} python3 -V")
     there = json.loads(done.stdout.partition(probe.ANSWER.encode())[2].splitlines()[0])
     if "folder" not in there:
@@ -201,7 +282,7 @@ def _invite(out: Path, hosts: Sequence[str], address: str) -> list[str]:
     return [invitations.give(name, address).toml() for name in names]
 
 
-def _start(supervisor: Supervisor, host: ssh.Host, words: Sequence[str], secrets: str) -> Process:
+def _start(supervisor: Supervisor, host: Host, words: Sequence[str], secrets: str) -> Process:
     """The secrets go through standard input, as anyone on a host can read a command line."""
     command = host.words(f"cd {shlex.quote(str(Path.cwd()))} && exec {shlex.join(words)}")
     process = supervisor.start(command, stdin=subprocess.PIPE)
@@ -212,6 +293,18 @@ def _start(supervisor: Supervisor, host: ssh.Host, words: Sequence[str], secrets
     return process
 
 
-def _gone(sites: Mapping[ssh.Host, Process]) -> str | None:
+def _gone(sites: Mapping[Host, Process]) -> str | None:
     ended = ((host, process.poll()) for host, process in sites.items())
     return next((f"the site on {host.name} has ended with status {code}" for host, code in ended if code), None)
+
+
+def check_names(names: Sequence[str]) -> None:
+    if not shutil.which("ssh"):
+        raise Refusal("--hosts needs ssh, which is not on the PATH. Install OpenSSH's client.")
+    for name in names:
+        if not re.fullmatch(r"\w[\w.@:%-]*", name, re.ASCII):
+            raise Refusal(f"{name!r} is no name for ssh. Write --hosts like a,b,me@c, with ports in your ssh config.")
+
+
+def last_line(said: bytes) -> str:
+    return (said.decode(errors="replace").strip().splitlines() or ["it gave no answer"])[-1].strip()

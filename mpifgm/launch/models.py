@@ -17,23 +17,20 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from mpifgm.api.optimizers import stepping
+from mpifgm.api.hooks import stepping
 from mpifgm.api.site import Script
 from mpifgm.compression.segments import Rule, checksum, digest
 from mpifgm.config import RunConfig, Table
 from mpifgm.errors import Refusal
 from mpifgm.launch import patches
-from mpifgm.launch.group import packed, unpacked, write
-from mpifgm.launch.groups import Groups
-from mpifgm.launch.leading import Leading
-from mpifgm.launch.training import LaunchedLoop
+from mpifgm.launch.groups import Groups, packed, unpacked, write
+from mpifgm.launch.training import LaunchedLoop, Leading
 from mpifgm.launch.world import World
-from mpifgm.runtime import gpus, signals
 from mpifgm.runtime import messages as m
+from mpifgm.runtime import placement, signals
 from mpifgm.runtime.node import say
 from mpifgm.tensors.devices import spread
-from mpifgm.tensors.module import plain_name
-from mpifgm.tensors.rules import Rules
+from mpifgm.tensors.module import Rules, plain_name
 
 _SAMPLE = 64
 _MOST_IN_A_STEP = 4096  # An optimiser's collective of more bytes than this carries weights or gradients.
@@ -197,7 +194,7 @@ class Models(patches.Listener):
         if any(len({each[self._wrappers[w]] for each in by_rank}) > 1 for w in wrappers if w not in self._covered):
             raise Refusal(_DEALT_OUT)
         is_first = not self._groups.world.rank()
-        if not is_on_a_gpu and (warning := gpus.doubt_of_the_driver()):
+        if not is_on_a_gpu and (warning := placement.doubt_of_the_driver()):
             say(warning)
         elif is_first and len(set(on_gpus)) > 1:
             say(f"warning: rank {on_gpus.index(False)} trains on a CPU, and the GPUs will wait. Run nvidia-smi there")

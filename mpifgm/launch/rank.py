@@ -19,8 +19,8 @@ from mpifgm.launch.groups import Groups
 from mpifgm.launch.models import Models
 from mpifgm.launch.options import Program, check_config
 from mpifgm.launch.world import World
-from mpifgm.runtime import gpus, placement, signals
 from mpifgm.runtime import messages as m
+from mpifgm.runtime import placement, signals
 from mpifgm.runtime.drivers.launch import Launcher
 from mpifgm.runtime.node import Ended
 from mpifgm.runtime.site import consent
@@ -49,7 +49,7 @@ class LaunchedRank:
     def _set_up(self) -> None:
         served, table = process.served_config(), self._program.table()
         check_config(config := configs.for_a_script(consent.for_a_script(served, table) if served else table))
-        if config.device == "cuda" and not gpus.count():
+        if config.device == "cuda" and not placement.count_gpus():
             placement.choose_device("cuda", 0)
         own = self._me.index, "" if served is not None else socket.gethostname()
         places = self._world.gather_values(m.START, own)
@@ -161,9 +161,9 @@ def _take_a_node(rank: int, places: list[tuple[int, str]]) -> None:
     """
     site, host = places[rank]
     here = [other for other, name in places if name == host]
-    is_short = bool(host) and 0 < gpus.count() < len(here) and len(set(here)) > 1
+    is_short = bool(host) and 0 < placement.count_gpus() < len(here) and len(set(here)) > 1
     if is_short:
-        gpus.show_only(here.index(site), here.count(site))
+        placement.show_only(here.index(site), here.count(site))
     set_variables(rank, [other if is_short or not name else name for other, name in places])
 
 

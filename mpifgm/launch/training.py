@@ -10,6 +10,7 @@ therefore asks for a flush first. A call that is made at every batch is part of 
 import contextlib
 import math
 import threading
+import time
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -19,21 +20,23 @@ from torch._guards import detect_fake_mode
 from torch.optim import Optimizer
 
 from mpifgm import serial
-from mpifgm.api.following import Following
-from mpifgm.api.hooks import Hooks, entries
-from mpifgm.api.loop import Batches
-from mpifgm.api.optimizers import Succession, refuse_second_copies
+from mpifgm.api import process
+from mpifgm.api.hooks import FirstBatch, Hooks, Succession, entries, refuse_second_copies
+from mpifgm.api.loop import Batches, Following, InARun
+from mpifgm.api.showing import adapters_apart
 from mpifgm.api.site import Script
+from mpifgm.compression.segments import State
 from mpifgm.config import RunConfig
-from mpifgm.errors import Refusal
+from mpifgm.errors import FINISHED, Refusal
 from mpifgm.launch import world as worlds
-from mpifgm.launch.leading import Leading
 from mpifgm.launch.weights import Weights
+from mpifgm.messages import COORDINATOR
 from mpifgm.records.files import TRAINING_LOSS
 from mpifgm.runtime import messages as m
+from mpifgm.runtime.drivers.rank import Rank
+from mpifgm.runtime.site.runner import SiteRunner
 from mpifgm.sync.replica import TensorReplica
-from mpifgm.tensors.module import Tensors
-from mpifgm.tensors.rules import Rules
+from mpifgm.tensors.module import Rules, Tensors
 
 _REPEATS = 4  # A call that was made at this many batches in a row is part of the training.
 _FIRST_CHECK, _CHECKS_GROW = 4, 2  # The sites compare their shared models after these batches.
@@ -266,3 +269,53 @@ class LaunchedLoop(Batches):
                 self.batches += 1
                 self._count(has_trained=False)
         self._round = self._loop.round
+
+
+class Leading(InARun):
+    """The loop of the rank that speaks for its site. The other ranks are `Following`."""
+
+    def __init__(
+        self, rank: Rank, runner: SiteRunner, replica: TensorReplica, optimizers: Sequence[Optimizer], random: object
+    ) -> None:
+        super().__init__(replica, runner.reporter, runner.node.batches)
+        self._rank, self._runner, self._node = rank, runner, runner.node
+        self._first_batch, self._crossed_at = FirstBatch(replica.tensors.module, optimizers), time.monotonic()
+        self._node.shared_state = runner.workload.common
+
+    @property
+    def round(self) -> int:
+        return self._runner.machine.round
+
+    def end_batch(self, steps: int = 1) -> None:
+        self.steps += steps
+        self._runner.uncounted += steps
+        if digest := self._first_batch.end():
+            self._node.send(COORDINATOR, m.FirstBatch(digest))
+
+    def begin_batch(self) -> bool:
+        """Counts the batches that have ended, and waits for a step that is due."""
+        self._node.times["compute"] += time.monotonic() - self._crossed_at
+        self._metrics.write()
+        going_on = self._rank.drive(self._runner.until_turn())
+        self._crossed_at = time.monotonic()
+        return going_on
+
+    def meet(self) -> None:
+        self._rank.drive(self._runner.settle())
+
+    def start_over(self) -> None:
+        tensors = self.replica.tensors
+        frozen = tensors.frozen_digests() if self._node.config.save == "trained" else {}
+        self._runner.workload.untouched = lambda: tensors.still_as(frozen)
+
+    def end_with(self, final_values: Callable[[], State]) -> None:
+        self._runner.workload.final_values = final_values
+
+    def close(self, error: BaseException | None, last_hooks: object = None) -> None:
+        self._first_batch.end()
+        self._metrics.write(everything=True)
+        with process.failing(self._rank), adapters_apart(self.replica.tensors.module):
+            self._runner.stop_training()
+            self._rank.drive(self._runner.until_end())
+        self._metrics.say_doubts(self._node.rank)
+        self._rank.leave(FINISHED)

@@ -15,8 +15,7 @@ from collections.abc import Collection, Iterator, Sequence
 import torch
 
 from mpifgm.compression.segments import State
-from mpifgm.tensors.buckets import Bucket
-from mpifgm.tensors.copies import Copies
+from mpifgm.tensors.copies import Bucket, Copies
 from mpifgm.tensors.devices import is_accelerator, to_host
 from mpifgm.tensors.module import real
 

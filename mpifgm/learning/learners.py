@@ -11,16 +11,14 @@ from torch.nn import functional
 
 from mpifgm.errors import Refusal, RunError
 from mpifgm.learning.config import ModelConfig, OptimizerConfig, Span
-from mpifgm.learning.elm.exact import SumReplica
-from mpifgm.learning.elm.model import ELM
+from mpifgm.learning.elm import ELM, SumReplica
 from mpifgm.learning.networks import autocast, build_network, build_optimizer
 from mpifgm.learning.score import Score
 from mpifgm.learning.scoring import Loss, Scoring, evaluate, fit_input, loss_for, one_hot_score, score
 from mpifgm.records.checkpoints import Saveable
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.tensors.devices import is_accelerator, to_host
-from mpifgm.tensors.module import Tensors
-from mpifgm.tensors.rules import Rules
+from mpifgm.tensors.module import Rules, Tensors
 
 
 def default_generator(device: torch.device) -> torch.Generator:

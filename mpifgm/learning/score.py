@@ -1,7 +1,11 @@
-"""A model's loss and accuracy over some examples."""
+"""A model's loss and accuracy over some examples, and whether a site did better with the others than alone."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
+
+_SHOWN = ("auc", "accuracy", "rmse", "loss")  # The AUC says more than the accuracy where a class is rare.
+_JUDGED = ("rmse", "loss")  # A log loss goes by the ranking, as the AUC does, and also by the base rate.
+_SAME = 0.0005
 
 
 class Score(NamedTuple):
@@ -32,3 +36,26 @@ def latest_loss(score: Score | None, logged: Mapping[str, float]) -> float | Non
         (name for name in logged if "loss" in name.lower()), key=lambda name: ("train" not in name, len(name))
     )
     return logged[names[0]] if names else None
+
+
+class Gain(NamedTuple):
+    measure: str
+    together: float
+    alone: float
+
+    @property
+    def verdict(self) -> str:
+        change = self.alone - self.together
+        if abs(change) <= _SAME * max(abs(self.alone), abs(self.together)):
+            return "no change"
+        return "gained" if change > 0 else "worse than alone"
+
+
+def leading_measure(results: Mapping[str, float | None]) -> str | None:
+    return next((name for name in _SHOWN if results.get(name) is not None), None)
+
+
+def gain_of(results: Mapping[str, float]) -> Gain | None:
+    """The results of the model that was trained alone have names that begin with `alone.`."""
+    measure = next((name for name in _JUDGED if name in results and f"alone.{name}" in results), None)
+    return Gain(measure, results[measure], results[f"alone.{measure}"]) if measure else None

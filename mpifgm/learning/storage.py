@@ -9,6 +9,7 @@ from safetensors.torch import save, save_file
 from torch import nn
 
 from mpifgm.compression.segments import Layout, common_segments, digest
+from mpifgm.records.files import replacing
 from mpifgm.tensors.module import plain_name
 
 MODEL_FILE = "model.safetensors"
@@ -37,13 +38,14 @@ def digest_of_tensors(tensors: Mapping[str, torch.Tensor]) -> str:
 
 
 def write_model(state: dict[str, torch.Tensor], path: Path, **metadata: str) -> None:
-    path.touch()
-    mode = path.stat().st_mode
-    try:
-        save_file(_unshared(state), path, _METADATA | metadata)
-    except SafetensorError as error:
-        raise OSError(f"cannot write the model to {path.parent}: {error}") from error
-    path.chmod(mode)  # safetensors leaves its file readable by its owner alone
+    with replacing(path) as draft:
+        draft.touch()
+        mode = draft.stat().st_mode
+        try:
+            save_file(_unshared(state), draft, _METADATA | metadata)
+        except SafetensorError as error:
+            raise OSError(f"cannot write the model to {path.parent}: {error}") from error
+        draft.chmod(mode)  # safetensors leaves its file readable by its owner alone
 
 
 def write_state(layout: Layout, state: Mapping[int, torch.Tensor], path: Path, schema: str | None = None) -> None:

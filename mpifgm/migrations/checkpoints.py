@@ -5,8 +5,12 @@ take their defaults, and BatchNorm's gradient means, which start at zero.
 Up to format 3, a sparse step could be *relayed* so that each value was the mean of the sites that had sent it.
 Formats 1 and 2 kept a drift or a step as one dict, with the sparse payload under the key −1, and marked a late drift
 by a negative site number. Format 1 differs from format 2 only by lacking some keys.
+
+Format 2 coded its sparse payloads with the asymmetric numeral systems of the library constriction. That is not built
+for every platform, so its decoder is restated here. It is slow, but a checkpoint holds only a few payloads.
 """
 
+import bisect
 import math
 from typing import Any
 
@@ -18,7 +22,6 @@ from mpifgm.compression.base import Form
 from mpifgm.compression.segments import Rule
 from mpifgm.compression.sparse import NO_ENTRIES, Entries, Relayed, Sparse
 from mpifgm.compression.update import Update
-from mpifgm.migrations import ans
 
 FORMAT = 5
 _OLD_SPARSE_KEY, _RELAYED = -1, 5
@@ -26,6 +29,9 @@ _KEPT_RATE_FIELDS = 5
 _ENDS_WITH_AN_UPDATE = ("Drift", "Step", "Violation", "Balanced", "Push")
 
 Stored = dict[str, Any]
+_PRECISION, _WORD = 24, 32
+_TOTAL = 1 << _PRECISION
+_LOW_BITS = 20  # A longer gap was written as two symbols.
 
 
 def upgraded(state: Stored) -> Stored:
@@ -187,7 +193,7 @@ def _update(old: dict[int, Any]) -> Update:
 def _sparse(old: tuple[Any, ...]) -> Any:
     if old[0] == _RELAYED:
         return _RELAYED, tuple(part and _sparse(part) for _, part in old[1]), old[2]
-    return sparse.pack(old[1], ans.entries_of(old[2]))
+    return sparse.pack(old[1], entries_of(old[2]))
 
 
 def _segment(
@@ -195,3 +201,51 @@ def _segment(
 ) -> tuple[Any, ...]:
     rule = Rule.TRAINED if monitored else Rule.COUNTER if merge == "max" else Rule.STATISTIC
     return name, shape, dtype, rule, frozen, embedding
+
+
+class _Decoder:
+    def __init__(self, data: bytes) -> None:
+        self._words, self._state = np.frombuffer(data, "<u4").tolist(), 0
+        self._refill()
+        self._refill()
+
+    def categorical(self, edges: list[int]) -> int:
+        symbol = bisect.bisect_right(edges, self._state % _TOTAL) - 1
+        self._take(edges[symbol], edges[symbol + 1])
+        return symbol
+
+    def uniform(self, size: int) -> int:
+        width = _TOTAL // size
+        symbol = min(size - 1, self._state % _TOTAL // width)
+        self._take(symbol * width, _TOTAL if symbol == size - 1 else (symbol + 1) * width)
+        return symbol
+
+    def _take(self, low: int, high: int) -> None:
+        self._state = (self._state >> _PRECISION) * (high - low) + self._state % _TOTAL - low
+        self._refill()
+
+    def _refill(self) -> None:
+        if self._state < 1 << _WORD and self._words:
+            self._state = self._state << _WORD | self._words.pop()
+
+
+def entries_of(blocks: tuple[tuple[tuple[int, ...], bytes, bytes, bytes], ...]) -> Entries:
+    parts, last = [], -1
+    for runs, units, histogram, data in blocks:
+        decoder, edges = _Decoder(data), _edges(histogram)
+        lengths = [decoder.categorical(edges) for _ in range(sum(runs))]
+        low = np.array([decoder.uniform(2 << min(length, _LOW_BITS)) for length in lengths])
+        high = np.array([decoder.uniform(1 << (n - _LOW_BITS)) if n > _LOW_BITS else 0 for n in lengths])
+        positions = last + np.cumsum((1 << np.array(lengths)) + (low >> 1) + (high << _LOW_BITS))
+        magnitudes = (np.frombuffer(units, "<u2").astype(np.uint32) << 16).view(np.float32)
+        parts.append(Entries(positions, np.repeat(magnitudes, runs) * (1 - 2 * (low & 1)).astype(np.float32)))
+        last = positions[-1]
+    return Entries.joined(parts)
+
+
+def _edges(histogram: bytes) -> list[int]:
+    """Each symbol has one unit of probability, and its share of the rest. The histogram holds roots of counts."""
+    counts = np.frombuffer(histogram.ljust(2, b"\0"), np.uint8).astype(np.float64) ** 2
+    scale = (_TOTAL - len(counts)) / counts.sum()
+    before = np.cumsum(counts) - counts
+    return [*((before * scale).astype(np.int64) + np.arange(len(counts))).tolist(), _TOTAL]

@@ -16,7 +16,7 @@ from pydantic import BaseModel, ValidationError
 
 from mpifgm.config import PrivacyConfig
 from mpifgm.errors import Refusal
-from mpifgm.records.files import replacing
+from mpifgm.records.files import write_whole
 
 _ACCOUNTANT = "prv"
 
@@ -112,8 +112,7 @@ class Ledger:
             return False
         noise, sample_rate, steps = self._history[-1]
         self._history[-1], self._steps_left = (noise, sample_rate, steps + 1), self._steps_left - 1
-        with replacing(self._path) as draft:
-            draft.write_text(Record(**self.limits.model_dump(), history=self._history).model_dump_json(indent=2))
+        write_whole(self._path, Record(**self.limits.model_dump(), history=self._history).model_dump_json(indent=2))
         if marker := self._marker:
             self._marker = None
             with contextlib.suppress(OSError):  # A cluster's compute nodes often cannot write to the home folder.

@@ -1,6 +1,7 @@
 """What a protocol is: a `Site` and a `Coordinator` that turn events into messages, with no I/O or clock."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Protocol
@@ -12,7 +13,6 @@ from mpifgm.compression.segments import Layout, State
 from mpifgm.compression.update import AS_IT_WAS, Capture, Rate, SharedStep, Update
 from mpifgm.errors import ProtocolError
 from mpifgm.messages import Message, Send
-from mpifgm.protocols.journal import Journal
 from mpifgm.settings import Section
 
 
@@ -261,3 +261,28 @@ class Definition(NamedTuple):
     has_rounds: bool = True  # All sites take each step together.
     needs_equal_sites: bool = False  # It cannot weigh a site by its ranks.
     can_be_paced: bool = False  # A site may pause between batches, and the rounds go on without it.
+
+
+class Journal:
+    """The latest steps, from which a site catches up. It keeps no more bytes than the model, which would also do."""
+
+    def __init__(self) -> None:
+        self.model_bytes = 0
+        self._steps: deque[tuple[Update, int]] = deque()
+        self._size = self._next_round = 0
+
+    def keep_up_to(self, layout: Layout) -> None:
+        self.model_bytes = sum(segment.size * np.dtype(segment.anchor_dtype).itemsize for segment in layout)
+
+    def add(self, round: int, step: Update) -> None:
+        self._next_round = round + 1
+        if self.model_bytes:
+            self._steps.append((step, size := step.nbytes + 1))
+            self._size += size
+        while self._size > self.model_bytes:
+            self._size -= self._steps.popleft()[1]
+
+    def since(self, round: int) -> tuple[Update, ...] | None:
+        """None if it does not reach that far back."""
+        skipped = len(self._steps) - (self._next_round - round)
+        return tuple(step for step, _ in self._steps)[skipped:] if 0 <= skipped <= len(self._steps) else None

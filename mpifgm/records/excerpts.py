@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from mpifgm.records.files import TABLES
-from mpifgm.records.writer import Log
+from mpifgm.records.files import TABLES, Log
 
 Excerpt = dict[str, bytes]
 

@@ -12,7 +12,7 @@ import pandas as pd
 
 from mpifgm.compression.segments import ddp_bytes
 from mpifgm.errors import Refusal
-from mpifgm.records import warnings
+from mpifgm.records import live
 from mpifgm.records.files import BYTE_COLUMNS, TABLES, TIME_EVENTS, TRAINING_LOSS, about, find_logs, last_row, open_log
 
 _LARGEST_EXPONENT = 700
@@ -107,7 +107,7 @@ class Run:
             "waiting_share": waiting[-1] if waiting else None,
             "sync": self._sync(progress.get("batches", 0), sum(byte_counts.values()), sites),
             "by_site": by_site,
-            "warnings": warnings.read(self.path),
+            "warnings": live.read_warnings(self.path),
             "config": self.config,
         }
         return {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in summary.items()}

@@ -13,8 +13,7 @@ from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from mpifgm.records.files import BYTE_COLUMNS, TIME_COLUMNS
 from mpifgm.records.reader import Run
-from mpifgm.report import sites as by_site
-from mpifgm.report.summary import differing_keys, has_repeated_rows
+from mpifgm.report.summary import differing_keys, has_repeated_rows, measure_of, name_of, results_of
 from mpifgm.settings import EXTERNAL
 
 Named = tuple[str, Figure]
@@ -67,7 +66,7 @@ def of_one_run(run: Run) -> Iterator[Named]:
     batches = {site: table for site in sites if len(table := run.table("batches", run.rank_of(site), 4 * _POINTS))}
     summary, events = run.summary(), run.table("events")
     kept = events.loc[events["kind"] == "kept", "batches"].tolist()
-    if measure := by_site.measure_of(summary["by_site"]):
+    if measure := measure_of(summary["by_site"]):
         yield _by_site(summary["by_site"], measure)
     if len(validated := events[events["kind"] == "validation"]):
         axes = new_axes("batches, all sites", "loss on the validation rows")
@@ -110,10 +109,10 @@ def of_one_run(run: Run) -> Iterator[Named]:
 
 
 def _by_site(sites: list[Any], measure: str) -> Named:
-    axes, sites = new_axes(f"{by_site.name_of(measure)} on the site's own held-out rows", ""), sites[: 2 * _MOST_LINES]
+    axes, sites = new_axes(f"{name_of(measure)} on the site's own held-out rows", ""), sites[: 2 * _MOST_LINES]
     places = np.arange(len(sites))[::-1]
-    together = np.array([by_site.results_of(site).get(measure) for site in sites], float)
-    alone = np.array([by_site.results_of(site["alone"]).get(measure) for site in sites], float)
+    together = np.array([results_of(site).get(measure) for site in sites], float)
+    alone = np.array([results_of(site["alone"]).get(measure) for site in sites], float)
     axes.hlines(places, alone, together, "0.7")
     if np.isfinite(alone).any():
         axes.plot(alone, places, "o", color="0.4", fillstyle="none", markersize=9, label="trained alone")

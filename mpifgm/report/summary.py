@@ -1,4 +1,4 @@
-"""Summaries of runs as text, JSON or CSV."""
+"""Summaries of runs as text, JSON or CSV, with each site's result beside its result alone."""
 
 import json
 import sys
@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from mpifgm.escaping import printable, write_csv
-from mpifgm.report import sites
+from mpifgm.learning.score import gain_of, leading_measure
 from mpifgm.settings import flatten
 
 Summary = Mapping[str, Any]
@@ -34,6 +34,8 @@ _WORDS = {
 _SHOWN_APART = ("config", "by_site", "time", "warnings")
 _MOST_SITES = 40
 _MOST_CLASSES = 10  # of the worst, whose recall is shown
+Site = Mapping[str, Any]
+_NAMES = {"auc": "AUC", "rmse": "RMSE"}
 
 
 def shown(field: str, value: Any) -> str:
@@ -124,7 +126,7 @@ def print_summaries(summaries: Sequence[Summary], form: str | None) -> None:
 def _one(summary: Summary) -> Iterator[Text | Table]:
     yield _text(f"{headline(summary)}\n", style="bold")
     if any(site["loss"] is not None or site["epsilon"] for site in summary["by_site"]):
-        heads, rows = sites.table(summary["by_site"])
+        heads, rows = table_of_sites(summary["by_site"])
         table = Table(*heads, box=None, pad_edge=False)
         for row in rows[:_MOST_SITES]:
             table.add_row(*map(_text, row))
@@ -158,3 +160,52 @@ def _many(summaries: Sequence[Summary]) -> Table:
 
 def _text(text: str, **style: Any) -> Text:
     return Text(printable(text), **style)
+
+
+def results_of(scores: Site | None) -> dict[str, Any]:
+    return {"accuracy": scores["accuracy"], "loss": scores["loss"], **scores["metrics"]} if scores else {}
+
+
+def measure_of(sites: list[Site]) -> str | None:
+    """The measure that most says how the sites did."""
+    return leading_measure(
+        {name: value for site in sites for name, value in results_of(site).items() if value is not None}
+    )
+
+
+def name_of(measure: str) -> str:
+    return _NAMES.get(measure, measure)
+
+
+def table_of_sites(sites: list[Site]) -> tuple[list[str], list[list[str]]]:
+    """The heads and the rows. Columns that no site has are left out."""
+    rows = [_row_of_a_site(site, measure_of(sites)) for site in sites]
+    heads = [head for head in rows[0] if any(row[head] for row in rows)] if rows else []
+    return heads, [[row[head] or "-" for head in heads] for row in rows]
+
+
+def _row_of_a_site(site: Site, measure: str | None) -> dict[str, str | None]:
+    together, alone = results_of(site), results_of(site["alone"])
+    row = {
+        "site": site["name"],
+        "examples": _formatted(site["examples"], ","),
+        "batches": _formatted(site["batches"], ","),
+    }
+    row["scored on"] = _formatted(together.get("rows"), ",.0f")
+    for name in dict.fromkeys(filter(None, (measure, "accuracy", "loss" * (measure != "rmse")))):
+        form = ".1%" if name == "accuracy" else ".3f" if name == "auc" else ".4g"
+        row |= {
+            name_of(name): _formatted(together.get(name), form),
+            f"{name_of(name)} alone": _formatted(alone.get(name), form),
+        }
+    both = together | {f"alone.{name}": value for name, value in alone.items()}
+    gain = gain_of({name: value for name, value in both.items() if value is not None})
+    return row | {
+        f"verdict by {'RMSE' if measure == 'rmse' else 'loss'}": gain.verdict if gain else None,
+        "epsilon": _formatted(site["epsilon"], ".3g"),
+        "bytes": site["bytes"] and decimal(site["bytes"]),
+    }
+
+
+def _formatted(value: float | None, form: str) -> str | None:
+    return None if value is None else format(value, form)

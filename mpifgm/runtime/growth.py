@@ -8,11 +8,11 @@ from collections.abc import Iterator
 
 from mpifgm.data.base import Batch
 from mpifgm.errors import Refusal, RunError
-from mpifgm.learning.elm.model import ELM, check_widths
+from mpifgm.learning.elm import ELM, check_widths
 from mpifgm.learning.learners import ElmLearner
 from mpifgm.messages import Message
 from mpifgm.protocols.base import Note
-from mpifgm.protocols.growth import Added, Growth, Wider
+from mpifgm.runtime.messages import Added, Growth, Wider
 from mpifgm.runtime.shared_model import SharedModel, SharedState
 from mpifgm.tensors.copies import Copies
 from mpifgm.tensors.devices import to_host

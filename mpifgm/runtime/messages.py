@@ -13,7 +13,7 @@ from mpifgm.compression.segments import Layout, Segment, State, common_segments
 from mpifgm.compression.update import Rate, Update
 from mpifgm.learning.score import Score
 from mpifgm.messages import Message
-from mpifgm.protocols import PROTOCOLS, growth
+from mpifgm.protocols import PROTOCOLS
 from mpifgm.sync.config import Sync
 
 
@@ -403,9 +403,37 @@ class Gone(Message, kind="runtime", code=36):
     pass
 
 
+# Growing. Rank 0 draws every new weight once. Messages keep their order, so a site grows before it sees a step of the
+# new shape. A drift of an old shape is padded with zeros.
+
+
+class Wider(Message, kind="control", code=44):
+    """A site has met a batch that its model cannot take, and waits."""
+
+    features: int
+    classes: int
+
+
+class Growth(Message, kind="model", code=45):
+    classes: int
+    rows: np.ndarray  # of A, for new features
+    columns: np.ndarray  # of A, for new hidden nodes
+    biases: np.ndarray
+
+
+class Added(Message, kind="model", code=46):
+    """Parameters that a site's optimiser has gained, as it asks for them; and as rank 0 then gives them to all."""
+
+    segments: tuple[Segment, ...]
+    values: tuple[np.ndarray, ...]
+
+
+OF_GROWTH = (Wider, Growth, Added)
+
+
 # Mail is delivered when the timing says so. All other messages are acted on as they arrive.
 _OF_PROTOCOLS = [cls for protocol in PROTOCOLS.values() for cls in protocol.messages]
 _OF_THE_RUNTIME = [Resting, Stop, Quota, Assess, Assessed, Limit, Share, Mean, Settled]
-MAIL = tuple(dict.fromkeys([*_OF_THE_RUNTIME, *growth.MESSAGES, *_OF_PROTOCOLS]))
+MAIL = tuple(dict.fromkeys([*_OF_THE_RUNTIME, *OF_GROWTH, *_OF_PROTOCOLS]))
 IMMEDIATE = tuple(cls for cls in Message.__subclasses__() if cls.__module__ == __name__ and cls not in MAIL)
 ALL = IMMEDIATE + MAIL

@@ -12,18 +12,19 @@ import json
 import sys
 import time
 from collections import Counter, deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from importlib import metadata
 from pathlib import Path
 from typing import Any, TypeVar
 
 from mpifgm.config import MAY_CHANGE, PATH_KEYS, RunConfig
+from mpifgm.data.base import watched_by
 from mpifgm.errors import FAILED, INTERRUPTED, REFUSED, RankFailed, Refusal, RunError, Stopped
 from mpifgm.escaping import printable
 from mpifgm.messages import Message, Send
-from mpifgm.records.warnings import Warnings
-from mpifgm.records.writer import Log
-from mpifgm.runtime import messages
+from mpifgm.records.files import Log
+from mpifgm.records.live import Warnings
+from mpifgm.runtime import messages, signals
 from mpifgm.runtime.messages import MAIL
 from mpifgm.settings import flatten
 from mpifgm.transport.base import Transport
@@ -42,6 +43,7 @@ _MAIL = frozenset(messages.MAIL)
 _WARNING = "warning: "
 
 _warnings = Warnings()
+_SAYING_SECONDS = 5.0
 
 
 class Mail:
@@ -278,3 +280,19 @@ def portable(key: str, reference: str) -> str:
 def _versions() -> dict[str, str]:
     libraries = {name: metadata.version(name) for name in ("torch", "numpy", "mpi4py", "h5py")}
     return {"mpifgm": VERSION, "python": sys.version.split()[0]} | libraries
+
+
+def attentively(take_in: Callable[[], None], speaks: bool) -> contextlib.AbstractContextManager[None]:
+    """While a rank reads its data, it obeys a signal. A site takes its messages in, as rank 0 may halt the run."""
+    said_at = time.monotonic()
+
+    def watch(path: Path, share: float | None) -> None:
+        nonlocal said_at
+        if signals.received:
+            raise Stopped(f"stopped by {signals.received} while reading {path}; nothing has been changed")
+        take_in()
+        if speaks and time.monotonic() - said_at > _SAYING_SECONDS:
+            said_at = time.monotonic()
+            say(f"waiting for another rank to read {path}" if share is None else f"reading {path}: {share:.0%}")
+
+    return watched_by(watch)

@@ -10,19 +10,16 @@ from mpifgm.compression.segments import State, local_segments
 from mpifgm.config import RunConfig
 from mpifgm.data import classes
 from mpifgm.data.base import Schema
-from mpifgm.data.concepts import concept_at
 from mpifgm.data.source import Source
-from mpifgm.data.stream import held_out_batches
-from mpifgm.learning.elm.exact import Solver, SumReplica
+from mpifgm.data.stream import concept_at, held_out_batches
+from mpifgm.learning.elm import Solver, SumReplica
 from mpifgm.learning.init import load_into
 from mpifgm.learning.learners import build_learner, build_module
 from mpifgm.learning.score import Score
-from mpifgm.learning.scoring import evaluate, loss_for
+from mpifgm.learning.scoring import Tally, evaluate, loss_for
 from mpifgm.learning.storage import LEFT_OUT, digest_of_tensors, left_out, write_model
-from mpifgm.learning.tally import Tally
 from mpifgm.sync.averager import Averager
-from mpifgm.tensors.module import Tensors
-from mpifgm.tensors.rules import Rules
+from mpifgm.tensors.module import Rules, Tensors
 
 SharedState = Averager | Solver  # Its `anchor` is None where rank 0 was never given the weights.
 

@@ -4,10 +4,12 @@ import contextlib
 import signal
 import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+from mpifgm.records import live
+
 STOPPING = (signal.SIGUSR1, signal.SIGTERM, signal.SIGINT)
-BY_REQUEST = "mpifgm stop"
 GRACE_SECONDS = 30.0  # A launched script has this long to end after a signal, as under torchrun.
 
 received: str | None = None
@@ -16,6 +18,14 @@ received: str | None = None
 def note(number: int, frame: Any) -> None:
     global received
     received = signal.Signals(number).name
+
+
+def look_for_a_stop(folder: Path) -> None:
+    """`mpifgm stop` acts as a signal does."""
+    global received
+    if live.is_asked(folder, live.STOP):
+        live.answer(folder, live.STOP)
+        received = "mpifgm stop"
 
 
 def listen(numbers: tuple[signal.Signals, ...] = STOPPING) -> dict[signal.Signals, Any]:

@@ -1,7 +1,8 @@
 """The shared model at the coordinator. It weighs each site's drift, and hands it to the merges."""
 
 import math
-from typing import ClassVar
+from collections.abc import Mapping
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -10,17 +11,68 @@ from mpifgm.compression.segments import Layout, Rule, Segment, State, offsets
 from mpifgm.compression.sparse import NO_ENTRIES, largest_size
 from mpifgm.compression.update import Rate, SharedStep, Update, joined
 from mpifgm.protocols.base import Note, Stateful
-from mpifgm.sync import heterogeneity, low_rank
+from mpifgm.sync import dense, heterogeneity
 from mpifgm.sync.base import Contribution, Round
 from mpifgm.sync.config import Sync
 from mpifgm.sync.dense import DenseMerge, codec_for
-from mpifgm.sync.guard import Guard, Length, length_of_a_new_model
 from mpifgm.sync.rate import Allotment, Size, messages_a_site, size_of
 from mpifgm.sync.sparse import SparseMerge
 from mpifgm.sync.steering import State as SteeringState
 from mpifgm.sync.steering import Steering
 
+BOUND = 3.0  # Honest sites with unlike data stay within this factor of the middle one.
+BROKEN = 8.0  # No difference of data has been seen to explain this factor, at the size of a whole model.
 _SMALL_FIELDS = 64  # A sparse update's gauges and weights take no more bytes than this.
+
+
+class Length(NamedTuple):
+    value: float
+    batches: int
+
+    def over(self, batches: int) -> float:
+        """The most that it could be after that many batches."""
+        return self.value * max(1.0, batches / max(1, self.batches))
+
+
+def length_of_a_new_model(layout: Layout) -> float:
+    """The usual initialisations give each row of a matrix a length near 1."""
+    return math.sqrt(sum(math.prod(s.shape[:1]) for s in layout if s.is_trained and not s.frozen))
+
+
+class Guard(Stateful):
+    """Keeping one site from ruining the shared model by accident.
+
+    A long update is not a wrong one: a site that meets new data has far more to say than those that have converged. So
+    an update is only *bounded*, at a few times the longest that the middle site's has ever been, and it still counts. A
+    site is left out only while it is *broken*, which is when one round has moved its weights further than a new model
+    is long, and far further than the other sites' have ever moved.
+    """
+
+    saved: ClassVar[tuple[str, ...]] = ("longest", "broken")
+    longest: Length
+    broken: set[int]
+
+    def __init__(self) -> None:
+        self.longest, self.broken = Length(0.0, 1), set()
+
+    def trust(self, lengths: Mapping[int, Length], model_length: float) -> dict[int, float]:
+        """What each site's weight is multiplied by."""
+        moving = {site: length for site, length in lengths.items() if length.value}
+        trust = dict.fromkeys(lengths, 1.0)
+        if len(moving) < 2:  # A site that trains alone can be compared with nobody, so it stays as it was judged.
+            return trust | {site: 0.0 for site in self.broken & moving.keys() if moving[site].value > model_length}
+        batches = max(length.batches for length in moving.values())
+        in_order = sorted(moving.values(), key=lambda length: length.over(batches))
+        # Of two sites, either may be the odd one. So the longer sets the bound, and the shorter what is usual.
+        shorter, longer = in_order[(len(in_order) - 1) // 2], in_order[len(in_order) // 2]
+        self.longest = max(self.longest, shorter, key=lambda length: length.value)
+        for site, length in moving.items():
+            usual = max(self.longest.over(length.batches), shorter.over(length.batches))
+            is_broken = length.value > max(model_length, BROKEN * usual)
+            (self.broken.add if is_broken else self.broken.discard)(site)
+            bound = BOUND * max(usual, longer.over(length.batches))
+            trust[site] = 0.0 if is_broken else min(1.0, bound / length.value)
+        return trust
 
 
 class Averager(Stateful):
@@ -136,7 +188,7 @@ class Averager(Stateful):
         self.weights[contribution.site] = contribution.weight
         self.sparse.add(contribution, self.layout)
         update = contribution.update
-        factors = low_rank.part_of(update, self.layout) if update.sparse is not None else {}
+        factors = dense.factors_of(update, self.layout) if update.sparse is not None else {}
         # A late statistic has drifted from an older anchor, so adding it could make a variance negative.
         stale = {index for index in update.tensors if contribution.late and self.layout[index].is_statistic_or_counter}
         others = {i: payload for i, payload in update.tensors.items() if i not in factors and i not in stale}

@@ -1,4 +1,4 @@
-"""The contracts that every codec keeps at a site and at the coordinator, and when a site's weights may be touched."""
+"""What every codec does at a site and is told at the coordinator, and when a site's weights may be touched."""
 
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple, Protocol, TypeVar

@@ -12,8 +12,7 @@ from mpifgm.compression.dense import raw
 from mpifgm.compression.segments import State, offsets
 from mpifgm.compression.update import Update
 from mpifgm.sync.dense import check_finite
-from mpifgm.tensors.buckets import Bucket
-from mpifgm.tensors.copies import Copies
+from mpifgm.tensors.copies import Bucket, Copies
 from mpifgm.tensors.devices import OnTheirWay, is_accelerator, to_device, to_host
 
 _SLICE = 1 << 18  # values subtracted at once on a CPU, which stay in its cache

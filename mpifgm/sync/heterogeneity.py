@@ -16,8 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mpifgm.compression import gaps
-from mpifgm.compression.dense import inflate
+from mpifgm.compression.dense import huffman, inflate
 from mpifgm.compression.segments import Layout, offsets
 from mpifgm.compression.update import Signs
 from mpifgm.sync.config import SPARSE_ROUND
@@ -64,7 +63,7 @@ def large_signs(values: np.ndarray) -> np.ndarray:
 
 
 def coded(signs: np.ndarray) -> Signs:
-    return Signs(len(signs), gaps.huffman((signs + 1).astype(np.uint8)))
+    return Signs(len(signs), huffman((signs + 1).astype(np.uint8)))
 
 
 def decoded(signs: Signs) -> np.ndarray:

@@ -18,8 +18,7 @@ import torch
 from mpifgm.compression.dense import inflate
 from mpifgm.compression.segments import Layout
 from mpifgm.compression.update import SecondMoments
-from mpifgm.tensors.buckets import Bucket, Part
-from mpifgm.tensors.copies import Copies
+from mpifgm.tensors.copies import Bucket, Copies, Part
 from mpifgm.tensors.devices import to_device
 from mpifgm.tensors.module import local
 

@@ -9,7 +9,7 @@ The step is the mean of the sites' messages, lengthened by `step_length`. With f
 messages, and each site works the step out for itself. With more it sends the largest values of the step, and keeps the
 rest.
 
-Where the round has a rank, factors are taken out of the same residual instead. See `low_rank.py`.
+Where the round has a rank, factors are taken out of the same residual instead. See `dense.py`.
 """
 
 import itertools
@@ -28,17 +28,16 @@ from mpifgm.compression.sparse import NO_ENTRIES, Entries, Relayed, Sparse
 from mpifgm.compression.update import Gauges, Payload, Rate, SecondMoments, SharedStep, Update
 from mpifgm.errors import NOT_FINITE, RunError
 from mpifgm.protocols.base import Stateful
-from mpifgm.sync import heterogeneity, low_rank
+from mpifgm.sync import dense, heterogeneity
 from mpifgm.sync.base import Contribution, Round
 from mpifgm.sync.batch_norm import mean_of_gradient_means
 from mpifgm.sync.config import SPARSE_ROUND, Sync
-from mpifgm.sync.low_rank import LowRankMerge
+from mpifgm.sync.dense import LowRankMerge
 from mpifgm.sync.moments import SiteMoments, summed
 from mpifgm.sync.rate import DOWN_MESSAGES, Allotment
 from mpifgm.sync.steering import RoundStats, Steering
 from mpifgm.sync.whitening import speeds_of, whiten_in_part
-from mpifgm.tensors.buckets import Bucket, Part
-from mpifgm.tensors.copies import Copies
+from mpifgm.tensors.copies import Bucket, Copies, Part
 from mpifgm.tensors.devices import OnTheirWay, backend, is_accelerator, largest, to_device
 from mpifgm.tensors.module import Inputs
 
@@ -120,7 +119,7 @@ class SparseSite:
                 slow.append(self._whiten(bucket, drift, max(1, batches), rate.whitened_share))
             self._choose(bucket, drift, counts, rate.fading**batches, output)
             del drift
-        factors = low_rank.take_factors(self._copies, self._rounding, rate) if rate.rank else {}
+        factors = dense.take_factors(self._copies, self._rounding, rate) if rate.rank else {}
         arriving = OnTheirWay([tensor for output in outputs for tensor in output])
         seen, totals, slowness = OnTheirWay(samples), OnTheirWay(sums), OnTheirWay(slow)
         summarised = OnTheirWay(means if rate.shares_moments else [])
@@ -144,7 +143,7 @@ class SparseSite:
         pieces = Pieces(step, sent, self._copies, self._own_weight)
         moments = (sent.moments, step.moments) if sent.moments and step.moments else None
         layout = self._copies.layout
-        factors = low_rank.part_of(step, layout)
+        factors = dense.factors_of(step, layout)
         is_whole = any(layout[index].is_trained for index in step.tensors.keys() - factors)
         moved = set(self._copies.trained())
         if len(moved) < sum(segment.is_trained for segment in layout):  # Another site may have thawed the rest.
@@ -172,7 +171,7 @@ class SparseSite:
                 self._move_weights_by(others, {} if number else delta.factors)
 
     def _move_weights_by(self, others: Entries, factors: dict[int, Payload]) -> None:
-        copies, products = self._copies, low_rank.Products(self._copies, factors)
+        copies, products = self._copies, dense.Products(self._copies, factors)
         for bucket in self._buckets():
             if not (bucket.is_narrow or factors):
                 _add(bucket, others, copies.tensors.__getitem__, copies.reference.__getitem__)
@@ -210,7 +209,7 @@ class SparseSite:
         sync, whole, trained = self._sync, self._copies.shard.whole_layout, self._copies.trained()
         has_exponents = rate.flush > sparse.bits_for(sparse.DENSEST)  # Signs alone could not use so many bits.
         density = sparse.density_for(rate.bit_rate * batches + rate.flush, has_exponents, sync.densest)
-        indices = [index for index in trained if not low_rank.is_factored(whole[index], rate)]
+        indices = [index for index in trained if not dense.is_factored(whole[index], rate)]
         # Where the optimiser does not bound a step, as under SGD, looking ahead could make the run diverge.
         bounded = min(1.0, adaptive / max(1, sum(self._copies.layout[index].size for index in trained)))
         return _Counts(Allotment(whole, indices, density), whole, has_exponents, set(indices), rate.inertia * bounded)

@@ -1,7 +1,10 @@
-"""The contract that every transport keeps."""
+"""The contract that every transport keeps, and the plainest one, between ranks in one process."""
 
-from collections import Counter
+from collections import Counter, deque
+from collections.abc import Callable
 from typing import NamedTuple, NoReturn, Protocol
+
+Post = Callable[[int, int, bytearray], None]
 
 
 class Transport(Protocol):
@@ -55,3 +58,31 @@ class Listener(Protocol):
 
     def trouble(self, site: int, patience: float) -> Fault | None:
         """Why the site cannot go on, such as that it has been disconnected for `patience` seconds."""
+
+
+class MemoryTransport:
+    """Real frames pass, so sizes and copies are as under MPI."""
+
+    def __init__(self, rank: int, size: int, post: Post) -> None:
+        self.rank, self.size, self._post = rank, size, post
+        self.lost: set[int] = set()
+        self.pieces_from: Counter[int] = Counter()
+        self.inbox: deque[tuple[int, bytearray]] = deque()
+
+    def send(self, to: int, frame: bytearray) -> None:
+        self._post(self.rank, to, frame)
+
+    def receive(self) -> tuple[int, bytearray] | None:
+        if not self.inbox:
+            return None
+        sender, frame = self.inbox.popleft()
+        self.pieces_from[sender] += 1
+        return sender, bytearray(frame)
+
+
+def instant_network(size: int) -> list[MemoryTransport]:
+    def post(sender: int, to: int, frame: bytearray) -> None:
+        ends[to].inbox.append((sender, frame))
+
+    ends = [MemoryTransport(rank, size, post) for rank in range(size)]
+    return ends

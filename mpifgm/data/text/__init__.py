@@ -1,5 +1,1 @@
 """Text for a language model: documents or token ids, cut into examples of `data.context` tokens."""
-
-from mpifgm.data.text.reader import Text
-
-__all__ = ["Text"]

@@ -13,9 +13,9 @@ from typing import IO
 import filelock
 import numpy as np
 
-from mpifgm.data import loading
+from mpifgm.data.base import report_reading
 from mpifgm.data.config import DataConfig
-from mpifgm.data.text import documents, files, tokenizers
+from mpifgm.data.text import documents, tokenizers
 from mpifgm.errors import Refusal
 
 _VERSION = 2  # It rises whenever the same files would give other ids.
@@ -73,12 +73,12 @@ def _ids_of(path: Path, listed: list[Path], config: DataConfig, counts: Counter[
     """A data set of records comes with files that describe it, and a corpus of code has some plain JSON too."""
     tokenizer, sizes = tokenizers.named(config.tokenizer), {file: file.stat().st_size for file in listed}
     plain_json = sum(size for file, size in sizes.items() if file.suffix.lower() == ".json")
-    has_shards = any(files.inner_suffix(f) in documents.RECORDS and f.suffix.lower() != ".json" for f in listed)
+    has_shards = any(documents.inner_suffix(f) in documents.RECORDS and f.suffix.lower() != ".json" for f in listed)
     size, done, unread = max(1, sum(sizes.values())), 0, list[Refusal]()
     is_of_records = has_shards or 2 * plain_json > size
     for file in listed:
         with _opened(file) as opened:
-            for content in files.contents(str(file), opened):
+            for content in documents.contents(str(file), opened):
                 is_plain_json = content.name.lower().endswith(".json")
                 if content.suffix in documents.RECORDS and (is_of_records or content.name != str(file)):
                     parts = _ids_in_records(content, config, counts, unread if is_plain_json else None)
@@ -87,14 +87,14 @@ def _ids_of(path: Path, listed: list[Path], config: DataConfig, counts: Counter[
                     parts = map(tokenizer.encode, () if is_of_records else documents.pieces(content, config.encoding))
                 for ids in parts:
                     yield ids
-                    loading.report(path, (done + (0 if opened.closed else opened.tell())) / size)
+                    report_reading(path, (done + (0 if opened.closed else opened.tell())) / size)
         done += sizes[file]
     if unread and not counts["documents"]:
         raise unread[0]
 
 
 def _ids_in_records(
-    content: files.Content, config: DataConfig, counts: Counter[str], unread: list[Refusal] | None
+    content: documents.Content, config: DataConfig, counts: Counter[str], unread: list[Refusal] | None
 ) -> Iterator[np.ndarray]:
     """A file that has no text is refused, unless there is a list of those that have been passed over."""
     own, first = Counter(files=1), None
@@ -122,7 +122,7 @@ def _opened(file: Path) -> Iterator[IO[bytes]]:
     try:
         with file.open("rb", buffering=1 << 20) as opened:
             yield opened
-    except files.DAMAGE as error:
+    except documents.DAMAGE as error:
         raise Refusal(f"{file} is damaged, or cannot be read ({error}). Copy it again, or remove it.") from error
 
 
@@ -142,7 +142,7 @@ def _one_at_a_time(file: Path, corpus: Path) -> contextlib.AbstractContextManage
         try:
             return lock.acquire(timeout=_WAIT_SECONDS)
         except filelock.Timeout:
-            loading.report(corpus, None)
+            report_reading(corpus, None)
 
 
 def _digest(parts: list[object]) -> str:

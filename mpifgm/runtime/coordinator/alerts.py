@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from statistics import median
 
+from mpifgm.learning.score import gain_of
 from mpifgm.protocols.base import Note
-from mpifgm.records.gains import gain_of
 from mpifgm.runtime.coordinator.hub import Hub, Status
 from mpifgm.runtime.coordinator.setup import Setup
 from mpifgm.runtime.node import say

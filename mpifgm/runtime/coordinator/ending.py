@@ -1,7 +1,14 @@
-"""The end of a run: the last synchronisation, making sure that all sites hold one model, and saving it."""
+"""The end of a run: the last synchronisation, making sure that all sites hold one model, and saving it.
+
+A later start gives the final model to the sites that were away at the end, or whose script is run again.
+"""
 
 import functools
+import json
 import math
+import time
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -10,16 +17,20 @@ from mpifgm.errors import FINISHED, INTERRUPTED, ProtocolError, RunError
 from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.protocols.base import Note
 from mpifgm.records import excerpts
-from mpifgm.records.files import replacing
+from mpifgm.records.files import about, find_logs, open_log, replacing, write_whole
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.coordinator import final_model
-from mpifgm.runtime.coordinator.hub import Hub
-from mpifgm.runtime.coordinator.stalls import sites_named
+from mpifgm.runtime import signals
+from mpifgm.runtime.coordinator.admission import Admission
+from mpifgm.runtime.coordinator.hub import Hub, sites_named
+from mpifgm.runtime.coordinator.recovery import HasFinished
+from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.training import TrainingStage
 from mpifgm.runtime.node import Work, say
 from mpifgm.runtime.shared_model import SharedState
 
 _COPIES_DIFFER = "the ranks' copies of the shared model differ. Please report this, with the config."
+_OWED_FILE = "awaiting-the-model.json"
+_TOLD = ("parameters", "trained_parameters", "schema", "sync")
 
 
 def interrupt(run: TrainingStage, cause: str) -> Work[int]:
@@ -56,8 +67,7 @@ def finish(run: TrainingStage, reason: str | None) -> Work[int]:
         state = (state or {}) | _go_back_to(run, *best)
     remarks = []
     if model and state is not None:
-        with replacing(run.setup.out / MODEL_FILE) as draft:
-            model.save(state, draft)
+        model.save(state, run.setup.out / MODEL_FILE)
         remarks = yield from run.evaluator.conclude(state)
     reason = reason or _why_it_ended(run)
     run.recorder.count_by_site(run.setup.quotas.examples)
@@ -66,7 +76,7 @@ def finish(run: TrainingStage, reason: str | None) -> Work[int]:
         chose_to_wait = bool(steering and steering.plan.rate.waits and steering.plan.rate.sites)
         remarks.insert(0, run.recorder.time_spent(seconds, run.link.bits_a_second(), chose_to_wait) or "")
     if hub.about["served"]:
-        final_model.note_owed(run.setup.out, absent := hub.members.site_batches.keys() - hub.live - hub.members.barred)
+        note_owed(run.setup.out, absent := hub.members.site_batches.keys() - hub.live - hub.members.barred)
         if absent:
             remarks.append(f"run the same command again to let {sites_named(absent)} fetch the final model")
     yield from _dismiss(run, "finished", reason)
@@ -146,7 +156,7 @@ def _dismiss(run: TrainingStage, status: str, reason: str) -> Work[None]:
         run.recorder.row()
         tables = functools.cache(hub.log.rows)
         for site in sorted(hub.live):
-            about = final_model.about_for(site, hub.about, hub.sites)
+            about = about_for(site, hub.about, hub.sites)
             hub.send(site, m.Finish(status, reason, excerpts.excerpt_for(site, tables), about))
     else:
         hub.broadcast(m.Finish(status, reason))
@@ -227,3 +237,47 @@ def _explain(merger: SharedState, shared: State) -> None:
             f"the script itself set parameters, such as {parameters[0]}, and not alike at all sites; "
             "every site now has the mean over those that did"
         )
+
+
+def about_for(site: int, hub_about: dict[str, Any], sites: int) -> dict[str, Any]:
+    own_name = {str(site): name for number, name in hub_about.get("names", {}).items() if int(number) == site}
+    return {key: hub_about[key] for key in _TOLD if key in hub_about} | {"sites": sites, "names": own_name}
+
+
+def owed(out: Path) -> set[int]:
+    return set(json.loads((out / _OWED_FILE).read_text())) if (out / _OWED_FILE).exists() else set()
+
+
+def note_owed(out: Path, sites: set[int]) -> None:
+    if not sites:
+        return (out / _OWED_FILE).unlink(missing_ok=True)
+    write_whole(out / _OWED_FILE, json.dumps(sorted(sites)))
+    return None
+
+
+def serve_the_final_model(roster: Roster, admission: Admission, finished: HasFinished) -> Work[int]:
+    """It ends when every such site has come, or after `site_timeout`."""
+    hub, out = roster.hub, finished.out
+    logs, waiting = find_logs(out)[0], owed(out) if roster.is_served else set()
+    if hub.config.is_for_a_script:  # What follows its block has yet to run, and needs the model.
+        waiting = (waiting or set(range(1, hub.sites + 1))) | admission.readies.keys()
+    if not (waiting and (out / MODEL_FILE).exists()):
+        raise finished
+    with open_log(logs[max(logs)]) as log:
+        logged, reason = about(log), log["outcome"][-1]["reason"].decode(errors="replace")
+        rows = {site: excerpts.excerpt_for(site, lambda name: log[name][:]) for site in range(1, hub.sites + 1)}
+        counts = (row for row in log["by_site"][:] if row["name"] == b"batches") if "by_site" in log else ()
+        batches = {int(row["site"]): int(row["value"]) for row in counts}
+    hub.about["schema"] = logged.get("schema")
+
+    def give(site: int) -> m.FinalModel:
+        finish = m.Finish("finished", reason, rows.get(site, {}), about_for(site, logged, logged["sites"]))
+        return m.FinalModel(np.fromfile(out / MODEL_FILE, np.uint8), batches.get(site, 0), finish)
+
+    admission.final_model_for, deadline = give, time.monotonic() + hub.config.site_timeout
+    say(f"{out} has finished already; {sites_named(waiting)} may fetch its final model")
+    yield from hub.wait(lambda: waiting <= admission.served or signals.received or time.monotonic() > deadline)
+    note_owed(out, owed(out) - admission.served)
+    if missing := waiting - admission.served:
+        say(f"the final model has not been fetched by {sites_named(missing)}")
+    return FINISHED

@@ -8,7 +8,7 @@ from typing import Any
 
 from mpifgm.compression.segments import State, common_segments
 from mpifgm.learning.score import Score
-from mpifgm.learning.tally import Tally, doubts
+from mpifgm.learning.scoring import Tally, doubts
 from mpifgm.messages import Send
 from mpifgm.protocols.base import Note
 from mpifgm.runtime import messages as m

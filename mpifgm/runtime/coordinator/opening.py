@@ -9,38 +9,33 @@ from mpifgm.config import RunConfig
 from mpifgm.data import classes
 from mpifgm.data.base import Schema, Summary
 from mpifgm.data.config import FILES
-from mpifgm.data.continuation import extended
 from mpifgm.data.embedded import fetch_mnist, forget_files
 from mpifgm.data.source import Source, reader_class
 from mpifgm.errors import Refusal
-from mpifgm.learning.elm.exact import Solver
-from mpifgm.learning.init import saved_schema
+from mpifgm.learning.elm import Solver
+from mpifgm.learning.init import extended, saved_schema
 from mpifgm.protocols.base import Setting
 from mpifgm.records.checkpoints import Registry
 from mpifgm.records.claim import Claim
-from mpifgm.records.files import CONFIG_FILE, replacing
-from mpifgm.records.requests import EXPORTED_FILE
-from mpifgm.runtime import gpus, placement
+from mpifgm.records.files import CONFIG_FILE, write_whole
+from mpifgm.records.live import EXPORTED_FILE
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.coordinator import restoring
+from mpifgm.runtime import placement
 from mpifgm.runtime.coordinator.admission import Admission
 from mpifgm.runtime.coordinator.alerts import opening_line
-from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.coordinator.hub import Hub, sites_named
 from mpifgm.runtime.coordinator.limits import Allowance, limits_at_first
 from mpifgm.runtime.coordinator.quotas import Quotas
-from mpifgm.runtime.coordinator.recovery import Recovery, recovery_of
-from mpifgm.runtime.coordinator.restoring import History
+from mpifgm.runtime.coordinator.recovery import History, Recovery, recovery_of, register_counts, register_model
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.setup import Resume, Setup
-from mpifgm.runtime.coordinator.stalls import sites_named
 from mpifgm.runtime.growth import SharedAdditions, SharedElm
-from mpifgm.runtime.loading import attentively
-from mpifgm.runtime.node import Work, say
+from mpifgm.runtime.node import Work, attentively, say
 from mpifgm.runtime.shared_model import SharedModel, SharedState
 from mpifgm.sync.averager import Averager, largest_message
 from mpifgm.sync.config import Sync, Task
 from mpifgm.sync.rate import within_budget
-from mpifgm.tensors import rules
+from mpifgm.tensors import module
 
 _EARLIER = "earlier"
 
@@ -178,7 +173,7 @@ def _set_up(
     largest = largest_message(list(merger.sent_segments.values()), sync, hub.sites)
     allowance = Allowance(hub, layout, largest, sends_model_file=model is None, batches=quotas.total())
     hub.registry = Registry(resume.state, resume.whole) if resume else Registry()
-    restoring.register_model(hub.registry, merger, model, history)
+    register_model(hub.registry, merger, model, history)
     if model and not resume:
         model.warm_up(merger)
     setting = Setting(
@@ -213,7 +208,7 @@ def _set_up(
     for site, ready in readies.items():
         with roster.blame(site, Refusal):
             setup.enrol(site, ready)
-    restoring.register_counts(hub, history, functools.partial(recovery.site_batches, quotas.shares()))
+    register_counts(hub, history, functools.partial(recovery.site_batches, quotas.shares()))
     allowance.pacer = machine.pacer
     if history.finished or not hub.registry.is_whole:  # Otherwise the last round's bytes are set aside already.
         allowance.check()
@@ -233,9 +228,9 @@ def _set_up(
         say("sync.saving and sync.link steer only the sparse codec, which this run cannot use, so they are left out")
     if config.definition.cheap_sync and config.model.is_network:
         say(opening_line(sync, config.sync))
-    for sharing in gpus.sharers({site: ready.gpu for site, ready in readies.items()}):
+    for sharing in placement.sharers({site: ready.gpu for site, ready in readies.items()}):
         say(f"warning: {sites_named(sharing)} share one GPU. If that is not meant, run mpifgm check in the same way")
-    for remark in () if resume else (*(model.remarks() if model else ()), *rules.remarks(layout)):
+    for remark in () if resume else (*(model.remarks() if model else ()), *module.remarks(layout)):
         say(remark)
     return setup, allowance
 
@@ -268,6 +263,5 @@ def _claim(hub: Hub, history: History, set_aside: tuple[str, ...]) -> None:
         if (history.out / name).exists():
             (history.out / _EARLIER).mkdir(exist_ok=True)
             (history.out / name).rename(history.out / _EARLIER / f"before-start-{history.attempt + 1}.{name}")
-    with replacing(history.out / CONFIG_FILE) as draft:
-        draft.write_text(hub.config.toml(), "utf-8")
+    write_whole(history.out / CONFIG_FILE, hub.config.toml())
     hub.open_log(history.out, history.attempt)

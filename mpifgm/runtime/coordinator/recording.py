@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from mpifgm import serial
 from mpifgm.learning.score import Score, latest_loss
 from mpifgm.protocols.base import CoordinatorMachine, Note
-from mpifgm.records import status
+from mpifgm.records import live
 from mpifgm.records.files import LONGEST_METRIC_NAME, TIME_EVENTS, TRAINING_LOSS
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.alerts import Seconds, advice, waiting_share
@@ -177,7 +177,7 @@ class StatusFile:
     def update(self, run: tuple[Setup, Recorder] | None) -> None:
         hub, members = self._hub, self._hub.members
         self.folder = hub.claim.folder if hub.claim else self.folder
-        if not self.folder or time.monotonic() - self._written_at < status.SECONDS:
+        if not self.folder or time.monotonic() - self._written_at < live.STATUS_SECONDS:
             return
         self._written_at = time.monotonic()
         sites = [
@@ -191,17 +191,17 @@ class StatusFile:
             }
             for site in sorted(members.names.keys() | members.site_batches.keys())
         ]
-        status.write(self.folder, {"doing": hub.doing(), "sites": sites} | (self._progress(*run) if run else {}))
+        live.write_status(self.folder, {"doing": hub.doing(), "sites": sites} | (self._progress(*run) if run else {}))
 
     def remove(self) -> None:
         if self.folder:
-            status.remove(self.folder)
+            live.remove_status(self.folder)
             self.folder = None
 
     def _progress(self, setup: Setup, recorder: Recorder) -> dict[str, Any]:
         batches, seconds = self._hub.members.batches, recorder.train_seconds
         first, began = self._start = self._start or (batches, seconds)
-        left = [status.seconds_left(batches, setup.quotas.total(), first, seconds - began)]
+        left = [live.seconds_left(batches, setup.quotas.total(), first, seconds - began)]
         left.append(max(0.0, limit - seconds) if (limit := self._hub.config.stop.seconds) else None)
         return {
             "seconds_left": min((each for each in left if each is not None), default=None),

@@ -12,19 +12,18 @@ from pathlib import Path
 from mpifgm.config import RunConfig
 from mpifgm.errors import INTERRUPTED, ProtocolError
 from mpifgm.messages import Message
-from mpifgm.protocols import growth
 from mpifgm.protocols.base import Note
-from mpifgm.records import requests
+from mpifgm.records import live
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
-from mpifgm.runtime.coordinator import ending, final_model
+from mpifgm.runtime.coordinator import ending
 from mpifgm.runtime.coordinator.admission import Admission
 from mpifgm.runtime.coordinator.alerts import SameData
 from mpifgm.runtime.coordinator.hub import Event, Heard, Lost, Status, Timed, Unreadable
 from mpifgm.runtime.coordinator.job import Job
 from mpifgm.runtime.coordinator.opening import open_run
 from mpifgm.runtime.coordinator.recording import StatusFile
-from mpifgm.runtime.coordinator.restoring import HasFinished
+from mpifgm.runtime.coordinator.recovery import HasFinished
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.training import TrainingStage
 from mpifgm.runtime.node import Ended, Work, is_mail, say
@@ -72,7 +71,7 @@ class Coordinator:
         try:
             setup, recovery = yield from open_run(self._roster, self._admission, self._config, self._out)
         except HasFinished as finished:
-            return (yield from final_model.serve(self._roster, self._admission, finished))
+            return (yield from ending.serve_the_final_model(self._roster, self._admission, finished))
         self._training = training = TrainingStage(self._roster, setup, self._job, recovery.saver)
         yield from training.begin()
         self._admission.is_under_way = True
@@ -102,11 +101,10 @@ class Coordinator:
     def _attend_to_the_user(self) -> None:
         hub, training = self._hub, self._training
         self._status.update((training.setup, training.recorder) if training else None)
-        if (folder := self._status.folder) and requests.is_asked(folder, requests.STOP):
-            requests.answer(folder, requests.STOP)
-            signals.received = signals.BY_REQUEST
+        if self._status.folder:
+            signals.look_for_a_stop(self._status.folder)
         if training:
-            training.is_to_export = requests.is_asked(training.setup.out, requests.EXPORT)
+            training.is_to_export = live.is_asked(training.setup.out, live.EXPORT)
         elif hub.job and (cause := signals.received or (hub.request and hub.request.reason)):
             raise Ended(INTERRUPTED, f"stopped by {cause} before training")
 
@@ -178,7 +176,7 @@ class Coordinator:
                     training.evaluator.take(site, message)
                 case m.Share():
                     training.means.shares[site] = message
-                case _ if isinstance(message, growth.MESSAGES):
+                case _ if isinstance(message, m.OF_GROWTH):
                     training.announce(setup.growth.grant(message))
                 case _:
                     self._job.count(site, message)

@@ -6,7 +6,7 @@ from collections import Counter
 
 from mpifgm.errors import INTERRUPTED
 from mpifgm.records.checkpoints import Checkpoints
-from mpifgm.records.requests import EXPORTED_FILE
+from mpifgm.records.live import EXPORTED_FILE
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.evaluation import Evaluator
 from mpifgm.runtime.coordinator.hub import Status

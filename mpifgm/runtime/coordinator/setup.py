@@ -10,7 +10,6 @@ from mpifgm.compression.segments import Layout, State
 from mpifgm.errors import Refusal
 from mpifgm.learning.storage import write_state
 from mpifgm.protocols.base import CoordinatorMachine
-from mpifgm.records.files import replacing
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.quotas import Quotas
@@ -61,11 +60,10 @@ class Setup:
         return shortfall(self.merger.steering, self.planned_batches()) if self.merger.steering else None
 
     def write_model(self, state: State, path: Path) -> None:
-        with replacing(path) as draft:
-            if self.model:
-                self.model.save(state, draft)
-            else:
-                write_state(self.merger.layout, {index: torch.tensor(values) for index, values in state.items()}, draft)
+        if self.model:
+            self.model.save(state, path)
+        else:
+            write_state(self.merger.layout, {index: torch.tensor(values) for index, values in state.items()}, path)
 
     def start_for(self, site: int) -> m.Start:
         hub, resume = self.hub, self.resume

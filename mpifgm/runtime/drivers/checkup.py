@@ -15,7 +15,7 @@ from mpifgm import config as configs
 from mpifgm import serial
 from mpifgm.messages import COORDINATOR
 from mpifgm.records.reader import Run
-from mpifgm.runtime import gpus, placement
+from mpifgm.runtime import placement
 from mpifgm.runtime.drivers.rank import run_rank
 from mpifgm.runtime.messages import Arrival
 from mpifgm.transport.mpi import MpiTransport, library
@@ -42,7 +42,7 @@ def check() -> Report | None:
 
 def problems(ranks: list[Report], codecs: list[Report]) -> list[str]:
     sites, found = ranks[1:], []
-    for sharing in gpus.sharers({site["rank"]: site["uuid"] for site in sites}):
+    for sharing in placement.sharers({site["rank"]: site["uuid"] for site in sites}):
         neighbours = [site for site in sites if site["host"] == ranks[sharing[0]]["host"]]
         if len({site["uuid"] for site in neighbours}) < max(rank["gpus"] for rank in [*neighbours, ranks[sharing[0]]]):
             found.append(
@@ -95,7 +95,7 @@ def _describe(rank: int, device: torch.device) -> Report:
         "cores": len(here.cores),
         "device": str(device),
         "gpu": torch.cuda.get_device_name(device) if device.type == "cuda" else None,
-        "uuid": gpus.uuid_of(device),
+        "uuid": placement.uuid_of(device),
         "gpus": torch.cuda.device_count(),
         "machine": platform.machine(),
         "torch": str(torch.__version__),

@@ -15,7 +15,7 @@ from mpifgm.messages import COORDINATOR
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
 from mpifgm.runtime.coordinator.hub import Hub
-from mpifgm.runtime.coordinator.invited import InvitedRoster
+from mpifgm.runtime.coordinator.roster import InvitedRoster
 from mpifgm.runtime.coordinator.run import coordinate
 from mpifgm.runtime.drivers import launch
 from mpifgm.runtime.drivers.rank import Rank, run_follower

@@ -1,6 +1,7 @@
-"""Dividing a launch's ranks into sites. Only rank 0 and each site's leader use MPI afterwards."""
+"""Dividing a launch into sites, and into runs. Only rank 0 and each site's leader use MPI afterwards."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,10 +9,11 @@ import torch
 from mpi4py import MPI
 
 from mpifgm import serial
-from mpifgm.errors import Refusal
+from mpifgm.errors import FAILED, Refusal
 from mpifgm.messages import COORDINATOR
 from mpifgm.runtime import placement
 from mpifgm.runtime.messages import Arrival
+from mpifgm.runtime.node import say
 from mpifgm.runtime.site.group.collectives import RankInfo, SiteGroup, open_store, start_default_group
 from mpifgm.transport.mpi import MpiTransport
 
@@ -119,3 +121,36 @@ def _from(transport: MpiTransport, sender: int, early: dict[int, Any]) -> Any:
         rank, frame = transport.next_frame()
         early[rank] = serial.loads(frame)
     return early.pop(sender)
+
+
+class Series:
+    """After each run, rank 0 waits to hear whether the sites' script begins another."""
+
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self._comm, self._transport, self._ended = comm, MpiTransport(comm), False
+
+    def another_is_wanted(self, lost: set[int]) -> bool:
+        transport, wishes = self._transport, dict[int, bool]()
+        while set(range(1, transport.size)) - lost - transport.lost - wishes.keys():
+            transport.wait(1)
+            if arrival := transport.receive():
+                wishes[arrival[0]] = bool(arrival[1])
+        if any(wishes.values()) and sum(wishes.values()) < transport.size - 1:
+            say("only some sites began another mpifgm.join(). Every site must enter each block.")
+            transport.abort(FAILED)
+        return any(wishes.values())
+
+    def ask_for_another(self) -> MPI.Intracomm:
+        self._transport.send(COORDINATOR, bytearray(1))
+        self._transport.flush(60)
+        return self._comm
+
+    def end(self) -> None:
+        if not self._ended:
+            self._ended = True
+            self._transport.send(COORDINATOR, bytearray())
+            self._transport.flush(60)
+
+    def before_finalizing(self, function: Callable[[], None]) -> None:
+        """For a script that calls MPI.Finalize itself, which first deletes the attributes of COMM_SELF."""
+        MPI.COMM_SELF.Set_attr(MPI.Comm.Create_keyval(delete_fn=lambda *_: function()), None)

@@ -18,7 +18,7 @@ from mpifgm.runtime.coordinator.run import coordinate
 from mpifgm.runtime.node import Ended, Node, Work, needs_traceback, say
 from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.worker import work
-from mpifgm.transport.memory import MemoryTransport
+from mpifgm.transport.base import MemoryTransport
 
 _ATTENTION_SECONDS = 0.1  # rank 0 looks at the real clock this often, even if no message wakes it
 

@@ -13,9 +13,8 @@ from mpifgm.data.stream import Concepts, ShardStream, held_out_batches
 from mpifgm.learning.calibration import Calibrated, Calibration, fitted
 from mpifgm.learning.learners import Learner
 from mpifgm.learning.score import Score
-from mpifgm.learning.scoring import evaluate
+from mpifgm.learning.scoring import Tally, evaluate
 from mpifgm.learning.storage import CALIBRATION
-from mpifgm.learning.tally import Tally
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.site.node import SiteNode
 

@@ -9,7 +9,7 @@ from mpifgm.errors import ProtocolError
 from mpifgm.learning.storage import MODEL_FILE, model_bytes, site_model_file, write_model
 from mpifgm.messages import COORDINATOR
 from mpifgm.records import excerpts
-from mpifgm.records.files import CONFIG_FILE, last_about, replacing
+from mpifgm.records.files import CONFIG_FILE, last_about, write_whole
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.reporting import Reporter
@@ -53,8 +53,7 @@ class Closing:
         """This is the run's own file, so it lacks the tensors that stay at the sites."""
         tensors = self._workload.replica.for_the_file(self._untrained() | self._local())
         if shares_folder:
-            with replacing(self._workload.out / MODEL_FILE) as draft:
-                write_model(tensors, draft)
+            write_model(tensors, self._workload.out / MODEL_FILE)
         file = None if shares_folder else np.frombuffer(model_bytes(tensors), np.uint8)  # msgpack's bytes end at 4 GiB.
         self._node.send(COORDINATOR, m.ModelSaved(file))
 
@@ -84,9 +83,8 @@ class Closing:
         self._node.close(finish.status, finish.reason)
 
     def _save_own_model(self, name: str) -> None:
-        with replacing(self._workload.out / name) as draft:
-            tensors = self._workload.replica.for_the_file(self._untrained())
-            write_model(tensors, draft, **_notes(self._workload))
+        tensors = self._workload.replica.for_the_file(self._untrained())
+        write_model(tensors, self._workload.out / name, **_notes(self._workload))
 
     def _has_its_own_model(self) -> bool:
         assessor = self._workload.assessor
@@ -113,15 +111,13 @@ def take_the_final_model(node: SiteNode, workload: Workload, final: m.FinalModel
         return
     shared, own = load_model_bytes(final.file.tobytes()), workload.replica.for_the_file()
     workload.out.mkdir(parents=True, exist_ok=True)
-    with replacing(workload.out / MODEL_FILE) as draft:
-        write_model(own | shared, draft, **_notes(workload, shared))
+    write_model(own | shared, workload.out / MODEL_FILE, **_notes(workload, shared))
     describe_the_run(node, workload, final.finish)
 
 
 def describe_the_run(node: SiteNode, workload: Workload, finish: m.Finish) -> None:
     """Adds what `predict`, `summary` and `report` need, beside the model, to a site's own folder."""
-    with replacing(workload.out / CONFIG_FILE) as draft:
-        draft.write_text(node.config.toml(), "utf-8")
+    write_whole(workload.out / CONFIG_FILE, node.config.toml())
     if finish.excerpt:
         about = finish.about | {"config": node.config.table(), "served": True, "seen_from": node.rank}
         own = {

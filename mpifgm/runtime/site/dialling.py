@@ -8,8 +8,7 @@ from mpifgm.errors import INTERRUPTED, Refusal, RunError
 from mpifgm.messages import COORDINATOR, Message
 from mpifgm.privacy.ledger import marker_of
 from mpifgm.protocols.base import SiteMachine
-from mpifgm.records import requests
-from mpifgm.records import status as status_file
+from mpifgm.records import live
 from mpifgm.records.files import about, find_logs, open_log
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
@@ -65,20 +64,18 @@ class DiallingNode(SiteNode):
         super().keep_alive()
         with self.wire.lock:
             folder = self.folder if not (self.shares_folder or self.quiet) else None
-            if folder and time.monotonic() - self._shown_at > status_file.SECONDS:
+            if folder and time.monotonic() - self._shown_at > live.STATUS_SECONDS:
                 self._shown_at = time.monotonic()
-                status_file.write(folder, self._status())
-                self.is_to_export = requests.is_asked(folder, requests.EXPORT)
-                if requests.is_asked(folder, requests.STOP):
-                    requests.answer(folder, requests.STOP)
-                    signals.received = signals.BY_REQUEST
+                live.write_status(folder, self._status())
+                self.is_to_export = live.is_asked(folder, live.EXPORT)
+                signals.look_for_a_stop(folder)
 
     def close(self, status: str, reason: str) -> None:
         try:
             super().close(status, reason)
         finally:
             if self.folder and not self.shares_folder:
-                status_file.remove(self.folder)
+                live.remove_status(self.folder)
 
     def _status(self) -> dict[str, Any]:
         site = {"site": self.rank, "name": None, "state": self.phase.now.name.lower(), "batches": self.batches}
@@ -219,6 +216,6 @@ class DiallingSession(Session):
         self.checkpointer.save(self._kept[0], machine)
         self.checkpointer.keep_only(self._kept)
         if self.node.is_to_export:  # `mpifgm export` reads the checkpoint.
-            requests.answer(self.workload.out, requests.EXPORT)
+            live.answer(self.workload.out, live.EXPORT)
             self.node.is_to_export = False
         self._saved_at = time.monotonic()

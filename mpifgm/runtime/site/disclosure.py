@@ -20,7 +20,7 @@ from mpifgm.data.base import Summary
 from mpifgm.errors import ProtocolError
 from mpifgm.learning.score import Score
 from mpifgm.messages import Message
-from mpifgm.records.files import replacing
+from mpifgm.records.files import write_whole
 from mpifgm.runtime import messages as m
 from mpifgm.serial import hints_of
 
@@ -220,9 +220,8 @@ class Gate:
         # What an earlier start told stays told.
         replaced = [{key: earlier[key]} for key in told if earlier.get(key, told[key]) != told[key]]
         history = [*earlier.get("told_earlier", []), *replaced]
-        with replacing(self._file) as draft:
-            record = earlier | told | ({"told_earlier": history} if history else {})
-            draft.write_text(json.dumps(record, indent=2, ensure_ascii=False), "utf-8")
+        record = earlier | told | ({"told_earlier": history} if history else {})
+        write_whole(self._file, json.dumps(record, indent=2, ensure_ascii=False))
 
 
 @functools.cache

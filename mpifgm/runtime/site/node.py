@@ -13,8 +13,8 @@ from mpifgm.compression.segments import State
 from mpifgm.config import RunConfig
 from mpifgm.errors import ProtocolError
 from mpifgm.messages import COORDINATOR, Message
-from mpifgm.runtime import gpus, placement, signals
 from mpifgm.runtime import messages as m
+from mpifgm.runtime import placement, signals
 from mpifgm.runtime.node import Ended, Node, Work, is_mail
 from mpifgm.runtime.phases import SITE_MOVES, Phases, SitePhase
 from mpifgm.runtime.site.disclosure import Gate
@@ -214,7 +214,7 @@ class SiteNode(Node):
             self.gate.keep_record_in(self.own_file(out, "disclosed"))
 
     def gpu_to_tell(self) -> str:
-        return "" if self.simulated else gpus.uuid_of(torch.device(self.about.get("device", "cpu")))
+        return "" if self.simulated else placement.uuid_of(torch.device(self.about.get("device", "cpu")))
 
     def heartbeat(self) -> m.Heartbeat:
         return m.Heartbeat(self.batches + self.batches_alone, self.wire.transport.pieces_from[COORDINATOR])

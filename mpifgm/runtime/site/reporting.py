@@ -8,7 +8,7 @@ from mpifgm.learning.score import Score, latest_loss
 from mpifgm.messages import COORDINATOR
 from mpifgm.protocols.base import SiteMachine
 from mpifgm.protocols.pacing import SHORTEST_ROUND
-from mpifgm.records import status
+from mpifgm.records import live
 from mpifgm.records.files import TRAINING_LOSS
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.display import ProgressBar
@@ -91,5 +91,5 @@ class Reporter:
 
     def _note_status(self, loss: float | None) -> None:
         node, seconds = self._node, time.monotonic() - self._began
-        left = status.seconds_left(node.batches, self._quota, self._first, seconds)
+        left = live.seconds_left(node.batches, self._quota, self._first, seconds)
         node.shown = node.shown | {"seconds_left": left} | ({} if loss is None else {"training_loss": loss})

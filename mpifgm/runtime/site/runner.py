@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING
 from mpifgm.errors import ProtocolError
 from mpifgm.learning.score import Score
 from mpifgm.messages import COORDINATOR, Message, Send
-from mpifgm.protocols import growth
 from mpifgm.protocols.base import SiteMachine
 from mpifgm.protocols.rounds import Step
 from mpifgm.runtime import messages as m
@@ -245,7 +244,7 @@ class SiteRunner:
                     self._mail.post([Send(COORDINATOR, m.Assessed(batches, score, validation))])
                 case m.Mean(values):
                     self.mean = values
-                case _ if self.workload.growth and isinstance(message, growth.MESSAGES):
+                case _ if self.workload.growth and isinstance(message, m.OF_GROWTH):
                     self.workload.growth.take(message)
                 case _:
                     self._mail.post(self.machine.handle(sender, message))

@@ -12,8 +12,8 @@ from mpifgm.config import RunConfig
 from mpifgm.data.base import Schema
 from mpifgm.data.config import FILES
 from mpifgm.data.embedded import fetch_mnist
-from mpifgm.data.source import Source
-from mpifgm.data.stream import ShardStream, Stream
+from mpifgm.data.source import Source, Stream
+from mpifgm.data.stream import ShardStream
 from mpifgm.errors import FINISHED, INTERRUPTED, Refusal
 from mpifgm.learning.learners import ElmLearner, Learner, NetworkLearner, build_learner
 from mpifgm.learning.score import Score
@@ -23,8 +23,7 @@ from mpifgm.records.files import last_about
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
 from mpifgm.runtime.growth import SiteElm
-from mpifgm.runtime.loading import attentively
-from mpifgm.runtime.node import Work, say
+from mpifgm.runtime.node import Work, attentively, say
 from mpifgm.runtime.shared_model import starting_module
 from mpifgm.runtime.site.assessing import Assessor
 from mpifgm.runtime.site.dialling import open_session
@@ -34,7 +33,7 @@ from mpifgm.runtime.site.group.replicas import Mirrored
 from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.runner import SiteRunner
 from mpifgm.runtime.site.workload import Workload
-from mpifgm.tensors.rules import Rules
+from mpifgm.tensors.module import Rules
 
 # It trains one batch, and gives the site's and the shared model's scores. None means that the site has no more.
 Step = Callable[[SiteRunner], tuple[Score, Score | None] | None]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mpifgm.compression.segments import State, common_segments
 from mpifgm.errors import ProtocolError
-from mpifgm.learning.elm.exact import SumReplica
+from mpifgm.learning.elm import SumReplica
 from mpifgm.records.checkpoints import Checkpoints, Saveable
 from mpifgm.runtime.growth import SiteAdditions, SiteElm
 from mpifgm.runtime.messages import Restoring

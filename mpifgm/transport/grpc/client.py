@@ -13,8 +13,7 @@ import grpc
 
 from mpifgm.errors import ProtocolError, Refusal, RunError
 from mpifgm.messages import COORDINATOR
-from mpifgm.transport.grpc.conduit import METHOD, OPTIONS, Conduit, header_of
-from mpifgm.transport.grpc.ends import End
+from mpifgm.transport.grpc.conduit import METHOD, OPTIONS, Conduit, End, header_of
 from mpifgm.transport.invitations import Invitation
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0

@@ -12,8 +12,7 @@ import grpc
 
 from mpifgm.errors import FOLDER_MOVED, ProtocolError, Refusal, RunError
 from mpifgm.transport.base import Fault
-from mpifgm.transport.grpc.conduit import METHOD, OPTIONS, Conduit
-from mpifgm.transport.grpc.ends import End
+from mpifgm.transport.grpc.conduit import METHOD, OPTIONS, Conduit, End
 from mpifgm.transport.invitations import MOST_SITES, Invitations
 
 _OPENING_FRAME = 64 << 20  # until the model is known; a table's categories are the largest part

@@ -15,7 +15,7 @@ from torch import distributed
 
 from mpifgm import serial
 from mpifgm.errors import FAILED, FINISHED, RunError
-from mpifgm.runtime import gpus
+from mpifgm.runtime import placement
 from mpifgm.runtime.node import say
 
 _LONGEST_TEXT = 1000
@@ -158,7 +158,7 @@ def start_alone(site: int, device: torch.device) -> RankInfo:
 
 def backend_for(rank: int, ranks: int, device: torch.device, store: Any) -> str:
     """NCCL refuses ranks that share a GPU. Under Slurm each may see only its own, so they compare UUIDs."""
-    store.set(f"mpifgm-gpu-{rank}", gpus.uuid_of(device) or "none")
+    store.set(f"mpifgm-gpu-{rank}", placement.uuid_of(device) or "none")
     uuids = [store.get(f"mpifgm-gpu-{other}").decode() for other in range(ranks)]
     if "none" not in uuids and len(set(uuids)) == ranks:
         return "cpu:gloo,cuda:nccl"

@@ -15,7 +15,7 @@ from mpifgm import serial
 from mpifgm.errors import FAILED, FINISHED, INTERRUPTED, Refusal
 from mpifgm.learning.score import Score
 from mpifgm.records.checkpoints import Checkpoints
-from mpifgm.records.writer import Log
+from mpifgm.records.files import Log
 from mpifgm.runtime import placement, signals
 from mpifgm.runtime.node import explain, needs_traceback
 from mpifgm.runtime.site.checkpointing import RankState

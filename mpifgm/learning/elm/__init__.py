@@ -1,1 +1,0 @@
-"""The extreme learning machine: the model, its learner, and exact merging."""
