@@ -56,11 +56,15 @@ def test_ranks_with_another_safe_function_or_graph_mean_another_run(tmp_path):
 
 def straggling(out, words):
     """How many ticks three fast sites take beside one that is ten times slower."""
-    conditions = Conditions(lambda site: 10.0 if site == 4 else 1.0, lambda _, to: 0.01)
-    sim, done_at = simulator(out, f"{words} stop.batches=240 checkpoint.every=0", 4, conditions), []
-    at_each_turn(sim, lambda: sim.sites[0].batches == 60 and done_at.append(sim.now))
+    began_at = []
+
+    def batch_time(site):
+        began_at.extend([sim.now] * (site == 1))
+        return 10.0 if site == 4 else 1.0
+
+    sim = simulator(out, f"{words} stop.batches=240 checkpoint.every=0", 4, Conditions(batch_time, lambda _, to: 0.01))
     assert sim.run() == 0
-    return done_at[0]
+    return began_at[59]
 
 
 @pytest.mark.parametrize("words", ["protocol.name=periodic protocol.period=4", "", "sync.density=0.2 sync.max_lag=2"])
