@@ -162,6 +162,10 @@ def test_a_drift_is_whitened_as_far_as_it_is_large_beside_its_weights(step, most
     assert torch.allclose(drift, plain.lerp(whitened, share), atol=1e-5)
 
 
+def test_a_matrix_whose_length_overflows_has_the_full_speed():
+    assert speeds_of(torch.full((1, 64, 64), 1e30), torch.tensor([torch.inf])) == 1
+
+
 def test_whitening_evens_out_the_singular_values_and_keeps_the_length():
     torch.manual_seed(0)
     matrices = torch.randn(2, 256, 64) * torch.logspace(0, -0.8, 64) @ torch.linalg.qr(torch.randn(64, 64)).Q

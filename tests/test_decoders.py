@@ -8,10 +8,10 @@ import pytest
 from support import SparseCodec, sync_for
 
 from mpifgm import serial
-from mpifgm.compression.base import Form
+from mpifgm.compression.base import BadPayload, Form
 from mpifgm.compression.dense import DenseCodec, LowRankCodec, deflated
 from mpifgm.compression.segments import Segment
-from mpifgm.compression.update import Tiled, Update, checked
+from mpifgm.compression.update import Gauges, Tiled, Update, checked
 from mpifgm.errors import ProtocolError
 from mpifgm.protocols.rounds import Drift
 from mpifgm.runtime import messages
@@ -105,3 +105,11 @@ def test_any_packets_give_frames_within_the_limit_or_a_refusal():
 def test_a_header_of_4_gib_has_a_length_field():
     body = serial.dumps("text")[1:]
     assert serial.loads(bytearray(b"\xff" * 5 + len(body).to_bytes(8, "little") + body)) == "text"
+
+
+@pytest.mark.parametrize("slow", [-1, 101])
+def test_a_site_cannot_call_more_values_slow_than_the_model_has(slow):
+    segments = {0: Segment("weight", (10, 10), "float32")}
+    assert checked(Update(gauges=Gauges(0, None, 100)), segments).gauges.slow == 100
+    with pytest.raises(BadPayload, match="gauges"):
+        checked(Update(gauges=Gauges(0, None, slow)), segments)

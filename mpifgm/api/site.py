@@ -1,4 +1,4 @@
-"""`join`: a user's own training loop as a site."""
+"""`join`: a user's own training loop as a site. Its model may be in DDP or FSDP, if that stays within the site."""
 
 import contextlib
 import math
@@ -14,10 +14,10 @@ from torch import distributed, nn
 from torch.optim import Optimizer
 
 from mpifgm import config as configs
-from mpifgm.api import hooks, loop, process
+from mpifgm.api import hooks, process
 from mpifgm.api.boundary import Boundary
 from mpifgm.api.hooks import Hooks, Leave
-from mpifgm.api.loop import Alone, Finished, Following, Loop, Number
+from mpifgm.api.loop import Alone, Finished, Following, Loop, Number, check_metrics
 from mpifgm.config import RunConfig
 from mpifgm.errors import FINISHED, Refusal
 from mpifgm.learning.init import load_into
@@ -240,7 +240,7 @@ class Site:
 
     def log(self, values: Mapping[str, Number]) -> None:
         """Record numbers, or tensors of one value. It waits for neither the device nor the network."""
-        loop.check_metrics(values)
+        check_metrics(values)
         self._loop.log(values)
 
     def mean(self, value: Number, weight: Number = 1.0) -> float:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from mpifgm.errors import FINISHED, Refusal
 
-STATUSES = "FollowerLink status: 0 finished, 1 failed, 2 refused before training, 75 stopped with a checkpoint saved."
+STATUSES = "Exit status: 0 finished, 1 failed, 2 refused before training, 75 stopped with a checkpoint saved."
 
 # It takes a function named NAME_command, an example, and perhaps a last paragraph for the help.
 AddCommand = Callable[..., argparse.ArgumentParser]

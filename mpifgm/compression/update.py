@@ -189,7 +189,9 @@ def _check_extras(update: Update, segments: Mapping[int, Segment]) -> None:
     if update.gauges is not None:
         adaptive, signs, slow = update.gauges
         values = sum(segment.size for segment in segments.values())
-        require(min(adaptive, slow) >= 0 and 0 <= (signs.size if signs else 0) <= values, "its gauges do not fit")
+        require(
+            adaptive >= 0 and all(0 <= n <= values for n in (slow, signs.size if signs else 0)), "its gauges do not fit"
+        )
         if signs:
             inflate(signs.data, signs.size, -15)
     if update.moments is not None:

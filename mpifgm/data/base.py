@@ -1,16 +1,11 @@
-"""What every source of examples offers, and the schema that all ranks agree on.
+"""What every source of examples offers, and the schema that all ranks agree on."""
 
-A long read reports how far it has come, so that whoever has asked for it can show that, and end it.
-"""
-
-import contextlib
 import json
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal, Protocol
 
 import numpy as np
@@ -26,9 +21,6 @@ _MOST_NAMED = 30
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 Summary = dict[str, Any]
-Watcher = Callable[[Path, float | None], None]  # It is given the share that has been read, unless another rank reads.
-
-_watchers: list[Watcher] = []
 
 
 class Column(BaseModel):
@@ -259,17 +251,3 @@ def class_indices(labels: Iterable[str], schema: Schema, where: object) -> np.nd
         raise Refusal(
             f"{where} has the label {error}, which the training data lacks. Correct or remove those examples."
         ) from None
-
-
-@contextlib.contextmanager
-def watched_by(watcher: Watcher) -> Iterator[None]:
-    _watchers.append(watcher)
-    try:
-        yield
-    finally:
-        _watchers.pop()
-
-
-def report_reading(path: Path, share: float | None) -> None:
-    for watcher in _watchers:
-        watcher(path, share)

@@ -12,8 +12,9 @@ from PIL import Image, ImageOps
 
 from mpifgm.compression.segments import checksum
 from mpifgm.data import keys
-from mpifgm.data.base import Arrays, Reader, Schema, Summary, class_counts, class_indices, key_of, report_reading
+from mpifgm.data.base import Arrays, Reader, Schema, Summary, class_counts, class_indices, key_of
 from mpifgm.data.config import DataConfig
+from mpifgm.data.loading import report_reading
 from mpifgm.errors import Refusal
 
 Ranges = Mapping[str, Sequence[float]]

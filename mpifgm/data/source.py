@@ -1,4 +1,7 @@
-"""One rank's part of the data. Sites summarise theirs, rank 0 agrees a schema, then each loads its rows."""
+"""One rank's part of the data: which rows are held out, and which of the rest it gets.
+
+Sites summarise theirs, rank 0 agrees a schema, then each loads its rows.
+"""
 
 import pkgutil
 from pathlib import Path

@@ -264,7 +264,7 @@ class Definition(NamedTuple):
 
 
 class Journal:
-    """The latest steps, from which a site catches up. It keeps no more bytes than the model, which would also do."""
+    """The latest steps, from which a site catches up. Beyond the model's own bytes, the model is sent instead."""
 
     def __init__(self) -> None:
         self.model_bytes = 0

@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 
 from mpifgm.errors import Refusal
 from mpifgm.records.reader import Run
-from mpifgm.report import figures, summary
-from mpifgm.report.summary import differing_keys, headline, in_plain_words, results, shown
+from mpifgm.report import figures
+from mpifgm.report.summary import differing_keys, headline, in_plain_words, results, shown, table_of_sites
 
 _DPI = 130
 _RESULTS = ("status", "batches", "rounds", "bytes_total", "accuracy", "train_seconds")
@@ -67,7 +67,7 @@ def _page(summaries: Sequence[dict[str, Any]], drawn: Sequence[figures.Named]) -
     images = [(name, _base64(figure)) for name, figure in drawn]
     unfinished = sum(summary["status"] != "finished" for summary in summaries)
     one = summaries[0] if len(summaries) == 1 else None
-    site_heads, site_rows = summary.table_of_sites(one["by_site"] if one else [])
+    site_heads, site_rows = table_of_sites(one["by_site"] if one else [])
     return template.render(
         headline=one and headline(one),
         warnings=list(dict.fromkeys(warning for summary in summaries for warning in summary["warnings"])),

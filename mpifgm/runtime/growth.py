@@ -39,7 +39,9 @@ class SiteAdditions:
         assert isinstance(answer, Added)
         for segment, values in zip(answer.segments, answer.values, strict=True):
             if self._has_several_ranks:
-                raise Refusal(f"Another site added {segment.name}, which a larger site cannot. Add it before join.")
+                raise Refusal(
+                    f"Another site added {segment.name}, which a site of several ranks cannot. Add it before join."
+                )
             self._copies.extend(segment, values)
             self._names.discard(segment.name)
         self.wanted = (len(self._names),) if self._names else None

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from mpifgm.config import MAY_CHANGE, PATH_KEYS, RunConfig
-from mpifgm.data.base import watched_by
+from mpifgm.data.loading import watched_by
 from mpifgm.errors import FAILED, INTERRUPTED, REFUSED, RankFailed, Refusal, RunError, Stopped
 from mpifgm.escaping import printable
 from mpifgm.messages import Message, Send

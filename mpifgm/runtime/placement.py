@@ -84,7 +84,7 @@ def hide_others(rank: int, ranks_per_site: int) -> None:
 
 
 def count_gpus() -> int:
-    """Unlike torch's own count_gpus, it never falls back on starting CUDA."""
+    """Unlike torch's own count, it never falls back on starting CUDA."""
     return torch.cuda.device_count() if torch.version.hip else max(0, torch.cuda._device_count_nvml())
 
 

@@ -11,10 +11,10 @@ from mpifgm.compression.segments import Layout, Rule, Segment, State, offsets
 from mpifgm.compression.sparse import NO_ENTRIES, largest_size
 from mpifgm.compression.update import Rate, SharedStep, Update, joined
 from mpifgm.protocols.base import Note, Stateful
-from mpifgm.sync import dense, heterogeneity
+from mpifgm.sync import heterogeneity
 from mpifgm.sync.base import Contribution, Round
 from mpifgm.sync.config import Sync
-from mpifgm.sync.dense import DenseMerge, codec_for
+from mpifgm.sync.dense import DenseMerge, codec_for, factors_of
 from mpifgm.sync.rate import Allotment, Size, messages_a_site, size_of
 from mpifgm.sync.sparse import SparseMerge
 from mpifgm.sync.steering import State as SteeringState
@@ -188,7 +188,7 @@ class Averager(Stateful):
         self.weights[contribution.site] = contribution.weight
         self.sparse.add(contribution, self.layout)
         update = contribution.update
-        factors = dense.factors_of(update, self.layout) if update.sparse is not None else {}
+        factors = factors_of(update, self.layout) if update.sparse is not None else {}
         # A late statistic has drifted from an older anchor, so adding it could make a variance negative.
         stale = {index for index in update.tensors if contribution.late and self.layout[index].is_statistic_or_counter}
         others = {i: payload for i, payload in update.tensors.items() if i not in factors and i not in stale}

@@ -236,7 +236,10 @@ class SparseSite:
     def _choose(
         self, bucket: Bucket, residual: torch.Tensor, counts: "_Counts", fading: float, output: list[torch.Tensor]
     ) -> None:
-        """Adds the old residual to the drift, and takes the largest values out."""
+        """`residual` comes as the drift. The faded old residual is added to it, and the largest values are taken out.
+
+        The reference and the weights then become the anchor plus what is left. Until then the reference is scratch.
+        """
         copies = self._copies
         weights, reference, anchor = (
             bucket.of(c.__getitem__) for c in (copies.tensors, copies.reference, copies.anchor)

@@ -27,7 +27,7 @@ def _tile_width(inputs: int) -> int:
 def speeds_of(matrices: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
     """A matrix's scale is the length of its weights, times the batches in which it has drifted."""
     steps = torch.linalg.vector_norm(matrices, dim=(1, 2)) / scales.clamp(min=1e-30)
-    return (steps / _LARGE_STEP).clamp(_LEAST_SPEED, 1.0)
+    return (steps / _LARGE_STEP).nan_to_num(1.0).clamp(_LEAST_SPEED, 1.0)
 
 
 def whiten_in_part(matrices: torch.Tensor, shares: torch.Tensor) -> None:

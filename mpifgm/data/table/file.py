@@ -19,8 +19,9 @@ import pyarrow as pa
 from pyarrow import compute, parquet
 from pyarrow import csv as arrow_csv
 
-from mpifgm.data.base import key_of, report_reading
+from mpifgm.data.base import key_of
 from mpifgm.data.config import DataConfig
+from mpifgm.data.loading import report_reading
 from mpifgm.data.table.values import (
     MISSING,
     Parsed,

@@ -13,8 +13,8 @@ from typing import IO
 import filelock
 import numpy as np
 
-from mpifgm.data.base import report_reading
 from mpifgm.data.config import DataConfig
+from mpifgm.data.loading import report_reading
 from mpifgm.data.text import documents, tokenizers
 from mpifgm.errors import Refusal
 

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from mpifgm.data.base import Batch, Reader, Schema, Summary, report_reading
+from mpifgm.data.base import Batch, Reader, Schema, Summary
 from mpifgm.data.config import DataConfig
+from mpifgm.data.loading import report_reading
 from mpifgm.data.text import cache, documents, tokenizers
 from mpifgm.data.text.tokenizers import id_type
 from mpifgm.errors import Refusal

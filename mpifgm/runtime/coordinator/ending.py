@@ -156,8 +156,8 @@ def _dismiss(run: TrainingStage, status: str, reason: str) -> Work[None]:
         run.recorder.row()
         tables = functools.cache(hub.log.rows)
         for site in sorted(hub.live):
-            about = about_for(site, hub.about, hub.sites)
-            hub.send(site, m.Finish(status, reason, excerpts.excerpt_for(site, tables), about))
+            told = about_for(site, hub.about, hub.sites)
+            hub.send(site, m.Finish(status, reason, excerpts.excerpt_for(site, tables), told))
     else:
         hub.broadcast(m.Finish(status, reason))
     yield from hub.gather(m.Farewell, "save the model and end")

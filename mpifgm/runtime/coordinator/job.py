@@ -6,6 +6,8 @@ Each site tells its *place* in the script's loop whenever it stops, and rank 0 d
 - It *flushes* for a script that reads its model: a round in which the sites also send their residuals. That happens
   only if all sites have stopped at the reader's place, so every rank that reads there gets the same model.
 - It tells a site that waits in a collective behind the others, as under DDP's `join()`, to count empty batches.
+
+A site that stops sends `Given`. It is answered by `Gathered`, or for a flush by `Settling`, the round, and `Settled`.
 """
 
 import time
@@ -39,8 +41,8 @@ class Job:
         self._roster, self._hub = roster, roster.hub
         self.given: dict[int, m.Given] = {}  # These sites have stopped, and wait for an answer.
         self._background: dict[int, m.Given] = {}
-        self._places, self._batches, self._awaited = Counter[int](), Counter[int](), Counter[int]()
-        self._decided_at = 0  # A reader at this place gets the model as it is.
+        self._places, self._batches, self._asked_about = Counter[int](), Counter[int](), Counter[int]()
+        self._decided_at = 0  # A flush has been granted or refused here, so a reader gets the model as it is.
         self._is_settling = self._has_stopped = False
         self._reading_since: float | None = None
         self._deadline: float | None = None
@@ -122,8 +124,8 @@ class Job:
             self._reading_since = None
             return
         place, others = max(readers.values()), self.awaited()
-        for site in sorted(site for site in others if self._awaited[site] < place):
-            self._awaited[site] = place
+        for site in sorted(site for site in others if self._asked_about[site] < place):
+            self._asked_about[site] = place
             self._hub.send(site, m.Awaited(place))
         if others and all(self._places[site] == place for site in others):
             self._reading_since = self._reading_since or time.monotonic()

@@ -146,7 +146,8 @@ class Recovery:
                 holders = [site for site, numbers in at_sites.items() if number in numbers]
                 if holders or (state["merger"]["anchor"] and history.config.definition.keeps_anchor):
                     fallback = fallback or Resume(number, state, False, min(holders, default=1))
-                if fallback and not state["sites"] == len(state["members"]) == len(at_sites):
+                has_the_same_sites = state["sites"] == len(state["members"]) == len(at_sites)
+                if fallback and not has_the_same_sites:
                     break
                 damaged = sorted(at_sites.keys() - holders)
                 if not damaged:
