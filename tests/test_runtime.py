@@ -59,7 +59,8 @@ def straggling(out, words):
     began_at = []
 
     def batch_time(site):
-        began_at.extend([sim.now] * (site == 1))
+        if site == 1:
+            began_at.append(sim.now)
         return 10.0 if site == 4 else 1.0
 
     sim = simulator(out, f"{words} stop.batches=240 checkpoint.every=0", 4, Conditions(batch_time, lambda _, to: 0.01))

@@ -216,7 +216,8 @@ def _invited(path: Path, device: str, wants_a_group: bool, may_return: bool = Tr
     need_grpc()
     invitation = Invitation.read(path).via(os.environ.get(VIA_VARIABLE))
     signals.listen((signal.SIGUSR1,))
-    (site_group, link), connection = dial.form_site_group(invitation.site, device, even_alone=wants_a_group), None
+    site_group, link = dial.form_site_group(invitation.site, device, even_alone=wants_a_group)
+    connection = None
     if link:
         try:
             count, told, threads = *link.site_group.hear(), link.site_group.info.threads

@@ -95,7 +95,7 @@ class DenseCodec(NamedTuple):
         peaks = backend.to_host(xp.maximum(xp.amax(blocks, 1), -xp.amin(blocks, 1)))
         # A scale is the top half of a float32, rounded up so that no value is clipped.
         scales = ((np.maximum(peaks, np.float32(1e-30)).view(np.uint32) + 0xFFFF) >> 16).astype("<u2")
-        blocks *= backend.from_host(levels / _widen(scales))[:, None]
+        blocks *= backend.from_host(levels / widen(scales))[:, None]
         xp.round(blocks, out=blocks)
         codes = backend.to_host(xp.asarray(blocks.reshape(-1), dtype=xp.int16 if self.bits == 16 else xp.int8))
         if self.bits <= 4:
@@ -135,11 +135,12 @@ def huffman(symbols: np.ndarray) -> bytes:
 
 
 def _spacing(scales: np.ndarray, bits: int) -> np.ndarray:
-    return _widen(scales) / np.float32(2 ** (bits - 1) - 1)
+    return widen(scales) / np.float32(2 ** (bits - 1) - 1)
 
 
-def _widen(scales: np.ndarray) -> np.ndarray:
-    return (scales.astype(np.uint32) << 16).view(np.float32)
+def widen(halves: np.ndarray) -> np.ndarray:
+    """Each is the top half of a float32."""
+    return (halves.astype(np.uint32) << 16).view(np.float32)
 
 
 class Factored(NamedTuple):

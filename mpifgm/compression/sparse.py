@@ -17,7 +17,7 @@ import numpy as np
 
 from mpifgm.compression import workers
 from mpifgm.compression.base import HOST, Array, Backend, Form, require
-from mpifgm.compression.dense import huffman, inflate
+from mpifgm.compression.dense import huffman, inflate, widen
 
 _BITS_BESIDE_POSITION = 2.45  # the sign, and what random gaps cost beyond the logarithm of their mean
 DENSEST, _DENSEST_WITH_EXPONENTS = 0.25, 0.5
@@ -126,7 +126,7 @@ class Block(NamedTuple):
         return float(np.square(self._of_runs(), dtype=float) @ self.runs)
 
     def _of_runs(self) -> np.ndarray:
-        return (np.frombuffer(self.magnitudes, "<u2").astype(np.uint32) << 16).view(np.float32)
+        return widen(np.frombuffer(self.magnitudes, "<u2"))
 
     def each_magnitude(self) -> np.ndarray:
         magnitudes = np.repeat(self._of_runs(), self.runs)

@@ -287,7 +287,7 @@ class Leading(InARun):
         return self._runner.machine.round
 
     def end_batch(self, steps: int = 1) -> None:
-        self.steps += steps
+        super().end_batch(steps)
         self._runner.uncounted += steps
         if digest := self._first_batch.end():
             self._node.send(COORDINATOR, m.FirstBatch(digest))

@@ -19,6 +19,7 @@ import numpy as np
 from mpifgm import serial
 from mpifgm.compression import sparse
 from mpifgm.compression.base import Form
+from mpifgm.compression.dense import widen
 from mpifgm.compression.segments import Rule
 from mpifgm.compression.sparse import NO_ENTRIES, Entries, Relayed, Sparse
 from mpifgm.compression.update import Update
@@ -237,7 +238,7 @@ def entries_of(blocks: tuple[tuple[tuple[int, ...], bytes, bytes, bytes], ...]) 
         low = np.array([decoder.uniform(2 << min(length, _LOW_BITS)) for length in lengths])
         high = np.array([decoder.uniform(1 << (n - _LOW_BITS)) if n > _LOW_BITS else 0 for n in lengths])
         positions = last + np.cumsum((1 << np.array(lengths)) + (low >> 1) + (high << _LOW_BITS))
-        magnitudes = (np.frombuffer(units, "<u2").astype(np.uint32) << 16).view(np.float32)
+        magnitudes = widen(np.frombuffer(units, "<u2"))
         parts.append(Entries(positions, np.repeat(magnitudes, runs) * (1 - 2 * (low & 1)).astype(np.float32)))
         last = positions[-1]
     return Entries.joined(parts)

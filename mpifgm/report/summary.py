@@ -179,7 +179,8 @@ def name_of(measure: str) -> str:
 
 def table_of_sites(sites: list[Site]) -> tuple[list[str], list[list[str]]]:
     """The heads and the rows. Columns that no site has are left out."""
-    rows = [_row_of_a_site(site, measure_of(sites)) for site in sites]
+    measure = measure_of(sites)
+    rows = [_row_of_a_site(site, measure) for site in sites]
     heads = [head for head in rows[0] if any(row[head] for row in rows)] if rows else []
     return heads, [[row[head] or "-" for head in heads] for row in rows]
 

@@ -28,8 +28,10 @@ class SiteAdditions:
 
     def request(self) -> Message | None:
         """Takes up the new parameters that another site has announced, and asks for the rest."""
-        for slot in self._copies.tensors.additions() if self._has_several_ranks else ():
-            raise Refusal(f"The parameter {slot.name} was added in a site of several ranks. Add it before join.")
+        if self._has_several_ranks:
+            for slot in self._copies.tensors.additions():
+                raise Refusal(f"The parameter {slot.name} was added in a site of several ranks. Add it before join.")
+            return None
         if not (unknown := self._copies.take_up_additions()):
             return None
         self.wanted, self._names = (len(unknown),), {segment.name for segment, _ in unknown}

@@ -5,9 +5,10 @@ the batch before it, so all ranks act at the same batch, and no other boundary w
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from mpifgm.learning.score import Score
+from mpifgm.protocols.base import SiteMachine
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.node import Work
 from mpifgm.runtime.phases import SitePhase
@@ -15,10 +16,13 @@ from mpifgm.runtime.site.group.collectives import Agenda
 from mpifgm.runtime.site.group.replicas import GroupModel
 from mpifgm.runtime.site.runner import SiteRunner
 
+if TYPE_CHECKING:
+    from mpifgm.runtime.site.opening import Session
+
 
 class Leader(SiteRunner):
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
+    def __init__(self, session: "Session", machine: SiteMachine, quota: m.Quota | None) -> None:
+        super().__init__(session, machine, quota)
         assert self.node.site_group and isinstance(self.workload.replica, GroupModel)
         self._site_group, self._model = self.node.site_group, self.workload.replica
         self._last_meeting = False
