@@ -88,6 +88,30 @@ def test_a_stopped_site_does_not_keep_the_users_own_mpirun_alive(out):
     assert mpifgm.Run(out).summary()["lost_sites"] == [2]
 
 
+OUTLASTS_RANK_0 = """
+import os, time, psutil
+from mpifgm.transport import mpi
+mpi._FINALIZING_SECONDS, world = 1, mpi.world()
+first = world.bcast(os.getpid())
+transport = mpi.MpiTransport()
+if world.rank == 2:
+    time.sleep(0.5)
+    os.kill(os.getpid(), 9)
+while not transport.lost:
+    transport.wait(0.1)
+while world.rank and psutil.pid_exists(first):
+    time.sleep(0.1)
+print("ended", world.rank)
+"""
+
+
+def test_a_survivor_does_not_wait_for_ever_to_finalise():
+    command, environment = mpirun_command(3, fault_tolerant=True)
+    command += python("-c", OUTLASTS_RANK_0)
+    said = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60).stdout
+    assert "ended 0" in said and "ended 1" in said
+
+
 SAVER_DIES = """
 import os, torch, mpifgm
 from mpifgm.runtime.site.closing import Closing

@@ -1,6 +1,9 @@
 """Point-to-point MPI on a private copy of a communicator. Nothing here blocks inside MPI, which would spin."""
 
+import atexit
 import os
+import signal
+import sys
 import threading
 import time
 from collections import Counter, defaultdict, deque
@@ -14,6 +17,7 @@ CHUNK = 1 << 18  # MPI shows no progress within a message, and this takes a seco
 _LAST, _MORE = 0, 1
 _SHORTEST_NAP, _BUSY_NAP, _LONGEST_NAP = 50e-6, 5e-4, 1e-2
 _NAP_SHARE = 0.2  # of the time since the last frame: a quick exchange stays quick, and a long wait is cheap
+_FINALIZING_SECONDS = 15  # Survivors wait this long for each other at the end. One that is later loses nothing.
 _LOSSES = {getattr(MPI, name, -1) for name in ("ERR_PROC_FAILED", "ERR_PROC_FAILED_PENDING")}
 # Transfers with a lost peer may never end, and MPI may still use their buffers, which these requests keep alive.
 _ABANDONED: list[MPI.Request] = []
@@ -28,8 +32,25 @@ def library() -> str:
 
 
 def finalize() -> None:
-    if not MPI.Is_finalized():
+    """After a loss, Open MPI can hang in here. It holds the interpreter's lock, so only a signal can then end us."""
+    if _has_losses():
+        sys.stdout.flush()
+        signal.alarm(_FINALIZING_SECONDS)
         MPI.Finalize()
+        signal.alarm(0)
+    elif not MPI.Is_finalized():
+        MPI.Finalize()
+
+
+@atexit.register
+def _finalize_after_a_loss() -> None:
+    """Left to itself, mpi4py would finalise once Python has gone, with no limit."""
+    if _has_losses():
+        finalize()
+
+
+def _has_losses() -> bool:
+    return survives_losses() and not MPI.Is_finalized() and world().Get_failed().Get_size() > 0
 
 
 def survives_losses() -> bool:

@@ -3,7 +3,6 @@
 import contextlib
 import math
 import os
-import threading
 import time
 import traceback
 from collections.abc import Callable
@@ -12,7 +11,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from mpifgm import serial
-from mpifgm.errors import FAILED, FINISHED, INTERRUPTED, Refusal
+from mpifgm.errors import FINISHED, INTERRUPTED, Refusal
 from mpifgm.learning.score import Score
 from mpifgm.records.checkpoints import Checkpoints
 from mpifgm.records.files import Log
@@ -27,7 +26,6 @@ from mpifgm.sync.shards import ShardReplica
 from mpifgm.tensors.devices import sample
 
 _LEADERS_TURN_SECONDS = 2.0  # a fault that strikes every rank is the leader's to report
-_FINALIZING_SECONDS = 70.0
 
 
 class FollowerLink:
@@ -57,7 +55,6 @@ class FollowerLink:
                 self.log.close(time.monotonic() - self.born, "failed", word.text or "the site's first rank has died")
         if word.text is not None:
             self.site_group.watchdog.let_go(word.exit_status, word.text)
-            threading.Timer(_FINALIZING_SECONDS, os._exit, [FAILED]).start()
             self._finalize()
         os._exit(exit_status)
 
