@@ -217,6 +217,7 @@ def test_a_rounds_cost_and_its_exchange_are_measured_from_the_sites_times(out, i
     watch.take_pace(1, 0.1, (0.25, 0.5)), watch.take_pace(2, 0.1, (0.25, 1.5)), watch.take_pace(2, 0.1, (math.nan, 0))
     watch.after_round()
     assert (steering.limits.round_cost, steering.limits.exchange) == (0.5, exchange)
+    assert steering.limits.batch_seconds == pytest.approx(0.1 / 1.25), "a round's own work buys no fuller messages"
 
 
 @pytest.mark.parametrize(("text", "bits"), [("100Mbit", 1e8), ("1.5 gbit/s", 1.5e9), ("512kbps", 512e3)])

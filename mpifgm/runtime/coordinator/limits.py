@@ -96,7 +96,9 @@ class LinkWatch:
             work, exchange = ([median(pair[side] for pair in own) for own in costs] for side in (0, 1))
             # A job's sites wait for the slowest in any case, so only that one's wait is the exchange's.
             waited = min(exchange) if self._hub.job else max(exchange)
-            self._steering.set_limits(round_cost=median(work), exchange=waited, batch_seconds=self._time_a_batch())
+            # Time that went on coding must not count as time for more of it.
+            training = self._time_a_batch() / (1 + median(work) / max(1, self._steering.plan.rate.length))
+            self._steering.set_limits(round_cost=median(work), exchange=waited, batch_seconds=training)
         elif (
             self._steering
             and self._last[1] >= _TOLD_BY

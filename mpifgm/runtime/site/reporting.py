@@ -13,6 +13,7 @@ from mpifgm.records.files import TRAINING_LOSS
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.display import ProgressBar
 from mpifgm.runtime.site.node import SiteNode
+from mpifgm.sync.config import SPARSE_ROUND
 
 _REPORTS = 50  # over a quota
 _REPORT_SECONDS = 5.0
@@ -26,7 +27,7 @@ class Reporter:
         self._first = node.batches
         self._reported: Counter[str] = Counter()
         self._began = self._reported_at = time.monotonic()
-        self._timed = node.batches, self.seconds()
+        self._timed = node.batches, machine.round, self.seconds()
         # Under a launcher, rank 0's bar shows the whole run.
         self._bar = ProgressBar(quota or None, node.batches, launched=False) if node.shows_progress else None
 
@@ -81,12 +82,13 @@ class Reporter:
 
     def _pace(self) -> tuple[float | None, tuple[float, ...]]:
         """A run that must repeat exactly tells nothing that goes by the clock."""
-        (batches, before), now = self._timed, self.seconds()
+        (batches, round, before), now = self._timed, self.seconds()
         training, *rest = (later - earlier for earlier, later in zip(before, now, strict=True))
-        # Fewer batches than a round has might hold none of its work.
-        if not self._node.may_lag or self._node.batches - batches < SHORTEST_ROUND or training <= 0:
+        # A part of a round might hold none of its work, and would make rounds seem free.
+        fewest = SPARSE_ROUND if self.machine.round == round else SHORTEST_ROUND
+        if not self._node.may_lag or self._node.batches - batches < fewest or training <= 0:
             return None, ()
-        self._timed = self._node.batches, now
+        self._timed = self._node.batches, self.machine.round, now
         return (training + rest[0]) / (self._node.batches - batches), tuple(max(0.0, each / training) for each in rest)
 
     def _note_status(self, loss: float | None) -> None:
