@@ -158,12 +158,12 @@ def test_weights_that_are_not_finite_are_never_sent(as_on_a_gpu):
 def test_a_drift_is_whitened_as_far_as_it_is_large_beside_its_weights(step, most, share):
     plain = torch.randn(1, 64, 64, generator=torch.Generator().manual_seed(0)) * torch.logspace(0, -1, 64)
     whiten(whitened := plain.clone())
-    whiten_in_part(drift := plain.clone(), speeds_of(plain, plain.norm()[None] / step).clamp(max=most))
+    whiten_in_part(drift := plain.clone(), speeds_of(plain, plain.norm()[None] / step, 1).clamp(max=most))
     assert torch.allclose(drift, plain.lerp(whitened, share), atol=1e-5)
 
 
 def test_a_matrix_whose_length_overflows_has_the_full_speed():
-    assert speeds_of(torch.full((1, 64, 64), 1e30), torch.tensor([torch.inf])) == 1
+    assert speeds_of(torch.full((1, 64, 64), 1e30), torch.tensor([torch.inf]), 1) == 1
 
 
 def test_whitening_evens_out_the_singular_values_and_keeps_the_length():

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 
 from mpifgm import serial
+from mpifgm.compression import workers
 from mpifgm.compression.segments import Rule, Segment, State
 from mpifgm.compression.update import AS_IT_WAS, Capture, Rate, Update, joined
 from mpifgm.errors import NOT_FINITE, RunError
@@ -32,6 +33,7 @@ from mpifgm.tensors.devices import is_accelerator, to_device
 from mpifgm.tensors.module import Tensors
 from mpifgm.tensors.shard import Shard
 
+_MOST_CODING_THREADS = 8  # More would keep the interpreter's lock from the thread that feeds the device.
 Decoded = list[tuple[Any, Collection[int]]]  # It has each SiteSync's delta, and the tensors that this moves.
 
 
@@ -64,6 +66,8 @@ class TensorReplica:
         self.sync, copies.takes_newcomers = sync, takes_newcomers
         self._configured = sync, may_lag, takes_newcomers
         self._helper = ThreadPoolExecutor(1, "mpifgm-codec", copies.workplace.claim_thread) if in_background else None
+        if in_background:  # The device trains, so the site's cores are free to pack and unpack.
+            workers.use(min(_MOST_CODING_THREADS, torch.get_num_threads()))
         self._halves = [
             DenseSite(copies, sync, lambda segment: not (sync.sparse and segment.is_trained), in_background)
         ]

@@ -108,7 +108,7 @@ class SparseSite:
         # These are made first. Among the buckets' scratch space, they would keep a host's heap from using that again.
         outputs = [_room_for(bucket, counts) for bucket in buckets]
         self._sampled = {bucket: self._sampled.get(bucket) or self._places_in(bucket) for bucket in buckets}
-        sampled, means, samples, sums, slow = self._sampled, [], [], [], []
+        sampled, means, samples, sums, speeds = self._sampled, [], [], [], []
         for bucket, output in zip(buckets, outputs, strict=True):
             drift = self._copies.drift_of(bucket)
             samples.append(drift[sampled[bucket][1]])
@@ -116,12 +116,13 @@ class SparseSite:
             if found and rate.sites:
                 means.append(self._moments.rescale(bucket, drift, found))
             if rate.whitens:
-                slow.append(self._whiten(bucket, drift, max(1, batches), rate.whitened_share))
+                speeds += self._whiten(bucket, drift, max(1, batches), rate.whitened_share)
             self._choose(bucket, drift, counts, rate.fading**batches, output)
             del drift
         factors = dense.take_factors(self._copies, self._rounding, rate) if rate.rank else {}
         arriving = OnTheirWay([tensor for output in outputs for tensor in output])
-        seen, totals, slowness = OnTheirWay(samples), OnTheirWay(sums), OnTheirWay(slow)
+        seen, totals = OnTheirWay(samples), OnTheirWay(sums)
+        whitened = OnTheirWay(speeds)
         summarised = OnTheirWay(means if rate.shares_moments else [])
 
         def pack() -> Update:
@@ -134,7 +135,9 @@ class SparseSite:
             numbers = np.concatenate([numbers for numbers, _ in sampled.values()])
             signs[numbers] = heterogeneity.large_signs(np.concatenate(seen.arrays()))
             summary = self._moments.packed(buckets, own) if (own := summarised.arrays()) else None
-            gauges = Gauges(adaptive, heterogeneity.coded(signs), round(sum(map(float, slowness.arrays()))))
+            sizes = [part.size for bucket in buckets for part in bucket.parts if part.inputs is not Inputs.NONE]
+            slow = (1 - np.concatenate(whitened.arrays(), dtype=float)) @ sizes if speeds else 0.0
+            gauges = Gauges(adaptive, heterogeneity.coded(signs), round(slow))
             return Update(factors, payload, gauges, summary)
 
         return pack
@@ -220,18 +223,17 @@ class SparseSite:
         own, numbers = bucket.take(self._copies.shard.inward(Entries(places, np.arange(len(places)))))
         return numbers.astype(np.int64), to_device(own, bucket.device)
 
-    def _whiten(self, bucket: Bucket, drift: torch.Tensor, batches: int, most: float) -> torch.Tensor:
-        """Returns the bucket's part of `Gauges.slow`."""
-        slow = drift.new_zeros(())
+    def _whiten(self, bucket: Bucket, drift: torch.Tensor, batches: int, most: float) -> list[torch.Tensor]:
+        """Returns the speeds of the bucket's matrices as one tensor, if it has any."""
+        speeds = []
         for stack, rows in zip(bucket.stacks, bucket.stacked(drift), strict=True):
             if (inputs := stack[0].inputs) is not Inputs.NONE:
                 weights = [part.of(self._copies.reference[part.segment]) for part in stack]
                 lengths = torch.stack(torch._foreach_norm(weights, dtype=bucket.dtype))
                 matrices = rows.unflatten(1, (stack[0].shape[0], -1))
-                speeds = speeds_of(matrices, lengths * batches)
-                whiten_in_part(matrices if inputs is Inputs.COLUMNS else matrices.mT, speeds.clamp(max=most))
-                slow.add_((1 - speeds).sum(), alpha=stack[0].size)
-        return slow
+                speeds.append(speeds_of(matrices, lengths, batches))
+                whiten_in_part(matrices if inputs is Inputs.COLUMNS else matrices.mT, speeds[-1].clamp(max=most))
+        return [torch.cat(speeds)] if speeds else []
 
     def _choose(
         self, bucket: Bucket, residual: torch.Tensor, counts: "_Counts", fading: float, output: list[torch.Tensor]
@@ -280,13 +282,18 @@ class SparseSite:
             )
         found.sort(key=lambda part: part[0])
         numbers = np.cumsum([len(places) for _, places, _ in found]) // _PIECE
-        shape, blocks, last = (int(offsets(shard.whole_layout)[-1]),), list[sparse.Block](), -1
-        for _, piece in itertools.groupby(zip(numbers, found, strict=True), lambda pair: pair[0]):
-            positions, values = Entries.joined(Entries(own + np.int64(start), sent) for _, (start, own, sent) in piece)
+
+        def in_order(number: int) -> Entries:
+            piece = itertools.compress(found, numbers == number)
+            positions, values = Entries.joined(Entries(own + np.int64(start), sent) for start, own, sent in piece)
             order = np.argsort(positions, kind="stable")  # It is quick on runs that are in order, as a CPU's are.
-            entries = shard.outward(Entries(positions[order], values[order]))
+            order = order if values.all() else order[values[order] != 0]
+            return shard.outward(Entries(positions[order], values[order]))
+
+        shape, blocks, last = (int(offsets(shard.whole_layout)[-1]),), list[sparse.Block](), -1
+        for entries in workers.map(in_order, np.unique(numbers).tolist()):
             blocks += sparse.pack(shape, entries, counts.has_exponents, last).blocks
-            last = int(entries.positions[entries.values != 0].max(initial=last))
+            last = int(entries.positions.max(initial=last))
         return Sparse(Form.SPARSE, shape, tuple(blocks))
 
     def _exact_reference(self, bucket: Bucket) -> torch.Tensor:

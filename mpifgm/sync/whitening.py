@@ -24,10 +24,10 @@ def _tile_width(inputs: int) -> int:
     return next((width for width in range(min(inputs, _WIDEST_TILE), _NARROWEST_TILE - 1, -1) if not inputs % width), 0)
 
 
-def speeds_of(matrices: torch.Tensor, scales: torch.Tensor) -> torch.Tensor:
-    """A matrix's scale is the length of its weights, times the batches in which it has drifted."""
-    steps = torch.linalg.vector_norm(matrices, dim=(1, 2)) / scales.clamp(min=1e-30)
-    return (steps / _LARGE_STEP).nan_to_num(1.0).clamp(_LEAST_SPEED, 1.0)
+def speeds_of(matrices: torch.Tensor, lengths: torch.Tensor, batches: int) -> torch.Tensor:
+    """`matrices` are the drifts of that many batches, and `lengths` are the norms of their weights."""
+    shares = torch.linalg.vector_norm(matrices, dim=(1, 2)) / (lengths * (batches * _LARGE_STEP)).clamp(min=1e-30)
+    return shares.nan_to_num(1.0).clamp(_LEAST_SPEED, 1.0)
 
 
 def whiten_in_part(matrices: torch.Tensor, shares: torch.Tensor) -> None:
