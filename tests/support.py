@@ -103,6 +103,21 @@ class Rounds:
             site.apply(over_the_wire(step.for_site(number)))
 
 
+def anchors_after_rounds(rounds, before_a_step=lambda site: None):
+    """The digests of the sites' anchors and of rank 0's, after dense messages that overlap in most places."""
+    for _ in range(3):
+        rate = rounds.merger.rate(len(rounds.sites))._replace(bit_rate=1.0, flush=0.0)
+        for number, site in enumerate(rounds.sites, 1):
+            for index in site.copies.trained():
+                site.tensors[index].data += 0.01 * torch.randn_like(site.tensors[index])
+            rounds.merger.add(over_the_wire(site.capture(2, rate).update), number, batches=2)
+        step = rounds.merger.step(len(rounds.sites), final=False, sites=len(rounds.sites))
+        for number, site in enumerate(rounds.sites, 1):
+            before_a_step(number)
+            site.apply(over_the_wire(step.for_site(number)))
+    return [*map(anchor_digest, rounds.sites), digest(rounds.merger.anchor.values())]
+
+
 def sync_for(parameters, **keys):
     return SyncConfig(**keys).resolve(Task(parameters, may_guard=True))
 

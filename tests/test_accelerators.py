@@ -6,7 +6,7 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 import torch
-from support import anchor_digest, sync_for
+from support import Rounds, anchor_digest, anchors_after_rounds, sync_for
 from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -136,6 +136,14 @@ def test_after_a_sparse_round_all_anchors_are_equal_and_no_drift_is_left(dtype):
     merger = exchange(sites)
     for site in sites:
         assert all(map(np.array_equal, site.anchor_arrays(), merger.anchor.values())) and site.drift_norm2() == 0
+
+
+@pytest.mark.parametrize("sites", [3, 8], ids=["relayed", "merged by rank 0"])
+def test_a_gpu_and_a_cpu_round_a_step_alike(monkeypatch, sites):
+    def put_on_its_device(site):
+        monkeypatch.setattr(sparse, "is_accelerator", lambda device: site == 1)
+
+    assert len(set(anchors_after_rounds(Rounds(lambda: nn.Linear(300, 200), sites), put_on_its_device))) == 1
 
 
 def test_what_a_site_has_not_sent_stays_in_its_weights():

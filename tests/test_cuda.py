@@ -1,12 +1,13 @@
 """What must hold on a GPU. Skipped without one."""
 
+import itertools
 import sys
 
 import numpy as np
 import pytest
 import torch
 import toys
-from support import PROTOCOLS, mpirun, simulate, weights
+from support import PROTOCOLS, Rounds, anchors_after_rounds, mpirun, simulate, weights
 from test_groups import launch
 
 from mpifgm.runtime import placement
@@ -38,6 +39,14 @@ def test_the_codec_encodes_on_the_device():
         np.allclose(replica.capture().update.tensors[0].values(), change, atol=0.3)
         and replica.state_dict()["residuals"][0].is_cuda
     )
+
+
+@pytest.mark.parametrize("sites", [3, 8])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_sites_on_gpus_and_on_cpus_have_the_same_anchor(sites, dtype):
+    devices = itertools.cycle(["cuda", "cpu"])
+    rounds = Rounds(lambda: torch.nn.Linear(1500, 1000).to(next(devices), dtype), sites)
+    assert len(set(anchors_after_rounds(rounds))) == 1
 
 
 @pytest.mark.parametrize("name", PROTOCOLS)

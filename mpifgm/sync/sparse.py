@@ -15,7 +15,7 @@ Where the round has a rank, factors are taken out of the same residual instead. 
 import itertools
 import math
 from collections.abc import Callable, Collection, Iterator
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -51,33 +51,37 @@ _MOST_GAIN = 2.0  # Beyond this, the sparsest messages would overshoot.
 class Pieces:
     """A step, unpacked for one stretch of the model after another.
 
-    Each piece has the entries that move the anchor, and those that move the weights. The second lack the share of this
-    site's own message that the weights took when it was sent.
+    Each piece has the terms whose sum moves the anchor, and those that move the weights. The second lack the share of
+    this site's own message that the weights took when it was sent.
     """
 
     def __init__(self, step: Update, sent: Update, copies: Copies, own_weight: float) -> None:
-        relayed = step.sparse if isinstance(step.sparse, Relayed) else None
-        self._parts = [*(relayed.parts if relayed else [step.sparse] * bool(step.sparse))]
-        self._weights = relayed.weights if relayed else (1.0,) * len(self._parts)
-        self._own = sent.sparse if isinstance(sent.sparse, Sparse) else sparse.pack((0,), NO_ENTRIES)
-        self._shard, self._own_weight = copies.shard, own_weight
-        length = sum(cast(Sparse, part or self._own).length for part in self._parts)
-        size = int(offsets(copies.layout)[-1])
+        own, parts, weights = sent.sparse, [step.sparse], [1.0]
+        if isinstance(step.sparse, Relayed):
+            parts, weights = [part or own for part in step.sparse.parts], list(step.sparse.weights)
+        if not any(part is own for part in parts):
+            parts, weights = [*parts, own], [*weights, 0.0]
+        self._terms = [
+            (part, weight, weight - own_weight * (part is own))
+            for part, weight in zip(parts, weights, strict=True)
+            if isinstance(part, Sparse)
+        ]
+        self._shard = copies.shard
+        length, size = sum(part.length for part, _, _ in self._terms), int(offsets(copies.layout)[-1])
         # Unpacked, this many take about as much memory as the model.
         is_small = length <= max(_PIECE, size // 4)
         self._ends = np.linspace(0, size, 2 if is_small else 2 + length // _PIECE)[1:].astype(np.int64).tolist()
         self._unpacked = list(self._unpack()) if is_small else None
 
-    def __iter__(self) -> Iterator[tuple[Entries, Entries]]:
+    def __iter__(self) -> Iterator[tuple[list[Entries], list[Entries]]]:
         return self._unpack() if self._unpacked is None else iter(self._unpacked)
 
-    def _unpack(self) -> Iterator[tuple[Entries, Entries]]:
-        streams = [part and cast(Sparse, part).in_pieces(self._ends, self._shard.inward) for part in self._parts]
-        for own in self._own.in_pieces(self._ends, self._shard.inward):
-            parts = (next(stream) if stream else own for stream in streams)
-            entries = Entries.combined(map(Entries.scaled, parts, self._weights))
-            positions, values = Entries.combined([entries, own.scaled(-self._own_weight)])
-            yield entries, Entries(positions[values != 0], values[values != 0])
+    def _unpack(self) -> Iterator[tuple[list[Entries], list[Entries]]]:
+        streams = [part.in_pieces(self._ends, self._shard.inward) for part, _, _ in self._terms]
+        for _ in self._ends:
+            terms = list(zip(map(next, streams), self._terms, strict=True))
+            for_anchor = [entries.scaled(weight) for entries, (_, weight, _) in terms if weight]
+            yield for_anchor, [entries.scaled(weight) for entries, (_, _, weight) in terms if weight]
 
 
 class SparseDelta(NamedTuple):
@@ -150,13 +154,16 @@ class SparseSite:
         is_whole = any(layout[index].is_trained for index in step.tensors.keys() - factors)
         moved = set(self._copies.trained())
         if len(moved) < sum(segment.is_trained for segment in layout):  # Another site may have thawed the rest.
-            moved = {index for entries, _ in pieces for index in entries.segments(offsets(layout))}
+            moved = {index for terms, _ in pieces for term in terms for index in term.segments(offsets(layout))}
         return SparseDelta(pieces, factors, moments, is_whole), moved
 
     def move_anchor(self, delta: SparseDelta) -> None:
-        for entries, _ in delta.pieces:
-            for bucket in self._buckets():
-                _add(bucket, entries, self._copies.anchor.__getitem__)
+        buckets = self._buckets()
+        for terms, _ in delta.pieces:
+            if not all(is_accelerator(bucket.device) for bucket in buckets):
+                terms = [Entries.combined(terms)]  # Every anchor must be rounded once, as `_summed` would have it.
+            for bucket in buckets:
+                _add(bucket, terms, self._copies.anchor.__getitem__)
         self._is_stale |= delta.is_whole or len(self._missed) >= _MOST_MISSED
         self._missed = [] if self._is_stale else [*self._missed, delta]
         if delta.moments:
@@ -173,13 +180,13 @@ class SparseSite:
             for number, (_, others) in enumerate(delta.pieces):
                 self._move_weights_by(others, {} if number else delta.factors)
 
-    def _move_weights_by(self, others: Entries, factors: dict[int, Payload]) -> None:
+    def _move_weights_by(self, others: list[Entries], factors: dict[int, Payload]) -> None:
         copies, products = self._copies, dense.Products(self._copies, factors)
         for bucket in self._buckets():
             if not (bucket.is_narrow or factors):
                 _add(bucket, others, copies.tensors.__getitem__, copies.reference.__getitem__)
                 continue
-            change = products.added_to(_spread(bucket, others), bucket)
+            change = products.added_to(_summed(bucket, others), bucket)
             if change is None:
                 continue
             weights, reference = bucket.of(copies.tensors.__getitem__), bucket.of(copies.reference.__getitem__)
@@ -188,8 +195,7 @@ class SparseSite:
                 self._set_reference(bucket, change.add_(self._exact_reference(bucket)))
                 torch._foreach_copy_(weights, bucket.views(drift.add_(bucket.gathered(copies.reference.__getitem__))))
             else:
-                torch._foreach_add_(weights, bucket.views(change))
-                torch._foreach_add_(reference, bucket.views(change))
+                torch._foreach_add_(weights + reference, 2 * bucket.views(change))
 
     def forget(self) -> None:
         self._rounding = {}
@@ -335,27 +341,32 @@ def _room_for(bucket: Bucket, counts: _Counts) -> list[torch.Tensor]:
     return [torch.empty(count, dtype=dtype, device=bucket.device) for dtype in (torch.int32, bucket.dtype)]
 
 
-def _add(bucket: Bucket, entries: Entries, *targets: Callable[[int], torch.Tensor]) -> None:
+def _add(bucket: Bucket, terms: list[Entries], *targets: Callable[[int], torch.Tensor]) -> None:
     """An accelerator is charged by the call, and a CPU by the values that it touches."""
     if not is_accelerator(bucket.device):
-        for part in bucket.parts:
+        for part, entries in itertools.product(bucket.parts, terms):
             places, values = map(torch.from_numpy, entries.within(part.position, part.position + part.size))
             for target in targets if len(places) else ():
                 part.of(target(part.segment)).put_(places, values.to(bucket.dtype), accumulate=True)
-    elif (change := _spread(bucket, entries)) is not None:
-        for target in targets:
-            torch._foreach_add_(bucket.of(target), bucket.views(change))
+    elif (change := _summed(bucket, terms)) is not None:
+        tensors = [tensor for target in targets for tensor in bucket.of(target)]
+        torch._foreach_add_(tensors, len(targets) * bucket.views(change))
 
 
-def _spread(bucket: Bucket, entries: Entries) -> torch.Tensor | None:
-    """The bucket's share of `entries` as a dense vector, if it has any."""
-    places, values = bucket.take(entries)
-    if not len(places):
+def _summed(bucket: Bucket, terms: list[Entries]) -> torch.Tensor | None:
+    """The bucket's share of their sum as a dense vector, if it has any. It has the bits of `Entries.combined`."""
+    terms = [own for own in map(bucket.take, terms) if len(own.positions)]
+    if not terms:
         return None
-    change = bucket.scratch().fill_(-0.0)  # Minus zero is the one value whose addition changes no bit.
-    both = to_device(np.stack([places.astype(np.int32), values.view(np.int32)]), bucket.device)
-    change[both[0]] = both[1].view(torch.float32).to(bucket.dtype)
-    return change
+    places, values = zip(*terms, strict=True)
+    counts = list(map(len, places))
+    at = to_device(np.concatenate(places, dtype=np.int32), bucket.device).split(counts)
+    added = to_device(np.concatenate(values), bucket.device).double().split(counts)
+    # Minus zero is the one value whose addition changes no bit.
+    change = torch.full([bucket.size], -0.0, dtype=torch.float64, device=bucket.device)
+    for term in zip(at, added, strict=True):  # One at a time, as a GPU would add them in any order.
+        change.index_add_(0, *term)
+    return change.float().to(bucket.dtype)
 
 
 def _mean_moments(heard: list[Contribution]) -> SecondMoments | None:
