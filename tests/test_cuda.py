@@ -50,9 +50,11 @@ def test_sites_on_gpus_and_on_cpus_have_the_same_anchor(sites, dtype):
 
 
 @pytest.mark.parametrize("name", PROTOCOLS)
-def test_every_protocol_and_learner(out, name):
-    run = simulate(out, f"{PROTOCOLS[name]} device=cuda model.hidden=64 stop.batches=300")
-    assert run.about(1)["device"].startswith("cuda") and run.summary()["accuracy"] > 0.8
+def test_every_protocol_and_learner(tmp_path, name):
+    words = f"{PROTOCOLS[name]} model.hidden=64 stop.batches=600"
+    on_a_gpu, on_a_cpu = (simulate(tmp_path / device, f"{words} device={device}") for device in ("cuda", "cpu"))
+    assert on_a_gpu.about(1)["device"].startswith("cuda") and on_a_gpu.summary()["accuracy"] > 0.8
+    assert on_a_gpu.summary()["accuracy"] == pytest.approx(on_a_cpu.summary()["accuracy"], abs=0.03)
 
 
 def test_the_elm_matches_the_cpu(tmp_path):
