@@ -14,7 +14,7 @@ from mpi4py import MPI
 from safetensors.torch import save_file
 from torch import distributed, nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import Shard
+from torch.distributed.tensor import DeviceMesh, DTensor, Shard
 
 import mpifgm
 
@@ -58,9 +58,18 @@ def learn(model, optimizer, step):
     optimizer.step()
 
 
+def gathered(tensor):
+    """On the CPU, because torch 2.11 crashes in `full_tensor` where Gloo carries CUDA tensors."""
+    if not isinstance(tensor, DTensor):
+        return tensor.cpu()
+    mesh, shape, stride = DeviceMesh.from_group(distributed.group.WORLD, "cpu"), tensor.shape, tensor.stride()
+    return DTensor.from_local(
+        tensor.to_local().cpu(), mesh, tensor.placements, shape=shape, stride=stride
+    ).full_tensor()
+
+
 def whole(model):
-    named = getattr(model, "module", model).named_parameters()
-    return {name: (p.full_tensor() if hasattr(p, "full_tensor") else p).detach().cpu().clone() for name, p in named}
+    return {name: gathered(p.detach()).clone() for name, p in getattr(model, "module", model).named_parameters()}
 
 
 def keep(name, model):
