@@ -171,22 +171,35 @@ class World:
         return None
 
     def _ask(self, link: Connection, operation: str, parts: tuple[bytes, ...]) -> list[bytes] | None:
+        """Every rank's part, or None if the script is to go on without the collective."""
         node, began, computing = link.node, time.monotonic(), link.node.times["compute"]
-        answer: Message | None = None
-        while not isinstance(answer, m.Gathered) or answer.batches:
-            if not isinstance(answer, m.Settling):
-                node.send(
-                    COORDINATOR, m.Given(operation, self._place(), self.training.passes if self.training else 0, parts)
-                )
-            answer = m.Settling() if operation == m.MEET else link.rank.drive(self._until_answered(link))
-            if isinstance(answer, m.Settling):
-                self._command(operation, "settle", operation != m.MEET)
-                answer = m.Gathered({}) if operation in (m.READ, m.MEET) else answer
-            elif isinstance(answer, m.Gathered) and answer.batches:
-                self._command(operation, "catch up", answer.batches)
+        others = self._parts_of_other_sites(link, operation, parts)
         if self.training and node.times["compute"] == computing:  # The wait lies within the time of the next batch.
             node.times["compute"] -= time.monotonic() - began
-        return None if answer.others is None else _in_order(answer.others | {node.rank: parts})
+        return None if others is None else _in_order(others | {node.rank: parts})
+
+    def _parts_of_other_sites(
+        self, link: Connection, operation: str, parts: tuple[bytes, ...]
+    ) -> dict[int, tuple[bytes, ...]] | None:
+        self._give(link, operation, parts)
+        if operation == m.MEET:  # Every site comes to a meeting, so rank 0 need not call for one.
+            self._command(operation, "settle", False)
+            return {}
+        while True:
+            match link.rank.drive(self._until_answered(link)):
+                case m.Settling():  # Some site reads its model, so all of them flush first.
+                    self._command(operation, "settle", True)
+                    if operation == m.READ:
+                        return {}
+                case m.Gathered(others, batches=0):
+                    return others
+                case m.Gathered(batches=batches):  # The other sites have counted batches that this one has not.
+                    self._command(operation, "catch up", batches)
+                    self._give(link, operation, parts)
+
+    def _give(self, link: Connection, operation: str, parts: tuple[bytes, ...]) -> None:
+        passes = self.training.passes if self.training else 0
+        link.node.send(COORDINATOR, m.Given(operation, self._place(), passes, parts))
 
     def _until_answered(self, link: Connection) -> Work[Message]:
         link.node.listen()

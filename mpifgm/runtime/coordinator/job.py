@@ -119,6 +119,10 @@ class Job:
             self._hub.send(site, m.Gathered(None, place // 2))
 
     def _answer_readers(self) -> None:
+        """A site that reads its model waits for the others to stop at its place, so that all can flush for it.
+
+        It reads the shared model as it stands if one passes that place or is held up before it, or if all linger there.
+        """
         readers = {site: each.place for site, each in self.given.items() if each.operation == m.READ}
         if not readers:
             self._reading_since = None

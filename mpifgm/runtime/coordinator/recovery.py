@@ -134,7 +134,11 @@ class Recovery:
         return None
 
     def resume_with(self, history: History, at_sites: dict[int, tuple[int, ...]]) -> Resume | None:
-        """The newest checkpoint that every rank has intact; or else the newest shared model."""
+        """The newest checkpoint that every rank has intact; or else the newest shared model.
+
+        `at_sites` has each site's intact checkpoints. The fallback needs rank 0's file, and one rank that holds the
+        shared model. It is taken at once if the number of sites has changed, or if one had been lost by then.
+        """
         if history.restoring is not Restoring.CHECKPOINT:
             return None
         own = Checkpoints(history.out, 0)
