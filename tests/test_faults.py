@@ -89,10 +89,11 @@ def test_a_stopped_site_does_not_keep_the_users_own_mpirun_alive(out):
 
 
 OUTLASTS_RANK_0 = """
-import os, time, psutil
+import atexit, os, time, psutil
+atexit.register(lambda: time.sleep(1.5) or print("ended", rank))  # It takes longer than the alarm gives.
 from mpifgm.transport import mpi
 mpi._FINALIZING_SECONDS, world = 1, mpi.world()
-first = world.bcast(os.getpid())
+first, rank = world.bcast(os.getpid()), world.rank
 transport = mpi.MpiTransport()
 if world.rank == 2:
     time.sleep(0.5)
@@ -101,11 +102,10 @@ while not transport.lost:
     transport.wait(0.1)
 while world.rank and psutil.pid_exists(first):
     time.sleep(0.1)
-print("ended", world.rank)
 """
 
 
-def test_a_survivor_does_not_wait_for_ever_to_finalise():
+def test_a_survivor_runs_its_exit_handlers_and_does_not_wait_for_ever_to_finalise():
     command, environment = mpirun_command(3, fault_tolerant=True)
     command += python("-c", OUTLASTS_RANK_0)
     said = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=60).stdout

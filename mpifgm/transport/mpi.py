@@ -1,9 +1,9 @@
 """Point-to-point MPI on a private copy of a communicator. Nothing here blocks inside MPI, which would spin."""
 
 import atexit
+import functools
 import os
 import signal
-import sys
 import threading
 import time
 from collections import Counter, defaultdict, deque
@@ -17,10 +17,11 @@ CHUNK = 1 << 18  # MPI shows no progress within a message, and this takes a seco
 _LAST, _MORE = 0, 1
 _SHORTEST_NAP, _BUSY_NAP, _LONGEST_NAP = 50e-6, 5e-4, 1e-2
 _NAP_SHARE = 0.2  # of the time since the last frame: a quick exchange stays quick, and a long wait is cheap
-_FINALIZING_SECONDS = 15  # Survivors wait this long for each other at the end. One that is later loses nothing.
+_FINALIZING_SECONDS = 15  # Survivors wait this long for each other once their scripts have ended.
 _LOSSES = {getattr(MPI, name, -1) for name in ("ERR_PROC_FAILED", "ERR_PROC_FAILED_PENDING")}
 # Transfers with a lost peer may never end, and MPI may still use their buffers, which these requests keep alive.
 _ABANDONED: list[MPI.Request] = []
+_UNTIL_THE_END: list[object] = []
 
 
 def world() -> MPI.Intracomm:
@@ -32,21 +33,30 @@ def library() -> str:
 
 
 def finalize() -> None:
-    """After a loss, Open MPI can hang in here. It holds the interpreter's lock, so only a signal can then end us."""
+    """For a rank that is about to leave by `os._exit`."""
     if _has_losses():
-        sys.stdout.flush()
         signal.alarm(_FINALIZING_SECONDS)
+    if not MPI.Is_finalized():
         MPI.Finalize()
-        signal.alarm(0)
-    elif not MPI.Is_finalized():
-        MPI.Finalize()
+
+
+class _AlarmAtTheEnd:
+    """After a loss, Open MPI can hang as it finalises. No thread can run by then, so only a signal can end the rank.
+
+    Python drops this object once all exit handlers have run, and before mpi4py finalises.
+    """
+
+    def __init__(self) -> None:
+        self._set_alarm = functools.partial(signal.alarm, _FINALIZING_SECONDS)
+
+    def __del__(self) -> None:
+        self._set_alarm()
 
 
 @atexit.register
-def _finalize_after_a_loss() -> None:
-    """Left to itself, mpi4py would finalise once Python has gone, with no limit."""
+def _limit_finalizing() -> None:
     if _has_losses():
-        finalize()
+        _UNTIL_THE_END.append(_AlarmAtTheEnd())
 
 
 def _has_losses() -> bool:
