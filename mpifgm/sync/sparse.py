@@ -42,7 +42,7 @@ from mpifgm.tensors.devices import OnTheirWay, backend, is_accelerator, largest,
 from mpifgm.tensors.module import Inputs
 
 _MOST_MISSED = 16  # After this many steps, an absent site's residual is stale and is dropped.
-_PIECE = 1 << 21  # Entries take many times their coded size, so those of a dense message are handled this many at once.
+_PIECE = 1 << 21  # Entries take many times their coded size, so a dense message is handled in pieces of this many.
 _UNSENT_MESSAGES = 32  # The coordinator keeps this many messages' worth of what it has not sent.
 _GAIN = 0.08  # It is divided by the root of the density. A higher one acts as a higher learning rate.
 _MOST_GAIN = 2.0  # Beyond this, the sparsest messages would overshoot.

@@ -84,7 +84,7 @@ class Reporter:
         """A run that must repeat exactly tells nothing that goes by the clock."""
         (batches, round, before), now = self._timed, self.seconds()
         training, *rest = (later - earlier for earlier, later in zip(before, now, strict=True))
-        # A part of a round might hold none of its work, and would make rounds seem free.
+        # A part of a round might hold none of its work, so the span reaches a round's end or its usual length.
         fewest = SPARSE_ROUND if self.machine.round == round else SHORTEST_ROUND
         if not self._node.may_lag or self._node.batches - batches < fewest or training <= 0:
             return None, ()
