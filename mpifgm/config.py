@@ -191,6 +191,10 @@ class RunConfig(Section):
         return EXTERNAL in (self.model.name, self.data.name)
 
     @property
+    def sites_may_differ(self) -> bool:
+        return self.is_for_a_script or self.data.per_site or self.data.partition != "iid"
+
+    @property
     def may_go_by_length(self) -> bool:
         """Whether the protocol's rounds have a length of their own, so that they can do without monitoring."""
         return self.protocol.name == "fgm" and vars(self.protocol)["threshold"] == "auto" and not self.rebalances

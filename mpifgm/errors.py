@@ -9,6 +9,8 @@ FOLDER_MOVED = "{} has been moved or deleted while the run goes. Start it again,
 class Refusal(Exception):
     """Bad config, data or launch, found before training. The text names the cause and the remedy."""
 
+    exit_status = REFUSED
+
 
 class RunError(Exception):
     """A run that had started cannot go on."""

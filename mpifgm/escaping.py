@@ -2,7 +2,7 @@
 
 import csv
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, TextIO
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
@@ -14,6 +14,11 @@ _OBEYED = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 def printable(text: str) -> str:
     """Characters that a terminal would obey are shown as Python writes them."""
     return _OBEYED.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
 
 
 def inert(value: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, Self, dataclass_transform
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeVar, dataclass_transform
 
 from pydantic_core import core_schema
 
@@ -40,6 +40,9 @@ class Message:
 
     def fields(self) -> tuple[Any, ...]:
         return tuple(vars(self).values())
+
+
+M = TypeVar("M", bound=Message)
 
 
 class Send(NamedTuple):

@@ -6,7 +6,7 @@ from support import at_each_turn, configure
 
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.roster import InvitedRoster
-from mpifgm.runtime.coordinator.run import coordinate
+from mpifgm.runtime.coordinator.run import Coordinator
 from mpifgm.runtime.drivers.simulator import Conditions, Simulator
 from mpifgm.runtime.site.dialling import DiallingNode
 from mpifgm.runtime.site.worker import work
@@ -39,7 +39,7 @@ class Churn(Simulator):
         self.hub = Hub(self._ends[0], simulated=True)
         self.listener, first = Listener(self), first or range(1, sites + 1)
         roster = InvitedRoster(self.hub, self.listener, len(first), None)
-        self.running = {0: coordinate(roster, self.config, self.out)}
+        self.running = {0: Coordinator(roster, self.config, self.out).run()}
         for site in first:
             self.start(site)
         at_each_turn(self, self._let_things_happen)

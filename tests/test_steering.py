@@ -16,7 +16,7 @@ from mpifgm.compression import sparse
 from mpifgm.compression.segments import Segment
 from mpifgm.compression.sparse import Entries
 from mpifgm.compression.update import Rate
-from mpifgm.runtime.coordinator import limits
+from mpifgm.runtime.coordinator import job, limits
 from mpifgm.runtime.drivers.simulator import Simulator
 from mpifgm.sync import heterogeneity
 from mpifgm.sync.averager import Averager
@@ -212,7 +212,7 @@ def test_the_link_is_measured_from_the_gap_between_two_frames(out, monkeypatch, 
 @pytest.mark.parametrize(("is_a_job", "exchange"), [(True, 1.0), (False, 3.0)])
 def test_a_rounds_cost_and_its_exchange_are_measured_from_the_sites_times(out, is_a_job, exchange):
     hub = simulator(out).hub
-    hub.members.live, hub.job = {1, 2}, {1, 2} if is_a_job else set()
+    hub.members.live, hub.loops = {1, 2}, job._LOOPS if is_a_job else hub.loops
     watch = limits.LinkWatch(hub, steering := steered(1))
     watch.take_pace(1, 0.1, (0.25, 0.5)), watch.take_pace(2, 0.1, (0.25, 1.5)), watch.take_pace(2, 0.1, (math.nan, 0))
     watch.after_round()

@@ -22,6 +22,7 @@ from mpifgm.api.showing import ending
 from mpifgm.api.watch import Edits, FinalCheck, Watch
 from mpifgm.compression.segments import State
 from mpifgm.errors import FINISHED, INTERRUPTED, Refusal, RunError
+from mpifgm.escaping import some_of
 from mpifgm.messages import COORDINATOR, Send
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.drivers.rank import Rank
@@ -32,7 +33,6 @@ from mpifgm.runtime.site.checkpointing import RandomState
 from mpifgm.runtime.site.group.replicas import GroupModel, Sharded
 from mpifgm.runtime.site.runner import SiteRunner
 from mpifgm.sync.replica import TensorReplica
-from mpifgm.tensors.module import some_of
 
 # A loop is away once it has been gone for this many of its usual batches, and for at least these seconds.
 _AWAY_BATCHES, _AWAY_SECONDS = 4, 0.5

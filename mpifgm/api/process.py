@@ -16,9 +16,9 @@ from mpifgm import config as configs
 from mpifgm.errors import FINISHED, REFUSED, Refusal, RunError
 from mpifgm.messages import COORDINATOR
 from mpifgm.runtime import placement, signals
-from mpifgm.runtime.coordinator import run
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.roster import Roster
+from mpifgm.runtime.coordinator.run import Coordinator
 from mpifgm.runtime.drivers import launch
 from mpifgm.runtime.drivers.rank import Rank
 from mpifgm.runtime.node import Ended, say
@@ -312,7 +312,7 @@ def _coordinate(
     try:
         hub = Hub(transport := MpiTransport(comm))
         hub.unseen_bytes["bytes_runtime"] += grouping_bytes
-        return Rank(hub, transport, launcher).run(run.coordinate(Roster(hub), None, None)), transport.lost
+        return Rank(hub, transport, launcher).run(Coordinator(Roster(hub), None, None).run()), transport.lost
     finally:
         signals.restore(handlers)
 

@@ -27,6 +27,7 @@ from mpifgm.data.images import ImageFolder, find_images
 from mpifgm.data.table.reader import Unlabelled
 from mpifgm.data.transforms import with_hog
 from mpifgm.errors import Refusal
+from mpifgm.escaping import some_of
 from mpifgm.learning.calibration import Calibration
 from mpifgm.learning.init import load_into
 from mpifgm.learning.scoring import fit_input
@@ -45,7 +46,7 @@ from mpifgm.records.files import CONFIG_FILE, about, find_logs, last_row, open_l
 from mpifgm.runtime.node import say
 from mpifgm.runtime.shared_model import initial_module
 from mpifgm.runtime.site.checkpointing import read_tensors
-from mpifgm.tensors.module import Rules, plain_name, some_of
+from mpifgm.tensors.module import Rules, plain_name
 
 _BATCH = 256
 

@@ -14,10 +14,11 @@ import torch
 
 from mpifgm.compression.segments import State
 from mpifgm.errors import RunError
+from mpifgm.escaping import some_of
 from mpifgm.runtime.node import say
 from mpifgm.runtime.site.workload import SiteModel
 from mpifgm.tensors.devices import OnTheirWay, is_accelerator, sample, spread, to_host
-from mpifgm.tensors.module import Tensors, local, some_of
+from mpifgm.tensors.module import Tensors, local
 
 _SAMPLE, _SMALL_SAMPLE = 256, 16  # of the largest parameter, and of each other one
 _CHECK_SECONDS, _MOST_MOVES = 2.0, 3  # SAM moves the weights twice in one batch.

@@ -60,6 +60,10 @@ def trained_size(layout: Layout) -> int:
     return sum(segment.size for segment in layout if segment.is_trained and not segment.frozen)
 
 
+def anchor_bytes(layout: Iterable[Segment]) -> int:
+    return sum(segment.size * np.dtype(segment.anchor_dtype).itemsize for segment in layout)
+
+
 def ddp_bytes(parameters: int, sites: int, batches: float) -> float:
     """In each step, which is a batch at every site, a ring all-reduce sends 2(k − 1) models of 16 bits."""
     return 2 * (sites - 1) * 2 * parameters * batches / sites

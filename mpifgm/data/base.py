@@ -14,6 +14,7 @@ from pydantic import BaseModel
 
 from mpifgm.data.config import DataConfig
 from mpifgm.errors import Refusal
+from mpifgm.escaping import some_of
 from mpifgm.migrations.metadata import upgraded_schema
 
 MAX_CLASSES = 10_000
@@ -112,16 +113,11 @@ class Schema(BaseModel):
             "rare values are pooled in": [column.name for column in self.columns if column.pooled],
             "read as dates or times": [column.name for column in self.columns if column.time],
         }
-        return [f"{what}: {_some_of(names)}" for what, names in found.items() if names]
+        return [f"{what}: {some_of(list(map(repr, names)), _MOST_NAMED)}" for what, names in found.items() if names]
 
     @property
     def outputs(self) -> int:
         return len(self.classes) or self.vocabulary or self.targets
-
-
-def _some_of(names: list[str]) -> str:
-    shown = ", ".join(map(repr, names[:_MOST_NAMED]))
-    return f"{shown} and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else shown
 
 
 class Examples(Protocol):

@@ -96,10 +96,6 @@ class DataConfig(Section):
         return self.per_site and self.name in FILES
 
     @property
-    def may_differ_by_site(self) -> bool:
-        return self.per_site or self.partition != "iid"
-
-    @property
     def holds_out_at_the_sites(self) -> bool:
         return SITE_MARK in self.test_path if self.test_path else self.per_site
 

@@ -57,7 +57,7 @@ class World:
         self._closing, self._watcher = threading.Event(), threading.Thread(target=self._await_a_signal, daemon=True)
         self._watcher.start()
         if isinstance(link, Connection):
-            link.node.job = self._take
+            link.node.job, link.node.is_in_a_job = self._take, True
             link.rank.while_away = lambda: self._listen_from_afar(link)
 
     def gather(self, operation: str, part: bytes) -> list[bytes]:

@@ -271,9 +271,6 @@ class Journal:
         self._steps: deque[tuple[Update, int]] = deque()
         self._size = self._next_round = 0
 
-    def keep_up_to(self, layout: Layout) -> None:
-        self.model_bytes = sum(segment.size * np.dtype(segment.anchor_dtype).itemsize for segment in layout)
-
     def add(self, round: int, step: Update) -> None:
         self._next_round = round + 1
         if self.model_bytes:

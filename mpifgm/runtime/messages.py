@@ -23,14 +23,6 @@ class Restoring(IntEnum):
     CHECKPOINT, SCRIPT, AFRESH = range(3)
 
 
-class TurnedAway(Exception):
-    """A site that dials in is to end with this status, through no fault of its own."""
-
-    def __init__(self, exit_status: int, text: str) -> None:
-        super().__init__(text)
-        self.exit_status = exit_status
-
-
 # Starting.
 
 

@@ -19,27 +19,23 @@ from typing import Any, TypeVar
 
 from mpifgm.config import MAY_CHANGE, PATH_KEYS, RunConfig
 from mpifgm.data.loading import watched_by
-from mpifgm.errors import FAILED, INTERRUPTED, REFUSED, RankFailed, Refusal, RunError, Stopped
+from mpifgm.errors import FAILED, INTERRUPTED, RankFailed, Refusal, RunError, Stopped
 from mpifgm.escaping import printable
-from mpifgm.messages import Message, Send
+from mpifgm.messages import M, Message, Send
 from mpifgm.records.files import Log
 from mpifgm.records.live import Warnings
 from mpifgm.runtime import messages, signals
-from mpifgm.runtime.messages import MAIL
 from mpifgm.settings import flatten
 from mpifgm.transport.base import Transport
 from mpifgm.transport.wire import Wire
 from mpifgm.version import VERSION
 
-M = TypeVar("M", bound=Message)
-
-_BY_NAME: dict[str, type[Message]] = {cls.__name__: cls for cls in MAIL}
-assert len(_BY_NAME) == len(MAIL), "checkpoints tell held messages apart by name"
+_BY_NAME: dict[str, type[Message]] = {cls.__name__: cls for cls in messages.MAIL}
+assert len(_BY_NAME) == len(messages.MAIL), "checkpoints tell held messages apart by name"
 T = TypeVar("T")
 Work = Generator[bool, None, T]
 
 _LONGEST_HEARTBEAT = 15.0
-_MAIL = frozenset(messages.MAIL)
 _WARNING = "warning: "
 
 _warnings = Warnings()
@@ -120,7 +116,7 @@ class Ended(BaseException):
 
 
 def is_mail(message: Message) -> bool:
-    return type(message) in _MAIL
+    return _BY_NAME.get(type(message).__name__) is type(message)
 
 
 def say(text: str) -> None:
@@ -145,6 +141,7 @@ class Node:
         self._heard: dict[int, tuple[int, float]] = {}  # pieces from each rank, and when that number last rose
         self.times = {"compute": 0.0, "transfer": 0.0}
         self.quiet = False  # no more heartbeats: the byte counts are about to be final
+        self.is_in_a_job = False  # The ranks run one script, under `mpifgm launch`.
         self._beat_at = self.born
 
     def configure(self, config: RunConfig) -> None:
@@ -153,8 +150,9 @@ class Node:
         self._heard = {}
 
     @property
-    def is_in_a_job(self) -> bool:
-        raise NotImplementedError
+    def may_lag(self) -> bool:
+        """Whether anything may go by the real clock."""
+        return self.config.timing == "free" and not self.simulated
 
     @property
     def has_dealt_turns(self) -> bool:
@@ -246,7 +244,7 @@ def explain(error: BaseException, who_failed: str) -> Ended:
     if isinstance(error, Stopped):
         return Ended(INTERRUPTED, str(error))
     if isinstance(error, Refusal | RankFailed):
-        return Ended(REFUSED if isinstance(error, Refusal) else FAILED, str(error))
+        return Ended(error.exit_status if isinstance(error, Refusal) else FAILED, str(error))
     cause = str(error) if isinstance(error, RunError) else f"{type(error).__name__}: {error}"
     return Ended(FAILED, f"{who_failed}: {cause}")
 

@@ -18,11 +18,11 @@ from torch import nn
 
 from mpifgm.compression.segments import Layout, Rule, Segment, State, digest
 from mpifgm.errors import Refusal
+from mpifgm.escaping import some_of
 from mpifgm.tensors.devices import to_device, to_host
 
 _STATISTIC = re.compile(r"(^|_)(running|moving|ema)(_|$)|(^|_)(mean|var|variance|std|avg)$|^cluster_size$")
 _BATCH_COUNTER = "num_batches_tracked"
-_MOST_NAMED = 3
 
 
 class Rules(NamedTuple):
@@ -66,11 +66,6 @@ def remarks(layout: Layout) -> list[str]:
         ],
     }
     return [f"these tensors {what}: {some_of(names)}" for what, names in found.items() if names]
-
-
-def some_of(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(names[:_MOST_NAMED]) + more
 
 
 def _matches(name: str, patterns: Sequence[str]) -> bool:

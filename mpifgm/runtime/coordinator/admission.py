@@ -12,28 +12,28 @@ generators wait at each stage for what `opening.py` makes of the first sites' me
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from typing import TypeVar
 
 import numpy as np
 
 from mpifgm.compression.segments import Layout, State, checksum, common_segments, first_difference
 from mpifgm.errors import INTERRUPTED, ProtocolError, Refusal
-from mpifgm.messages import Message, Send
+from mpifgm.messages import M, Message
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.hub import Status
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.setup import Setup
-from mpifgm.runtime.node import Work, say
+from mpifgm.runtime.node import T, Work, say
 from mpifgm.runtime.phases import RunPhase
-
-M = TypeVar("M", bound=Message)
-T = TypeVar("T")
 
 _HANDSHAKE = (m.Arrival, m.Offer, m.Ready, m.Digest, m.Weights, m.Farewell)
 _FEW_STEPS = 2  # A site may still lack this many when the others begin to wait for it.
 _MOST_TRIES = 3
 _MOST_RANKS = 1 << 16
 _UNFIT = "its weights do not fit its own model, or are not finite"
+
+
+class _TooLate(Refusal):
+    exit_status = INTERRUPTED  # It is no fault of the site's, which is to come again.
 
 
 class Admission:
@@ -122,10 +122,6 @@ class Admission:
             self.offers[site] = yield from self._hear(site, m.Offer)
             hub.send(site, m.Agreement((yield from self._until(lambda: hub.about.get("schema")))))
         self.readies[site] = ready = yield from self._hear(site, m.Ready)
-        if hub.job and site not in hub.job:
-            raise Refusal(
-                "The other sites of this run were started by mpifgm launch. Start every site in the same way."
-            )
         yield from self._until(lambda: self.final_model_for or self.setup)
         if self.final_model_for:
             hub.send(site, self.final_model_for(site))
@@ -138,7 +134,12 @@ class Admission:
         setup.enrol(site, ready)
         hub.send(site, setup.start_for(site))
         self.digests[site] = report = yield from self._hear(site, m.Digest)
-        self._check_position(site, report, setup)
+        is_from_another_start = not setup.resume and 0 <= report.attempt != setup.attempt and report.round
+        if is_from_another_start and report.batches > hub.members.site_batches.get(site, 0):
+            raise Refusal(
+                "The coordinator has lost its checkpoints, and with them what this site has trained. "
+                "Start the site again, with another --out."
+            )
         yield from self._until(lambda: self.may_catch_up)
         if not hub.registry.is_whole:
             yield from self._find_the_model(site, setup)
@@ -150,25 +151,16 @@ class Admission:
         elif not self.is_under_way or hub.config.timing != "free":
             raise Refusal(f'Under timing = "{hub.config.timing}" no site can join a run that has begun.')
         elif hub.phase.now not in (RunPhase.TRAINING, RunPhase.STOPPING):
-            raise m.TurnedAway(INTERRUPTED, "the run has finished training; start both sides again for the final model")
+            raise _TooLate("the run has finished training; start both sides again for the final model")
         else:
             self._late.append(site)
-
-    def _check_position(self, site: int, report: m.Digest, setup: Setup) -> None:
-        is_from_another_start = not setup.resume and 0 <= report.attempt != setup.attempt and report.round
-        if is_from_another_start and report.batches > self._hub.members.site_batches.get(site, 0):
-            raise Refusal(
-                "The coordinator has lost its checkpoints, and with them what this site has trained. "
-                "Start the site again, with another --out."
-            )
 
     def _find_the_model(self, site: int, setup: Setup) -> Work[None]:
         """Where rank 0 builds no model, the run starts from the first site's. That is sent only if it is needed."""
         while not setup.knows_model:
             if not self._source:
-                first = (
-                    setup.resume.source if setup.resume and setup.resume.source in self.digests else min(self.digests)
-                )
+                saved_by = setup.resume.source if setup.resume else 0
+                first = saved_by if saved_by in self.digests else min(self.digests)
                 self._source = first, self.digests[first]
             source, theirs = self._source
             if site != source:
@@ -251,8 +243,7 @@ class Admission:
         for segments, sites in owed.items():
             assert self.setup
             known = self._at_hand(self.setup)
-            weights = m.Weights({index: known[index] for index in segments})
-            self._hub.wire.send(Send(site, weights) for site in sites)
+            self._hub.broadcast(m.Weights({index: known[index] for index in segments}), sites)
 
     def _at_hand(self, setup: Setup) -> State:
         return (setup.merger.anchor or {}) if self._lent is None else self._lent
@@ -283,8 +274,7 @@ class Admission:
     def let_in_the_first(self) -> None:
         hub, setup = self._hub, self.setup
         assert setup
-        for site in self.caught_up:
-            hub.members.set_status(site, Status.TRAINING)
+        hub.members.set_all(self.caught_up, Status.TRAINING)
         self._lent = None
         setup.machine.live = set(hub.live)
         for site, quota in setup.quotas.dealt().items():

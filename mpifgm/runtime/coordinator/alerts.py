@@ -5,7 +5,7 @@ from statistics import median
 
 from mpifgm.learning.score import gain_of
 from mpifgm.protocols.base import Note
-from mpifgm.runtime.coordinator.hub import Hub, Status
+from mpifgm.runtime.coordinator.hub import Status
 from mpifgm.runtime.coordinator.setup import Setup
 from mpifgm.runtime.node import say
 from mpifgm.sync.config import Sync, SyncConfig
@@ -22,8 +22,17 @@ _REMEDIES = {
 _MOST_LINES = 20
 _LATE_BATCHES, _LATE_SHARE = 32, 0.25
 Seconds = tuple[float, float, float]  # computing, synchronising and waiting
-
-_WORTH_SAYING = 0.2
+_WORTH_SAYING = 0.2  # The user is told why, once the sites have lost this share of their time.
+_HAS_THE_MOST = "site {site} has the most batches, so the others wait to finish with it; that is as it should be"
+_IS_SLOW = (
+    "site {site} is a straggler, computing for {own:.1f} s against {others:.1f} s; "
+    "give it a faster device, or {less_work}"
+)
+_ARE_UNLIKE = "their data is unlike, so the run has them send more and wait for each step; sync.max_lag overrides that"
+_IS_BUSY = "the coordinator is busy merging; give rank 0 a core of its own, or use fewer sites"
+_IS_CROWDED = "ranks share cores, or the link is slow; give each a core, or raise sync.max_lag"
+_ARE_SHORT = "batches are short beside the work of a round; use larger ones"
+_WAS_LOST = "they waited for a site that was lost; lower site_timeout"
 
 
 def opening_line(sync: Sync, config: SyncConfig) -> str:
@@ -44,7 +53,10 @@ def opening_line(sync: Sync, config: SyncConfig) -> str:
 class Alerts:
     def __init__(self, setup: Setup) -> None:
         self._setup, self._hub = setup, setup.hub
-        self._has_warned = self._has_said_unlike = False
+        self._has_warned = self._has_said_unlike = self._has_said_same = False
+        self._finished_at: dict[int, int] = {}
+        self._named: set[int] = set()
+        self._first_with: dict[bytes, int] = {}
         self._held_back: set[int] = set()
 
     def take(self, note: Note) -> None:
@@ -66,6 +78,35 @@ class Alerts:
             say(
                 f"warning: the updates of {self._hub.name_of(note.site)} are far larger than any data explains, so "
                 f"they are left out for as long as that lasts. Check its learning rate and its units{kept}"
+            )
+
+    def name_early_finishers(self) -> None:
+        """A model forgets what it is no longer shown, so a site that stops long before the others is named."""
+        config, members = self._hub.config, self._hub.members
+        if config.model.sums_exactly or not config.sites_may_differ:
+            return
+        for site in members.those(Status.DONE) - self._named:
+            at = self._finished_at.setdefault(site, members.batches)
+            if members.batches - at >= max(_LATE_BATCHES, _LATE_SHARE * at):
+                self._named |= members.those(Status.DONE)
+                remedy = "give join total_steps" if config.is_for_a_script else "use fgm, with no sync.quorum"
+                say(
+                    f"warning: {self._hub.name_of(site)} finished after {members.site_batches[site]:,} batches, and "
+                    f"the others have trained {members.batches - at:,} since. If its data is unlike theirs, the "
+                    f"model is forgetting it; to make the sites finish together, {remedy}"
+                )
+                return
+
+    def take_first_batch(self, site: int, digest: bytes) -> None:
+        """Scripts may train on the very same batches at several sites."""
+        if self._has_said_same or not digest or len(self._first_with) > 2 * self._hub.sites:
+            return
+        if (other := self._first_with.setdefault(digest, site)) != site:
+            self._has_said_same = True
+            say(
+                f"warning: sites {min(site, other)} and {max(site, other)} train on the same data in the same order, "
+                "so together they learn no more than one would. Give each its own batches, with a DistributedSampler. "
+                "Under mpifgm.join, that needs num_replicas=me.shards, rank=me.shard"
             )
 
     def _say_unlike(self, steering: Steering) -> None:
@@ -103,54 +144,6 @@ def verdict(results: Mapping[str, Mapping[str, float]]) -> list[str]:
     return [f"{gained} of {len(gains)} sites gained by training together, on their own held-out data", *lines]
 
 
-class EarlyFinishers:
-    """A model forgets what it is no longer shown, so a site that stops long before the others is named."""
-
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
-        self._finished_at: dict[int, int] = {}
-        self._named: set[int] = set()
-
-    def poll(self) -> None:
-        config, members = self._hub.config, self._hub.members
-        if config.model.sums_exactly or not (config.is_for_a_script or config.data.may_differ_by_site):
-            return
-        for site in members.those(Status.DONE) - self._named:
-            at = self._finished_at.setdefault(site, members.batches)
-            if members.batches - at >= max(_LATE_BATCHES, _LATE_SHARE * at):
-                self._named |= members.those(Status.DONE)
-                remedy = "give join total_steps" if config.is_for_a_script else "use fgm, with no sync.quorum"
-                say(
-                    f"warning: {self._hub.name_of(site)} finished after {members.site_batches[site]:,} batches, and "
-                    f"the others have trained {members.batches - at:,} since. If its data is unlike theirs, the "
-                    f"model is forgetting it; to make the sites finish together, {remedy}"
-                )
-                return
-
-
-class SameData:
-    """Noticing scripts that train on the very same batches at several sites."""
-
-    def __init__(self, hub: Hub) -> None:
-        self._hub, self._has_warned = hub, False
-        self._first_with: dict[bytes, int] = {}
-
-    def take(self, site: int, digest: bytes) -> None:
-        """`digest` is of the site's first batch."""
-        if self._has_warned or not digest or len(self._first_with) > 2 * self._hub.sites:
-            return
-        if (other := self._first_with.setdefault(digest, site)) == site:
-            return
-        self._has_warned = True
-        remedy = "a DistributedSampler, or a seed that depends on the rank"
-        if not self._hub.job:
-            remedy = "DistributedSampler(data, num_replicas=me.shards, rank=me.shard)"
-        say(
-            f"warning: sites {min(site, other)} and {max(site, other)} train on the same data in the same order, so "
-            f"together they learn no more than one would. Give each its own batches, with {remedy}"
-        )
-
-
 def waiting_share(sites: dict[int, Seconds]) -> float:
     return 1 - sum(own[0] for own in sites.values()) / max(1e-9, sum(map(sum, sites.values())))
 
@@ -161,7 +154,7 @@ def advice(
     given_up: float = 0.0,
     batches: dict[int, int] | None = None,
     chose_to_wait: bool = False,
-    takes_rates: bool = True,
+    less_work: str = "smaller batches",
 ) -> str | None:
     """Names whichever accounts for the most of an average site's lost time."""
     if (share := waiting_share(sites)) <= _WORTH_SAYING:
@@ -174,28 +167,11 @@ def advice(
     behind = min(waiting, sites[slowest][0] - computing)
     merging = min(waiting - behind, coordinator_busy)
     counts = [(batches or {}).get(site, 0) for site in sites]
-    if batches and batches.get(slowest, 0) > 1.2 * median(counts):
-        straggler = (
-            f"site {slowest} has the most batches, so the others wait to finish with it; that is as it should be"
-        )
-    else:
-        straggler = (
-            f"site {slowest} is a straggler, computing for {sites[slowest][0]:.1f} s against {others:.1f} s; "
-            f"give it a faster device, or {'a smaller share in data.rates' if takes_rates else 'smaller batches'}"
-        )
+    straggler = _HAS_THE_MOST if batches and batches.get(slowest, 0) > 1.2 * median(counts) else _IS_SLOW
+    causes = {straggler.format(site=slowest, own=sites[slowest][0], others=others, less_work=less_work): behind}
     if chose_to_wait:
-        unlike = (
-            "their data is unlike, so the run has them send more and wait for each step; sync.max_lag overrides that"
-        )
-        causes = {straggler: behind, unlike: synchronising + waiting - behind}
+        causes[_ARE_UNLIKE] = synchronising + waiting - behind
     else:
-        causes = {
-            straggler: behind,
-            "the coordinator is busy merging; give rank 0 a core of its own, or use fewer sites": merging,
-            "ranks share cores, or the link is slow; give each a core, or raise sync.max_lag": waiting
-            - behind
-            - merging,
-            "batches are short beside the work of a round; use larger ones": synchronising,
-        }
-    causes["they waited for a site that was lost; lower site_timeout"] = stalled
+        causes |= {_IS_BUSY: merging, _IS_CROWDED: waiting - behind - merging, _ARE_SHORT: synchronising}
+    causes[_WAS_LOST] = stalled
     return f"the sites spent {share:.0%} of their time not training: {max(causes, key=causes.__getitem__)}"

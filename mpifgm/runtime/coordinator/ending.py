@@ -37,9 +37,7 @@ def interrupt(run: TrainingStage, cause: str) -> Work[int]:
     """The sites are paused; or they have dialled in, and will wait for the next start."""
     run.evaluator.finish()
     yield from run.saver.save()
-    if run.hub.phase.allows("close"):
-        yield from _dismiss(run, "interrupted", cause)
-    _close(run, "interrupted", cause)
+    yield from _close(run, "interrupted", cause)
     say(f"stopped by {cause} at batch {run.hub.members.batches:,}; run the same command again to resume")
     return INTERRUPTED
 
@@ -79,8 +77,7 @@ def finish(run: TrainingStage, reason: str | None) -> Work[int]:
         note_owed(run.setup.out, absent := hub.members.site_batches.keys() - hub.live - hub.members.barred)
         if absent:
             remarks.append(f"run the same command again to let {sites_named(absent)} fetch the final model")
-    yield from _dismiss(run, "finished", reason)
-    _close(run, "finished", reason)
+    yield from _close(run, "finished", reason)
     for line in filter(None, remarks):
         say(line)
     return FINISHED
@@ -103,14 +100,9 @@ def _why_it_ended(run: TrainingStage) -> str:
 
 
 def _have_a_site_save(run: TrainingStage) -> Work[None]:
-    """If that site is lost meanwhile, the next one does."""
-    replies: dict[int, m.ModelSaved] = {}
-    while not replies:
-        if not run.hub.live:
-            raise RunError("every site left before the model was saved. Run the same command again.")
-        run.hub.send(site := min(run.hub.live), m.SaveModel())
-        replies = yield from run.hub.gather(m.ModelSaved, "save the model", [site])
-    if (file := replies[site].file) is not None:
+    if not (saved := (yield from run.hub.ask_any(m.SaveModel(), m.ModelSaved, "save the model"))):
+        raise RunError("every site left before the model was saved. Run the same command again.")
+    if (file := saved.file) is not None:
         with replacing(run.setup.out / MODEL_FILE) as draft:
             draft.write_bytes(file.data)
 
@@ -126,24 +118,21 @@ def _let_the_hooks_run(run: TrainingStage, before: dict[int, m.Adopted]) -> Work
 
 
 def _compare(run: TrainingStage) -> Work[dict[int, m.Digests]]:
-    run.hub.broadcast(m.Compare())
-    replies = yield from run.hub.gather(m.Digests, "compare its tensors")
+    replies = yield from run.hub.ask(m.Compare(), m.Digests, "compare its tensors")
     yield from reconcile(run.hub, run.setup.merger, {site: reply.digests for site, reply in replies.items()})
     return replies
 
 
 def _check_agreement(run: TrainingStage, state: State | None) -> Work[dict[int, m.Adopted]]:
     """Before any site leaves, so that none goes on with a model that is not the others'."""
-    run.hub.broadcast(m.Adopt())
-    adopted = yield from run.hub.gather(m.Adopted, "take the final model")
+    adopted = yield from run.hub.ask(m.Adopt(), m.Adopted, "take the final model")
     own = [] if state is None else [digest_of(state, run.setup.merger.layout)]
     for site in [site for site, reply in adopted.items() if own and reply.digest not in own]:
         with run.roster.blame(site, ProtocolError):  # One that dials in cannot deny the others their model.
             raise ProtocolError(_COPIES_DIFFER)
         del adopted[site]
-    replies = adopted.values()
     yield from unify_gained(run.hub, {site: reply.unregistered for site, reply in adopted.items()})
-    if len({*own, *(reply.digest for reply in replies)}) > 1:
+    if len({*own, *(reply.digest for reply in adopted.values())}) > 1:
         raise RunError(_COPIES_DIFFER)
     return adopted
 
@@ -163,7 +152,9 @@ def _dismiss(run: TrainingStage, status: str, reason: str) -> Work[None]:
     yield from hub.gather(m.Farewell, "save the model and end")
 
 
-def _close(run: TrainingStage, status: str, reason: str) -> None:
+def _close(run: TrainingStage, status: str, reason: str) -> Work[None]:
+    if run.hub.phase.allows("close"):
+        yield from _dismiss(run, status, reason)
     run.recorder.close()
     run.hub.close(status, reason)
 
@@ -184,10 +175,8 @@ def reconcile(hub: Hub, merger: SharedState, checksums: dict[int, dict[int, tupl
         alike = len(set(holders.values())) == 1
         if not alike or len(holders) < len(checksums):
             unequal.add(index)
-        is_known = (
-            not anchor or index not in anchor or (checksum(anchor[index]), anchor[index].size) in holders.values()
-        )
-        if index in unequal or not is_known:
+        is_new = anchor and index in anchor and (checksum(anchor[index]), anchor[index].size) not in holders.values()
+        if index in unequal or is_new:
             takes_one = alike or merger.layout[index].rule == Rule.STATE
             # Buffers such as a queue and its pointer belong together, so all come from the site that trained most.
             foremost = max(holders, key=lambda site: (holders[site][1], hub.members.site_batches[site], -site))
@@ -202,7 +191,11 @@ def reconcile(hub: Hub, merger: SharedState, checksums: dict[int, dict[int, tupl
         anchor |= merged
     if shared := {index: merged[index] for index in sorted(unequal & merged.keys())}:
         hub.broadcast(m.Weights(shared))
-        _explain(merger, shared)
+    if parameters := [merger.layout[index].name for index in shared if merger.layout[index].is_trained]:
+        say(
+            f"the script itself set parameters, such as {parameters[0]}, and not alike at all sites; "
+            "every site now has the mean over those that did"
+        )
 
 
 def unify_gained(hub: Hub, digests: dict[int, dict[str, bytes]]) -> Work[None]:
@@ -211,8 +204,8 @@ def unify_gained(hub: Hub, digests: dict[int, dict[str, bytes]]) -> Work[None]:
     unequal = {name for name in names if len({own.get(name) for own in digests.values()}) > 1}
     for site in sorted(digests, key=lambda site: (-hub.members.site_batches[site], site)):
         if site in hub.live and (asked := unequal & digests[site].keys()):
-            hub.send(site, m.SendGained(tuple(sorted(asked))))
-            for reply in (yield from hub.gather(m.Gained, "send what differs", [site])).values():
+            request = m.SendGained(tuple(sorted(asked)))
+            for reply in (yield from hub.ask(request, m.Gained, "send what differs", site)).values():
                 hub.broadcast(m.Gained({name: reply.buffers[name] for name in asked & reply.buffers.keys()}))
                 unequal -= reply.buffers.keys()
     if unequal:
@@ -231,14 +224,6 @@ def _merged(arrays: list[np.ndarray]) -> np.ndarray:
     return np.asarray(np.ma.filled(np.ma.masked_invalid(stack).mean(0, np.float64), stack[0]), stack.dtype)
 
 
-def _explain(merger: SharedState, shared: State) -> None:
-    if parameters := [merger.layout[index].name for index in shared if merger.layout[index].is_trained]:
-        say(
-            f"the script itself set parameters, such as {parameters[0]}, and not alike at all sites; "
-            "every site now has the mean over those that did"
-        )
-
-
 def about_for(site: int, hub_about: dict[str, Any], sites: int) -> dict[str, Any]:
     own_name = {str(site): name for number, name in hub_about.get("names", {}).items() if int(number) == site}
     return {key: hub_about[key] for key in _TOLD if key in hub_about} | {"sites": sites, "names": own_name}
@@ -249,10 +234,10 @@ def owed(out: Path) -> set[int]:
 
 
 def note_owed(out: Path, sites: set[int]) -> None:
-    if not sites:
-        return (out / _OWED_FILE).unlink(missing_ok=True)
-    write_whole(out / _OWED_FILE, json.dumps(sorted(sites)))
-    return None
+    if sites:
+        write_whole(out / _OWED_FILE, json.dumps(sorted(sites)))
+    else:
+        (out / _OWED_FILE).unlink(missing_ok=True)
 
 
 def serve_the_final_model(roster: Roster, admission: Admission, finished: HasFinished) -> Work[int]:

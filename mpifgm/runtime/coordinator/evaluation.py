@@ -3,7 +3,6 @@
 import math
 from collections.abc import Collection, Mapping
 from concurrent.futures import Future
-from pathlib import Path
 from typing import Any
 
 from mpifgm.compression.segments import State, common_segments
@@ -34,7 +33,6 @@ class Evaluator:
     def __init__(self, roster: Roster, setup: Setup, recorder: Recorder) -> None:
         hub, self._roster = roster.hub, roster
         self._hub, self._model, self._merger, self._recorder = hub, setup.model, setup.merger, recorder
-        self._setup = setup
         total, every = hub.config.stop.batches, hub.config.evaluation.every
         usual = max(1, total // _EVALUATIONS) if total else _OPEN_ENDED_EVALUATION
         self._every = usual if every is None else every
@@ -49,8 +47,7 @@ class Evaluator:
             self._last, moment = (hub.members.batches // self._every, recorder.counters()[0]), recorder.moment()
             if self._model.held_out:
                 state = yield from self.shared_state()
-                in_background = not (hub.simulated or hub.config.timing != "free")
-                self._running = moment, self._model.evaluate(state, self._position(), in_background)
+                self._running = moment, self._model.evaluate(state, self._position(), in_background=hub.may_lag)
             elif hub.config.sites_score:
                 self._at_sites[moment.batches] = moment, set(hub.live), Score()
                 hub.mail.post([Send(site, m.Assess(moment.batches)) for site in sorted(hub.live)])
@@ -75,7 +72,7 @@ class Evaluator:
 
     def conclude(self, state: State) -> Work[list[str]]:
         """Logs the final model's scores. Returns what there is to say about them."""
-        hub, model, remarks = self._hub, self._model, []
+        hub, model = self._hub, self._model
         assert model
         tally, score = Tally(model.schema, stays_here=bool(model.held_out)), Score()
         hub.broadcast(m.ScoreModel(hub.members.batches))
@@ -90,7 +87,7 @@ class Evaluator:
                     score = score.plus(reply.score or Score())
                 spent = {} if reply.epsilon is None else {"epsilon": reply.epsilon}
                 self._recorder.of_site(site, reply.results | spent, hub.members.batches)
-        remarks += verdict({hub.name_of(site): reply.results for site, reply in replies.items()})
+        remarks = verdict({hub.name_of(site): reply.results for site, reply in replies.items()})
         if score.examples:
             self._recorder.evaluated(score, self._recorder.moment())
             self._recorder.measured(metrics := tally.metrics())
@@ -102,30 +99,8 @@ class Evaluator:
         assert self._merger.anchor is not None
         if self._hub.config.definition.keeps_anchor:
             return self._merger.anchor
-        self._hub.send(1, m.Fetch(tuple(common_segments(self._merger.layout))))
-        return (yield from self._hub.gather(m.Snapshot, "send its model", [1]))[1].state
-
-    def lacking(self) -> tuple[int, ...]:
-        """The tensors of an export that must come from a site."""
-        layout, kept = self._merger.layout, self._kept()
-        lacking = [index for index in common_segments(layout) if index not in kept]
-        if self._hub.config.save == "trained":
-            lacking = [index for index in lacking if not layout[index].frozen or index in self._merger.thawed]
-        return tuple(lacking)
-
-    def _kept(self) -> State:
-        """A job's script may have edited the shared model, which rank 0 does not see."""
-        is_known = self._hub.config.definition.keeps_anchor and not self._hub.job
-        return (self._merger.anchor or {}) if is_known else {}
-
-    def export(self, path: Path) -> Work[None]:
-        hub, lacking, kept = self._hub, self.lacking(), self._kept()
-        fetched: State = {}
-        while lacking and hub.live and not fetched:
-            hub.send(site := min(hub.live), m.Fetch(lacking))
-            for snapshot in (yield from hub.gather(m.Snapshot, "send the shared model", [site])).values():
-                fetched = snapshot.state
-        self._setup.write_model(fetched | kept, path)
+        request = m.Fetch(tuple(common_segments(self._merger.layout)))
+        return (yield from self._hub.ask(request, m.Snapshot, "send its model", 1))[1].state
 
     def _is_due(self) -> bool:
         members = self._hub.members

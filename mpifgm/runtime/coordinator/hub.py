@@ -5,10 +5,11 @@ import time
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from enum import Enum, auto
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from mpifgm.errors import FOLDER_MOVED, RunError
-from mpifgm.messages import Message, Send
+from mpifgm.escaping import some_of
+from mpifgm.messages import M, Message, Send
 from mpifgm.records.checkpoints import Registry
 from mpifgm.records.claim import RENEWAL_SECONDS, Claim
 from mpifgm.records.files import BYTE_COLUMNS
@@ -21,7 +22,6 @@ from mpifgm.transport.base import Transport
 _TIMEOUTS, _LEAST_SECONDS = 10, 60.0
 _PIECES_A_HEARTBEAT = 8  # That is more than the heartbeats of both ends and their receipts come to.
 _MOST_NAMED = 8
-M = TypeVar("M", bound=Message)
 
 
 class StallWatch:
@@ -72,8 +72,7 @@ class StallWatch:
 
 
 def sites_named(sites: Collection[int]) -> str:
-    more = f" and {len(sites) - _MOST_NAMED} more" if len(sites) > _MOST_NAMED else ""
-    return ", ".join(f"site {site}" for site in sorted(sites)[:_MOST_NAMED]) + more
+    return some_of([f"site {site}" for site in sorted(sites)], _MOST_NAMED)
 
 
 class Status(Enum):
@@ -110,9 +109,9 @@ class Membership:
             self.returning.pop(site, None)
             self.barred.discard(site)
 
-    def restore_done(self, sites: Iterable[int]) -> None:
+    def set_all(self, sites: Iterable[int], status: Status) -> None:
         for site in sites:
-            self.set_status(site, Status.DONE)
+            self.set_status(site, status)
 
     def note_leaving(self, site: int, means_to_return: bool, may_return: bool) -> None:
         if site in self.live and may_return and site not in self.those(Status.DONE):
@@ -160,6 +159,16 @@ class Lost(NamedTuple):
 Event = Heard | Unreadable | Timed | Lost
 
 
+class Loops(NamedTuple):
+    """What rank 0 allows for in the sites' loops. These are independent, and `job.py` has those of one script."""
+
+    need_pacing: bool = True  # Otherwise they keep in step by themselves.
+    need_monitoring: bool = True  # Otherwise a round ends by its length, where the protocol allows that.
+    leave_the_terminal: bool = True  # Otherwise they draw a progress bar of their own there.
+    exchange_wait: Callable[[list[float]], float] = max  # Of the sites' waits, it picks the one that a step has caused.
+    less_work: str = "a smaller share in data.rates"  # A straggler can be given this.
+
+
 class Hub(Node):
     def __init__(self, transport: Transport, simulated: bool = False) -> None:
         super().__init__(transport, simulated)
@@ -167,7 +176,7 @@ class Hub(Node):
         self.claim: Claim | None = None
         self.registry = Registry()
         self.request: m.Request | None = None
-        self.job: set[int] = set()  # These sites run one script under `mpifgm launch`, so none can come or go.
+        self.loops = Loops()
         self.given_limits: Mapping[str, float] = {}  # A simulation tells the steering these, which it cannot measure.
         self.unseen_bytes: Counter[str] = Counter()  # These went between sites, or in earlier attempts.
         self.seconds_given_up = 0.0  # They were spent waiting for sites that never answered.
@@ -235,7 +244,7 @@ class Hub(Node):
     def explain_the_hang(self, why: str, site: int = 0) -> None:
         why = f"site {site} {why}" if site else why
         self.write_stacks(why)
-        self.wire.send(Send(other, m.WriteStacks(why)) for other in sorted(self.present - {site}))
+        self.broadcast(m.WriteStacks(why), self.present - {site})
 
     def keep_reply(self, site: int, message: Message) -> None:
         self._replies[type(message)][site] = message
@@ -259,6 +268,18 @@ class Hub(Node):
         yield from self.wait(lambda: not pending, doing)
         return {site: reply for site, reply in sorted(self._replies.pop(kind, {}).items()) if site in self.live}
 
+    def ask(self, request: Message, kind: type[M], act: str, site: int | None = None) -> Work[dict[int, M]]:
+        """It goes to one site, or to all."""
+        self.broadcast(request, sites := {site} if site else self.live)
+        return self.gather(kind, act, sites)
+
+    def ask_any(self, request: Message, kind: type[M], act: str) -> Work[M | None]:
+        """If the site that is asked is lost, the next one is. None if no site is left."""
+        while self.live:
+            for reply in (yield from self.ask(request, kind, act, min(self.live))).values():
+                return reply
+        return None
+
     @contextlib.contextmanager
     def described_as(self, doing: Callable[[], str]) -> Iterator[None]:
         """`doing` says what is waited for, to `mpifgm status` and to whoever reads why the run has stalled."""
@@ -271,11 +292,8 @@ class Hub(Node):
     def doing(self) -> str:
         return self._doings[-1]() if self._doings else "the run is starting"
 
-    def broadcast(self, message: Message) -> None:
-        self.wire.send(Send(site, message) for site in sorted(self.live))
-
-    def halt(self, message: m.Halt) -> None:
-        self.wire.send(Send(site, message) for site in sorted(self.live | self.present))
+    def broadcast(self, message: Message, sites: Iterable[int] | None = None) -> None:
+        self.wire.send(Send(site, message) for site in sorted(self.live if sites is None else sites))
 
     def byte_counts(self) -> list[int]:
         """Rank 0 sends or receives every message, except those between sites, which they report."""
@@ -296,10 +314,6 @@ class Hub(Node):
 
     def listeners(self, last_beat: float) -> list[int]:
         return sorted(self.live | self.members.those(Status.JOINING))
-
-    @property
-    def is_in_a_job(self) -> bool:
-        return bool(self.job)
 
     def keep_alive(self) -> None:
         super().keep_alive()

@@ -21,6 +21,7 @@ from mpifgm.messages import Message
 from mpifgm.protocols.rounds import Drift
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
+from mpifgm.runtime.coordinator.hub import Loops
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.setup import Setup
 from mpifgm.runtime.node import Ended
@@ -34,11 +35,16 @@ LED_APART = (
     "resume from the same checkpoint, for which --copy helps. Each site has its own gradients, so a decision that goes "
     "by their norm must be agreed with an all_reduce."
 )
+# The sites wait for the slowest in any case, so only that one's wait is the exchange's.
+_LOOPS = Loops(
+    need_pacing=False, need_monitoring=False, leave_the_terminal=False, exchange_wait=min, less_work="smaller batches"
+)
 
 
 class Job:
     def __init__(self, roster: Roster) -> None:
         self._roster, self._hub = roster, roster.hub
+        self.sites: set[int] = set()  # It is empty unless the run is a job. None of these can come or go.
         self.given: dict[int, m.Given] = {}  # These sites have stopped, and wait for an answer.
         self._background: dict[int, m.Given] = {}
         self._places, self._batches, self._asked_about = Counter[int](), Counter[int](), Counter[int]()
@@ -48,12 +54,11 @@ class Job:
         self._deadline: float | None = None
 
     def take(self, site: int, given: m.Given, has_joined: bool) -> None:
-        hub = self._hub
-        if site not in hub.job and (hub.job or has_joined or given.operation != m.START):
+        if site not in self.sites and (self.sites or has_joined or given.operation != m.START):
             raise Refusal("This run has begun, or is for scripts that call join. Start every site in the same way.")
         if given.operation.startswith(m.BACKGROUND):
             self._background[site] = given
-            if len(self._background) == len(hub.job):
+            if len(self._background) == len(self.sites):
                 self._relay(self._background)
             return
         self._places[site] = max(self._places[site], given.place)
@@ -61,9 +66,9 @@ class Job:
             self.given[site] = given
         if has_joined or len(self.given) < self._roster.wanted:
             return
-        if not hub.job:
-            hub.job = set(self.given)
-            self._roster.trust_the_sites()
+        if not self.sites:
+            self.sites, self._hub.loops, self._hub.is_in_a_job = set(self.given), _LOOPS, True
+            self._roster.trust(self.sites)
         if self._operations() == {m.END}:
             raise Ended(FINISHED, _NO_TRAINING)
         self._relay(self.given)
@@ -78,7 +83,7 @@ class Job:
         return self.unstopped() if self.given else set()
 
     def unstopped(self) -> set[int]:
-        return self._hub.job - self.given.keys()
+        return self.sites - self.given.keys()
 
     def stop(self, cause: str) -> bool:
         """Passes a signal on to the scripts. True once they have ended, or their time is up."""
@@ -103,6 +108,10 @@ class Job:
     def _operations(self) -> set[str]:
         return {each.operation for each in self.given.values()}
 
+    def _release(self, site: int, batches: int = 0) -> None:
+        del self.given[site]
+        self._hub.send(site, m.Gathered(None, batches))
+
     def _catch_up(self) -> None:
         ((foremost, place),) = self._places.most_common(1) or ((0, 0),)
         for site, given in list(self.given.items()):
@@ -115,8 +124,7 @@ class Job:
                     f"the script is at {given.operation[:40]} after {given.place // 2:,} batches at site {site}, and "
                     f"has trained on at site {foremost}. {LED_APART}",
                 )
-            del self.given[site]
-            self._hub.send(site, m.Gathered(None, place // 2))
+            self._release(site, place // 2)
 
     def _answer_readers(self) -> None:
         """A site that reads its model waits for the others to stop at its place, so that all can flush for it.
@@ -139,8 +147,7 @@ class Job:
             self._decided_at = place
         for site, own in readers.items():
             if own <= self._decided_at or own < max(self._places.values()):
-                del self.given[site]
-                self._hub.send(site, m.Gathered(None))
+                self._release(site)
 
     def _go_on_together(self, setup: Setup) -> None:
         """Every site has stopped."""
@@ -157,17 +164,15 @@ class Job:
         elif is_stopping:
             self._has_stopped = len(operations) == 1
             for site in [site for site, each in self.given.items() if each.operation != m.END]:
-                del self.given[site]
-                hub.send(site, m.Gathered(None))
+                self._release(site)
         else:
             if operations == {m.NEW_MODEL}:
                 self._start_over(setup)
             self._relay(self.given)
 
     def _start_over(self, setup: Setup) -> None:
-        layout = list(
-            serial.as_type(tuple[Segment, ...], serial.loads(bytearray(self.given[min(self.given)].parts[0])))
-        )
+        told = serial.loads(bytearray(self.given[min(self.given)].parts[0]))
+        layout = list(serial.as_type(tuple[Segment, ...], told))
         cast(Averager, setup.merger).start_over(layout)
         self._roster.learn_model(layout, setup.merger.sent_segments)
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from statistics import mean, median
 from typing import NamedTuple
 
-from mpifgm.compression.segments import Layout
+from mpifgm.compression.segments import Layout, anchor_bytes
 from mpifgm.errors import Refusal
 from mpifgm.protocols.base import Budget
 from mpifgm.protocols.pacing import Pacer, largest_round
@@ -94,17 +94,11 @@ class LinkWatch:
         costs = [own for site, own in self._costs.items() if site in self._hub.live]
         if self._steering and costs:
             work, exchange = ([median(pair[side] for pair in own) for own in costs] for side in (0, 1))
-            # A job's sites wait for the slowest in any case, so only that one's wait is the exchange's.
-            waited = min(exchange) if self._hub.job else max(exchange)
+            waited = self._hub.loops.exchange_wait(exchange)
             # Time that went on coding must not count as time for more of it.
             training = self._time_a_batch() / (1 + median(work) / max(1, self._steering.plan.rate.length))
             self._steering.set_limits(round_cost=median(work), exchange=waited, batch_seconds=training)
-        elif (
-            self._steering
-            and self._last[1] >= _TOLD_BY
-            and self._hub.config.timing == "free"
-            and not self._hub.simulated
-        ):
+        elif self._steering and self._last[1] >= _TOLD_BY and self._hub.may_lag:
             self._steering.set_limits(**_UNTOLD)
 
     def _steer(self) -> None:
@@ -165,7 +159,7 @@ class Allowance:
     def _runtime_bytes(self) -> int:
         assert self.budget and self.pacer
         hub, config = self._hub, self._hub.config
-        model = sum(segment.size * (4 if segment.anchor_dtype == "float32" else 8) for segment in self._layout)
+        model = anchor_bytes(self._layout)
         reserve = int(_MARGIN * self.budget.bytes) + hub.sites * _PER_SITE
         reserve += 2 * model if self.sends_model_file and hub.log else 0  # tied tensors are stored twice
         tick = _PER_TICK if config.timing != "free" else 0
@@ -174,8 +168,5 @@ class Allowance:
         if not tick and self.pacer.clock:
             # Estimates of small messages are well above their size. The last step may have yet to be counted.
             return reserve + unaccounted + self.pacer.round_cost
-        return (
-            reserve
-            + max(start + tick * hub.members.batches, unaccounted)
-            + tick * (self._batches - hub.members.batches)
-        )
+        ticks_to_come = tick * (self._batches - hub.members.batches)
+        return reserve + max(start + tick * hub.members.batches, unaccounted) + ticks_to_come

@@ -4,7 +4,7 @@ import functools
 import importlib.util
 from pathlib import Path
 
-from mpifgm.compression.segments import Layout, trained_size
+from mpifgm.compression.segments import Layout, anchor_bytes, trained_size
 from mpifgm.config import RunConfig
 from mpifgm.data import classes
 from mpifgm.data.base import Schema, Summary
@@ -24,6 +24,7 @@ from mpifgm.runtime import placement
 from mpifgm.runtime.coordinator.admission import Admission
 from mpifgm.runtime.coordinator.alerts import opening_line
 from mpifgm.runtime.coordinator.hub import Hub, sites_named
+from mpifgm.runtime.coordinator.job import Job
 from mpifgm.runtime.coordinator.limits import Allowance, limits_at_first
 from mpifgm.runtime.coordinator.quotas import Quotas
 from mpifgm.runtime.coordinator.recovery import History, Recovery, recovery_of, register_counts, register_model
@@ -41,18 +42,18 @@ _EARLIER = "earlier"
 
 
 def open_run(
-    roster: Roster, admission: Admission, config: RunConfig | None, out: Path | None
+    roster: Roster, admission: Admission, job: Job, config: RunConfig | None, out: Path | None
 ) -> Work[tuple[Setup, Recovery]]:
     """With no `config`, the sites run a user's loop, and the first of them supplies it."""
     hub, model = roster.hub, None
     hub.about |= {"host": placement.arrival().host, "device": "cpu"}
     if config and out:
-        recovery = recovery_of(roster)
+        recovery = recovery_of(roster, job)
         history = _read_history(roster, config, out, m.Restoring.CHECKPOINT)
     else:
         yield from roster.gather(admission.readies, "call mpifgm.join", one_will_do=True)
-        recovery, first = recovery_of(roster), admission.readies[min(admission.readies)]
-        how = recovery.restoring(first.restoring)
+        recovery, first = recovery_of(roster, job), admission.readies[min(admission.readies)]
+        how = first.restoring if recovery.restoring is None else recovery.restoring
         history = _read_history(roster, roster.scripts_config(first), out or Path(str(first.out)), how)
     resume = recovery.resume_at_once(history)
     if config:
@@ -184,7 +185,7 @@ def _set_up(
         sums=config.model.sums_exactly,
         budget=allowance.budget,
         rate=merger.rate(len(readies)),
-        monitors=not (hub.job and config.may_go_by_length),
+        monitors=hub.loops.need_monitoring or not config.may_go_by_length,
         quorum=config.sync.quorum,
     )
     machine = config.definition.coordinator(config.protocol, setting, merger)
@@ -214,7 +215,7 @@ def _set_up(
         allowance.check()
     roster.learn_model(merger.layout, merger.sent_segments)
     if recovery.awaits_returns:
-        machine.journal.keep_up_to(merger.layout)
+        machine.journal.model_bytes = anchor_bytes(merger.layout)
     hub.about |= {
         "parameters": sum(segment.size for segment in layout if segment.is_trained),
         "trained_parameters": trained_size(layout),

@@ -37,8 +37,7 @@ class Quotas:
         if ready.total_steps:
             self._total_steps[site] = ready.total_steps
         # Under a drift, or consensus, each site must know the others' shares from the config alone.
-        may_differ = config.data.may_differ_by_site or config.is_for_a_script
-        if may_differ and config.data.drift == "none" and config.protocol.name != "consensus":
+        if config.sites_may_differ and config.data.drift == "none" and config.protocol.name != "consensus":
             self._sizes[site] = ready.total_steps or ready.examples / ready.ranks
 
     def shares(self) -> list[float]:
@@ -142,13 +141,8 @@ class Pace:
         self._hub, self._quotas, self._max_lag = hub, quotas, max_lag
         config = hub.config
         # The other timings and protocols deal the batches out themselves, and a quorum means not to wait.
-        self._is_on = (
-            config.timing == "free"
-            and not hub.job
-            and config.definition.can_be_paced
-            and config.sync.quorum == 1
-            and (config.is_for_a_script or config.data.may_differ_by_site)
-        )
+        can_wait = config.timing == "free" and config.definition.can_be_paced and config.sync.quorum == 1
+        self._is_on = can_wait and hub.loops.need_pacing and config.sites_may_differ
         self._limits: dict[int, int] = {}
         self._seen: object = None
 

@@ -38,8 +38,9 @@ class Recorder:
         self._began = self._row_at = self._updated_at = time.monotonic()
         self._ended_at: float | None = None
         self._earlier = (0, 0, 0)  # rounds, subrounds and rebalances of attempts whose protocol state is gone
-        # A launched script has the terminal for its own bar.
-        self._bar = ProgressBar(hub.config.stop.batches, hub.members.batches, not hub.simulated, may_redraw=not hub.job)
+        self._bar = ProgressBar(
+            hub.config.stop.batches, hub.members.batches, not hub.simulated, hub.loops.leave_the_terminal
+        )
         self._board = Board(out if hub.config.tensorboard else None, hub.members.batches)
         self.scores: dict[int, dict[str, float]] = {}  # These are each site's latest, for `mpifgm status`.
         if carried:
@@ -105,8 +106,8 @@ class Recorder:
             self.note(Note("link", link_bits))
         self.note(Note("waiting", waiting_share(sites)))
         hub = self._hub
-        batches, takes_rates = hub.members.site_batches, not hub.job
-        return advice(sites, hub.times["transfer"], hub.seconds_given_up, batches, chose_to_wait, takes_rates)
+        batches, less_work = hub.members.site_batches, hub.loops.less_work
+        return advice(sites, hub.times["transfer"], hub.seconds_given_up, batches, chose_to_wait, less_work)
 
     def row(self) -> None:
         hub, self._row_at = self._hub, time.monotonic()

@@ -19,6 +19,7 @@ from mpifgm.records.claim import next_attempt
 from mpifgm.records.files import BYTE_COLUMNS, CONFIG_FILE, about, find_logs, last_row, open_log
 from mpifgm.records.live import EXPORTED_FILE
 from mpifgm.runtime.coordinator.hub import Hub
+from mpifgm.runtime.coordinator.job import Job
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.saving import JobSaver, Saver, SoloSaver
 from mpifgm.runtime.coordinator.setup import Resume
@@ -122,12 +123,10 @@ class Recovery:
     saver = Saver
     awaits_returns = False  # Rank 0 keeps the model for a site that has left, and deals its batches to the others.
     set_aside: tuple[str, ...] = (EXPORTED_FILE,)  # An earlier start's files of these names may be its only model.
+    restoring: Restoring | None = None  # It takes the place of what the first site's script asks for.
 
-    def __init__(self, roster: Roster) -> None:
-        self._roster, self._hub = roster, roster.hub
-
-    def restoring(self, asked: Restoring) -> Restoring:
-        return asked
+    def __init__(self, roster: Roster, job: Job) -> None:
+        self._roster, self._hub, self._job = roster, roster.hub, job
 
     def resume_at_once(self, history: History) -> Resume | None:
         """It is chosen before the sites are waited for."""
@@ -178,10 +177,7 @@ class Recovery:
 class SoloRecovery(Recovery):
     """A site that dials in cannot be taken back to a checkpoint. So each rank saves alone, and rank 0's counts."""
 
-    saver, awaits_returns = SoloSaver, True
-
-    def restoring(self, asked: Restoring) -> Restoring:
-        return Restoring.CHECKPOINT
+    saver, awaits_returns, restoring = SoloSaver, True, Restoring.CHECKPOINT
 
     def resume_at_once(self, history: History) -> Resume | None:
         if (own := Checkpoints(history.out, 0)).intact:
@@ -206,9 +202,9 @@ class JobRecovery(Recovery):
 
     def site_batches(self, shares: list[float], stored: Mapping[str, Any]) -> dict[int, int]:
         """Its sites compare their counts, so they must start level."""
-        return dict.fromkeys(self._hub.job, stored.get("batches", 0) // len(self._hub.job))
+        return dict.fromkeys(self._job.sites, stored.get("batches", 0) // len(self._job.sites))
 
 
-def recovery_of(roster: Roster) -> Recovery:
+def recovery_of(roster: Roster, job: Job) -> Recovery:
     """Call this once the first site has shown whether it runs a launched script."""
-    return (JobRecovery if roster.hub.job else SoloRecovery if roster.is_served else Recovery)(roster)
+    return (JobRecovery if job.sites else SoloRecovery if roster.is_served else Recovery)(roster, job)

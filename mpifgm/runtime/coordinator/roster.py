@@ -11,15 +11,14 @@ import tomllib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
-import numpy as np
 import tomli_w
 
 from mpifgm import config as configs
 from mpifgm.compression import update, workers
-from mpifgm.compression.segments import Layout, Segment
+from mpifgm.compression.segments import Layout, Segment, anchor_bytes
 from mpifgm.config import PATH_KEYS, RunConfig
 from mpifgm.data.config import SITE_MARK
-from mpifgm.errors import FAILED, INTERRUPTED, REFUSED, ProtocolError, RankFailed, Refusal, RunError
+from mpifgm.errors import FAILED, INTERRUPTED, ProtocolError, RankFailed, Refusal, RunError
 from mpifgm.messages import Message
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement, signals
@@ -47,9 +46,7 @@ class Roster:
         self.hub, self.wanted, self._sites = hub, hub.sites, range(1, hub.sites + 1)
         self._places: dict[int, tuple[int, int]] = {}
         self._default_out = time.strftime("runs/%Y%m%d-%H%M%S")
-
-        for site in self._sites:
-            hub.members.set_status(site, Status.JOINING)
+        hub.members.set_all(self._sites, Status.JOINING)
 
     def gather(self, present: Collection[int], act: str, one_will_do: bool = False) -> Work[None]:
         """Waits until enough sites are `present` to go on."""
@@ -76,7 +73,7 @@ class Roster:
     def has_our_config(self, ready: m.Ready) -> bool:
         return ready.fingerprint == fingerprint(self.hub.config)
 
-    def checked(self, message: Message) -> Message:
+    def checked(self, site: int, message: Message) -> Message:
         return message
 
     def blame(self, site: int, faults: type[Exception]) -> contextlib.AbstractContextManager[None]:
@@ -101,8 +98,8 @@ class Roster:
     def expect(self, sites: Collection[int]) -> None:
         """These sites were in the run that is being resumed."""
 
-    def trust_the_sites(self) -> None:
-        """They are one job, whose script may exchange anything."""
+    def trust(self, sites: Collection[int]) -> None:
+        """They are one job: its script may exchange anything, and a fault in one of them is the run's."""
 
     def learn_model(self, layout: Layout, sent: Mapping[int, Segment]) -> None:
         """`sent` is what a site's drift may hold."""
@@ -127,6 +124,7 @@ class InvitedRoster(Roster):
     def __init__(self, hub: Hub, listener: Listener, wanted: int, overrides: Mapping[str, Any] | None) -> None:
         self.hub, self._listener, self.wanted, self._overrides = hub, listener, wanted, overrides
         self._segments: Mapping[int, Segment] = {}
+        self._trusted: Collection[int] = ()
         self._expected: set[int] | None = None
         self._first_back_at: float | None = None
         self.gone: Callable[[], str | None] = lambda: None
@@ -167,23 +165,23 @@ class InvitedRoster(Roster):
     def expect(self, sites: Collection[int]) -> None:
         self._expected, self.wanted = set(sites), len(sites) or 1
 
-    def trust_the_sites(self) -> None:
+    def trust(self, sites: Collection[int]) -> None:
+        self._trusted = sites
         self._listener.limit_frames(_LARGEST_NUMBER)
 
     def learn_model(self, layout: Layout, sent: Mapping[int, Segment]) -> None:
         self._segments = sent
         self.hub.about["threads"] = placement.use_threads(self.hub.config.threads, 1)
         workers.use(self.hub.config.threads or len(placement.arrival().cores))
-        largest = max(sum(s.size * np.dtype(s.anchor_dtype).itemsize for s in each) for each in (layout, sent.values()))
-        if not self.hub.job:
-            schema = self.hub.about.get("schema", "")
+        if not self._trusted:
+            largest, schema = max(anchor_bytes(layout), anchor_bytes(sent.values())), self.hub.about.get("schema", "")
             self._listener.limit_frames(_FRAME_COPIES * largest + _FRAME_SLACK + 10 * len(schema))
 
-    def checked(self, message: Message) -> Message:
+    def checked(self, site: int, message: Message) -> Message:
         if isinstance(message, m.OF_GROWTH):
             raise RunError("a model cannot grow while sites come and go; add its parameters before join")
         interrupts = isinstance(message, m.Trouble) or (isinstance(message, m.Request) and message.interrupt)
-        if interrupts and not self.hub.job:
+        if interrupts and site not in self._trusted:
             raise ProtocolError("only the coordinator halts or interrupts the run")
         if isinstance(message, m.Digest | m.Leaving):  # The first answers the last step of the handshake.
             return message
@@ -200,20 +198,18 @@ class InvitedRoster(Roster):
             yield
         except (OSError, MemoryError):
             raise
-        except m.TurnedAway as notice:
-            self._turn_away(site, notice.exit_status, str(notice))
         except faults as error:
-            if site in self.hub.job:
+            if site in self._trusted:
                 raise
             if isinstance(error, Refusal):
-                self._turn_away(site, REFUSED, str(error))
+                self._drop(site, f"is turned away: {str(error).rstrip('.')}", m.Halt(error.exit_status, str(error)))
             else:
                 cause = str(error) if isinstance(error, RunError) else type(error).__name__
                 self._expel(site, f"sent what cannot be taken ({cause})")
 
     def let_go(self, lost: Lost, has_begun: bool) -> None:
         """The site may come again, and does so by itself if it still runs."""
-        if lost.site in self.hub.job:
+        if lost.site in self._trusted:
             raise SiteLost(f"{self.hub.name_of(lost.site)} {lost.why}, and the script cannot go on without it")
         if lost.hang_up:
             self._listener.hang_up(lost.site)
@@ -225,10 +221,9 @@ class InvitedRoster(Roster):
         if why := self.gone():
             raise SiteLost(why)
         self._count_invitations()
-        # Under a deterministic timing, or in one job, losing a site costs more than waiting for it.
-        patience = hub.config.site_timeout if hub.config.timing != "free" or hub.job else _RECONNECTING_SECONDS
         for site in sorted(hub.present):
-            if trouble := self._listener.trouble(site, patience):
+            is_needed = hub.config.timing != "free" or site in self._trusted  # Its loss costs more than a long wait.
+            if trouble := self._listener.trouble(site, hub.config.site_timeout if is_needed else _RECONNECTING_SECONDS):
                 hub.members.note_leaving(site, means_to_return=False, may_return=trouble.may_return)
                 hub.members.barred |= set() if trouble.may_return else {site}
                 (self._expel if trouble.is_its_fault else hub.drop)(site, trouble.why)
@@ -245,14 +240,10 @@ class InvitedRoster(Roster):
 
     def _expel(self, site: int, why: str) -> None:
         self.hub.members.barred.add(site)
-        self.hub.send(site, m.Halt(FAILED, f"the coordinator has dropped this site: it {why}"))
-        self._drop(site, why)
+        self._drop(site, why, m.Halt(FAILED, f"the coordinator has dropped this site: it {why}"))
 
-    def _turn_away(self, site: int, exit_status: int, text: str) -> None:
-        self.hub.send(site, m.Halt(exit_status, text))
-        self._drop(site, f"is turned away: {text.rstrip('.')}")
-
-    def _drop(self, site: int, why: str) -> None:
+    def _drop(self, site: int, why: str, halt: m.Halt) -> None:
+        self.hub.send(site, halt)
         if site in self.hub.present:
             self.hub.drop(site, why)
         else:

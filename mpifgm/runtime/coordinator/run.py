@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mpifgm.config import RunConfig
-from mpifgm.errors import INTERRUPTED, ProtocolError
+from mpifgm.errors import INTERRUPTED, ProtocolError, Refusal
 from mpifgm.messages import Message
 from mpifgm.protocols.base import Note
 from mpifgm.records import live
@@ -18,7 +18,6 @@ from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
 from mpifgm.runtime.coordinator import ending
 from mpifgm.runtime.coordinator.admission import Admission
-from mpifgm.runtime.coordinator.alerts import SameData
 from mpifgm.runtime.coordinator.hub import Event, Heard, Lost, Status, Timed, Unreadable
 from mpifgm.runtime.coordinator.job import Job
 from mpifgm.runtime.coordinator.opening import open_run
@@ -34,16 +33,12 @@ _WATCH_SECONDS = 0.2
 _LONGEST_TEXT = 500
 
 
-def coordinate(roster: Roster, config: RunConfig | None, out: Path | None) -> Work[int]:
-    return Coordinator(roster, config, out).run()
-
-
 class Coordinator:
     def __init__(self, roster: Roster, config: RunConfig | None, out: Path | None) -> None:
         self._roster, self._hub, self._config, self._out = roster, roster.hub, config, out
         self._admission = Admission(roster, for_scripts=config is None)
         self._status = StatusFile(roster.hub, out if roster.is_served else None)
-        self._job, self._same_data = Job(roster), SameData(roster.hub)
+        self._job = Job(roster)
         self._training: TrainingStage | None = None
         self._watched_at = time.monotonic()
 
@@ -69,7 +64,7 @@ class Coordinator:
 
     def _life(self) -> Work[int]:
         try:
-            setup, recovery = yield from open_run(self._roster, self._admission, self._config, self._out)
+            setup, recovery = yield from open_run(self._roster, self._admission, self._job, self._config, self._out)
         except HasFinished as finished:
             return (yield from ending.serve_the_final_model(self._roster, self._admission, finished))
         self._training = training = TrainingStage(self._roster, setup, self._job, recovery.saver)
@@ -105,7 +100,7 @@ class Coordinator:
             signals.look_for_a_stop(self._status.folder)
         if training:
             training.is_to_export = live.is_asked(training.setup.out, live.EXPORT)
-        elif hub.job and (cause := signals.received or (hub.request and hub.request.reason)):
+        elif self._job.sites and (cause := signals.received or (hub.request and hub.request.reason)):
             raise Ended(INTERRUPTED, f"stopped by {cause} before training")
 
     def _handle(self, events: Iterable[Event]) -> None:
@@ -124,9 +119,9 @@ class Coordinator:
                     self._lose(event)
 
     def _hear(self, site: int, message: Message) -> None:
-        hub, status = self._hub, self._hub.members.status(site)
+        hub, training, status = self._hub, self._training, self._hub.members.status(site)
         if site in hub.live or isinstance(message, m.Trouble):
-            message = self._roster.checked(message)
+            message = self._roster.checked(site, message)
         match message:
             case Anew():
                 hub.drop(site, "has started again", hang_up=False)
@@ -142,20 +137,21 @@ class Coordinator:
                 raise Ended(exit_status, text, site_says_why)
             case m.Given():
                 self._job.take(site, message, has_joined=bool(self._training or self._admission.readies))
-            case _ if status is Status.JOINING and not (isinstance(message, m.Request) and site in hub.job):
+            case m.Ready() if self._job.sites and site not in self._job.sites:
+                raise Refusal("The other sites of this run were started by mpifgm launch. Start all in one way.")
+            case m.Request() if site in hub.live or site in self._job.sites:
+                hub.request = hub.request or message
+            case _ if status is Status.JOINING:
                 self._admission.take(site, message)
-            case m.FirstBatch(digest):
-                self._same_data.take(site, digest)
+            case m.FirstBatch(digest) if training:
+                training.alerts.take_first_batch(site, digest)
             case m.Weights(state):
                 self._admission.take_frozen(state)
-            case m.Request():
-                hub.request = hub.request or message
-            case m.Progress():
+            case m.Progress() if training:
                 hub.unseen_bytes.update(bytes_peer=message.peer_bytes, bytes_control=message.peer_control_bytes)
-                if training := self._training:
-                    training.timing.count_batches(site, message.batches)
-                    training.recorder.progress(site, message)
-                    training.link.take_pace(site, message.batch_seconds, message.overheads)
+                training.timing.count_batches(site, message.batches)
+                training.recorder.progress(site, message)
+                training.link.take_pace(site, message.batch_seconds, message.overheads)
             case _ if is_mail(message):
                 hub.mail.hold(site, message)
             case _:

@@ -4,11 +4,11 @@ import math
 import time
 from collections import Counter
 
+from mpifgm.compression.segments import State, common_segments
 from mpifgm.errors import INTERRUPTED
 from mpifgm.records.checkpoints import Checkpoints
 from mpifgm.records.live import EXPORTED_FILE
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.coordinator.evaluation import Evaluator
 from mpifgm.runtime.coordinator.hub import Status
 from mpifgm.runtime.coordinator.job import Job
 from mpifgm.runtime.coordinator.recording import Recorder
@@ -25,8 +25,8 @@ _ANSWER_SECONDS, _HEARTBEATS = 10.0, 3  # In that time, a site that sends no mor
 class Saver:
     """Rank 0 pauses the sites between batches, and all save their parts of one moment."""
 
-    def __init__(self, setup: Setup, recorder: Recorder, evaluator: Evaluator, job: Job) -> None:
-        self._hub, self._setup, self._recorder, self._evaluator, self._job = setup.hub, setup, recorder, evaluator, job
+    def __init__(self, setup: Setup, recorder: Recorder, job: Job) -> None:
+        self._hub, self._setup, self._recorder, self._job = setup.hub, setup, recorder, job
         self._files = Checkpoints(setup.out, 0)
         self._number = setup.attempt * _PER_ATTEMPT
         self._kept: tuple[int, ...] = (setup.resume.number,) if setup.resume else ()
@@ -65,8 +65,7 @@ class Saver:
     def pause(self, urgent: bool) -> Work[bool]:
         """False if a site could not pause, and so all have been released."""
         self._hub.phase.move("pause")
-        self._hub.broadcast(m.Pause(urgent))
-        replies = (yield from self._hub.gather(m.Paused, "pause")).values()
+        replies = (yield from self._hub.ask(m.Pause(urgent), m.Paused, "pause")).values()
         self._mail_to = Counter()
         for reply in replies:
             if reply.sent is None:
@@ -86,6 +85,22 @@ class Saver:
         if isinstance(error, SiteLost) and has_model and not self._kept:
             self._write(set(), {})
         yield from ()
+
+    def export(self) -> Work[None]:
+        state, request = self._at_hand(), self._request_for_the_rest()
+        if request.segments and (rest := (yield from self._hub.ask_any(request, m.Snapshot, "send the shared model"))):
+            state = rest.state | state
+        self._setup.write_model(state, self._setup.out / EXPORTED_FILE)
+
+    def _at_hand(self) -> State:
+        return (self._setup.merger.anchor or {}) if self._hub.config.definition.keeps_anchor else {}
+
+    def _request_for_the_rest(self) -> m.Fetch:
+        merger, at_hand = self._setup.merger, self._at_hand()
+        lacking = [index for index in common_segments(merger.layout) if index not in at_hand]
+        if self._hub.config.save == "trained":
+            lacking = [index for index in lacking if not merger.layout[index].frozen or index in merger.thawed]
+        return m.Fetch(tuple(lacking))
 
     def _write(self, members: set[int], rows: dict[int, dict[str, int]]) -> None:
         hub, setup = self._hub, self._setup
@@ -111,7 +126,7 @@ class JobSaver(Saver):
 
     def rescue(self, error: BaseException) -> Work[None]:
         """Whatever has ended the job, some site may still send the shared model. No other message is acted on."""
-        hub, request = self._hub, m.Fetch(self._evaluator.lacking())
+        hub, request = self._hub, self._request_for_the_rest()
         for site in sorted(hub.live, key=lambda site: (hub.silence(site) > hub.heartbeat_seconds, site)):
             hub.send(site, request)
             asked_at, pieces = time.monotonic(), hub.wire.transport.pieces_from[site]
@@ -124,6 +139,10 @@ class JobSaver(Saver):
                 if hub.wire.transport.pieces_from[site] > pieces + _HEARTBEATS:  # A large model is on its way.
                     asked_at, pieces = time.monotonic(), hub.wire.transport.pieces_from[site]
                 yield False
+
+    def _at_hand(self) -> State:
+        """The script may have edited the shared model, which rank 0 does not see."""
+        return {}
 
 
 class SoloSaver(Saver):

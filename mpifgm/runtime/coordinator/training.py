@@ -7,6 +7,7 @@ which makes the run independent of the network and the same when simulated.
 """
 
 import contextlib
+import functools
 import math
 import time
 from collections import defaultdict, deque
@@ -21,7 +22,7 @@ from mpifgm.protocols.base import Note
 from mpifgm.records import live
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
-from mpifgm.runtime.coordinator.alerts import Alerts, EarlyFinishers
+from mpifgm.runtime.coordinator.alerts import Alerts
 from mpifgm.runtime.coordinator.evaluation import Evaluator, Validator
 from mpifgm.runtime.coordinator.hub import Hub, Status, sites_named
 from mpifgm.runtime.coordinator.job import Job
@@ -45,8 +46,8 @@ class TrainingStage:
         self.validator = Validator(hub, setup.merger, setup.validates)
         self.evaluator, self.means = Evaluator(roster, setup, self.recorder), Means(hub)
         self.link = LinkWatch(hub, setup.merger.steering)
-        self.saver = saver(setup, self.recorder, self.evaluator, job)
-        self._alerts, self._is_starved = Alerts(setup), False
+        self.saver = saver(setup, self.recorder, job)
+        self.alerts, self._is_starved = Alerts(setup), False
         self.is_to_export = False
         self._quorum: tuple[object, float] = None, 0.0  # It was reached for these answers, and at this time.
 
@@ -68,16 +69,16 @@ class TrainingStage:
     def until_over(self) -> Work[m.Request | None]:
         """Returns what has ended training early, if anything has."""
         hub, quotas, steering = self.hub, self.setup.quotas, self.setup.merger.steering
-        pace, early_finishers, reason = Pace(hub, quotas, self.setup.sync.max_lag), EarlyFinishers(hub), None
+        pace, reason = Pace(hub, quotas, self.setup.sync.max_lag), None
         with hub.described_as(self._doing):
             while not quotas.is_over():
                 yield from self.timing.advance()
                 yield from self.evaluator.poll()
                 self.recorder.update()
                 pace.update(self.link.batch_seconds, bool(steering and steering.state.are_unlike))
-                early_finishers.poll()
+                self.alerts.name_early_finishers()
                 if self.is_to_export:
-                    yield from self.evaluator.export(self.setup.out / live.EXPORTED_FILE)
+                    yield from self.saver.export()
                     live.answer(self.setup.out, live.EXPORT)
                     self.is_to_export = False
                 asked = m.Request(signals.received, True) if signals.received else hub.request
@@ -102,7 +103,7 @@ class TrainingStage:
         elif self.hub.config.sync.quorum < 1 and self._grace_is_over():
             with self.acting():
                 self.hub.mail.post(self.setup.machine.go_on())
-        elif self.hub.job:
+        else:
             self.job.advance(self.setup)
 
     @contextlib.contextmanager
@@ -119,7 +120,7 @@ class TrainingStage:
         for notes in (machine.notes, setup.merger.notes):
             while notes:
                 self.recorder.note(note := notes.pop(0))
-                self._alerts.take(note)
+                self.alerts.take(note)
         if machine.round != before:
             self.link.after_round()
             self.recorder.row()
@@ -136,8 +137,9 @@ class TrainingStage:
     def _register_the_protocol(self) -> None:
         registry, members, mail = self.hub.registry, self.hub.members, self.hub.mail
         machine, growth = self.setup.machine, self.setup.growth
+        restore_done = functools.partial(members.set_all, status=Status.DONE)
         registry.register("grown", lambda: growth.planned_steps, lambda steps: setattr(growth, "planned_steps", steps))
-        registry.register("done", lambda: members.those(Status.DONE), members.restore_done, of_the_round=True)
+        registry.register("done", lambda: members.those(Status.DONE), restore_done, of_the_round=True)
         registry.register("machine", machine.state_dict, machine.load_state_dict, of_the_round=True)
         registry.register("mail", mail.state_dict, mail.load_state_dict, of_the_round=True)
         if machine.pacer and registry.stored and not registry.is_whole:

@@ -16,7 +16,7 @@ from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.roster import InvitedRoster
-from mpifgm.runtime.coordinator.run import coordinate
+from mpifgm.runtime.coordinator.run import Coordinator
 from mpifgm.runtime.drivers import launch
 from mpifgm.runtime.drivers.rank import Rank, run_follower
 from mpifgm.runtime.node import Work, say
@@ -54,7 +54,7 @@ def serve(
         roster.gone = gone
     else:
         say(f"listening on {address}; training starts when {wanted} sites are there")
-    return Rank(hub, server).run(coordinate(roster, config, out))
+    return Rank(hub, server).run(Coordinator(roster, config, out).run())
 
 
 def connect(invitation: Invitation, own: Mapping[str, Any], out: Path) -> int:

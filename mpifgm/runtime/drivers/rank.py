@@ -11,7 +11,7 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar, cast
+from typing import Any, NoReturn, cast
 
 from mpifgm.config import RunConfig
 from mpifgm.errors import FAILED, FINISHED, INTERRUPTED, REFUSED, RankDied, RankFailed, Refusal, RunError
@@ -20,15 +20,13 @@ from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.roster import Roster
-from mpifgm.runtime.coordinator.run import coordinate
+from mpifgm.runtime.coordinator.run import Coordinator
 from mpifgm.runtime.drivers.launch import Launcher
-from mpifgm.runtime.node import Ended, Node, Work, needs_traceback, say
+from mpifgm.runtime.node import Ended, Node, T, Work, needs_traceback, say
 from mpifgm.runtime.site.group.follower import FollowerLink
 from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.worker import assist, work
 from mpifgm.transport.base import Link
-
-T = TypeVar("T")
 
 _WAIT_SECONDS = 0.1
 _KEEP_ALIVE_SECONDS = 0.1
@@ -107,7 +105,7 @@ class Rank:
                 say(ended.text)
             if self.launcher:  # A site that ends in the midst of its script may take mpirun down.
                 self.launcher.report(ended.exit_status)
-            node.halt(m.Halt(ended.exit_status, ended.text))
+            node.broadcast(m.Halt(ended.exit_status, ended.text), node.live | node.present)
             self._close(ended)
             # MPI can finalise only when every rank has stopped.
             awaited = set() if "grpc" in node.about else set(range(1, node.sites + 1)) - self.transport.lost
@@ -259,7 +257,9 @@ def run_rank(
 
     def steps() -> Work[int]:
         config = checked()
-        return (yield from coordinate(roster, config, out) if roster else work(cast(SiteNode, node), config, out))
+        return (
+            yield from Coordinator(roster, config, out).run() if roster else work(cast(SiteNode, node), config, out)
+        )
 
     return Rank(node, transport, launcher).run(steps())
 

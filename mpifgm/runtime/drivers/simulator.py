@@ -14,7 +14,7 @@ from mpifgm.config import RunConfig
 from mpifgm.errors import ProtocolError
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.roster import Roster
-from mpifgm.runtime.coordinator.run import coordinate
+from mpifgm.runtime.coordinator.run import Coordinator
 from mpifgm.runtime.node import Ended, Node, Work, needs_traceback, say
 from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.worker import work
@@ -57,7 +57,7 @@ class Simulator:
         self.hub = Hub(self._ends[0], simulated=True)
         self.hub.given_limits = self.conditions.measured
         self.sites = [SiteNode(end, simulated=True) for end in self._ends[1:]]
-        self.running = {0: coordinate(Roster(self.hub), None if config.is_for_a_script else config, out)}
+        self.running = {0: Coordinator(Roster(self.hub), None if config.is_for_a_script else config, out).run()}
         self.running |= {site.rank: site_work(site, config, out) for site in self.sites}
 
     @property

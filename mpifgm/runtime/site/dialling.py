@@ -2,10 +2,10 @@
 
 import time
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from mpifgm.errors import INTERRUPTED, Refusal, RunError
-from mpifgm.messages import COORDINATOR, Message
+from mpifgm.messages import COORDINATOR, M, Message
 from mpifgm.privacy.ledger import marker_of
 from mpifgm.protocols.base import SiteMachine
 from mpifgm.records import live
@@ -20,8 +20,6 @@ from mpifgm.runtime.site.runner import SiteRunner
 from mpifgm.runtime.site.workload import Workload
 from mpifgm.transport.base import Transport
 from mpifgm.transport.wire import Anew
-
-M = TypeVar("M", bound=Message)
 
 
 class DiallingNode(SiteNode):

@@ -5,14 +5,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 
 from mpifgm.compression.segments import State
 from mpifgm.config import RunConfig
 from mpifgm.errors import ProtocolError
-from mpifgm.messages import COORDINATOR, Message
+from mpifgm.messages import COORDINATOR, M, Message
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement, signals
 from mpifgm.runtime.node import Ended, Node, Work, is_mail
@@ -20,8 +19,6 @@ from mpifgm.runtime.phases import SITE_MOVES, Phases, SitePhase
 from mpifgm.runtime.site.disclosure import Gate
 from mpifgm.runtime.site.group.collectives import SiteGroup
 from mpifgm.transport.base import Transport
-
-M = TypeVar("M", bound=Message)
 
 _FINISHED_TRAINING = (SitePhase.DONE, SitePhase.DONE_PAUSED, SitePhase.CLOSING, SitePhase.ENDED)
 # Loading data, saving and scoring may take any time.
@@ -101,20 +98,12 @@ class SiteNode(Node):
         self.turns = JobTurns() if self.job else DealtTurns() if self.has_dealt_turns else OwnTurns()
 
     @property
-    def is_in_a_job(self) -> bool:
-        return self.job is not None
-
-    @property
     def done(self) -> bool:
         return self.phase.now in _FINISHED_TRAINING
 
     @property
     def shows_progress(self) -> bool:
         return False
-
-    @property
-    def may_lag(self) -> bool:
-        return self.config.timing == "free" and not self.simulated
 
     def arrive(self) -> Work[m.Placement]:
         if not self._place:
