@@ -12,6 +12,7 @@ from typing import Annotated, Any, Literal, Self
 import tomli_w
 from pydantic import Field, SerializeAsAny, ValidationError, model_validator
 
+from mpifgm.compression.segments import Rules
 from mpifgm.data.config import BYTE_TOKENS, DataConfig
 from mpifgm.errors import Refusal
 from mpifgm.learning.config import ModelConfig, OptimizerConfig
@@ -209,8 +210,8 @@ class RunConfig(Section):
         return self.protocol.name == "async" or ":" in getattr(self.protocol, "safe_function", "")
 
     @property
-    def rules(self) -> tuple[list[str], list[str]]:
-        return self.local, self.statistics
+    def rules(self) -> Rules:
+        return Rules(self.local, self.statistics)
 
     @property
     def sites_score(self) -> bool:

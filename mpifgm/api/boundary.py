@@ -18,21 +18,20 @@ from torch.optim import Optimizer
 from mpifgm.api import process
 from mpifgm.api.hooks import FirstBatch, refuse_second_copies
 from mpifgm.api.loop import InARun
-from mpifgm.api.showing import ending
+from mpifgm.api.showing import adapters_apart, ending
 from mpifgm.api.watch import Edits, FinalCheck, Watch
 from mpifgm.compression.segments import State
 from mpifgm.errors import FINISHED, INTERRUPTED, Refusal, RunError
 from mpifgm.escaping import some_of
 from mpifgm.messages import COORDINATOR, Send
+from mpifgm.records.live import say
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.drivers.rank import Rank
 from mpifgm.runtime.growth import SiteAdditions
-from mpifgm.runtime.node import Ended, Work, say
+from mpifgm.runtime.node import Ended, Work
 from mpifgm.runtime.phases import SitePhase
-from mpifgm.runtime.site.checkpointing import RandomState
-from mpifgm.runtime.site.group.replicas import GroupModel, Sharded
+from mpifgm.runtime.site.group.replicas import GroupModel
 from mpifgm.runtime.site.runner import SiteRunner
-from mpifgm.sync.replica import TensorReplica
 
 # A loop is away once it has been gone for this many of its usual batches, and for at least these seconds.
 _AWAY_BATCHES, _AWAY_SECONDS = 4, 0.5
@@ -47,24 +46,57 @@ class Doing(Enum):
     ASIDE_FROM_A_BATCH = auto()  # such as validating in the middle of an accumulation
 
 
-class Boundary(InARun):
-    def __init__(
-        self,
-        rank: Rank,
-        runner: SiteRunner,
-        replica: TensorReplica | Sharded,
-        optimizers: Sequence[Optimizer],
-        random: RandomState,
-    ) -> None:
-        super().__init__(replica, runner.reporter, runner.node.batches)
-        self._rank, self._runner, self._node = rank, runner, runner.node
-        self._optimizers, self._random, self.out = optimizers, random, runner.workload.out
-        self._additions = runner.workload.growth = SiteAdditions(replica.copies, isinstance(replica, GroupModel))
+class Leading(InARun):
+    """The loop of the rank that speaks for its site, whose other ranks are `Following`. `launch` uses it as it is."""
+
+    def __init__(self, rank: Rank, runner: SiteRunner, optimizers: Sequence[Optimizer]) -> None:
+        super().__init__(runner.workload, runner.reporter, runner.node.batches)
+        self._rank, self._runner, self._node, self._optimizers = rank, runner, runner.node, optimizers
+        self.first_batch, self._crossed_at = FirstBatch(self.replica.tensors.module, optimizers), time.monotonic()
+        self._node.shared_state = self.workload.common
+
+    @property
+    def round(self) -> int:
+        return self._runner.machine.round
+
+    def begin_batch(self) -> bool:
+        """Counts the last batch, acts on the mail, and waits for this site's turn."""
+        self._node.times["compute"] += time.monotonic() - self._crossed_at
+        self._metrics.write()
+        going_on = self._rank.drive(self._runner.begin_batch())
+        self._crossed_at = time.monotonic()
+        return going_on
+
+    def end_batch(self, steps: int = 1) -> None:
+        """It only takes note: the loop may have more to do for this batch, such as a scheduler's step."""
+        super().end_batch(steps)
+        self._runner.uncounted += steps
+        if digest := self.first_batch.end():
+            self._node.send(COORDINATOR, m.FirstBatch(digest))
+
+    def meet(self) -> None:
+        self._rank.drive(self._runner.settle())
+
+    def close(self, error: BaseException | None, last_hooks: Callable[[], None] | None = None) -> None:
+        self.first_batch.end()
+        self._metrics.write(everything=True)
+        with process.failing(self._rank), adapters_apart(self.replica.tensors.module):
+            self._runner.stop_training()
+            self._rank.drive(self._runner.until_end())
+        self._metrics.say_doubts(self._node.rank)
+        self._rank.leave(FINISHED)
+
+
+class Boundary(Leading):
+    """Under `join` and the callbacks, the loop has the site's own weights. It is watched, and may be away."""
+
+    def __init__(self, rank: Rank, runner: SiteRunner, optimizers: Sequence[Optimizer]) -> None:
+        super().__init__(rank, runner, optimizers)
+        replica = self.replica
+        self.workload.growth = SiteAdditions(replica.copies, isinstance(replica, GroupModel))
         self._watch, self._edits, self._first_step = Watch(replica.tensors), Edits(replica.tensors), self.steps
         self._doing, self._has_loaded, self._stopping = Doing.BETWEEN_BATCHES, False, False
-        self._crossed_at = time.monotonic()
         self._gaps = deque([_AWAY_SECONDS], 9)
-        self.first_batch = FirstBatch(replica.tensors.module, optimizers)
         rank.while_away = self.while_away
 
     @property
@@ -93,15 +125,11 @@ class Boundary(InARun):
         return True
 
     def end_batch(self, steps: int = 1) -> None:
-        """It only takes note: the loop may have more to do for this batch, such as a scheduler's step."""
         with self._lock:
             super().end_batch(steps)
-            self._runner.uncounted += steps
             self._doing = Doing.BETWEEN_BATCHES
             self._watch.after_step()
             self._edits.after_step()
-            if digest := self.first_batch.end():
-                self._node.send(COORDINATOR, m.FirstBatch(digest))
         if self.steps - self._first_step in _OPTIMISER_CHECKS:
             refuse_second_copies(self._optimizers)
 
@@ -158,7 +186,7 @@ class Boundary(InARun):
                 rank.leave(rank.fail(error, show=False))  # Python shows the user's own exception
                 return
             with process.failing(rank), ending(self.replica.copies, last_hooks) as hooks:
-                self._runner.workload.last_hooks = hooks and functools.partial(self._left_by, hooks)
+                self.workload.last_hooks = hooks and functools.partial(self._left_by, hooks)
                 self._runner.stop_training()
                 check = None if self.interrupted else self._end_the_loop()
                 finish = rank.drive(self._runner.until_end())
@@ -169,7 +197,7 @@ class Boundary(InARun):
                 sys.exit(INTERRUPTED)
 
     def _end_the_loop(self) -> FinalCheck:
-        workload, edited = self._runner.workload, self._edits.recurring()
+        workload, edited = self.workload, self._edits.recurring()
         if not self.steps:
             self._watch.at_the_end()
         was_replaced = self._watch.was_replaced(edited)
@@ -219,17 +247,9 @@ class Boundary(InARun):
                 say(f"site {self._node.rank}'s script has replaced its weights, which go whole to the other sites")
 
     def _cross(self) -> bool:
-        """Counts the last batch, acts on the mail, and waits for this site's turn."""
-        gap = time.monotonic() - self._crossed_at
-        self._gaps.append(gap)
-        self._node.times["compute"] += gap
-        self._metrics.write()
-        going_on = self._rank.drive(self._runner.until_turn())
-        while going_on and (request := self._additions.request()):
-            self._runner.ask(request)
-            going_on = self._rank.drive(self._runner.until_turn())
+        self._gaps.append(time.monotonic() - self._crossed_at)
+        going_on = super().begin_batch()
         self._watch.after_our_work()
-        self._crossed_at = time.monotonic()
         return going_on
 
     def _answer(self, may_leave: bool) -> None:

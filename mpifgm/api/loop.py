@@ -10,6 +10,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import cast
 
 import numpy as np
 import torch
@@ -20,18 +21,19 @@ from mpifgm.config import StopConfig
 from mpifgm.errors import Refusal, RunError
 from mpifgm.learning.score import Score
 from mpifgm.records.files import LONGEST_METRIC_NAME
+from mpifgm.records.live import say
 from mpifgm.runtime import signals
-from mpifgm.runtime.node import say
 from mpifgm.runtime.site.checkpointing import RandomState
-from mpifgm.runtime.site.group.follower import Follower, FollowerLink
-from mpifgm.runtime.site.group.leader import to_pool
+from mpifgm.runtime.site.group.meetings import Follower, FollowerLink, to_pool
 from mpifgm.runtime.site.group.replicas import Sharded
 from mpifgm.runtime.site.reporting import Reporter
+from mpifgm.runtime.site.workload import Workload
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.tensors.copies import Copies
 from mpifgm.tensors.devices import OnTheirWay
 from mpifgm.tensors.module import local, plain_name
 
+RANDOM = ".random"  # Torch's generators have this name among a checkpoint's objects.
 Number = float | torch.Tensor
 _COMPARED, _RISE = 5, 1.5  # The medians of this many first and last values may differ by this factor.
 
@@ -137,12 +139,9 @@ def check_metrics(values: Mapping[str, Number]) -> None:
     for name, value in values.items():
         if not isinstance(name, str) or not 0 < len(name.encode()) <= LONGEST_METRIC_NAME:
             raise Refusal(f"site.log: {name!r} is no name for a metric. Use text of 1 to {LONGEST_METRIC_NAME} bytes.")
-        if not (value.numel() == 1 if isinstance(value, torch.Tensor) else _is_one_number(value)):
+        is_one_number = hasattr(value, "__float__") and not getattr(value, "ndim", 0)
+        if not (value.numel() == 1 if isinstance(value, torch.Tensor) else is_one_number):
             raise Refusal(f"site.log: {name!r} is not one number. Log a number, or a tensor with one value.")
-
-
-def _is_one_number(value: object) -> bool:
-    return hasattr(value, "__float__") and not getattr(value, "ndim", 0)
 
 
 class Metrics:
@@ -185,8 +184,10 @@ def _scalar(value: float) -> torch.Tensor:
 class InARun(Loop):
     """What a loop has at any of a site's ranks."""
 
-    def __init__(self, replica: TensorReplica | Sharded, log: Reporter | Follower, steps: int) -> None:
-        self.replica, self.steps, self._metrics = replica, steps, Metrics(log.metric)
+    def __init__(self, workload: Workload, log: Reporter | Follower, steps: int) -> None:
+        self.workload, self.steps, self._metrics = workload, steps, Metrics(log.metric)
+        self.replica = cast(TensorReplica | Sharded, workload.replica)
+        self._random = cast(RandomState, workload.objects[RANDOM])
         self._lock, self._showing, self._shown = threading.RLock(), False, Shown({}, [])
 
     def end_batch(self, steps: int = 1) -> None:
@@ -214,10 +215,9 @@ class InARun(Loop):
 class Following(InARun):
     """It reaches the boundary wherever the leader's `Boundary` does, as both run the same script."""
 
-    def __init__(self, link: FollowerLink, follower: Follower, replica: TensorReplica, random: RandomState) -> None:
-        super().__init__(replica, follower, follower.batches)
-        self._link, self._site_group, self._follower, self._random = link, link.site_group, follower, random
-        self._in_a_batch = False
+    def __init__(self, link: FollowerLink, follower: Follower) -> None:
+        super().__init__(follower.workload, follower, follower.batches)
+        self._link, self._site_group, self._follower, self._in_a_batch = link, link.site_group, follower, False
 
     @property
     def interrupted(self) -> bool:

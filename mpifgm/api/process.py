@@ -15,17 +15,19 @@ import torch
 from mpifgm import config as configs
 from mpifgm.errors import FINISHED, REFUSED, Refusal, RunError
 from mpifgm.messages import COORDINATOR
+from mpifgm.records.live import say
 from mpifgm.runtime import placement, signals
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.run import Coordinator
 from mpifgm.runtime.drivers import launch
 from mpifgm.runtime.drivers.rank import Rank
-from mpifgm.runtime.node import Ended, say
+from mpifgm.runtime.node import Ended
 from mpifgm.runtime.site import consent
 from mpifgm.runtime.site.group.collectives import RankInfo, SiteGroup, start_alone
-from mpifgm.runtime.site.group.follower import FollowerLink
+from mpifgm.runtime.site.group.meetings import FollowerLink
 from mpifgm.runtime.site.node import SiteNode
+from mpifgm.transport.invitations import Invitation
 
 if TYPE_CHECKING:  # importing these starts MPI
     from mpi4py.MPI import Intracomm
@@ -33,6 +35,7 @@ if TYPE_CHECKING:  # importing these starts MPI
     from mpifgm.runtime.drivers.grouping import Grouped, Series
 
 INVITATION_VARIABLE = "MPIFGM_INVITE"
+NO_INIT = "Call mpifgm.init() before each mpifgm.join()."
 # Libraries such as Hugging Face's Trainer start a distributed mode of their own when they see these.
 _LAUNCHER_VARIABLES = (
     "OMPI_COMM_WORLD_SIZE",
@@ -60,28 +63,73 @@ class Me:
     shards: int = 1
 
 
-@dataclass
 class Connection:
     """A site's link to rank 0, for one run."""
 
-    rank: Rank
-    node: SiteNode
-    local_rank: int
-    default_out: str
-    joined: bool = False
+    def __init__(self, rank: Rank, node: SiteNode) -> None:
+        self.rank, self.node, self.joined = rank, node, False
+        with failing(rank):
+            self.placement = rank.drive(node.arrive())
+        node.about["threads"] = placement.use_threads(None, self.placement.threads)
 
 
 @dataclass
-class _Process:
+class Place:
     me: Me
-    connection: Connection | FollowerLink | None = None  # none in a script that runs alone
-    series: "Series | None" = None  # at a site's leader, unless the script brought its own communicator
+    connection: Connection | FollowerLink | None = None  # A script that runs alone has none.
+    series: "Series | None" = None  # A site's leader has one, unless the script brought its own communicator.
     site_group: SiteGroup | None = None
-    served_config: str | None = None  # what the coordinator sets, where the site has dialled in
+    served_config: str | None = None  # The coordinator sets this, where the site has dialled in.
     folders: set[Path] = field(default_factory=set)
 
+    def __post_init__(self) -> None:
+        if self.connection:
+            for name in _LAUNCHER_VARIABLES:
+                os.environ.pop(name, None)
+            atexit.register(self._sign_off)
+        if self.series:
+            self.series.before_finalizing(self._sign_off)
 
-_process: _Process | None = None
+    def take_connection(self) -> Connection | FollowerLink | None:
+        """For one `join` block."""
+        connection = self.connection
+        if isinstance(connection, FollowerLink):
+            connection.site_group.watchdog.hold()
+        elif connection and connection.joined:
+            if self.served_config is not None:
+                raise Refusal("An invitation is for one run, so its script has one mpifgm.join(). Start the next anew.")
+            if not self.series:
+                raise Refusal(NO_INIT)
+            if connection.rank.exit_status != FINISHED:
+                raise Refusal("The last mpifgm.join() has not finished, so no other can begin. Start the script again.")
+            self.connection = _connect(self.series.ask_for_another(), self.site_group)
+        if isinstance(self.connection, Connection):
+            self.connection.joined = True
+        return self.connection
+
+    def use_once(self, out: Path) -> None:
+        """A second block would find the first one's run finished, and train nothing."""
+        if out in self.folders:
+            raise Refusal(f"An earlier mpifgm.join() of this script has used {out}. Give each block an out of its own.")
+        self.folders.add(out)
+
+    def _sign_off(self) -> None:
+        """Rank 0 would otherwise wait for ever: for a run that the script never ended, or for its next one."""
+        connection, error = self.connection, getattr(sys, "last_value", None)
+        if isinstance(connection, FollowerLink) and connection.site_group.watchdog.is_held:
+            cause = f": {error!r}" if error else ""
+            connection.fail(RunError(f"the script ended before its site's run did{cause}"))
+        if isinstance(connection, Connection):
+            if connection.rank.exit_status is None:
+                fault = "in the middle of the run" if connection.joined else "without calling mpifgm.join"
+                connection.rank.leave(connection.rank.fail(error or RunError(f"the script ended {fault}"), show=False))
+            if self.series and connection.rank.exit_status == FINISHED:
+                self.series.end()
+
+
+current: Place | None = None
+
+
 _pretended_sites = 0
 
 
@@ -101,81 +149,41 @@ def init(comm: "Intracomm | None" = None, device: str = "auto", ranks_per_site: 
     return find_place(comm, device, ranks_per_site, only_own_gpu=False)
 
 
-def for_a_job(ranks_per_site: int, launcher: launch.Launcher | None) -> tuple[Me, Connection | FollowerLink, SiteGroup]:
+def for_a_job(ranks_per_site: int, launcher: launch.Launcher | None) -> Place:
     """The place of a rank of `mpifgm launch`. It leaves CUDA for the script to start. Rank 0 coordinates, and exits."""
-    global _process
+    global current
     if path := os.environ.get(INVITATION_VARIABLE):
-        _process = _invited(Path(path), "cpu", wants_a_group=True, may_return=False)
+        current = _invited(Path(path), "cpu", wants_a_group=True, may_return=False)
     else:
-        _process = _under_mpi(launch.start_mpi(), "cpu", ranks_per_site, several_runs=False, launcher=launcher)
-    assert _process.connection and _process.site_group
-    return _settled(_process), _process.connection, _process.site_group
+        current = _under_mpi(launch.start_mpi(), "cpu", ranks_per_site, several_runs=False, launcher=launcher)
+    return current
 
 
 def find_place(comm: "Intracomm | None", device: str, ranks_per_site: int | str | None, only_own_gpu: bool) -> Me:
-    global _process
-    if comm is None and _process and (_process.series or _process.site_group or _process.served_config is not None):
-        return _process.me
+    global current
+    if comm is None and current and (current.series or current.site_group or current.served_config is not None):
+        return current.me
     with refusing():
         if ranks_per_site is not None:
             ranks_per_site = configs.validate({"ranks_per_site": ranks_per_site}).ranks_per_site
         if path := os.environ.get(INVITATION_VARIABLE):
-            _process = _invited(Path(path), device, ranks_per_site is not None)
-            return _settled(_process)
-        launched = launch.launched_size()
-        is_ours = comm is None and launched is not None and launched[1] > 1
-        if is_ours and ranks_per_site != "host" and (only_own_gpu or ranks_per_site):
-            placement.hide_others(launch.launched_rank(), int(ranks_per_site or 1))
-        comm = launch.start_mpi() if is_ours else comm
+            current = _invited(Path(path), device, ranks_per_site is not None)
+            return current.me
+        if is_ours := comm is None and launch.launched_ranks() > 1:
+            if ranks_per_site != "host" and (only_own_gpu or ranks_per_site):
+                placement.hide_others(launch.launched_rank(), int(ranks_per_site or 1))
+            comm = launch.start_mpi()
         if comm is None or comm.Get_size() == 1:
-            _process = _alone(device, ranks_per_site)
-            return _process.me
-    _process = _under_mpi(comm, device, ranks_per_site, several_runs=is_ours)
-    return _settled(_process)
+            current = _alone(device, ranks_per_site)
+            return current.me
+    current = _under_mpi(comm, device, ranks_per_site, several_runs=is_ours)
+    return current.me
 
 
 def pretend_sites(count: int) -> None:
     """The script will train alone, but takes itself for the first of that many sites."""
     global _pretended_sites
     _pretended_sites = count
-
-
-def served_config() -> str | None:
-    return _process.served_config if _process else None
-
-
-def known_place() -> Me | None:
-    return _process.me if _process else None
-
-
-def has_site_group() -> bool:
-    return bool(_process and (_process.site_group or not _process.connection))
-
-
-def take_connection() -> Connection | FollowerLink | None:
-    """For one `join` block."""
-    connection = _process and _process.connection
-    if _process and _process.served_config is not None and isinstance(connection, Connection) and connection.joined:
-        raise Refusal("An invitation is for one run, so its script has one mpifgm.join(). Start the next anew.")
-    if not _process or (isinstance(connection, Connection) and connection.joined and not _process.series):
-        raise Refusal("Call mpifgm.init() before each mpifgm.join().")
-    if isinstance(connection, FollowerLink):
-        connection.site_group.watchdog.hold()
-    elif connection:
-        if connection.joined and _process.series:
-            if connection.rank.exit_status != FINISHED:
-                raise Refusal("The last mpifgm.join() has not finished, so no other can begin. Start the script again.")
-            connection = _process.connection = _connect(_process.series.ask_for_another(), _process.site_group)
-        connection.joined = True
-    return _process.connection
-
-
-def use_once(out: Path) -> None:
-    """A second block would find the first one's run finished, and train nothing."""
-    assert _process
-    if out in _process.folders:
-        raise Refusal(f"An earlier mpifgm.join() of this script has used {out}. Give each block an out of its own.")
-    _process.folders.add(out)
 
 
 def end(rank: Rank, error: BaseException) -> NoReturn:
@@ -200,57 +208,44 @@ def refusing() -> Iterator[None]:
         sys.exit(REFUSED)
 
 
-def _settled(process: _Process) -> Me:
-    for name in _LAUNCHER_VARIABLES:
-        os.environ.pop(name, None)
-    atexit.register(_sign_off)
-    if process.series:
-        process.series.before_finalizing(_sign_off)
-    return process.me
-
-
-def _invited(path: Path, device: str, wants_a_group: bool, may_return: bool = True) -> _Process:
+def _invited(path: Path, device: str, wants_a_group: bool, may_return: bool = True) -> Place:
     from mpifgm.runtime.drivers import dial
-    from mpifgm.transport.invitations import VIA_VARIABLE, Invitation, need_grpc
 
-    need_grpc()
-    invitation = Invitation.read(path).via(os.environ.get(VIA_VARIABLE))
+    invitation = Invitation.to_dial(path)
     signals.listen((signal.SIGUSR1,))
     site_group, link = dial.form_site_group(invitation.site, device, even_alone=wants_a_group)
     connection = None
     if link:
         try:
-            count, told, threads = *link.site_group.hear(), link.site_group.info.threads
+            count, told = link.site_group.hear()
         except RuntimeError as error:
             link.fail(error)
+        placement.use_threads(None, link.site_group.info.threads)
     else:
         rank, node = dial.dial(invitation, site_group)
         node.may_return = may_return
+        connection = Connection(rank, node)
+        count, told = connection.placement.sites, connection.placement.served_config
         with failing(rank):
-            place = rank.drive(node.arrive())
-            consent.read_settings(place.served_config, for_a_script=True)
-        count, told, threads = place.sites, place.served_config, place.threads
+            consent.read_settings(told, for_a_script=True)
         node.tell_followers(count, told)
-        node.about |= {"host": placement.arrival().host, "threads": threads}
-        connection = Connection(rank, node, place.local_rank, "runs/site")
-    placement.use_threads(None, threads)
     index = invitation.site - 1
     member, ranks, gpu = (site_group.rank, site_group.size, site_group.info.gpu) if site_group else (0, 1, 0)
     # Dealt by site first, so that shards never overlap, whatever the other sites' sizes.
     me = Me(index, count, placement.choose_device(device, gpu), member, ranks, index + count * member, count * ranks)
-    return _Process(me, link or connection, None, site_group, told)
+    return Place(me, link or connection, None, site_group, told)
 
 
-def _alone(device: str, ranks_per_site: int | str | None) -> _Process:
+def _alone(device: str, ranks_per_site: int | str | None) -> Place:
     if _pretended_sites:
-        return _Process(Me(0, _pretended_sites, placement.choose_device(device, 0), shards=_pretended_sites))
+        return Place(Me(0, _pretended_sites, placement.choose_device(device, 0), shards=_pretended_sites))
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise Refusal("Under torchrun each process would train alone. Use mpirun -n k+1, or set MPIFGM_INVITE.")
     say("training alone; start this script with mpirun -n k+1 to train on k sites")
     chosen = placement.choose_device(device, 0)
     if ranks_per_site is not None:
         start_alone(1, chosen)
-    return _Process(Me(0, 1, chosen))
+    return Place(Me(0, 1, chosen))
 
 
 def _under_mpi(
@@ -259,7 +254,7 @@ def _under_mpi(
     ranks_per_site: int | str | None,
     several_runs: bool,
     launcher: launch.Launcher | None = None,
-) -> _Process:
+) -> Place:
     from mpifgm.runtime.drivers.grouping import Series
     from mpifgm.transport import mpi
 
@@ -270,7 +265,7 @@ def _under_mpi(
         comm, site_group, grouping_bytes = grouped.leaders, grouped.site_group, grouped.bytes
         if site_group and site_group.rank:
             link = FollowerLink(site_group, mpi.finalize, status_is_reported=bool(launcher))
-            return _Process(_me(site_group.info, grouped.device), link, None, site_group)
+            return Place(_me(site_group.info, grouped.device), link, None, site_group)
     series = Series(comm) if several_runs else None
     if comm.Get_rank() == COORDINATOR:
         exit_status, lost = _coordinate(comm, grouping_bytes, launcher)
@@ -280,10 +275,10 @@ def _under_mpi(
 
     connection = _connect(comm, site_group, launcher)
     with failing(connection.rank):
-        chosen = placement.choose_device(device, connection.local_rank)
+        chosen = placement.choose_device(device, connection.placement.local_rank)
     index, count = connection.node.rank - 1, connection.node.sites
     me = _me(site_group.info, chosen) if site_group else Me(index, count, chosen, shard=index, shards=count)
-    return _Process(me, connection, series, site_group)
+    return Place(me, connection, series, site_group)
 
 
 def _me(info: RankInfo, device: torch.device) -> Me:
@@ -322,23 +317,4 @@ def _connect(comm: "Intracomm", site_group: SiteGroup | None, launcher: launch.L
 
     signals.listen((signal.SIGUSR1,))
     node = SiteNode(transport := MpiTransport(comm), site_group=site_group)
-    rank = Rank(node, transport, launcher)
-    with failing(rank):
-        place = rank.drive(node.arrive())
-    node.about |= {"host": placement.arrival().host, "threads": placement.use_threads(None, place.threads)}
-    return Connection(rank, node, place.local_rank, place.default_out)
-
-
-def _sign_off() -> None:
-    """Rank 0 would otherwise wait for ever: for a run that the script never ended, or for its next one."""
-    assert _process
-    connection, error = _process.connection, getattr(sys, "last_value", None)
-    if isinstance(connection, FollowerLink) and connection.site_group.watchdog.is_held:
-        cause = f": {error!r}" if error else ""
-        connection.fail(RunError(f"the script ended before its site's run did{cause}"))
-    if isinstance(connection, Connection):
-        if connection.rank.exit_status is None:
-            fault = "in the middle of the run" if connection.joined else "without calling mpifgm.join"
-            connection.rank.leave(connection.rank.fail(error or RunError(f"the script ended {fault}"), show=False))
-        if _process.series and connection.rank.exit_status == FINISHED:
-            _process.series.end()
+    return Connection(Rank(node, transport, launcher), node)

@@ -3,7 +3,7 @@
 import contextlib
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import TracebackType
@@ -15,28 +15,28 @@ from torch.optim import Optimizer
 
 from mpifgm import config as configs
 from mpifgm.api import hooks, process
-from mpifgm.api.boundary import Boundary
+from mpifgm.api.boundary import Boundary, Leading
 from mpifgm.api.hooks import Hooks, Leave
-from mpifgm.api.loop import Alone, Finished, Following, Loop, Number, check_metrics
+from mpifgm.api.loop import RANDOM, Alone, Finished, Following, Loop, Number, check_metrics
 from mpifgm.config import RunConfig
 from mpifgm.errors import FINISHED, Refusal
 from mpifgm.learning.init import load_into
 from mpifgm.records.checkpoints import Checkpoints, Saveable
+from mpifgm.records.live import say
 from mpifgm.runtime import placement, signals
 from mpifgm.runtime.messages import Restoring
-from mpifgm.runtime.node import say
 from mpifgm.runtime.site import consent
 from mpifgm.runtime.site.checkpointing import RandomState, check_storable
 from mpifgm.runtime.site.dialling import open_session
 from mpifgm.runtime.site.group.collectives import SiteGroup
-from mpifgm.runtime.site.group.follower import Follower, FollowerLink
+from mpifgm.runtime.site.group.meetings import Follower, FollowerLink
 from mpifgm.runtime.site.group.replicas import Mirrored, Sharded
 from mpifgm.runtime.site.opening import RunIsOver
 from mpifgm.runtime.site.workload import SiteModel, Workload
 from mpifgm.settings import flatten
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.sync.shards import ShardReplica
-from mpifgm.tensors.module import Rules, Tensors
+from mpifgm.tensors.module import Tensors
 
 PathLike = str | os.PathLike[str]
 DEEPSPEED = "DeepSpeed keeps master weights, which would undo each round. Use FSDP2 (fully_shard) in its place."
@@ -61,11 +61,8 @@ def join(
     With `restore=False` the script has loaded a checkpoint of its own, which stands.
     `total_steps` is how many batches this site means to train, so that the sites can finish together.
     """
-    if not process.known_place():
-        raise Refusal("Call mpifgm.init() before each mpifgm.join().")
     restoring = Restoring.CHECKPOINT if restore else Restoring.SCRIPT
-    given = hooks.as_list(optimizer)
-    return Site(Script(model, given, out, config, tables, restoring, dict(state or {}), total_steps))
+    return Site(Script(model, hooks.as_list(optimizer), out, config, tables, restoring, dict(state or {}), total_steps))
 
 
 @dataclass
@@ -80,14 +77,16 @@ class Script:
     restoring: Restoring
     state: Mapping[str, Saveable] = field(default_factory=dict)
     total_steps: int | None = None
-    lead: Callable[..., Any] = Boundary  # It makes the loop of the rank that speaks for the site.
+    lead: type[Leading] = Boundary
 
     def __post_init__(self) -> None:
-        self.succession = hooks.Succession(self.optimizers)
+        if not process.current:
+            raise Refusal(process.NO_INIT)
+        self._place, self.succession = process.current, hooks.Succession(self.optimizers)
 
     def open(self, exits: contextlib.ExitStack, takes_signals: bool = True) -> Loop:
         loop: Loop
-        match process.take_connection():
+        match self._place.take_connection():
             case process.Connection() as connection:
                 with process.failing(connection.rank):
                     loop = self._join_the_others(connection)
@@ -107,17 +106,17 @@ class Script:
     def _read_config(self) -> configs.RunConfig:
         table = configs.read(os.fspath(self.config)) if self.config else {}
         table = configs.overridden(table, dict(flatten(self.tables)))
-        if table.pop("ranks_per_site", 1) != 1 and not process.has_site_group():
+        if table.pop("ranks_per_site", 1) != 1 and self._place.connection and not self._place.site_group:
             raise Refusal("ranks_per_site belongs to mpifgm.init(), which divides the ranks. Give it there.")
-        if (served_config := process.served_config()) is not None:
+        if (served_config := self._place.served_config) is not None:
             table = consent.for_a_script(served_config, table)
         if self.total_steps is not None and not (self.total_steps >= 1 and self.total_steps % 1 == 0):
             raise Refusal(f"total_steps should be a whole number from 1, not {self.total_steps!r}.")
         return configs.for_a_script(table)
 
     def _join_the_others(self, connection: process.Connection) -> Loop:
-        node, out = connection.node, Path(self.out or connection.default_out).resolve()
-        process.use_once(out)
+        node, out = connection.node, Path(self.out or connection.placement.default_out or "runs/site").resolve()
+        self._place.use_once(out)
         node.configure(self._read_config())
         if node.config.threads:
             node.about["threads"] = placement.use_threads(node.config.threads, 1)
@@ -133,11 +132,9 @@ class Script:
             replica = TensorReplica(tensors)
         node.tell_followers(str(out), order)
         node.about["device"] = str(replica.copies.device)
-        workload = self._workload(out, replica, node.ranks, random := RandomState())
+        workload = self._workload(out, replica, node.ranks)
         workload.checkpoints = checkpoints
-        if node.config.save == "trained":
-            first = tensors.frozen_digests()
-            workload.untouched = lambda: tensors.still_as(first)
+        workload.frozen = tensors.frozen_digests() if node.config.save == "trained" else {}
         try:
             runner = connection.rank.drive(open_session(node, workload))
         except RunIsOver as over:
@@ -149,7 +146,7 @@ class Script:
                 node.site_group.watchdog.let_go()
             connection.rank.leave(FINISHED)
             return finished
-        return self.lead(connection.rank, runner, replica, self.optimizers, random)
+        return self.lead(connection.rank, runner, self.optimizers)
 
     def _follow(self, link: FollowerLink) -> Loop:
         site_group, config = link.site_group, self._read_config()
@@ -157,11 +154,11 @@ class Script:
         out, order = site_group.hear()
         tensors = self._tensors(site_group, order, config)
         replica = own_shard(tensors, site_group, config) if tensors.are_sharded else TensorReplica(tensors)
-        follower = Follower(link, self._workload(Path(out), replica, site_group.size, random := RandomState()))
+        follower = Follower(link, self._workload(Path(out), replica, site_group.size))
         if follower.final:
             site_group.watchdog.let_go()
             return Finished(replica.copies, *follower.final)
-        return Following(link, follower, replica, random)
+        return Following(link, follower)
 
     def _tensors(self, site_group: SiteGroup | None, order: Sequence[str] | None, config: configs.RunConfig) -> Tensors:
         model = unwrapped(self.model, site_group)
@@ -169,31 +166,17 @@ class Script:
         self._load_init(config)
         for name, part in self.state.items():
             check_storable(name, part)
-        return Tensors(model, Rules(*config.rules), self.succession.current, order)
+        return Tensors(model, config.rules, self.succession.current, order)
 
     def _load_init(self, config: configs.RunConfig) -> None:
         if config.model.init and self.restoring is not Restoring.SCRIPT:
-            place = process.known_place()
-            assert place
-            is_wrapped = isinstance(self.model, nn.parallel.DistributedDataParallel)
-            load_into(
-                self.model.get_submodule("module" if is_wrapped else ""),
-                config.model.init,
-                Rules(*config.rules),
-                place.index + 1,
-            )
+            model = self.model.module if isinstance(self.model, nn.parallel.DistributedDataParallel) else self.model
+            load_into(model, config.model.init, config.rules, self._place.me.index + 1)
 
-    def _workload(self, out: Path, replica: SiteModel, ranks: int, random: RandomState) -> Workload:
-        objects = {**self.state, ".random": random, **self.succession.saveables()}
-        return Workload(
-            out,
-            replica,
-            objects,
-            examples=ranks,
-            own_loop=True,
-            restoring=self.restoring,
-            total_steps=int(self.total_steps or 0),
-        )
+    def _workload(self, out: Path, replica: SiteModel, ranks: int) -> Workload:
+        objects = {**self.state, RANDOM: RandomState(), **self.succession.saveables()}
+        steps = int(self.total_steps or 0)
+        return Workload(out, replica, objects, ranks, total_steps=steps, own_loop=True, restoring=self.restoring)
 
 
 class Site:

@@ -19,11 +19,12 @@ from torch import nn
 
 from mpifgm import config as configs
 from mpifgm import serial
-from mpifgm.compression.segments import Layout, Rule, Segment, common_segments
+from mpifgm.compression.segments import Layout, Segment, common_segments
 from mpifgm.data.base import Arrays, Examples, Schema
 from mpifgm.data.config import FILES
 from mpifgm.data.hdf5 import Hdf5File
 from mpifgm.data.images import ImageFolder, find_images
+from mpifgm.data.stream import in_parts
 from mpifgm.data.table.reader import Unlabelled
 from mpifgm.data.transforms import with_hog
 from mpifgm.errors import Refusal
@@ -42,11 +43,11 @@ from mpifgm.learning.storage import (
 )
 from mpifgm.records import live
 from mpifgm.records.checkpoints import Checkpoints
-from mpifgm.records.files import CONFIG_FILE, about, find_logs, last_row, open_log, replacing
-from mpifgm.runtime.node import say
+from mpifgm.records.files import CONFIG_FILE, about, last_log, last_row, open_log, replacing
+from mpifgm.records.live import say
 from mpifgm.runtime.shared_model import initial_module
 from mpifgm.runtime.site.checkpointing import read_tensors
-from mpifgm.tensors.module import Rules, plain_name
+from mpifgm.tensors.module import plain_name
 
 _BATCH = 256
 
@@ -78,12 +79,9 @@ class Trained:
         if not len(examples):
             raise Refusal("There are no examples to predict. Check the path.")
         hog = self._config.data.drift in ("virtual", "hybrid")
-        batches = (
-            examples.take(rows)[0] for rows in np.array_split(np.arange(len(examples)), -(-len(examples) // _BATCH))
-        )
-        outputs = torch.cat(
-            [self.model(fit_input(self.model, with_hog(x) if hog else x)).float().cpu() for x in batches]
-        )
+        batches = (examples.take(rows)[0] for rows in in_parts(np.arange(len(examples)), _BATCH))
+        inputs = (fit_input(self.model, with_hog(x) if hog else x) for x in batches)
+        outputs = torch.cat([self.model(x).float().cpu() for x in inputs])
         if len(wild := (~outputs.reshape(len(outputs), -1).isfinite().all(1)).nonzero()):
             where = table.file.place(int(wild[0])) if table else f"Example {int(wild[0]) + 1}"
             raise Refusal(f"{where} gives no finite prediction. Correct its values, which are missing or too large.")
@@ -170,8 +168,8 @@ def _check_the_rest(
     model: nn.Module, saved: Collection[str], config: configs.RunConfig, schema: Schema, digest: str | None, file: Path
 ) -> None:
     """A file may leave out frozen parameters, which must then be built just as they were in training."""
-    rules, missing = Rules(*config.rules), left_out(model, saved)
-    if any(rules.of(name, tensor, False) == Rule.LOCAL for name, tensor in missing.items()):
+    rules, missing = config.rules, left_out(model, saved)
+    if any(map(rules.is_local, missing)):
         raise Refusal(
             f"Each site of {file.parent} has its own {', '.join(config.local)}. Name a site of the run with --site or "
             "site=, counting from 1, or use the folder of a site that dialled in."
@@ -189,13 +187,12 @@ def _check_the_rest(
 def export(folder: Path, file: Path) -> None:
     if not file.parent.is_dir() or file.is_dir():
         raise Refusal(f"Cannot write {file}. Name a file in a folder that exists.")
-    if not (logs := find_logs(folder)):
+    if not (own := last_log(folder)):
         raise Refusal(f"{folder} holds no run that has begun to train. Name the --out folder of one.")
     if not (live.read_status(folder) or {}).get("saves", True):
         raise Refusal(f"{folder} is of a site of mpifgm launch, which saves nothing. Name the coordinator's folder.")
     was_live = live.ask(folder, live.EXPORT)
-    own = logs[min(logs)]
-    with open_log(own[max(own)]) as log:
+    with open_log(own) as log:
         noted, has_finished = about(log), last_row(log, "outcome").get("status") == "finished"
     written = folder / (MODEL_FILE if has_finished else live.EXPORTED_FILE)
     if written.exists():

@@ -15,7 +15,7 @@ import torch
 from mpifgm.compression.segments import State
 from mpifgm.errors import RunError
 from mpifgm.escaping import some_of
-from mpifgm.runtime.node import say
+from mpifgm.records.live import say
 from mpifgm.runtime.site.workload import SiteModel
 from mpifgm.tensors.devices import OnTheirWay, is_accelerator, sample, spread, to_host
 from mpifgm.tensors.module import Tensors, local

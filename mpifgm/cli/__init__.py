@@ -1,54 +1,45 @@
-"""The command line. Each command imports what it needs, so that `--help` loads no MPI or torch."""
+"""The command line. A command's module is loaded only when it is run, and MPI and torch only where they are needed."""
 
-import argparse
 import os
+import pkgutil
+import signal
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
 
-from mpifgm.cli import check, consortium, launch, plan, results, run
-from mpifgm.errors import REFUSED, Refusal
-from mpifgm.escaping import printable
-from mpifgm.version import VERSION
+from mpifgm.cli import parser
+from mpifgm.errors import FINISHED, REFUSED, Refusal
+from mpifgm.records.live import say
+from mpifgm.runtime import signals
+
+_TRAINING = ("launch", "run", "serve", "connect")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    options, extra = parser.parse_known_args(arguments)
+    options, extra = (commands := parser.build()).parse_known_args(arguments)
     if "overrides" in options and not any(word.startswith("-") for word in extra):
-        options.overrides += extra  # they may come after the flags too
+        options.overrides += extra  # They may come after the flags too.
     elif extra:
-        parser.error(f"unrecognized arguments: {' '.join(extra)}")
+        commands.error(f"unrecognized arguments: {' '.join(extra)}")
+    if options.command.partition(":")[2] in _TRAINING:
+        options.on_interrupt = signals.listen().get(signal.SIGINT)  # This comes first, as loading torch takes seconds.
     try:
-        return options.command(options)
+        return pkgutil.resolve_name(f"mpifgm.cli.{options.command}_command")(options)
     except Refusal as refusal:
-        print(printable(f"mpifgm: {refusal}"), file=sys.stderr)
+        say(str(refusal))
         return REFUSED
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "mpifgm",
-        description="Train one model on many machines while sending almost nothing.",
-        epilog="Example: mpifgm run demo --sites 4 --out runs/demo",
-    )
-    parser.add_argument("--version", action="version", version=f"mpifgm {VERSION}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+def summed_up(exit_status: int, out: Path) -> int:
+    """Prints the summary of a run that has finished, and passes its status on."""
+    from mpifgm.records.reader import read_runs
+    from mpifgm.report.summary import print_summaries
 
-    def add(function: Callable[[argparse.Namespace], int], example: str, *epilog: str) -> argparse.ArgumentParser:
-        command = commands.add_parser(
-            function.__name__.removesuffix("_command"),
-            help=function.__doc__,
-            description=function.__doc__,
-            epilog="\n\n".join([f"Example:\n  {example}", *epilog]),
-            allow_abbrev=False,
-            formatter_class=argparse.RawDescriptionHelpFormatter,
-        )
-        command.set_defaults(command=function)
-        return command
-
-    for module in (launch, run, results, consortium, check, plan):
-        module.configure(add)
-    return parser
+    if exit_status == FINISHED:
+        with suppress(Refusal):  # Rank 0 may have run on a host with another disk.
+            print_summaries([run.summary() for run in read_runs([out])], "text")
+    return exit_status

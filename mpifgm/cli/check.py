@@ -4,26 +4,18 @@ import argparse
 import json
 from typing import Any
 
-from mpifgm.cli.arguments import AddCommand, positive
+from rich.console import Console
+from rich.table import Table
+
 from mpifgm.errors import FAILED, FINISHED, Refusal
-
-
-def configure(add: AddCommand) -> None:
-    parser = add(check_command, "srun --mpi=pmix mpifgm check")
-    parser.add_argument("--sites", metavar="K", type=positive, help="start mpirun with K sites (default: 2)")
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("--launcher", nargs=2, help=argparse.SUPPRESS)
+from mpifgm.runtime.drivers import launch
 
 
 def check_command(options: argparse.Namespace) -> int:
-    """See whether this cluster is fit to train on. Run it alone, or under mpirun or srun."""
-    from mpifgm.runtime.drivers import launch
-
-    launched = launch.launched_size(starts_its_own=bool(options.sites))
-    if not launched or launched[1] == 1:
+    if (launched := launch.launched_ranks(starts_its_own=bool(options.sites))) == 1:
         return launch.launch(["check", "--json"] if options.json else ["check"], 1 + (options.sites or 2), False)
-    if options.sites and options.sites + 1 != launched[1]:
-        raise Refusal(f"A launcher has started {launched[1]} ranks already. Drop --sites, or the launcher.")
+    if options.sites and options.sites + 1 != launched:
+        raise Refusal(f"A launcher has started {launched} ranks already. Drop --sites, or the launcher.")
     launch.start_mpi()
     from mpifgm.runtime.drivers import checkup
 
@@ -41,9 +33,6 @@ def check_command(options: argparse.Namespace) -> int:
 
 
 def _show(report: dict[str, Any]) -> None:
-    from rich.console import Console
-    from rich.table import Table
-
     table = Table("rank", "host", "cores", "device", "link", "round trip", "torch", box=None, pad_edge=False)
     for rank in report["ranks"]:
         link = ["-", "-"]

@@ -1,5 +1,7 @@
 """A grid of runs. Each is an ordinary run in a folder of its own, so each resumes as any run does."""
 
+import argparse
+import contextlib
 import hashlib
 import itertools
 import math
@@ -14,7 +16,8 @@ from pathlib import Path
 from mpifgm import config as configs
 from mpifgm.errors import FAILED, INTERRUPTED, Refusal
 from mpifgm.protocols import PROTOCOLS
-from mpifgm.records.files import about, find_logs, last_row, open_log
+from mpifgm.records.files import about, last_log, last_row, open_log
+from mpifgm.records.live import say
 from mpifgm.runtime import signals
 from mpifgm.runtime.processes import Supervisor
 
@@ -30,6 +33,15 @@ class Cell:
     overrides: tuple[str, ...]
     sites: int
     config: configs.RunConfig
+
+
+def sweep_command(options: argparse.Namespace) -> int:
+    cells = plan(options.config, options.overrides, options.sites)
+    if options.dry_run:
+        print("\n".join(f"{index}\t{cell.name}" for index, cell in enumerate(cells)))
+        return 0
+    out = options.out or Path("runs", f"{Path(options.config).stem}-sweep")
+    return run(cells, out, options.simulate, options.jobs, options.index)
 
 
 def split_values(text: str) -> list[str]:
@@ -78,11 +90,7 @@ def _keys_of(protocol: str, axes: Iterable[str]) -> set[str]:
 
 def _name(chosen: dict[str, str], sites: int) -> str:
     """A cell's folder depends on that cell alone, so a grid can be widened later."""
-    parts = [
-        f"{key.removeprefix('protocol.')}={value}"
-        for key, value in sorted(chosen.items())
-        if key not in configs.PATH_KEYS
-    ]
+    parts = [f"{key.removeprefix('protocol.')}={chosen[key]}" for key in sorted(chosen.keys() - configs.PATH_KEYS)]
     exact = hashlib.sha256(repr(sorted(chosen.items())).encode()).hexdigest()[:6]
     readable = re.sub(r"[^\w.=+-]+", "_", "_".join([f"sites={sites}", *parts]))
     return f"{readable[:_LONGEST_NAME]}_{exact}"
@@ -116,21 +124,15 @@ def run(cells: Sequence[Cell], out: Path, simulate: bool, jobs: int, index: int 
     with supervisor, ThreadPoolExecutor(jobs) as pool:
         statuses = list(pool.map(run_cell, cells))
     if signals.received or INTERRUPTED in statuses:
-        print("mpifgm: stopped; run the same command again to go on", file=sys.stderr)
+        say("stopped; run the same command again to go on")
         return INTERRUPTED
     return FAILED if any(statuses) else 0
 
 
 def _has_finished(folder: Path, cell: Cell) -> bool:
     """Spares a finished cell the start of a process. In any doubt, the run itself decides."""
-    logs = find_logs(folder).get(0)
-    if not logs:
-        return False
-    try:
-        with open_log(logs[max(logs)]) as file:
-            return (
-                last_row(file, "outcome").get("status") == "finished"
-                and configs.validate(earlier := about(file)["config"]).table() == cell.config.settled(earlier).table()
-            )
-    except Refusal:
-        return False
+    if log := last_log(folder, 0):
+        with contextlib.suppress(Refusal), open_log(log) as file:
+            earlier, status = about(file)["config"], last_row(file, "outcome").get("status")
+            return status == "finished" and configs.validate(earlier).table() == cell.config.settled(earlier).table()
+    return False

@@ -2,66 +2,43 @@
 
 import argparse
 import json
-import math
 import re
 from typing import Any
 
-from mpifgm.cli.arguments import AddCommand, positive
+from rich.filesize import decimal
+
+from mpifgm import config as configs
+from mpifgm.cli.parser import PLAN_EXAMPLE, USUAL_STEPS
 from mpifgm.errors import Refusal
-
-EXAMPLE = "mpifgm plan --sites 4 --link 100Mbit --steps 5000 train.py --batch-size 16"
-_USUAL_STEPS = 10_000
-_SUFFIXES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
-
-
-def configure(add: AddCommand) -> None:
-    parser = add(plan_command, EXAMPLE, "A script really runs, for about ten batches, and is then killed.")
-    parser.usage = (
-        "%(prog)s [OPTIONS] (SCRIPT | -m MODULE) [ITS ARGUMENTS ...]\n"
-        "       %(prog)s [OPTIONS] --parameters N --step-seconds S [KEY=VALUE ...]"
-    )
-    parser.add_argument("--sites", metavar="K", type=positive, default=2, help="(default: 2)")
-    parser.add_argument("--link", metavar="RATE", help="each site's link, such as 100Mbit")
-    parser.add_argument("--steps", metavar="N", type=positive, help=f"each site's batches (default: {_USUAL_STEPS:,})")
-    parser.add_argument("--parameters", metavar="N", type=_count, help="trained ones, such as 124M or 7B")
-    parser.add_argument("--step-seconds", metavar="S", type=_seconds, help="one batch's time at a site")
-    parser.add_argument("--set", metavar="KEY=VALUE", action="append", default=[], help="such as sync.saving=1000")
-    parser.add_argument("--json", action="store_true", help="print JSON")
-    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as python -m does")
-    parser.add_argument("words", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
-    parser.set_defaults(parse=parser.parse_args)
+from mpifgm.launch.options import Program, rehearsed
+from mpifgm.sync.config import Task
+from mpifgm.sync.rate import within_budget
 
 
 def plan_command(options: argparse.Namespace) -> int:
-    """Say how long a run would take, and what link, memory and coordinator it would need."""
     while options.words and re.match(r"[\w.]+=", options.words[0]):  # Options may follow a key, but not a script.
         options.set.append(options.words[0])
         options = options.parse(options.words[1:], options)
     given = [options.parameters, options.step_seconds]
     if any(given) if options.words else not all(given):
-        raise Refusal(f"Give either a script, or both --parameters and --step-seconds. For example: {EXAMPLE}")
+        raise Refusal(f"Give either a script, or both --parameters and --step-seconds. For example: {PLAN_EXAMPLE}")
     plan = _planned(options)
     print(json.dumps(plan, indent=2) if options.json else "\n".join([*_of_time(plan), *_of_needs(plan)]))
     return 0
 
 
 def _planned(options: argparse.Namespace) -> dict[str, Any]:
-    from mpifgm import config as configs
-    from mpifgm.launch.options import Program, rehearsed
-
     config = configs.for_a_script(configs.overridden({}, dict(map(configs.parse_override, options.set))))
     config.check(sites := options.sites)
     if config.protocol.name != "fgm":
         raise Refusal("mpifgm plan knows the default protocol only. Remove protocol.name.")
     link = (config.with_keys({"sync.link": options.link}) if options.link else config).sync.link_bits
-    steps = options.steps or max(1, (config.stop.batches or _USUAL_STEPS * sites) // sites)
+    steps = options.steps or max(1, (config.stop.batches or USUAL_STEPS * sites) // sites)
     known = {"parameters": options.parameters, "step_seconds": options.step_seconds}
     if options.words:
         known = rehearsed(Program(options.words, options.is_module, options.set, 1), sites, steps)
 
-    from mpifgm.sync.config import Task
     from mpifgm.sync.forecast import Costs, forecast, times
-    from mpifgm.sync.rate import within_budget
 
     parameters, costs = known["parameters"], Costs(**{key: known[key] for key in Costs._fields if key in known})
     sync = config.sync.resolve(Task(parameters, rebalances=config.rebalances))
@@ -94,8 +71,6 @@ def _of_time(plan: dict[str, Any]) -> list[str]:
 
 
 def _of_needs(plan: dict[str, Any]) -> list[str]:
-    from rich.filesize import decimal
-
     link, at_first = (_rate(plan[f"site_link_bits_a_second{when}"]) for when in ("", "_at_first"))
     saving = f", which is {plan['saving']:,.0f} times less than DDP" if plan["sites"] > 1 else ""
     rate = plan["link_bits_a_second"]
@@ -123,16 +98,3 @@ def _time(seconds: float) -> str:
     units = (("days", 86_400), ("h", 3600), ("min", 60), ("s", 1))
     unit, size = next((pair for pair in units if seconds >= 2 * pair[1]), ("ms", 0.001))
     return f"{seconds / size:,.{0 if seconds / size >= 100 else 1}f} {unit}"
-
-
-def _count(text: str) -> int:
-    match = re.fullmatch(r"(\d+\.?\d*(?:e\d\d?)?) ?([kmbgt]?)", text.strip().lower().replace("_", ""))
-    if not match or not 1 <= (count := float(match[1]) * _SUFFIXES[match[2]]) <= 1e13:
-        raise argparse.ArgumentTypeError(f"should be a number up to 10T, such as 124M or 7B, not {text!r}")
-    return round(count)
-
-
-def _seconds(text: str) -> float:
-    if not re.fullmatch(r"\d*\.?\d+(e-?\d+)?", text.strip()) or not 0 < float(text) < math.inf:
-        raise argparse.ArgumentTypeError(f"should be seconds above 0, such as 0.25, not {text!r}")
-    return float(text)

@@ -2,10 +2,17 @@
 
 import hashlib
 import math
+import re
 from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import numpy as np
+
+from mpifgm.errors import Refusal
+
+_STATISTIC = re.compile(r"(^|_)(running|moving|ema)(_|$)|(^|_)(mean|var|variance|std|avg)$|^cluster_size$")
+_BATCH_COUNTER = "num_batches_tracked"
 
 
 class Rule:
@@ -54,6 +61,46 @@ class Segment(NamedTuple):
 
 Layout = Sequence[Segment]
 State = dict[int, np.ndarray]  # by position in the layout; a segment that is absent is zero or unchanged
+
+
+class Rules(NamedTuple):
+    """The config's patterns, which give each tensor its rule.
+
+    A buffer's type does not say how it may be merged. The mean of two pruning masks is no mask, and the sum of two
+    queue pointers points nowhere. So a buffer is averaged only if it is known to be a statistic, or is named.
+    """
+
+    local: Sequence[str] = ()
+    statistics: Sequence[str] = ()
+
+    def of(self, name: str, is_real: bool, is_buffer: bool) -> str:
+        if self.is_local(name):
+            return Rule.LOCAL
+        if not is_buffer:
+            return Rule.TRAINED if is_real else Rule.STATE
+        own_name, is_named = name.rpartition(".")[2], _matches(name, self.statistics)
+        if is_real:
+            return Rule.STATISTIC if is_named or _STATISTIC.search(own_name) else Rule.STATE
+        return Rule.COUNTER if is_named or own_name == _BATCH_COUNTER else Rule.STATE
+
+    def is_local(self, name: str) -> bool:
+        return _matches(name, self.local)
+
+    def check(self, layout: Layout) -> None:
+        """A pattern with a slip in it would share what was meant to stay."""
+        names = [segment.name for segment in layout]
+        for key, patterns in self._asdict().items():
+            for pattern in patterns:
+                if pattern != "*" and not any(_matches(name, [pattern]) for name in names):
+                    raise Refusal(
+                        f"{key} has the pattern {pattern!r}, which matches no tensor. The model's have names such as "
+                        f"{names[0]!r} and {names[-1]!r}."
+                    )
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    """A module's name stands for all of its tensors."""
+    return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for pattern in patterns)
 
 
 def trained_size(layout: Layout) -> int:

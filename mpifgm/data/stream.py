@@ -62,7 +62,7 @@ class Concepts:
     def at(self, position: float) -> tuple[Concept, np.ndarray]:
         concept = concept_at(position, self.config, len(self.schema.classes), self.seed)
         if concept.classes not in self._rows:
-            parts = _chunks(self._rows[None])
+            parts = in_parts(self._rows[None])
             labels = np.concatenate([self.source.take(rows)[1].numpy() for rows in parts])
             self._rows[concept.classes] = concept.rows(labels)
         return concept, self._rows[concept.classes]
@@ -110,12 +110,12 @@ def held_out_batches(concepts: Concepts, position: float) -> Iterator[Batch]:
     random = np.random.default_rng(0)
     # The scores of a long text over a large vocabulary fill memory, so it goes in batches as in training.
     size = concepts.config.batch_size if concepts.schema.vocabulary else _EVALUATION_BATCH
-    for part in _chunks(np.resize(rows, wanted) if wanted and len(rows) else rows, size):
+    for part in in_parts(np.resize(rows, wanted) if wanted and len(rows) else rows, size):
         x, y = concepts.source.take(part)
         yield concept.present(augment(x, random) if wanted else x, y)
 
 
-def _chunks(rows: np.ndarray, size: int = _EVALUATION_BATCH) -> Iterator[np.ndarray]:
+def in_parts(rows: np.ndarray, size: int = _EVALUATION_BATCH) -> Iterator[np.ndarray]:
     return (rows[start : start + size] for start in range(0, len(rows), size))
 
 

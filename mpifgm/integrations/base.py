@@ -15,8 +15,9 @@ from torch.optim import Optimizer
 
 from mpifgm.api import process
 from mpifgm.api.boundary import Boundary
-from mpifgm.api.loop import Loop
+from mpifgm.api.loop import Alone, Loop
 from mpifgm.api.site import PathLike, Script
+from mpifgm.config import StopConfig
 from mpifgm.errors import Refusal, RunError
 from mpifgm.learning.storage import write_model
 from mpifgm.records.files import LONGEST_METRIC_NAME
@@ -30,11 +31,10 @@ _NEAR = 1.0  # Weights that are further from the checkpoint's than this share of
 
 class FrameworkSite:
     def __init__(self, out: PathLike | None, config: PathLike | None, tables: dict[str, Any]) -> None:
-        self.me = process.known_place() or process.find_place(
-            None, "auto", tables.get("ranks_per_site"), only_own_gpu=True
-        )
+        known, ranks = process.current, tables.get("ranks_per_site")
+        self.me = known.me if known else process.find_place(None, "auto", ranks, only_own_gpu=True)
         self._out, self._config, self._tables = out, config, {"checkpoint": {"every": 0}} | tables
-        self._loop: Loop | None = None
+        self._loop: Loop = Alone(StopConfig())  # Outside a fit, it has nobody to meet.
         self._own: OwnWeights | None = None
         self._exits, self._shown = contextlib.ExitStack(), contextlib.ExitStack()
 
@@ -65,7 +65,7 @@ class FrameworkSite:
             self.refuse(f"The model is on {device}, and this site's GPU is {self.me.device}.")
 
     def keep_own_weights(self, step: int) -> None:
-        if self._loop and self._own:
+        if self._own:
             self._own.keep(step)
 
     def refuse(self, cause: str) -> None:
@@ -76,7 +76,7 @@ class FrameworkSite:
         """False once training is to end."""
         self._shown.close()
         with self._ending_on_errors():
-            if not self._loop or self._loop.begin_batch():
+            if self._loop.begin_batch():
                 return True
             if self._loop.interrupted:
                 self.close()
@@ -88,36 +88,29 @@ class FrameworkSite:
 
     def end_batch(self) -> None:
         with self._ending_on_errors():
-            if self._loop:
-                self._loop.end_batch()
+            self._loop.end_batch()
 
     def show_shared(self) -> None:
         """Until the next batch, so that what is validated is what is saved. What a hook writes meanwhile stays.
 
         As under DDP, every site then holds the same weights, so that its hooks come to the same decisions.
         """
-        if self._loop:
-            with self._ending_on_errors(), self._loop.in_step():
-                self._shown.enter_context(self._loop.shared(keep_edits=True))
+        with self._ending_on_errors(), self._loop.in_step():
+            self._shown.enter_context(self._loop.shared(keep_edits=True))
 
     def log(self, values: MutableMapping[str, Any]) -> None:
-        if self._loop:
-            self._loop.log(
-                {name: values[name] for name in _numbers(values) if len(name.encode()) <= LONGEST_METRIC_NAME}
-            )
+        self._loop.log({name: values[name] for name in _numbers(values) if len(name.encode()) <= LONGEST_METRIC_NAME})
 
     def means(self, values: MutableMapping[str, Any]) -> dict[str, float]:
         names = _numbers(values)
         with self._ending_on_errors():
-            own = [float(values[name]) for name in names]
-            return dict(zip(names, self._loop.mean(own, 1.0) if self._loop else own, strict=True))
+            return dict(zip(names, self._loop.mean([float(values[name]) for name in names], 1.0), strict=True))
 
     def close(self, error: BaseException | None = None, last_hooks: Callable[[], None] | None = None) -> None:
         self._shown.close()
-        loop, self._loop = self._loop, None
+        loop, self._loop, self._own = self._loop, Alone(StopConfig()), None
         with self._exits:
-            if loop:
-                loop.close(error, last_hooks)
+            loop.close(error, last_hooks)
 
     def close_with(self, hooks: Callable[[], None]) -> None:
         """The hooks run once, whether or not there is a run to call them."""
@@ -150,7 +143,7 @@ class OwnWeights:
     """
 
     def __init__(self, boundary: Boundary, site: int) -> None:
-        self._boundary, self._folder = boundary, boundary.out / "checkpoints" / f"site-{site}"
+        self._boundary, self._folder = boundary, boundary.workload.out / "checkpoints" / f"site-{site}"
 
     def keep(self, step: int) -> None:
         self._folder.mkdir(parents=True, exist_ok=True)
@@ -160,14 +153,14 @@ class OwnWeights:
 
     def take_up(self, step: int) -> None:
         if not self._file(step).exists():
-            return self._remove_all_but([])
+            self._remove_all_but([])
+            return
         own, loaded = load_file(self._file(step)), self._boundary.own_weights()
         if {name: values.shape for name, values in own.items()} != {name: v.shape for name, v in loaded.items()}:
-            return None
+            return
         gap2 = sum(float((own[name].float() - values.cpu()).square().sum()) for name, values in loaded.items())
         if gap2 < _NEAR**2 * sum(float(values.float().square().sum()) for values in own.values()):
             self._boundary.take_as_drift(own)
-        return None
 
     def _file(self, step: int) -> Path:
         return self._folder / f"{step}.safetensors"

@@ -25,8 +25,8 @@ from mpifgm.launch import options, probe
 from mpifgm.launch.options import Program
 from mpifgm.records import live
 from mpifgm.records.claim import next_attempt
+from mpifgm.records.live import say
 from mpifgm.runtime import signals
-from mpifgm.runtime.node import say
 from mpifgm.runtime.processes import Process, Supervisor
 from mpifgm.transport.invitations import VIA_VARIABLE, Invitations, need_grpc
 from mpifgm.version import VERSION

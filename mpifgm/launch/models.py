@@ -17,20 +17,20 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from mpifgm.api.boundary import Leading
 from mpifgm.api.hooks import stepping
 from mpifgm.api.site import Script
-from mpifgm.compression.segments import Rule, checksum, digest
+from mpifgm.compression.segments import Rules, checksum, digest
 from mpifgm.config import RunConfig, Table
 from mpifgm.errors import Refusal
-from mpifgm.launch import patches
 from mpifgm.launch.groups import Groups, packed, unpacked, write
-from mpifgm.launch.training import LaunchedLoop, Leading
+from mpifgm.launch.training import LaunchedLoop
 from mpifgm.launch.world import World
+from mpifgm.records.live import say
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement, signals
-from mpifgm.runtime.node import say
 from mpifgm.tensors.devices import spread
-from mpifgm.tensors.module import Rules, plain_name
+from mpifgm.tensors.module import plain_name
 
 _SAMPLE = 64
 _MOST_IN_A_STEP = 4096  # An optimiser's collective of more bytes than this carries weights or gradients.
@@ -42,7 +42,9 @@ _OPERATION = "DistributedDataParallel"
 _PART_BYTES = 32 << 20
 
 
-class Models(patches.Listener):
+class Models:
+    """`patches.py` tells it of the script's calls. A method that gives a block surrounds the call."""
+
     def __init__(self, world: World, groups: Groups, config: RunConfig, table: Table, out: Path) -> None:
         self._world, self._groups, self._config, self._table, self._out = world, groups, config, table, out
         self.training: LaunchedLoop | None = None
@@ -62,7 +64,7 @@ class Models(patches.Listener):
     def wrapped(self, wrapper: DistributedDataParallel) -> None:
         self._wrappers[wrapper], self._has_wrapped = next(self._numbers), True
         self.read("DistributedDataParallel", wrapper.module)
-        start_alike(wrapper, self._world, Rules(*self._config.rules), is_first=not self._groups.world.rank())
+        start_alike(wrapper, self._world, self._config.rules, is_first=not self._groups.world.rank())
 
     def made(self, optimizer: Optimizer) -> None:
         self._optimizers.add(optimizer)
@@ -186,9 +188,8 @@ class Models(patches.Listener):
         gc.collect()
         own = {number: self._optimised_in(wrapper.module) for wrapper, number in self._wrappers.items()}
         is_on_a_gpu = any(p.device.type != "cpu" for wrapper in self._wrappers for p in wrapper.parameters())
-        by_rank, on_gpus = zip(
-            *self._world.gather_values("the first batch of a model", (own, is_on_a_gpu)), strict=True
-        )
+        told = self._world.gather_values("the first batch of a model", (own, is_on_a_gpu))
+        by_rank, on_gpus = zip(*told, strict=True)
         # Some ranks may keep an earlier model that the others have let go.
         wrappers = [w for w, number in self._wrappers.items() if all(number in each for each in by_rank)]
         if any(len({each[self._wrappers[w]] for each in by_rank}) > 1 for w in wrappers if w not in self._covered):
@@ -200,13 +201,12 @@ class Models(patches.Listener):
             say(f"warning: rank {on_gpus.index(False)} trains on a CPU, and the GPUs will wait. Run nvidia-smi there")
         models = list({id(wrapper.module): wrapper.module for wrapper in wrappers}.values())
         model = models[0] if len(models) == 1 else nn.ModuleList(models)
-        self._world.site_group.fast = self._groups.site
+        optimizers, self._world.site_group.fast = self._optimizers_of(model), self._groups.site
         with self._world.at_work():
             if self.training:
-                self.training.start_over(model, self._optimizers_of(model), is_first)
+                self.training.start_over(model, optimizers, is_first)
             else:
-                script = Script(model, self._optimizers_of(model), self._out, None, self._table, m.Restoring.SCRIPT)
-                script.lead = Leading
+                script = Script(model, optimizers, self._out, None, self._table, m.Restoring.SCRIPT, lead=Leading)
                 self.training = self._world.training = LaunchedLoop(script, self._world, self._config)
         self._covered = weakref.WeakSet(wrappers)
 
@@ -244,9 +244,8 @@ def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
 
 def start_alike(wrapper: DistributedDataParallel, world: World, rules: Rules, is_first: bool) -> None:
     """DDP gives every rank the weights of rank 0. Between sites, only those that differ are sent."""
-
     named = (*wrapper.module.named_parameters(), *wrapper.module.named_buffers())
-    common = ((name, tensor) for name, tensor in named if rules.of(plain_name(name), tensor, False) != Rule.LOCAL)
+    common = ((name, tensor) for name, tensor in named if not rules.is_local(plain_name(name)))
     tensors = [t for name, t in common if name not in wrapper.parameters_to_ignore and t.layout == torch.strided]
     own = tuple((tensor.nbytes, checksum(np.frombuffer(packed([tensor]), np.uint8))) for tensor in tensors)
     first = world.gather_values(_OPERATION, own if is_first else ())[0]

@@ -5,13 +5,14 @@
 - `Join`, for uneven inputs, waits for all sites at its end.
 - A forward pass through DDP, a backward pass and an optimiser's step tell that the script trains.
 - Some methods of a module, and `torch.save`, tell that the script reads its model.
-- `DeviceMesh` and `torch.multiprocessing.spawn` are refused.
+- Sharding, `DeviceMesh` and `torch.multiprocessing.spawn` are refused.
 """
 
 import contextlib
 import functools
 import inspect
 import sys
+import traceback
 from collections.abc import Callable
 from typing import Any
 
@@ -25,55 +26,63 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from mpifgm.errors import Refusal
-from mpifgm.launch.callers import sharding_refusal
 from mpifgm.launch.groups import Groups
+from mpifgm.launch.models import Models
 
-Block = contextlib.AbstractContextManager[object]
-
-
-class Listener:
-    """What the patches tell. This one does nothing about it. A block surrounds the script's call."""
-
-    def wrapped(self, wrapper: DistributedDataParallel) -> None: ...
-    def made(self, optimizer: Optimizer) -> None: ...
-    def read(self, call: str, module: nn.Module) -> None: ...
-    def scaled(self, loss: Any) -> None: ...
-    def before_scripting(self) -> None: ...
-    def after_uneven_inputs(self) -> None: ...
-
-    def forward(self, wrapper: DistributedDataParallel) -> Block:
-        return contextlib.nullcontext()
-
-    def backward(self, tensors: Any) -> Block:
-        return contextlib.nullcontext()
-
-    def gradients(self) -> Block:
-        return contextlib.nullcontext()
-
-    def step(self, optimizer: Optimizer) -> Block:
-        return contextlib.nullcontext()
-
-    def saving(self) -> Block:
-        return contextlib.nullcontext()
+_SHARDING = {
+    "torch.distributed.fsdp": "FSDP",
+    "torch.distributed.tensor": "FSDP or tensor parallelism",
+    "torch.distributed.optim.zero_redundancy_optimizer": "ZeroRedundancyOptimizer",
+    "deepspeed": "DeepSpeed",
+}
 
 
-def install(groups: Groups, listener: Listener) -> None:
-    for name, function in (
-        ("init_process_group", groups.begin),
-        ("destroy_process_group", groups.end),
-        ("new_group", groups.new),
-    ):
+def install(groups: Groups) -> None:
+    ours = {"init_process_group": groups.begin, "destroy_process_group": groups.end, "new_group": groups.new}
+    for name, function in ours.items():
         original = getattr(c10d, name)
         for module in [module for key, module in sys.modules.items() if key.startswith("torch.distributed")]:
             if vars(module).get(name) is original:
                 setattr(module, name, function)
-    _patch_ddp(groups, listener)
+    _patch_ddp(groups)
     _patch_sync_batch_norm(groups)
-    _patch_join(groups, listener)
-    _patch_training(listener)
-    _patch_reading(listener)
+    _patch_join(groups)
     _patch_spawn(groups)
     device_mesh.DeviceMesh.__init__ = _refuse_a_mesh  # type: ignore[method-assign]
+
+
+def report_to(models: Models, groups: Groups) -> None:
+    ddp: Any = DistributedDataParallel
+    construct = ddp.__init__
+
+    @functools.wraps(construct)
+    def constructing(wrapper: Any, *arguments: Any, **named: Any) -> None:
+        construct(wrapper, *arguments, **named)
+        if groups.is_the_sites(wrapper.process_group):
+            models.wrapped(wrapper)
+
+    def leaving(join: Any, kind: Any, *error: Any) -> None:
+        if join._enable and not kind:
+            models.after_uneven_inputs()
+
+    ddp.__init__, ddp.forward = constructing, _within(lambda wrapper, *_, **__: models.forward(wrapper), ddp.forward)
+    _call_first(Join, "__exit__", leaving)
+    _patch_training(models)
+    _patch_reading(models)
+
+
+def refuse_sharding() -> None:
+    for frame, _ in traceback.walk_stack(None):
+        for package, name in _SHARDING.items():
+            if frame.f_globals.get("__name__", "").startswith(package):
+                raise _sharding_refusal(name)
+
+
+def _sharding_refusal(name: str) -> Refusal:
+    return Refusal(
+        f"The script uses {name}, which splits one model over all the sites, and would need a fast link between them. "
+        "Use DistributedDataParallel with a plain optimiser, or shard within each site by calling mpifgm.join."
+    )
 
 
 def patch_checkpoints() -> None:
@@ -83,19 +92,17 @@ def patch_checkpoints() -> None:
         planner.dedup_save_plans = functools.partial(lambda plans, *_, **__: dedup(plans, True))
 
 
-def _patch_ddp(groups: Groups, listener: Listener) -> None:
+def _patch_ddp(groups: Groups) -> None:
     ddp: Any = DistributedDataParallel
     construct, register, check = ddp.__init__, ddp.register_comm_hook, ddp._check_default_group
 
     @functools.wraps(construct)
     def constructing(wrapper: Any, *arguments: Any, **named: Any) -> None:
         call = inspect.signature(construct).bind(wrapper, *arguments, **named)
-        if is_ours := groups.spans_the_world(call.arguments.get("process_group")):
+        if groups.spans_the_world(call.arguments.get("process_group")):
             groups.choose(next(call.arguments["module"].parameters(), torch.empty(0)).device)
             call.arguments["process_group"] = groups.site
         construct(*call.args, **call.kwargs)
-        if is_ours:
-            listener.wrapped(wrapper)
 
     @functools.wraps(register)
     def registering(wrapper: Any, state: Any, hook: Callable[..., Any]) -> None:
@@ -110,7 +117,6 @@ def _patch_ddp(groups: Groups, listener: Listener) -> None:
     ddp.__init__, ddp.register_comm_hook = constructing, registering
     ddp._check_default_group = lambda wrapper: groups.is_the_sites(wrapper.process_group) or check(wrapper)
     ddp.__setstate__ = groups.within_the_site(ddp.__setstate__)
-    ddp.forward = _within(lambda wrapper, *_, **__: listener.forward(wrapper), ddp.forward)
 
 
 def _patch_sync_batch_norm(groups: Groups) -> None:
@@ -131,7 +137,7 @@ def _patch_sync_batch_norm(groups: Groups) -> None:
     nn.SyncBatchNorm.forward = forwarding if groups.site.size() > 1 else _BatchNorm.forward  # type: ignore[method-assign, assignment]
 
 
-def _patch_join(groups: Groups, listener: Listener) -> None:
+def _patch_join(groups: Groups) -> None:
     def entering(join: Any) -> None:
         if join._enable and (groups.site.size() > 1 or join._throw_on_early_termination):
             raise Refusal(
@@ -139,36 +145,31 @@ def _patch_join(groups: Groups, listener: Listener) -> None:
                 "Leave out --nproc-per-node, or give every rank as many batches."
             )
 
-    def leaving(join: Any, kind: Any, *error: Any) -> None:
-        if join._enable and not kind:
-            listener.after_uneven_inputs()
-
     _call_first(Join, "__enter__", entering)
-    _call_first(Join, "__exit__", leaving)
 
 
-def _patch_training(listener: Listener) -> None:
+def _patch_training(models: Models) -> None:
     optimizer: Any = Optimizer
     hooked = optimizer.profile_hook_step  # Every optimiser's class has its step wrapped by this.
     optimizer.profile_hook_step = staticmethod(
-        lambda step: _within(lambda stepping, *_, **__: listener.step(stepping), hooked(step))
+        lambda step: _within(lambda stepping, *_, **__: models.step(stepping), hooked(step))
     )
-    _call_first(Optimizer, "_patch_step_function", listener.made)
+    _call_first(Optimizer, "_patch_step_function", models.made)
     autograd: Any = torch.autograd
-    autograd.backward = _within(lambda tensors=None, *_, **__: listener.backward(tensors), autograd.backward)
-    autograd.grad = _within(lambda *_, **__: listener.gradients(), autograd.grad)
-    _call_first(torch.amp.GradScaler, "scale", lambda scaler, outputs: listener.scaled(outputs))
+    autograd.backward = _within(lambda tensors=None, *_, **__: models.backward(tensors), autograd.backward)
+    autograd.grad = _within(lambda *_, **__: models.gradients(), autograd.grad)
+    _call_first(torch.amp.GradScaler, "scale", lambda scaler, outputs: models.scaled(outputs))
 
 
-def _patch_reading(listener: Listener) -> None:
+def _patch_reading(models: Models) -> None:
     def reading(call: str, module: nn.Module, *arguments: Any, **named: Any) -> None:
         if call != "train" or not (arguments[0] if arguments else named.get("mode", True)):
-            listener.read(call, module)
+            models.read(call, module)
 
     for call in ("train", "state_dict", "load_state_dict", "__reduce_ex__", "_apply"):
         _call_first(nn.Module, call, functools.partial(reading, call))
-    _call_first(torch.jit._recursive, "create_script_module", lambda *_, **__: listener.before_scripting())
-    torch.save = _within(lambda *_, **__: listener.saving(), torch.save)
+    _call_first(torch.jit._recursive, "create_script_module", lambda *_, **__: models.before_scripting())
+    torch.save = _within(lambda *_, **__: models.saving(), torch.save)
 
 
 def _patch_spawn(groups: Groups) -> None:
@@ -195,7 +196,9 @@ def _call_first(owner: Any, name: str, first: Callable[..., object]) -> None:
     setattr(owner, name, both)
 
 
-def _within(block: Callable[..., Block], function: Callable[..., Any]) -> Callable[..., Any]:
+def _within(
+    block: Callable[..., contextlib.AbstractContextManager[None]], function: Callable[..., Any]
+) -> Callable[..., Any]:
     """`torch.compile` leaves the block alone, and still compiles the function."""
 
     @torch.compiler.disable
@@ -218,4 +221,4 @@ def _within(block: Callable[..., Block], function: Callable[..., Any]) -> Callab
 
 
 def _refuse_a_mesh(*arguments: Any, **named: Any) -> None:
-    raise sharding_refusal("FSDP or another DeviceMesh")
+    raise _sharding_refusal("FSDP or another DeviceMesh")

@@ -1,4 +1,4 @@
-"""One rank of a launched script, from before its first line until after its last."""
+"""One rank of a launched script, from before its first line until after its last, and what its collectives cost."""
 
 import os
 import re
@@ -6,35 +6,47 @@ import runpy
 import signal
 import socket
 import sys
+import sysconfig
 import traceback
 import types
+from collections import Counter
 from pathlib import Path
 from typing import NoReturn
+
+import torch
+from rich.filesize import decimal
 
 from mpifgm import config as configs
 from mpifgm.api import process
 from mpifgm.errors import FINISHED, REFUSED, Refusal, RunError
-from mpifgm.launch import callers, patches
+from mpifgm.launch import patches
 from mpifgm.launch.groups import Groups
 from mpifgm.launch.models import Models
 from mpifgm.launch.options import Program, check_config
 from mpifgm.launch.world import World
+from mpifgm.records.live import say
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement, signals
 from mpifgm.runtime.drivers.launch import Launcher
 from mpifgm.runtime.node import Ended
 from mpifgm.runtime.site import consent
-from mpifgm.runtime.site.group.follower import FollowerLink
+from mpifgm.runtime.site.group.meetings import FollowerLink
 
 _LIGHTNINGS_COUNT = r"You requested gpu: |You set `devices=\d+` and `num_nodes="
 _replaced_modules: list[types.ModuleType] = []
+_PLUMBING = (str(Path(torch.__file__).parent), str(Path(__file__).parent.parent), "<frozen")
+_INSTALLED = (sysconfig.get_path("purelib"), sysconfig.get_path("stdlib"))
+_HEADER, _WORTH_SAYING = 24, 100_000  # bytes
+_RECURRING = 20  # A line that has been called this often is part of the loop.
 
 
 class LaunchedRank:
     def __init__(self, program: Program, out: Path, launcher: Launcher | None) -> None:
         self._program, self._out = program, out.resolve()
-        self._me, self._link, site_group = process.for_a_job(int(program.ranks_per_site), launcher)
-        self._world, self._costs = World(self._link, site_group), callers.Costs()
+        place = process.for_a_job(int(program.ranks_per_site), launcher)
+        assert place.connection and place.site_group
+        self._me, self._link, self._served = place.me, place.connection, place.served_config
+        self._world, self._costs = World(self._link, place.site_group), Costs()
         self._tells = isinstance(self._link, process.Connection) and self._link.node.tells_the_user
 
     def run(self) -> int:
@@ -47,7 +59,7 @@ class LaunchedRank:
         return FINISHED
 
     def _set_up(self) -> None:
-        served, table = process.served_config(), self._program.table()
+        served, table = self._served, self._program.table()
         check_config(config := configs.for_a_script(consent.for_a_script(served, table) if served else table))
         if config.device == "cuda" and not placement.count_gpus():
             placement.choose_device("cuda", 0)
@@ -58,7 +70,8 @@ class LaunchedRank:
         _take_a_node(rank, places)
         self._groups = Groups(rank, list(sites.values()), self._gather, self._world.gather_within)
         self._models = Models(self._world, self._groups, config, table, self._out)
-        patches.install(self._groups, self._models)
+        patches.install(self._groups)
+        patches.report_to(self._models, self._groups)
         os.register_at_fork(after_in_child=_die_on_sigterm)
 
     def _run_the_script(self) -> None:
@@ -109,7 +122,7 @@ class LaunchedRank:
         return RunError(f"the script has ended with {'status ' * isinstance(exit.code, int)}{exit.code}")
 
     def _gather(self, operation: str, part: bytes) -> list[bytes]:
-        callers.refuse_sharding()
+        patches.refuse_sharding()
         patches.patch_checkpoints()
         self._models.note_collective(operation, len(part))
         parts = self._world.gather(operation, part)
@@ -179,3 +192,36 @@ def _print_as_python_would(error: BaseException) -> None:
     while trace and trace.tb_next and trace.tb_frame.f_globals.get("__name__") in (__name__, "runpy"):
         trace = trace.tb_next
     traceback.print_exception(type(error), error, trace)
+
+
+class Costs:
+    def __init__(self) -> None:
+        self.total, self._has_warned = 0, False
+        self._bytes, self._calls = Counter[str](), Counter[str]()
+
+    def add(self, sizes: list[int]) -> None:
+        """These are the sizes of every rank's part."""
+        size, line = sum(sizes) + 2 * _HEADER, _line_here()
+        self.total += size
+        self._bytes[line] += size
+        self._calls[line] += 1
+
+    def warn(self, ours: int, is_over: bool = False) -> None:
+        """`ours` is all else that the site has sent and received."""
+        if self._has_warned or self.total < max(ours, _WORTH_SAYING):
+            return
+        line, size = self._bytes.most_common(1)[0]
+        if is_over or self._calls[line] >= _RECURRING:
+            self._has_warned = True
+            say(
+                f"warning: the script's own collectives have cost this site {decimal(self.total)}, and mpifgm "
+                f"{decimal(ours)}. The dearest is at {line}, with {decimal(size)}. Call it less often, or on less"
+            )
+
+
+def _line_here() -> str:
+    """The script's own line, and the library's if one has made the call."""
+    lines = [(frame.f_code.co_filename, number) for frame, number in traceback.walk_stack(None)]
+    lines = [line for line in lines if not line[0].startswith(_PLUMBING)] or lines
+    own = next((line for line in lines if not line[0].startswith(_INSTALLED)), lines[0])
+    return f"{own[0]}:{own[1]}" + ("" if own == lines[0] else f" (through {lines[0][0]}:{lines[0][1]})")

@@ -201,7 +201,7 @@ def rehearse(program: Program, sites: int, steps: int, result: Path) -> None:
     start_alone(1, torch.device("cpu"))
     alone = [[site] for site in range(sites)]
     groups = Groups(0, alone, lambda operation, part: [part] * sites, lambda operation, part: [part])
-    patches.install(groups, patches.Listener())
+    patches.install(groups)
     rank.set_variables(0, list(range(sites)))
     process.pretend_sites(sites)
     Rehearsal(config, sites, steps, result)

@@ -10,7 +10,6 @@ therefore asks for a flush first. A call that is made at every batch is part of 
 import contextlib
 import math
 import threading
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, cast
 
@@ -20,23 +19,18 @@ from torch._guards import detect_fake_mode
 from torch.optim import Optimizer
 
 from mpifgm import serial
-from mpifgm.api import process
-from mpifgm.api.hooks import FirstBatch, Hooks, Succession, entries, refuse_second_copies
-from mpifgm.api.loop import Batches, Following, InARun
-from mpifgm.api.showing import adapters_apart
+from mpifgm.api.boundary import Leading
+from mpifgm.api.hooks import Hooks, Succession, entries, refuse_second_copies
+from mpifgm.api.loop import Batches, Following
 from mpifgm.api.site import Script
-from mpifgm.compression.segments import State
 from mpifgm.config import RunConfig
-from mpifgm.errors import FINISHED, Refusal
+from mpifgm.errors import Refusal
 from mpifgm.launch import world as worlds
 from mpifgm.launch.weights import Weights
-from mpifgm.messages import COORDINATOR
 from mpifgm.records.files import TRAINING_LOSS
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.drivers.rank import Rank
-from mpifgm.runtime.site.runner import SiteRunner
 from mpifgm.sync.replica import TensorReplica
-from mpifgm.tensors.module import Rules, Tensors
+from mpifgm.tensors.module import Tensors
 
 _REPEATS = 4  # A call that was made at this many batches in a row is part of the training.
 _FIRST_CHECK, _CHECKS_GROW = 4, 2  # The sites compare their shared models after these batches.
@@ -74,22 +68,19 @@ class LaunchedLoop(Batches):
         """The script trains another model from here on."""
         self._weights.show()
         succession = Succession(optimizers)
-        tensors = Tensors(model, Rules(*self._config.rules), succession.current)
+        tensors = Tensors(model, self._config.rules, succession.current)
         self._world.gather(m.NEW_MODEL, bytes(serial.dumps(tensors.layout)) if is_first else b"")
         self._hooks.close()
         self._replica.start_over(tensors)
-        if isinstance(self._loop, Leading):
-            self._loop.start_over()
+        self._loop.workload.frozen = tensors.frozen_digests() if self._config.save == "trained" else {}
         self._watch(succession)
 
     def close(self) -> None:
         """The model is left with the run's final weights."""
         self._hooks.close()
         self._depth += 1
-        replica, kept = self._replica, self._weights.kept_by_the_script()
-        if isinstance(self._loop, Leading):
-            edited = self._weights.ever_edited()
-            self._loop.end_with(lambda: dict(zip(edited, replica.anchor_arrays(edited), strict=True)) | kept)
+        workload, kept, edited = self._loop.workload, self._weights.kept_by_the_script(), self._weights.ever_edited()
+        workload.final_values = lambda: dict(zip(edited, self._replica.anchor_arrays(edited), strict=True)) | kept
         with self._exits:
             self._loop.close(None)
         self._weights.follow_the_anchor()
@@ -147,12 +138,8 @@ class LaunchedLoop(Batches):
     def _ask_for_a_flush(self) -> None:
         # The site's other ranks may be waiting for this one in a backward pass.
         may_ask = not (self._owes_a_pass and self._world.site_group.size > 1)
-        if (
-            may_ask
-            and self.batches
-            and self.place not in (self._asked_at, self._scored_at)
-            and not self._weights.are_replaced()
-        ):
+        is_new = self.batches and self.place not in (self._asked_at, self._scored_at)
+        if may_ask and is_new and not self._weights.are_replaced():
             self._asked_at = self.place
             self._world.stop_at(m.READ)
 
@@ -269,53 +256,3 @@ class LaunchedLoop(Batches):
                 self.batches += 1
                 self._count(has_trained=False)
         self._round = self._loop.round
-
-
-class Leading(InARun):
-    """The loop of the rank that speaks for its site. The other ranks are `Following`."""
-
-    def __init__(
-        self, rank: Rank, runner: SiteRunner, replica: TensorReplica, optimizers: Sequence[Optimizer], random: object
-    ) -> None:
-        super().__init__(replica, runner.reporter, runner.node.batches)
-        self._rank, self._runner, self._node = rank, runner, runner.node
-        self._first_batch, self._crossed_at = FirstBatch(replica.tensors.module, optimizers), time.monotonic()
-        self._node.shared_state = runner.workload.common
-
-    @property
-    def round(self) -> int:
-        return self._runner.machine.round
-
-    def end_batch(self, steps: int = 1) -> None:
-        super().end_batch(steps)
-        self._runner.uncounted += steps
-        if digest := self._first_batch.end():
-            self._node.send(COORDINATOR, m.FirstBatch(digest))
-
-    def begin_batch(self) -> bool:
-        """Counts the batches that have ended, and waits for a step that is due."""
-        self._node.times["compute"] += time.monotonic() - self._crossed_at
-        self._metrics.write()
-        going_on = self._rank.drive(self._runner.until_turn())
-        self._crossed_at = time.monotonic()
-        return going_on
-
-    def meet(self) -> None:
-        self._rank.drive(self._runner.settle())
-
-    def start_over(self) -> None:
-        tensors = self.replica.tensors
-        frozen = tensors.frozen_digests() if self._node.config.save == "trained" else {}
-        self._runner.workload.untouched = lambda: tensors.still_as(frozen)
-
-    def end_with(self, final_values: Callable[[], State]) -> None:
-        self._runner.workload.final_values = final_values
-
-    def close(self, error: BaseException | None, last_hooks: object = None) -> None:
-        self._first_batch.end()
-        self._metrics.write(everything=True)
-        with process.failing(self._rank), adapters_apart(self.replica.tensors.module):
-            self._runner.stop_training()
-            self._rank.drive(self._runner.until_end())
-        self._metrics.say_doubts(self._node.rank)
-        self._rank.leave(FINISHED)

@@ -8,12 +8,12 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import nn
 
-from mpifgm.compression.segments import Rule
+from mpifgm.compression.segments import Rules
 from mpifgm.data.base import Column, Schema, key_of
 from mpifgm.data.table.spread import widest
 from mpifgm.errors import Refusal
 from mpifgm.learning.storage import MODEL_FILE, site_model_file
-from mpifgm.tensors.module import Rules, is_sharded, plain_name
+from mpifgm.tensors.module import is_sharded, plain_name
 
 NEW = -1
 
@@ -44,7 +44,7 @@ def load_into(module: nn.Module, init: str, rules: Rules, site: int, schema: Sch
         if is_sharded(tensor):
             raise Refusal("model.init cannot fill a sharded model. Load the weights before you call fully_shard.")
         if name not in saved:
-            if getattr(tensor, "requires_grad", False) and rules.of(name, tensor, False) != Rule.LOCAL:
+            if getattr(tensor, "requires_grad", False) and not rules.is_local(name):
                 raise Refusal(f"model.init: {_file(init)} has no tensor {name}. Build the model as it was built then.")
             continue
         values = _grown(saved[name], tensor, old, schema) if old and schema else saved[name]

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn import functional
 
+from mpifgm.compression.segments import Rules
 from mpifgm.errors import Refusal, RunError
 from mpifgm.learning.config import ModelConfig, OptimizerConfig, Span
 from mpifgm.learning.elm import ELM, SumReplica
@@ -18,7 +19,7 @@ from mpifgm.learning.scoring import Loss, Scoring, evaluate, fit_input, loss_for
 from mpifgm.records.checkpoints import Saveable
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.tensors.devices import is_accelerator, to_host
-from mpifgm.tensors.module import Rules, Tensors
+from mpifgm.tensors.module import Tensors
 
 
 def default_generator(device: torch.device) -> torch.Generator:

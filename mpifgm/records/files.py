@@ -85,11 +85,18 @@ def about(file: h5py.File) -> dict[str, Any]:
     return upgraded_about(json.loads(file.attrs["about"]))
 
 
+def last_log(folder: Path, rank: int | None = None) -> Path | None:
+    """Of the last start, at that rank or at the lowest that has any here."""
+    found = find_logs(folder)
+    logs = found.get(min(found, default=0) if rank is None else rank)
+    return logs[max(logs)] if logs else None
+
+
 def last_about(folder: Path, rank: int) -> dict[str, Any]:
     """What the rank's last start in this folder has noted, if there was one."""
-    if not (logs := find_logs(folder).get(rank)):
+    if not (log := last_log(folder, rank)):
         return {}
-    with open_log(logs[max(logs)]) as file:
+    with open_log(log) as file:
         return about(file)
 
 

@@ -9,6 +9,7 @@ import json
 import math
 import os
 import socket
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from typing import Any
 import psutil
 
 from mpifgm.errors import Refusal
+from mpifgm.escaping import printable
 
 STATUS_FILE = "status.json"
 STATUS_SECONDS = 1.0  # It is written this often.
@@ -23,6 +25,10 @@ STALE_SECONDS = 30
 STOP, EXPORT = ".stop", ".export"
 EXPORTED_FILE = "shared-model.safetensors"
 _POLL_SECONDS = 0.1
+_WARNING = "warning: "
+
+_warnings_file: Path | None = None
+_unkept: list[str] = []
 
 
 def write_status(folder: Path, status: dict[str, Any]) -> None:
@@ -89,26 +95,22 @@ def answer(folder: Path, request: str) -> None:
     (folder / request).unlink(missing_ok=True)
 
 
-class Warnings:
-    """It holds those that come before the run has a folder."""
+def say(text: str) -> None:
+    sys.stderr.write(f"mpifgm: {printable(text)}\n")  # It is one write, so that ranks' lines do not interleave.
+    sys.stderr.flush()
+    if text.startswith(_WARNING):
+        _unkept.append(" ".join(printable(text.removeprefix(_WARNING)).split()) + "\n")
+        keep_warnings_in(_warnings_file)
 
-    def __init__(self) -> None:
-        self._file: Path | None = None
-        self._unwritten: list[str] = []
 
-    def keep_in(self, folder: Path | None, rank: int = 0) -> None:
-        self._file = folder / f"warnings-rank-{rank}.txt" if folder else None
-        self._write()
-
-    def add(self, text: str) -> None:
-        self._unwritten.append(" ".join(text.split()))
-        self._write()
-
-    def _write(self) -> None:
-        if self._file and self._unwritten:
-            lines, self._unwritten = self._unwritten, []
-            with contextlib.suppress(OSError), self._file.open("a", encoding="utf-8") as file:
-                file.writelines(f"{line}\n" for line in lines)
+def keep_warnings_in(file: Path | None) -> None:
+    """Those that come before the run has a folder are held until it has."""
+    global _warnings_file, _unkept
+    _warnings_file = file
+    if file and _unkept:
+        lines, _unkept = _unkept, []
+        with contextlib.suppress(OSError), file.open("a", encoding="utf-8") as opened:
+            opened.writelines(lines)
 
 
 def read_warnings(folder: Path) -> list[str]:

@@ -4,7 +4,7 @@ A site trains nothing until it has what it `wanted`. Rank 0's methods yield what
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from mpifgm.data.base import Batch
 from mpifgm.errors import Refusal, RunError
@@ -20,6 +20,8 @@ from mpifgm.tensors.devices import to_host
 
 class SiteAdditions:
     """A user's loop gives its optimiser more parameters. They start from the values of the first site to ask."""
+
+    is_saved_meanwhile = False  # The optimiser has parameters that a resumed script would not have yet.
 
     def __init__(self, copies: Copies, has_several_ranks: bool) -> None:
         self._copies, self._has_several_ranks = copies, has_several_ranks
@@ -78,12 +80,16 @@ class SharedAdditions:
 class SiteElm:
     """An ELM gains features and classes as the sites meet them, and hidden nodes by `model.grow_at`."""
 
-    def __init__(self, learner: ElmLearner) -> None:
-        self._learner, self._elm = learner, learner.module
+    is_saved_meanwhile = True
+
+    def __init__(self, learner: ElmLearner, next_batch: Callable[[], Batch | None]) -> None:
+        self._learner, self._elm, self._next_batch = learner, learner.module, next_batch
         self.wanted: tuple[int, ...] | None = None  # features and classes
 
-    def request(self, batch: Batch) -> Message | None:
-        """What to ask rank 0 for, if the model cannot take this batch."""
+    def request(self) -> Message | None:
+        """What to ask rank 0 for, if the model cannot take its next batch."""
+        if not (batch := self._next_batch()):
+            return None
         widths = math.prod(batch[0].shape[1:]), max(batch[1].tolist()) + 1
         if self._elm.can_take(*widths):
             return None

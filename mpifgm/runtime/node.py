@@ -9,6 +9,7 @@ import faulthandler
 import functools
 import hashlib
 import json
+import socket
 import sys
 import time
 from collections import Counter, deque
@@ -22,8 +23,9 @@ from mpifgm.data.loading import watched_by
 from mpifgm.errors import FAILED, INTERRUPTED, RankFailed, Refusal, RunError, Stopped
 from mpifgm.escaping import printable
 from mpifgm.messages import M, Message, Send
+from mpifgm.records import live
 from mpifgm.records.files import Log
-from mpifgm.records.live import Warnings
+from mpifgm.records.live import say
 from mpifgm.runtime import messages, signals
 from mpifgm.settings import flatten
 from mpifgm.transport.base import Transport
@@ -36,9 +38,7 @@ T = TypeVar("T")
 Work = Generator[bool, None, T]
 
 _LONGEST_HEARTBEAT = 15.0
-_WARNING = "warning: "
 
-_warnings = Warnings()
 _SAYING_SECONDS = 5.0
 
 
@@ -119,13 +119,6 @@ def is_mail(message: Message) -> bool:
     return _BY_NAME.get(type(message).__name__) is type(message)
 
 
-def say(text: str) -> None:
-    sys.stderr.write(f"mpifgm: {printable(text)}\n")  # one write, so that ranks' lines do not interleave
-    sys.stderr.flush()
-    if text.startswith(_WARNING):
-        _warnings.add(printable(text.removeprefix(_WARNING)))
-
-
 class Node:
     def __init__(self, transport: Transport, simulated: bool) -> None:
         self.wire = Wire(transport, messages.ALL)
@@ -135,8 +128,8 @@ class Node:
         self.config = RunConfig()  # until the run's own is known
         self.log: Log | None = None
         self.folder: Path | None = None
-        _warnings.keep_in(None)
-        self.about: dict[str, Any] = {}
+        live.keep_warnings_in(None)
+        self.about: dict[str, Any] = {"host": socket.gethostname()}
         self.born = self.active_at = time.monotonic()  # `born` moves back by the length of earlier attempts
         self._heard: dict[int, tuple[int, float]] = {}  # pieces from each rank, and when that number last rose
         self.times = {"compute": 0.0, "transfer": 0.0}
@@ -220,7 +213,7 @@ class Node:
 
     def open_log(self, folder: Path, attempt: int) -> None:
         self.folder = folder
-        _warnings.keep_in(folder, self.number)
+        live.keep_warnings_in(folder / f"warnings-rank-{self.number}.txt")
         about = {"config": self.config.table(), "sites": self.sites, "simulated": self.simulated}
         self.log = Log(folder, self.number, attempt, self.about | about | {"versions": _versions()})
 

@@ -16,8 +16,8 @@ import threadpoolctl
 import torch
 
 from mpifgm.errors import Refusal
+from mpifgm.records.live import say
 from mpifgm.runtime.messages import Arrival
-from mpifgm.runtime.node import say
 
 _LOCAL_RANKS = ("OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "MV2_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
 _SUCCESS = 0

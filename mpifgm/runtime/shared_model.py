@@ -19,7 +19,7 @@ from mpifgm.learning.score import Score
 from mpifgm.learning.scoring import Tally, evaluate, loss_for
 from mpifgm.learning.storage import LEFT_OUT, digest_of_tensors, left_out, write_model
 from mpifgm.sync.averager import Averager
-from mpifgm.tensors.module import Rules, Tensors
+from mpifgm.tensors.module import Tensors
 
 SharedState = Averager | Solver  # Its `anchor` is None where rank 0 was never given the weights.
 
@@ -35,7 +35,7 @@ def starting_module(config: RunConfig, schema: Schema, site: int = 0) -> nn.Modu
     """The same, with the weights of `model.init` if there are any."""
     module = initial_module(config, schema)
     if config.model.init:
-        load_into(module, config.model.init, Rules(*config.rules), site, schema)
+        load_into(module, config.model.init, config.rules, site, schema)
     return module
 
 
@@ -43,10 +43,10 @@ class SharedModel:
     def __init__(self, config: RunConfig, schema: Schema, source: Source) -> None:
         self.config, self.schema = config, schema
         self.module = initial_module(config, schema)
-        self.tensors = Tensors(self.module, Rules(*config.rules))
+        self.tensors = Tensors(self.module, config.rules)
         self._as_built = self.tensors.frozen_digests() if config.save == "trained" and not config.model.grows else {}
         if config.model.init:  # Its frozen parameters are not as built, so the file will hold them.
-            load_into(self.module, config.model.init, Rules(*config.rules), 0, schema)
+            load_into(self.module, config.model.init, config.rules, 0, schema)
         self.held_out = None if config.sites_score else source.held_out(schema)
         self._warm_up_stream = source.stream(schema) if config.data.warmup else None
         self._loss = loss_for(config.model)
@@ -74,7 +74,7 @@ class SharedModel:
         if stream is None:
             return
         config = self.config
-        learner = build_learner(self.module, config.model, config.optimizer, Rules(*config.rules))
+        learner = build_learner(self.module, config.model, config.optimizer, config.rules)
         number, left = 0, config.data.warmup
         while left > 0 and (batch := stream.batch(number)):
             x, y = (part[:left] for part in batch)

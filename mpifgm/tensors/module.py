@@ -1,57 +1,19 @@
-"""A module's parameters and buffers, and whatever else its optimisers update, seen as segments that each have a rule.
-
-A buffer's type does not say how it may be merged. The mean of two pruning masks is no mask, and the sum of two queue
-pointers points nowhere. So a buffer is averaged only if it is known to be a statistic, or if the user names it.
-"""
+"""A module's parameters and buffers, and whatever else its optimisers update, seen as segments."""
 
 import itertools
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from enum import Enum
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
 
-from mpifgm.compression.segments import Layout, Rule, Segment, State, digest
+from mpifgm.compression.segments import Layout, Rule, Rules, Segment, State, digest
 from mpifgm.errors import Refusal
 from mpifgm.escaping import some_of
 from mpifgm.tensors.devices import to_device, to_host
-
-_STATISTIC = re.compile(r"(^|_)(running|moving|ema)(_|$)|(^|_)(mean|var|variance|std|avg)$|^cluster_size$")
-_BATCH_COUNTER = "num_batches_tracked"
-
-
-class Rules(NamedTuple):
-    """The config's patterns."""
-
-    local: Sequence[str] = ()
-    statistics: Sequence[str] = ()
-
-    def of(self, name: str, tensor: torch.Tensor, is_buffer: bool) -> str:
-        if _matches(name, self.local):
-            return Rule.LOCAL
-        is_real = tensor.is_floating_point()
-        if not is_buffer:
-            return Rule.TRAINED if is_real else Rule.STATE
-        own_name, is_named = name.rpartition(".")[2], _matches(name, self.statistics)
-        if is_real:
-            return Rule.STATISTIC if is_named or _STATISTIC.search(own_name) else Rule.STATE
-        return Rule.COUNTER if is_named or own_name == _BATCH_COUNTER else Rule.STATE
-
-    def check(self, layout: Layout) -> None:
-        """A pattern with a slip in it would share what was meant to stay."""
-        names = [segment.name for segment in layout]
-        for key, patterns in self._asdict().items():
-            for pattern in patterns:
-                if pattern != "*" and not any(_matches(name, [pattern]) for name in names):
-                    raise Refusal(
-                        f"{key} has the pattern {pattern!r}, which matches no tensor. The model's have names such as "
-                        f"{names[0]!r} and {names[-1]!r}."
-                    )
 
 
 def remarks(layout: Layout) -> list[str]:
@@ -66,11 +28,6 @@ def remarks(layout: Layout) -> list[str]:
         ],
     }
     return [f"these tensors {what}: {some_of(names)}" for what, names in found.items() if names]
-
-
-def _matches(name: str, patterns: Sequence[str]) -> bool:
-    """A module's name stands for all of its tensors."""
-    return any(fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*") for pattern in patterns)
 
 
 class Inputs(Enum):
@@ -256,7 +213,7 @@ class Tensors:
 
     def segment_of(self, slot: Slot) -> Segment:
         tensor = real(slot.tensor)
-        rule = self._rules.of(plain_name(slot.name), tensor, is_buffer=bool(slot.buffer))
+        rule = self._rules.of(plain_name(slot.name), tensor.is_floating_point(), is_buffer=bool(slot.buffer))
         if slot.buffer:  # Infinities have no differences, so a statistic that starts with one is merged at the end.
             frozen = rule == Rule.STATISTIC and not bool(tensor.isfinite().all())
         else:

@@ -58,6 +58,11 @@ class Invitation(BaseModel):
             raise Refusal(f"{path} is from a newer mpifgm. Upgrade to use it.")
         return invitation.model_copy(update={"address": checked_address(invitation.address)})
 
+    @classmethod
+    def to_dial(cls, path: Path, via: str | None = None) -> Self:
+        need_grpc()
+        return cls.read(path).via(via or os.environ.get(VIA_VARIABLE))
+
     _via: str | None = None
 
     def via(self, address: str | None) -> Self:
@@ -136,9 +141,8 @@ class Invitations:
         if not (site := self._number(name, invitees)):
             known = ", ".join(invitee.name for invitee in invitees.values()) or "none"
             raise Refusal(f"{self._folder.parent} has no invitation named {name!r}. It has: {known}.")
-        self._store(
-            f"{site}.json", Invitee(name=invitees[site].name, token_digest=None).model_dump_json(), replacing=True
-        )
+        revoked = Invitee(name=invitees[site].name, token_digest=None)
+        self._store(f"{site}.json", revoked.model_dump_json(), replacing=True)
 
     def forget_all(self) -> None:
         for site in self.all():
@@ -195,14 +199,9 @@ def _new_identity(host: str | None) -> str:
     key, now = ec.generate_private_key(ec.SECP256R1()), datetime.datetime.now(datetime.UTC)
     name = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, CERTIFIED_NAME)])
     valid = now - datetime.timedelta(days=2), now + datetime.timedelta(days=3650)  # clocks differ
-    certificate = (
-        x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), *valid)
-        .add_extension(
-            x509.SubjectAlternativeName([x509.DNSName(each) for each in {CERTIFIED_NAME, host or CERTIFIED_NAME}]),
-            critical=False,
-        )
-        .sign(key, hashes.SHA256())
-    )
+    hosts = x509.SubjectAlternativeName([x509.DNSName(each) for each in {CERTIFIED_NAME, host or CERTIFIED_NAME}])
+    builder = x509.CertificateBuilder(name, name, key.public_key(), x509.random_serial_number(), *valid)
+    certificate = builder.add_extension(hosts, critical=False).sign(key, hashes.SHA256())
     pem = serialization.Encoding.PEM
     private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     return (private + certificate.public_bytes(pem)).decode()

@@ -110,11 +110,6 @@ class MpiTransport:
                 self.pump()
             return self._arrived.popleft() if self._arrived else None
 
-    def next_frame(self) -> tuple[int, bytearray]:
-        while not (arrival := self.receive()):
-            self.wait(1)
-        return arrival
-
     def pump(self) -> bool:
         """Advance all transfers, which over TCP move only while MPI is called. True if some are unfinished."""
         with self._lock:

@@ -18,11 +18,12 @@ import numpy as np
 from mpifgm.compression.segments import Layout, State, checksum, common_segments, first_difference
 from mpifgm.errors import INTERRUPTED, ProtocolError, Refusal
 from mpifgm.messages import M, Message
+from mpifgm.records.live import say
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.hub import Status
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.setup import Setup
-from mpifgm.runtime.node import T, Work, say
+from mpifgm.runtime.node import T, Work
 from mpifgm.runtime.phases import RunPhase
 
 _HANDSHAKE = (m.Arrival, m.Offer, m.Ready, m.Digest, m.Weights, m.Farewell)

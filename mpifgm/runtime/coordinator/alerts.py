@@ -5,9 +5,9 @@ from statistics import median
 
 from mpifgm.learning.score import gain_of
 from mpifgm.protocols.base import Note
+from mpifgm.records.live import say
 from mpifgm.runtime.coordinator.hub import Status
 from mpifgm.runtime.coordinator.setup import Setup
-from mpifgm.runtime.node import say
 from mpifgm.sync.config import Sync, SyncConfig
 from mpifgm.sync.heterogeneity import differ_from_the_start
 from mpifgm.sync.steering import Steering

@@ -18,6 +18,7 @@ from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.protocols.base import Note
 from mpifgm.records import excerpts
 from mpifgm.records.files import about, find_logs, open_log, replacing, write_whole
+from mpifgm.records.live import say
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
 from mpifgm.runtime.coordinator.admission import Admission
@@ -25,7 +26,7 @@ from mpifgm.runtime.coordinator.hub import Hub, sites_named
 from mpifgm.runtime.coordinator.recovery import HasFinished
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.training import TrainingStage
-from mpifgm.runtime.node import Work, say
+from mpifgm.runtime.node import Work
 from mpifgm.runtime.shared_model import SharedState
 
 _COPIES_DIFFER = "the ranks' copies of the shared model differ. Please report this, with the config."

@@ -13,8 +13,9 @@ from mpifgm.messages import M, Message, Send
 from mpifgm.records.checkpoints import Registry
 from mpifgm.records.claim import RENEWAL_SECONDS, Claim
 from mpifgm.records.files import BYTE_COLUMNS
+from mpifgm.records.live import say
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.node import Ended, Node, Work, say
+from mpifgm.runtime.node import Ended, Node, Work
 from mpifgm.runtime.phases import RUN_MOVES, Phases
 from mpifgm.transport.base import Transport
 

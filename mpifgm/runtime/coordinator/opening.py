@@ -18,7 +18,7 @@ from mpifgm.protocols.base import Setting
 from mpifgm.records.checkpoints import Registry
 from mpifgm.records.claim import Claim
 from mpifgm.records.files import CONFIG_FILE, write_whole
-from mpifgm.records.live import EXPORTED_FILE
+from mpifgm.records.live import EXPORTED_FILE, say
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
 from mpifgm.runtime.coordinator.admission import Admission
@@ -31,7 +31,7 @@ from mpifgm.runtime.coordinator.recovery import History, Recovery, recovery_of, 
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.setup import Resume, Setup
 from mpifgm.runtime.growth import SharedAdditions, SharedElm
-from mpifgm.runtime.node import Work, attentively, say
+from mpifgm.runtime.node import Work, attentively
 from mpifgm.runtime.shared_model import SharedModel, SharedState
 from mpifgm.sync.averager import Averager, largest_message
 from mpifgm.sync.config import Sync, Task
@@ -46,7 +46,7 @@ def open_run(
 ) -> Work[tuple[Setup, Recovery]]:
     """With no `config`, the sites run a user's loop, and the first of them supplies it."""
     hub, model = roster.hub, None
-    hub.about |= {"host": placement.arrival().host, "device": "cpu"}
+    hub.about["device"] = "cpu"
     if config and out:
         recovery = recovery_of(roster, job)
         history = _read_history(roster, config, out, m.Restoring.CHECKPOINT)

@@ -17,14 +17,14 @@ from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.records.checkpoints import Checkpoints, Registry
 from mpifgm.records.claim import next_attempt
 from mpifgm.records.files import BYTE_COLUMNS, CONFIG_FILE, about, find_logs, last_row, open_log
-from mpifgm.records.live import EXPORTED_FILE
+from mpifgm.records.live import EXPORTED_FILE, say
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.job import Job
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.saving import JobSaver, Saver, SoloSaver
 from mpifgm.runtime.coordinator.setup import Resume
 from mpifgm.runtime.messages import Restoring
-from mpifgm.runtime.node import Ended, say
+from mpifgm.runtime.node import Ended
 from mpifgm.runtime.shared_model import SharedModel, SharedState
 
 _STARTING_AGAIN = "warning: {} has no usable checkpoint; starting again from the first batch"

@@ -20,10 +20,11 @@ from mpifgm.config import PATH_KEYS, RunConfig
 from mpifgm.data.config import SITE_MARK
 from mpifgm.errors import FAILED, INTERRUPTED, ProtocolError, RankFailed, Refusal, RunError
 from mpifgm.messages import Message
+from mpifgm.records.live import say
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement, signals
 from mpifgm.runtime.coordinator.hub import Hub, Lost, Status, sites_named
-from mpifgm.runtime.node import Ended, Work, fingerprint, portable, say
+from mpifgm.runtime.node import Ended, Work, fingerprint, portable
 from mpifgm.settings import flatten
 from mpifgm.transport.base import Listener
 

@@ -14,6 +14,7 @@ from mpifgm.errors import INTERRUPTED, ProtocolError, Refusal
 from mpifgm.messages import Message
 from mpifgm.protocols.base import Note
 from mpifgm.records import live
+from mpifgm.records.live import say
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
 from mpifgm.runtime.coordinator import ending
@@ -25,7 +26,7 @@ from mpifgm.runtime.coordinator.recording import StatusFile
 from mpifgm.runtime.coordinator.recovery import HasFinished
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.training import TrainingStage
-from mpifgm.runtime.node import Ended, Work, is_mail, say
+from mpifgm.runtime.node import Ended, Work, is_mail
 from mpifgm.runtime.phases import RunPhase
 from mpifgm.transport.wire import Anew
 

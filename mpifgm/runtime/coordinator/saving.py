@@ -7,14 +7,14 @@ from collections import Counter
 from mpifgm.compression.segments import State, common_segments
 from mpifgm.errors import INTERRUPTED
 from mpifgm.records.checkpoints import Checkpoints
-from mpifgm.records.live import EXPORTED_FILE
+from mpifgm.records.live import EXPORTED_FILE, say
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.hub import Status
 from mpifgm.runtime.coordinator.job import Job
 from mpifgm.runtime.coordinator.recording import Recorder
 from mpifgm.runtime.coordinator.roster import SiteLost
 from mpifgm.runtime.coordinator.setup import Setup
-from mpifgm.runtime.node import Ended, Work, say
+from mpifgm.runtime.node import Ended, Work
 
 _PER_ATTEMPT = 1_000_000  # checkpoint numbers
 _LEAST_PATIENCE = 60.0  # seconds

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import operator
 import platform
 import tempfile
 import time
@@ -16,9 +17,10 @@ from mpifgm import serial
 from mpifgm.messages import COORDINATOR
 from mpifgm.records.reader import Run
 from mpifgm.runtime import placement
+from mpifgm.runtime.drivers.grouping import Values
 from mpifgm.runtime.drivers.rank import run_rank
 from mpifgm.runtime.messages import Arrival
-from mpifgm.transport.mpi import MpiTransport, library
+from mpifgm.transport.mpi import library
 from mpifgm.version import VERSION
 
 Report = dict[str, Any]
@@ -31,11 +33,11 @@ _SLOW, _FAST, _FAR_SECONDS = 10e6, 1e9, 0.5  # The first two are bits a second.
 
 def check() -> Report | None:
     """Every rank calls it. Rank 0 gets the report."""
-    transport = MpiTransport()
-    ranks = _survey(transport) if transport.rank == COORDINATOR else _answer(transport)
-    transport.close()
-    codecs = [_train(name, transport.rank, transport.size - 1) for name in _CODECS]
-    if transport.rank != COORDINATOR:
+    values = Values()
+    ranks = _survey(values, arrivals) if (arrivals := values.gather_arrivals()) else _answer(values)
+    values.close()
+    codecs = [_train(name, values.rank, values.size - 1) for name in _CODECS]
+    if values.rank != COORDINATOR:
         return None
     return {"mpi": library(), "ranks": ranks, "codecs": codecs, "problems": problems(ranks, codecs)}
 
@@ -64,26 +66,21 @@ def problems(ranks: list[Report], codecs: list[Report]) -> list[str]:
     return found + [f"The {codec['codec']} codec failed: {codec['fault']}" for codec in codecs if codec["fault"]]
 
 
-def _survey(transport: MpiTransport) -> list[Report]:
-    arrivals = {rank: Arrival(*fields) for rank, fields in (_receive(transport) for _ in range(1, transport.size))}
-    places = placement.share_hosts({COORDINATOR: placement.arrival()} | arrivals)
-    for rank in arrivals:
-        transport.send(rank, serial.dumps(places[rank][0]))
-    sites = dict(_receive(transport) for _ in arrivals)
-    ranks = [_describe(COORDINATOR, torch.device("cpu"))]
-    for rank in sorted(sites):
-        ranks.append(sites[rank] | _measure_link(transport, rank))
+def _survey(values: Values, arrivals: dict[int, Arrival]) -> list[Report]:
+    sites, places = range(1, values.size), placement.share_hosts(arrivals)
     for rank in sites:
-        transport.send(rank, serial.dumps(None))
-    return ranks
+        values.tell(rank, places[rank][0])
+    described = [values.hear(rank) for rank in sites]
+    links = [_measure_link(values, rank) for rank in sites]
+    for rank in sites:
+        values.tell(rank, None)
+    return [_describe(COORDINATOR, torch.device("cpu")), *map(operator.or_, described, links)]
 
 
-def _answer(transport: MpiTransport) -> list[Report]:
-    transport.send(COORDINATOR, serial.dumps(placement.arrival().fields()))
-    device = placement.choose_device("auto", _receive(transport)[1])
-    transport.send(COORDINATOR, serial.dumps(_describe(transport.rank, device)))
-    while _receive(transport)[1] is not None:
-        transport.send(COORDINATOR, serial.dumps(True))
+def _answer(values: Values) -> list[Report]:
+    values.tell(COORDINATOR, _describe(values.rank, placement.choose_device("auto", values.hear(COORDINATOR))))
+    while values.hear(COORDINATOR) is not None:
+        values.tell(COORDINATOR, True)
     return []
 
 
@@ -103,20 +100,18 @@ def _describe(rank: int, device: torch.device) -> Report:
     }
 
 
-def _measure_link(transport: MpiTransport, rank: int) -> Report:
+def _measure_link(values: Values, rank: int) -> Report:
     def echo(size: int) -> float:
         frame, start = serial.dumps(bytes(size)), time.monotonic()
-        transport.send(rank, frame)
-        _receive(transport)
+        values.send(rank, frame)
+        values.hear(rank)
         return time.monotonic() - start
 
     round_trip, size = min(echo(0) for _ in range(5)), _FIRST_BYTES
     while (seconds := echo(size) - round_trip) < _LINK_SECONDS and size < _MOST_BYTES:
         size *= 4
-    return {
-        "round_trip_seconds": round_trip,
-        "bits_a_second": 8 * size / min(seconds, max(1e-6, echo(size) - round_trip)),
-    }
+    seconds = min(seconds, max(1e-6, echo(size) - round_trip))
+    return {"round_trip_seconds": round_trip, "bits_a_second": 8 * size / seconds}
 
 
 def _train(codec: str, rank: int, sites: int) -> Report:
@@ -128,14 +123,5 @@ def _train(codec: str, rank: int, sites: int) -> Report:
     fault = said.getvalue().rpartition("mpifgm: ")[2].strip() if status else None
     if summary and summary["accuracy"] < _LEAST_ACCURACY:
         fault = f"its accuracy is only {summary['accuracy']:.0%}. Please report this."
-    return {
-        "codec": codec,
-        "accuracy": summary.get("accuracy"),
-        "seconds": summary.get("train_seconds"),
-        "fault": fault,
-    }
-
-
-def _receive(transport: MpiTransport) -> tuple[int, Any]:
-    sender, frame = transport.next_frame()
-    return sender, serial.loads(frame)
+    accuracy, seconds = summary.get("accuracy"), summary.get("train_seconds")
+    return {"codec": codec, "accuracy": accuracy, "seconds": seconds, "fault": fault}

@@ -1,5 +1,6 @@
 """Driving the two ends of a run whose sites dial in."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Mapping
@@ -9,9 +10,11 @@ from typing import Any, cast
 from torch import distributed
 
 from mpifgm.config import RunConfig
-from mpifgm.errors import FINISHED, Refusal
+from mpifgm.data.config import FILES
+from mpifgm.errors import FINISHED, INTERRUPTED, Refusal, RunError
 from mpifgm.escaping import printable
 from mpifgm.messages import COORDINATOR
+from mpifgm.records.live import say
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
 from mpifgm.runtime.coordinator.hub import Hub
@@ -19,16 +22,37 @@ from mpifgm.runtime.coordinator.roster import InvitedRoster
 from mpifgm.runtime.coordinator.run import Coordinator
 from mpifgm.runtime.drivers import launch
 from mpifgm.runtime.drivers.rank import Rank, run_follower
-from mpifgm.runtime.node import Work, say
+from mpifgm.runtime.node import Ended, Work
 from mpifgm.runtime.site import consent
 from mpifgm.runtime.site.dialling import DiallingNode
 from mpifgm.runtime.site.disclosure import in_words
-from mpifgm.runtime.site.group.collectives import RankInfo, SiteGroup, backend_for, open_store, start_alone
-from mpifgm.runtime.site.group.follower import FollowerLink
+from mpifgm.runtime.site.group.collectives import RankInfo, SiteGroup, init_group, open_store, start_alone
+from mpifgm.runtime.site.group.meetings import FollowerLink
+from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.worker import ledger_of, offer_of, open_source, work
 from mpifgm.transport.invitations import MOST_SITES, Invitation, Invitations
 
 _DRY_RUN_SECONDS = 3.0
+
+
+class DialledRank(Rank):
+    """No launcher owns either end, and the transport knows when to give up."""
+
+    def _tell_rank_0(self, node: SiteNode, error: BaseException, ended: Ended, grace: float) -> int:
+        """The site's user sees only this side. The cause might quote its data, so it is not sent."""
+        say(ended.text)
+        if node.is_in_a_job and not isinstance(error, Ended):
+            text = f"site {node.rank} has ended with status {ended.exit_status}; its own output says why"
+            node.send(COORDINATOR, m.Trouble(ended.exit_status, text))
+            with contextlib.suppress(RunError):
+                self._await(m.Halt, {COORDINATOR}, grace)
+        elif not isinstance(error, Ended) or ended.exit_status == INTERRUPTED:
+            node.send(COORDINATOR, m.Leaving(f"has ended with status {ended.exit_status}"))
+        return ended.exit_status
+
+    def _outlast_the_sites(self, ended: Ended, grace: float) -> None: ...
+    def _never_outlive_the_job(self) -> None: ...
+    def _finalize(self, exit_status: int) -> None: ...
 
 
 def serve(
@@ -54,7 +78,7 @@ def serve(
         roster.gone = gone
     else:
         say(f"listening on {address}; training starts when {wanted} sites are there")
-    return Rank(hub, server).run(Coordinator(roster, config, out).run())
+    return DialledRank(hub, server).run(Coordinator(roster, config, out).run())
 
 
 def connect(invitation: Invitation, own: Mapping[str, Any], out: Path) -> int:
@@ -89,7 +113,7 @@ def dry_run(invitation: Invitation, own: Mapping[str, Any], out: Path | None) ->
         config, sites = consent.without_a_coordinator(own), node.rank
     epsilon = (ledger_of(node, config, out).limits if out else config.privacy).epsilon
     node.gate.epsilon = epsilon
-    offer = node.gate(offer_of(open_source(config, node.rank, sites, stands_alone=True), bool(epsilon)))
+    offer = node.gate(offer_of(open_source(config, node.rank, sites, config.data.name in FILES), bool(epsilon)))
     print(printable("\n".join(in_words(cast(m.Offer, offer).summary, epsilon))))
     return FINISHED
 
@@ -100,16 +124,15 @@ def dial(invitation: Invitation, site_group: SiteGroup | None) -> tuple[Rank, Di
     client = Client(invitation, say)
     node = DiallingNode(client, invitation.run, site_group)
     client.patience = lambda: 2 * node.config.site_timeout
-    return Rank(node, client), node
+    return DialledRank(node, client), node
 
 
 def form_site_group(site: int, device: str, even_alone: bool = False) -> tuple[SiteGroup | None, FollowerLink | None]:
     """All that one launcher started are one site."""
-    launched = launch.launched_size()
     if int(os.environ.get("WORLD_SIZE", 1)) > 1 and "MASTER_PORT" in os.environ:
         site_group = _under_torchrun(site, device)
         return site_group, FollowerLink(site_group, lambda: None) if site_group.rank else None
-    if launched and launched[1] > 1:
+    if launch.launched_ranks() > 1:
         comm = launch.start_mpi()
         from mpifgm.runtime.drivers.grouping import group_one_site
         from mpifgm.transport.mpi import finalize
@@ -132,7 +155,5 @@ def _under_torchrun(site: int, device: str) -> SiteGroup:
         else:
             store = open_store(info, int(os.environ["MASTER_PORT"]))[0]
         store = distributed.PrefixStore("default_pg", store)
-        distributed.init_process_group(
-            backend_for(rank, ranks, chosen, store), store=store, rank=rank, world_size=ranks
-        )
+        init_group(info, chosen, store)
     return SiteGroup(info.dialling(site))

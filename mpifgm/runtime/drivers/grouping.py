@@ -1,7 +1,7 @@
 """Dividing a launch into sites, and into runs. Only rank 0 and each site's leader use MPI afterwards."""
 
-from collections import Counter
-from collections.abc import Callable
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,9 +11,9 @@ from mpi4py import MPI
 from mpifgm import serial
 from mpifgm.errors import FAILED, Refusal
 from mpifgm.messages import COORDINATOR
+from mpifgm.records.live import say
 from mpifgm.runtime import placement
 from mpifgm.runtime.messages import Arrival
-from mpifgm.runtime.node import say
 from mpifgm.runtime.site.group.collectives import RankInfo, SiteGroup, open_store, start_default_group
 from mpifgm.transport.mpi import MpiTransport
 
@@ -35,40 +35,57 @@ def check_division(ranks: int, ranks_per_site: int | str) -> None:
         )
 
 
+class Values(MpiTransport):
+    """Plain values between ranks, for what they agree before a run."""
+
+    def __init__(self, comm: MPI.Intracomm | None = None) -> None:
+        super().__init__(comm)
+        self.bytes, self._heard = 0, defaultdict[int, deque[Any]](deque)
+
+    def tell(self, to: int, value: object) -> None:
+        self.send(to, frame := serial.dumps(value))
+        self.bytes += len(frame)
+
+    def hear(self, sender: int) -> Any:
+        while not self._heard[sender]:
+            self.wait(1)
+            if arrival := self.receive():
+                self._heard[arrival[0]].append(serial.loads(arrival[1]))
+                self.bytes += len(arrival[1])
+        return self._heard[sender].popleft()
+
+    def gather_arrivals(self) -> dict[int, Arrival]:
+        """The first rank gets every rank's, and the others get none."""
+        if self.rank:
+            self.tell(0, placement.arrival())
+            return {}
+        return {rank: Arrival(*self.hear(rank)) if rank else placement.arrival() for rank in range(self.size)}
+
+
 def group_ranks(comm: MPI.Intracomm, ranks_per_site: int | str, device: str) -> Grouped:
-    transport = MpiTransport(comm)
-    here = placement.arrival()
-    if transport.rank == COORDINATOR:
-        frames = dict(transport.next_frame() for _ in range(1, transport.size))
-        arrivals = {rank: Arrival(*serial.loads(frame)) for rank, frame in frames.items()}
+    values = Values(comm)
+    if arrivals := values.gather_arrivals():
         sites = _divide(arrivals, ranks_per_site)
-        leaders, size = [COORDINATOR, *(site[0] for site in sites)], sum(map(len, frames.values()))
-        for rank, info in describe_ranks(sites, {COORDINATOR: here} | arrivals).items():
-            frame = serial.dumps((info, sites[info.site - 1], leaders * (not info.rank)))
-            transport.send(rank, frame)
-            size += len(frame)
-        transport.close()
-        return Grouped(_among(comm, leaders), None, torch.device("cpu"), size)
-    transport.send(COORDINATOR, serial.dumps(here.fields()))
-    early: dict[int, Any] = {}
-    fields, ranks, leaders = _from(transport, COORDINATOR, early)
-    site_group, chosen = _form_site_group(transport, RankInfo(*fields), ranks, device, early)
+        leaders = [COORDINATOR, *(site[0] for site in sites)]
+        for rank, info in describe_ranks(sites, arrivals).items():
+            values.tell(rank, (info, sites[info.site - 1], leaders * (not info.rank)))
+        values.close()
+        return Grouped(_among(comm, leaders), None, torch.device("cpu"), values.bytes)
+    fields, ranks, leaders = values.hear(COORDINATOR)
+    site_group, chosen = _form_site_group(values, RankInfo(*fields), ranks, device)
     return Grouped(_among(comm, list(leaders)) if leaders else MPI.Intracomm(), site_group, chosen, 0)
 
 
 def group_one_site(comm: MPI.Intracomm, site: int, device: str) -> SiteGroup:
     """For a site that dials in, which has no coordinator among its ranks."""
-    transport, here, early = MpiTransport(comm), placement.arrival(), dict[int, Any]()
-    ranks = list(range(transport.size))
-    if transport.rank:
-        transport.send(0, serial.dumps(here.fields()))
-        info, early = RankInfo(*_from(transport, 0, early)), {}
-    else:
-        arrivals = {rank + 1: Arrival(*_from(transport, rank, early)) if rank else here for rank in ranks}
+    values = Values(comm)
+    if arrivals := {rank + 1: arrival for rank, arrival in values.gather_arrivals().items()}:
         info, *others = describe_ranks([list(arrivals)], arrivals).values()
         for other in others:
-            transport.send(other.rank, serial.dumps(other))
-    return _form_site_group(transport, info.dialling(site), ranks, device, early)[0]
+            values.tell(other.rank, other)
+    else:
+        info = RankInfo(*values.hear(0))
+    return _form_site_group(values, info.dialling(site), range(values.size), device)[0]
 
 
 def describe_ranks(sites: list[list[int]], arrivals: dict[int, Arrival]) -> dict[int, RankInfo]:
@@ -86,23 +103,23 @@ def describe_ranks(sites: list[list[int]], arrivals: dict[int, Arrival]) -> dict
 
 def _divide(arrivals: dict[int, Arrival], ranks_per_site: int | str) -> list[list[int]]:
     sites: dict[int | str, list[int]] = {}
-    for rank in sorted(arrivals):
+    for rank in sorted(arrivals.keys() - {COORDINATOR}):
         key = (rank - 1) // ranks_per_site if isinstance(ranks_per_site, int) else arrivals[rank].host
         sites.setdefault(key, []).append(rank)
     return list(sites.values())
 
 
 def _form_site_group(
-    transport: MpiTransport, info: RankInfo, ranks: list[int], device: str, early: dict[int, Any]
+    values: Values, info: RankInfo, ranks: Sequence[int], device: str
 ) -> tuple[SiteGroup, torch.device]:
     store = None
     if info.rank:
-        host, port = _from(transport, ranks[0], early)
+        host, port = values.hear(ranks[0])
     else:
         store, host, port = open_store(info)
         for rank in ranks[1:]:
-            transport.send(rank, serial.dumps((host, port)))
-    transport.close()
+            values.tell(rank, (host, port))
+    values.close()
     placement.use_threads(None, info.threads)
     # Where the others could not be hidden, the GPU goes by the rank's number among all on its host.
     number = info.gpu if torch.cuda.device_count() > info.local_ranks else info.local_rank
@@ -114,13 +131,6 @@ def _form_site_group(
 
 def _among(comm: MPI.Intracomm, ranks: list[int]) -> MPI.Intracomm:
     return comm.Create_group(comm.Get_group().Incl(ranks))
-
-
-def _from(transport: MpiTransport, sender: int, early: dict[int, Any]) -> Any:
-    while sender not in early:
-        rank, frame = transport.next_frame()
-        early[rank] = serial.loads(frame)
-    return early.pop(sender)
 
 
 class Series:

@@ -11,19 +11,20 @@ import time
 import traceback
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NoReturn, cast
+from typing import Any, NoReturn
 
 from mpifgm.config import RunConfig
-from mpifgm.errors import FAILED, FINISHED, INTERRUPTED, REFUSED, RankDied, RankFailed, Refusal, RunError
+from mpifgm.errors import FAILED, FINISHED, INTERRUPTED, REFUSED, RankDied, RankFailed, Refusal
 from mpifgm.messages import COORDINATOR
+from mpifgm.records.live import say
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.run import Coordinator
 from mpifgm.runtime.drivers.launch import Launcher
-from mpifgm.runtime.node import Ended, Node, T, Work, needs_traceback, say
-from mpifgm.runtime.site.group.follower import FollowerLink
+from mpifgm.runtime.node import Ended, Node, T, Work, needs_traceback
+from mpifgm.runtime.site.group.meetings import FollowerLink
 from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.worker import assist, work
 from mpifgm.transport.base import Link
@@ -48,6 +49,7 @@ class Rank:
         self.exit_status: int | None = None  # once it has left
         self._failing = threading.Lock()
         self._failed_with: int | None = None
+        self._kill_timer: KillTimer | None = None
         self._parent = os.getppid()
         self._over = threading.Event()
         self._background = threading.Thread(target=self._keep_moving, name="mpifgm", daemon=True)
@@ -76,8 +78,7 @@ class Rank:
         if self._watchdog:
             self._watchdog.let_go(exit_status or FAILED, "its site has ended")
         self._background.join(_JOIN_SECONDS)  # a thread that frees tensors while Python exits aborts the process
-        if self.launcher and self.node.rank == COORDINATOR:
-            self.launcher.report(exit_status)
+        self._report(exit_status)
         self.transport.close()
         if self.transport.lost and not self.transport.tolerant:  # finalising would wait for the silent site
             os._exit(FINISHED if self.launcher else exit_status)
@@ -100,36 +101,29 @@ class Rank:
         # A failure must end the job promptly. A refusal can wait for ranks that are still loading, and so end quietly.
         # So can a job, whose shared model is fetched first, and whose script may be in the midst of a save.
         grace = 4 if ended.exit_status == FAILED and not node.is_in_a_job else 60
-        if isinstance(node, Hub):
-            if not ended.is_said_elsewhere:
-                say(ended.text)
-            if self.launcher:  # A site that ends in the midst of its script may take mpirun down.
-                self.launcher.report(ended.exit_status)
-            node.broadcast(m.Halt(ended.exit_status, ended.text), node.live | node.present)
+        if isinstance(node, SiteNode):
             self._close(ended)
-            # MPI can finalise only when every rank has stopped.
-            awaited = set() if "grpc" in node.about else set(range(1, node.sites + 1)) - self.transport.lost
-            if awaited and self._await(m.Gone, awaited, grace) is None:
-                self._abort(ended.exit_status)
-            return ended.exit_status
-        self._close(ended)
-        if isinstance(node, SiteNode) and node.stands_alone:  # its user sees only this side
+            return self._tell_rank_0(node, error, ended, grace)
+        assert isinstance(node, Hub)
+        if not ended.is_said_elsewhere:
             say(ended.text)
-            if node.job and not isinstance(error, Ended):
-                text = f"site {node.rank} has ended with status {ended.exit_status}; its own output says why"
-                node.send(COORDINATOR, m.Trouble(ended.exit_status, text))
-                with contextlib.suppress(RunError):
-                    self._await(m.Halt, {COORDINATOR}, grace)
-            elif not isinstance(error, Ended) or ended.exit_status == INTERRUPTED:
-                # The cause might quote the site's data.
-                node.send(COORDINATOR, m.Leaving(f"has ended with status {ended.exit_status}"))
-            return ended.exit_status
+        self._report(ended.exit_status)  # A site that ends in the midst of its script may take mpirun down.
+        node.broadcast(m.Halt(ended.exit_status, ended.text), node.live | node.present)
+        self._close(ended)
+        self._outlast_the_sites(ended, grace)
+        return ended.exit_status
+
+    def _outlast_the_sites(self, ended: Ended, grace: float) -> None:
+        """MPI can finalise only when every rank has stopped."""
+        awaited = set(range(1, self.node.sites + 1)) - self.transport.lost
+        if awaited and self._await(m.Gone, awaited, grace) is None:
+            self._abort(ended.exit_status)
+
+    def _tell_rank_0(self, node: SiteNode, error: BaseException, ended: Ended, grace: float) -> int:
         if not isinstance(error, Ended):
-            lost = isinstance(error, RankDied)
-            text = cast(SiteNode, node).words_for_rank_0(ended)
-            node.send(
-                COORDINATOR, m.Leaving(str(error)) if lost else m.Trouble(ended.exit_status, text, text != ended.text)
-            )
+            text = node.words_for_rank_0(ended)
+            trouble = m.Trouble(ended.exit_status, text, text != ended.text)
+            node.send(COORDINATOR, m.Leaving(str(error)) if isinstance(error, RankDied) else trouble)
             halt = self._await(m.Halt, {COORDINATOR}, grace)
             if halt is None:
                 say(ended.text)
@@ -171,22 +165,21 @@ class Rank:
             self.transport.wait(0.01)
         return None if ranks else found
 
-    def _abort(self, exit_status: int) -> NoReturn:
+    def _report(self, exit_status: int) -> None:
         if self.launcher and self.node.rank == COORDINATOR:
             self.launcher.report(exit_status)
+
+    def _abort(self, exit_status: int) -> NoReturn:
+        self._report(exit_status)
         self.transport.abort(exit_status)
 
     def _keep_moving(self) -> None:
         kept_alive_at = 0.0
-        unwatched = self.transport.tolerant and not self.launcher and "mpi" in self.node.about
-        kill_timer = KillTimer() if unwatched and sys.platform == "linux" else None
         try:
             while not self._over.wait(0.001 if self.transport.pump() else 0.01):
                 if time.monotonic() - kept_alive_at > _KEEP_ALIVE_SECONDS:
                     kept_alive_at = time.monotonic()
-                    if kill_timer:  # later than any other rank gives up on this one
-                        kill_timer.set(3 * self.node.config.site_timeout if self.node.log else 0)
-                    self._exit_if_orphaned()
+                    self._never_outlive_the_job()
                     self.node.keep_alive()
                     if not self.node.quiet and (fault := self._followers_fault()):
                         raise fault
@@ -197,27 +190,27 @@ class Rank:
             self.transport.flush(1)
             if self._watchdog:
                 self._watchdog.let_go(exit_status, "its site has failed")
-            if isinstance(error, Ended) and "mpi" in self.node.about and not self.transport.lost:
+            if isinstance(error, Ended) and not self.transport.lost:
                 self._finalize(exit_status)
             os._exit(FINISHED if self.launcher and isinstance(error, RankDied | Ended) else exit_status)
-        if kill_timer:
-            kill_timer.set(0)
+        if self._kill_timer:
+            self._kill_timer.set(0)
 
     def _finalize(self, exit_status: int) -> None:
         """The other ranks are ending in order, and mpirun would complain of one that does not."""
         from mpifgm.transport import mpi
 
-        threading.Timer(_JOIN_SECONDS, os._exit, [exit_status]).start()
+        threading.Timer(_JOIN_SECONDS, os._exit, [exit_status]).start()  # It cannot fire once MPI is finalising.
         with self.node.wire.lock, contextlib.suppress(Exception):
             sys.stdout.flush()
             self.transport.close()
             mpi.finalize()
 
-    def _exit_if_orphaned(self) -> None:
-        """Never outlive the launcher or the coordinator."""
+    def _never_outlive_the_job(self) -> None:
         node = self.node
-        if "grpc" in node.about:  # no launcher owns it, and the transport knows when to give up
-            return
+        if self.transport.tolerant and not self.launcher and sys.platform == "linux":
+            self._kill_timer = self._kill_timer or KillTimer()
+            self._kill_timer.set(3 * node.config.site_timeout if node.log else 0)  # Every other rank gives up sooner.
         if os.getppid() != self._parent or (self.launcher and self.launcher.has_died()):
             os._exit(FAILED)
         if node.rank == COORDINATOR or node.quiet:
@@ -250,16 +243,12 @@ def run_rank(
         return run_follower(FollowerLink(site_group, mpi.finalize, status_is_reported=bool(launcher)), out)
     transport = mpi.MpiTransport(**transport_options)
     node = SiteNode(transport, site_group=site_group) if transport.rank else Hub(transport)
-    if grouped and isinstance(node, Hub):
-        node.unseen_bytes["bytes_runtime"] += grouped.bytes
-
-    roster = Roster(node) if isinstance(node, Hub) else None
 
     def steps() -> Work[int]:
-        config = checked()
-        return (
-            yield from Coordinator(roster, config, out).run() if roster else work(cast(SiteNode, node), config, out)
-        )
+        if isinstance(node, SiteNode):
+            return (yield from work(node, checked(), out))
+        node.unseen_bytes["bytes_runtime"] += grouped.bytes if grouped else 0
+        return (yield from Coordinator(Roster(node), checked(), out).run())
 
     return Rank(node, transport, launcher).run(steps())
 

@@ -12,10 +12,11 @@ from pathlib import Path
 
 from mpifgm.config import RunConfig
 from mpifgm.errors import ProtocolError
+from mpifgm.records.live import say
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.run import Coordinator
-from mpifgm.runtime.node import Ended, Node, Work, needs_traceback, say
+from mpifgm.runtime.node import Ended, Node, Work, needs_traceback
 from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.worker import work
 from mpifgm.transport.base import MemoryTransport

@@ -7,7 +7,7 @@ from safetensors.torch import load as load_model_bytes
 from mpifgm.compression.segments import checksum, common_segments, digest, local_segments
 from mpifgm.errors import ProtocolError
 from mpifgm.learning.storage import MODEL_FILE, model_bytes, site_model_file, write_model
-from mpifgm.messages import COORDINATOR
+from mpifgm.messages import COORDINATOR, Message
 from mpifgm.records import excerpts
 from mpifgm.records.files import CONFIG_FILE, last_about, write_whole
 from mpifgm.runtime import messages as m
@@ -49,50 +49,41 @@ class Closing:
         assessor = self._workload.assessor
         self._node.send(COORDINATOR, assessor.score_the_end(batches) if assessor else m.Scored(None, (), {}, None))
 
-    def save_model(self, shares_folder: bool) -> None:
+    def save_model(self) -> None:
         """This is the run's own file, so it lacks the tensors that stay at the sites."""
         tensors = self._workload.replica.for_the_file(self._untrained() | self._local())
-        if shares_folder:
+        if shares_folder := self._node.shares_folder:
             write_model(tensors, self._workload.out / MODEL_FILE)
         file = None if shares_folder else np.frombuffer(model_bytes(tensors), np.uint8)  # msgpack's bytes end at 4 GiB.
         self._node.send(COORDINATOR, m.ModelSaved(file))
 
-    def say_farewell(self, finish: m.Finish, shares_folder: bool) -> None:
-        node = self._node
+    def say_farewell(self, finish: m.Finish) -> None:
+        node, workload = self._node, self._workload
         node.phase.move("close")
-        if finish.status == "finished" and (self._has_its_own_model() or (node.stands_alone and not shares_folder)):
-            self._save_own_model(site_model_file(node.rank) if shares_folder else MODEL_FILE)
-            if not shares_folder:
-                describe_the_run(node, self._workload, finish)
-        self._reporter.progress()
-        node.fall_quiet()
-        node.send(COORDINATOR, m.Farewell())
-        self._end("end", finish)
+        has_own_model = self._local() or (workload.assessor and workload.assessor.calibrates_on)
+        if finish.status == "finished" and (has_own_model or node.has_own_folder):
+            file = workload.out / (site_model_file(node.rank) if node.shares_folder else MODEL_FILE)
+            write_model(workload.replica.for_the_file(self._untrained()), file, **_notes(workload))
+            if not node.shares_folder:
+                describe_the_run(node, workload, finish)
+        self._end("end", m.Farewell(), finish)
 
     def depart(self, reason: str) -> None:
         """A site that dialled in leaves a run that goes on."""
+        self._end("depart", m.Leaving(f"has left on {reason}", means_to_return=True), m.Finish("interrupted", reason))
+
+    def _end(self, move: str, last_words: Message, finish: m.Finish) -> None:
         self._reporter.progress()
         self._node.fall_quiet()
-        self._node.send(COORDINATOR, m.Leaving(f"has left on {reason}", means_to_return=True))
-        self._end("depart", m.Finish("interrupted", reason))
-
-    def _end(self, move: str, finish: m.Finish) -> None:
+        self._node.send(COORDINATOR, last_words)
         self.finish = finish
         self._reporter.close()
         self._node.phase.move(move)
         self._node.close(finish.status, finish.reason)
 
-    def _save_own_model(self, name: str) -> None:
-        tensors = self._workload.replica.for_the_file(self._untrained())
-        write_model(tensors, self._workload.out / name, **_notes(self._workload))
-
-    def _has_its_own_model(self) -> bool:
-        assessor = self._workload.assessor
-        return bool(self._local() or (assessor and assessor.calibrates_on))
-
     def _untrained(self) -> set[int]:
         replica = self._workload.replica
-        return (replica.unshared() & self._workload.untouched()) - set(replica.tensors.buffers)
+        return (replica.unshared() & replica.tensors.still_as(self._workload.frozen)) - set(replica.tensors.buffers)
 
     def _local(self) -> set[int]:
         return local_segments(self._workload.replica.layout)
@@ -107,7 +98,7 @@ def _notes(workload: Workload, weights: dict[str, torch.Tensor] | None = None) -
 def take_the_final_model(node: SiteNode, workload: Workload, final: m.FinalModel) -> None:
     """The run finished while this site was away. Its local tensors are as its own checkpoint has them."""
     rank_0 = last_about(workload.out, COORDINATOR)
-    if not node.stands_alone or (rank_0 and "seen_from" not in rank_0):  # The folder is the coordinator's own.
+    if not node.has_own_folder or (rank_0 and "seen_from" not in rank_0):  # The folder is the coordinator's own.
         return
     shared, own = load_model_bytes(final.file.tobytes()), workload.replica.for_the_file()
     workload.out.mkdir(parents=True, exist_ok=True)

@@ -14,7 +14,7 @@ from mpifgm.config import PrivacyConfig, RunConfig, Table
 from mpifgm.data.config import BYTE_TOKENS, FILES, SITE_MARK, DataConfig
 from mpifgm.errors import Refusal
 from mpifgm.privacy.ledger import tightest
-from mpifgm.runtime.node import say
+from mpifgm.records.live import say
 from mpifgm.settings import EXTERNAL, flatten
 
 # These are taken as they come. A name that ends with a dot stands for a table whose keys are free.

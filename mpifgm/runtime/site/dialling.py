@@ -4,15 +4,17 @@ import time
 from pathlib import Path
 from typing import Any
 
+from mpifgm.data.config import FILES
 from mpifgm.errors import INTERRUPTED, Refusal, RunError
 from mpifgm.messages import COORDINATOR, M, Message
 from mpifgm.privacy.ledger import marker_of
 from mpifgm.protocols.base import SiteMachine
 from mpifgm.records import live
-from mpifgm.records.files import about, find_logs, open_log
+from mpifgm.records.files import find_logs, last_about
+from mpifgm.records.live import say
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
-from mpifgm.runtime.node import Ended, Work, say
+from mpifgm.runtime.node import Ended, Work
 from mpifgm.runtime.site.group.collectives import SiteGroup
 from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.opening import Session
@@ -25,11 +27,9 @@ from mpifgm.transport.wire import Anew
 class DiallingNode(SiteNode):
     """If the coordinator forgets it, it introduces itself again, and passes over the answers that it has had."""
 
-    stands_alone = True
-
     def __init__(self, transport: Transport, run: str, site_group: SiteGroup | None = None) -> None:
         super().__init__(transport, site_group=site_group)
-        self.about["run"] = run
+        self.about["run"], self.gate.hides_paths = run, True
         self.forgotten = False  # and yet to enter again
         self.halted: BaseException | None = None  # It is raised between two batches, once the site has been saved.
         self.leaving: str | None = None
@@ -40,8 +40,18 @@ class DiallingNode(SiteNode):
         self._answers: dict[type, Message] = {}
 
     @property
-    def shows_progress(self) -> bool:
-        return self.may_return
+    def has_own_folder(self) -> bool:
+        return not self.shares_folder
+
+    @property
+    def tells_the_user(self) -> bool:
+        return True
+
+    def guards_its_files(self) -> bool:
+        return self.config.data.name in FILES
+
+    def batches_on_record(self) -> int:
+        return self.batches
 
     def own_file(self, out: Path, name: str) -> Path:
         return out / f"{name}.json"
@@ -61,7 +71,7 @@ class DiallingNode(SiteNode):
     def keep_alive(self) -> None:
         super().keep_alive()
         with self.wire.lock:
-            folder = self.folder if not (self.shares_folder or self.quiet) else None
+            folder = self.folder if self.has_own_folder and not self.quiet else None
             if folder and time.monotonic() - self._shown_at > live.STATUS_SECONDS:
                 self._shown_at = time.monotonic()
                 live.write_status(folder, self._status())
@@ -72,17 +82,14 @@ class DiallingNode(SiteNode):
         try:
             super().close(status, reason)
         finally:
-            if self.folder and not self.shares_folder:
+            if self.folder and self.has_own_folder:
                 live.remove_status(self.folder)
 
     def _status(self) -> dict[str, Any]:
         site = {"site": self.rank, "name": None, "state": self.phase.now.name.lower(), "batches": self.batches}
         doing = f"the coordinator was last heard {self.silence(COORDINATOR):.0f} s ago"
-        return self.shown | {
-            "doing": doing,
-            "sites": [site | self.shown | {"silent_seconds": 0}],
-            "saves": self.may_return,
-        }
+        sites = [site | self.shown | {"silent_seconds": 0}]
+        return self.shown | {"doing": doing, "sites": sites, "saves": self.may_return}
 
     def introduce(self, message: m.Arrival | m.Offer | m.Ready) -> None:
         self._introduction.append(message)
@@ -140,13 +147,11 @@ class DiallingSession(Session):
     node: DiallingNode
 
     def __init__(self, node: DiallingNode, workload: Workload) -> None:
-        earlier = find_logs(workload.out).get(node.number, {})
-        if earlier:
-            with open_log(earlier[max(earlier)]) as file:
-                if about(file).get("run") != node.about["run"]:
-                    raise Refusal(f"{workload.out} holds a site of another run. Choose another --out.")
+        if (earlier := last_about(workload.out, node.number)) and earlier.get("run") != node.about["run"]:
+            raise Refusal(f"{workload.out} holds a site of another run. Choose another --out.")
         super().__init__(node, workload)
-        self._log_number = max(earlier, default=-1) + 1
+        node.shows_progress = True
+        self._log_number = max(find_logs(workload.out).get(node.number, ()), default=-1) + 1
         self._kept = self._found or self.checkpointer.intact()
         self._saved_at = time.monotonic()
         self._frozen: set[int] = set()

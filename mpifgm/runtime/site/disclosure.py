@@ -159,7 +159,7 @@ CATEGORY_OF = {field: name for name, category in CATEGORIES.items() for field in
 
 class Gate:
     def __init__(self, site: int, hides_paths: bool) -> None:
-        self._site, self._hides_paths = site, hides_paths
+        self._site, self.hides_paths = site, hides_paths
         self.epsilon: float | None = None
         self.told: dict[str, Any] = {}
         self._file: Path | None = None
@@ -194,7 +194,7 @@ class Gate:
         if self.is_private:
             is_text = "vocabulary" in summary
             return {key: summary[key] for key in _SET_BY_THE_CONFIG} | {"classes": []} if is_text else {}
-        return summary | {"path": f"site {self._site}'s data"} if self._hides_paths and "path" in summary else summary
+        return summary | {"path": f"site {self._site}'s data"} if self.hides_paths and "path" in summary else summary
 
     def _note(self, name: str, message: Message, value: Any, record: Callable[[Any], Any] | None) -> None:
         """The record is written before the message goes."""

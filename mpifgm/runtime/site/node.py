@@ -70,8 +70,6 @@ class DealtTurns:
 class SiteNode(Node):
     """It is of a site that was launched with the others. `DiallingNode` changes what differs for one that dials in."""
 
-    stands_alone = False  # Its user sees its terminal and its folder, and no other rank's.
-
     def __init__(self, transport: Transport, simulated: bool = False, site_group: SiteGroup | None = None) -> None:
         super().__init__(transport, simulated)
         self.site_group, self.ranks = site_group, site_group.size if site_group else 1
@@ -83,7 +81,7 @@ class SiteNode(Node):
         self._has_written_stacks = False
         self.batches = self.batches_alone = 0
         self.share = 0.0
-        self.gate = self.wire.gate = Gate(self.rank, hides_paths=self.stands_alone)
+        self.gate = self.wire.gate = Gate(self.rank, hides_paths=False)
         self.orders: deque[Message] = deque()
         self.job: Callable[[Message], None] | None = None  # Under `mpifgm launch`, it is given `m.FOR_A_JOB`.
         self.shared_state: Callable[[Sequence[int]], State] | None = None
@@ -91,6 +89,7 @@ class SiteNode(Node):
         self._place: m.Placement | None = None
         self.shown: dict[str, float | None] = {}  # This is for `mpifgm status`.
         self.shares_folder = False  # It writes into the very folder that rank 0 has.
+        self.shows_progress = False  # Under a launcher, rank 0's bar shows the whole run.
         self.attempt = -1  # the coordinator's, which its rounds are counted in
 
     def configure(self, config: RunConfig) -> None:
@@ -102,7 +101,8 @@ class SiteNode(Node):
         return self.phase.now in _FINISHED_TRAINING
 
     @property
-    def shows_progress(self) -> bool:
+    def has_own_folder(self) -> bool:
+        """Whether the run's model and config are to be written there too."""
         return False
 
     def arrive(self) -> Work[m.Placement]:
@@ -167,7 +167,7 @@ class SiteNode(Node):
     def answer_fetches(self) -> None:
         """A job's script never touches the shared model, so that can be sent wherever the script is."""
         for order in list(self.orders):
-            if isinstance(order, m.Fetch) and self.shared_state:
+            if isinstance(order, m.Fetch) and self.shared_state and self.is_in_a_job:
                 self.orders.remove(order)
                 self.send(COORDINATOR, m.Snapshot(self.shared_state(order.segments)))
 
@@ -199,8 +199,17 @@ class SiteNode(Node):
         return None
 
     def keep_record_in(self, out: Path) -> None:
-        if self.config.data.is_at_the_sites or self.gate.is_private:
+        """A folder that is shared is not written to until rank 0 has claimed it."""
+        if self.folder and (self.config.data.is_at_the_sites or self.gate.is_private):
             self.gate.keep_record_in(self.own_file(out, "disclosed"))
+
+    def guards_its_files(self) -> bool:
+        """Whether it keeps their rare classes to itself, even if other sites read the same ones."""
+        return False
+
+    def batches_on_record(self) -> int:
+        """Its privacy ledger must have this many. A launch on other sites deals them anew, so only the sign counts."""
+        return min(1, self.batches)
 
     def gpu_to_tell(self) -> str:
         return "" if self.simulated else placement.uuid_of(torch.device(self.about.get("device", "cpu")))
@@ -217,7 +226,7 @@ class SiteNode(Node):
     @property
     def tells_the_user(self) -> bool:
         """Whether it says what holds at every site. Sites that are launched together share one terminal."""
-        return self.rank == 1 or self.stands_alone
+        return self.rank == 1
 
     def whereabouts(self) -> str:
         return " in set-up" if self.phase.now is SitePhase.OPENING else f" at its batch {self.batches + 1}"

@@ -10,11 +10,12 @@ from mpifgm.protocols.base import Setting, SiteMachine
 from mpifgm.protocols.rounds import Drift
 from mpifgm.records.claim import is_shared
 from mpifgm.records.files import log_path
+from mpifgm.records.live import say
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.node import Ended, Work, fingerprint, say
+from mpifgm.runtime.node import Ended, Work, fingerprint
 from mpifgm.runtime.site.checkpointing import Checkpointer
 from mpifgm.runtime.site.closing import take_the_final_model
-from mpifgm.runtime.site.group.leader import Leader
+from mpifgm.runtime.site.group.meetings import Leader
 from mpifgm.runtime.site.group.replicas import GroupModel
 from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.runner import SiteRunner

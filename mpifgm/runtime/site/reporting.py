@@ -28,7 +28,6 @@ class Reporter:
         self._reported: Counter[str] = Counter()
         self._began = self._reported_at = time.monotonic()
         self._timed = node.batches, machine.round, self.seconds()
-        # Under a launcher, rank 0's bar shows the whole run.
         self._bar = ProgressBar(quota or None, node.batches, launched=False) if node.shows_progress else None
 
     def close(self) -> None:
@@ -54,11 +53,8 @@ class Reporter:
         stride = max(1, self._quota // _REPORTS if self._quota else min(100, node.batches // 20))
         by_the_clock = node.may_lag and not node.config.sync.budget
         is_first = node.batches == 1 and node.gate.is_private  # Rank 0 must know that its budget is in use.
-        if (
-            is_first
-            or node.batches % stride == 0
-            or (by_the_clock and time.monotonic() - self._reported_at > _REPORT_SECONDS)
-        ):
+        is_overdue = by_the_clock and time.monotonic() - self._reported_at > _REPORT_SECONDS
+        if is_first or is_overdue or node.batches % stride == 0:
             self.progress()
 
     def metric(self, name: str, value: float, batch: int) -> None:
@@ -76,8 +72,9 @@ class Reporter:
         sizes = new["bytes_peer"], new["bytes_control"]
         news = *sizes, self._metrics, *self._pace()
         node.send(COORDINATOR, m.Progress(node.batches, self.machine.round, own, shared, *news))
-        if node.stands_alone:
-            self._note_status(latest_loss(own, self._metrics))
+        loss, seconds = latest_loss(own, self._metrics), time.monotonic() - self._began
+        left = live.seconds_left(node.batches, self._quota, self._first, seconds)
+        node.shown = node.shown | {"seconds_left": left} | ({} if loss is None else {TRAINING_LOSS: loss})
         self._own, self._shared, self._metrics, self._reported_at = Score(), Score(), {}, time.monotonic()
 
     def _pace(self) -> tuple[float | None, tuple[float, ...]]:
@@ -90,8 +87,3 @@ class Reporter:
             return None, ()
         self._timed = self._node.batches, self.machine.round, now
         return (training + rest[0]) / (self._node.batches - batches), tuple(max(0.0, each / training) for each in rest)
-
-    def _note_status(self, loss: float | None) -> None:
-        node, seconds = self._node, time.monotonic() - self._began
-        left = live.seconds_left(node.batches, self._quota, self._first, seconds)
-        node.shown = node.shown | {"seconds_left": left} | ({} if loss is None else {"training_loss": loss})

@@ -1,6 +1,6 @@
 """What a site does between two batches.
 
-Whoever trains calls `until_turn` before each batch. It acts on what has arrived, and returns once the site may train:
+Whoever trains calls `begin_batch` before each batch. It acts on what has arrived, and returns once the site may train:
 at once, usually, but not while the protocol waits for a step or rank 0 has paused the site. Two kinds of message
 arrive. *Mail* is for the protocol, and under a deterministic timing it is held until rank 0 names it in a `Turn`.
 *Orders* are rank 0's own, such as to pause or to save, and are obeyed in the order that they came.
@@ -69,6 +69,15 @@ class SiteRunner:
         self._dealt = quota
         SiteRunner.begin(self, anew=True, was_done=False)
 
+    def begin_batch(self) -> Work[bool]:
+        """As `until_turn`, but a model that must grow for the batch asks rank 0 first, and waits for that too."""
+        growth = self.workload.growth
+        while (going_on := (yield from self.until_turn())) and growth and (request := growth.request()):
+            self._mail.post([Send(COORDINATOR, request)])
+            if self._phase.now is SitePhase.GRANTED:
+                self._end_turn(trained=False)
+        return going_on
+
     def until_turn(self) -> Work[bool]:
         """True when a batch may be trained; False once this site is to train no more."""
         yield from self.come_back()
@@ -97,12 +106,6 @@ class SiteRunner:
             self.reporter.progress()
         self._check_quota()
         self._end_turn(trained=True)
-
-    def ask(self, request: Message) -> None:
-        """Gives up the turn for something that must come from rank 0 first."""
-        self._mail.post([Send(COORDINATOR, request)])
-        if self._phase.now is SitePhase.GRANTED:
-            self._end_turn(trained=False)
 
     def leave(self) -> None:
         """From here on the site answers without its weights, and the others do not wait for its batches."""
@@ -293,10 +296,10 @@ class SiteRunner:
             case m.ScoreModel(batches):
                 self.closing.score(batches)
             case m.SaveModel():
-                self.closing.save_model(node.shares_folder)
+                self.closing.save_model()
             case m.Finish():
                 self.session.before_farewell(self.machine)
-                self.closing.say_farewell(order, node.shares_folder)
+                self.closing.say_farewell(order)
             case _:
                 raise ProtocolError(f"it cannot take {type(order).__name__} while the run is going")
         return True
@@ -305,7 +308,7 @@ class SiteRunner:
         """Only between two batches that are both counted can the site be saved."""
         if self._phase.now is SitePhase.AWAY and urgent and self._able():
             return False
-        growing = self.workload.own_loop and self.workload.growth and self.workload.growth.wanted
+        growing = (growth := self.workload.growth) and growth.wanted and not growth.is_saved_meanwhile
         pauses = self._phase.allows("pause") and not (self.uncounted or self._mail.unreported or growing)
         if pauses:
             self._phase.move("pause")

@@ -8,9 +8,9 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from mpifgm import config as configs
+from mpifgm.compression.segments import Rules
 from mpifgm.config import RunConfig
 from mpifgm.data.base import Schema
-from mpifgm.data.config import FILES
 from mpifgm.data.embedded import fetch_mnist
 from mpifgm.data.source import Source, Stream
 from mpifgm.data.stream import ShardStream
@@ -20,20 +20,19 @@ from mpifgm.learning.score import Score
 from mpifgm.learning.scoring import weighted_loss
 from mpifgm.privacy.ledger import Ledger
 from mpifgm.records.files import last_about
+from mpifgm.records.live import say
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
 from mpifgm.runtime.growth import SiteElm
-from mpifgm.runtime.node import Work, attentively, say
+from mpifgm.runtime.node import Work, attentively
 from mpifgm.runtime.shared_model import starting_module
 from mpifgm.runtime.site.assessing import Assessor
 from mpifgm.runtime.site.dialling import open_session
-from mpifgm.runtime.site.group.collectives import SiteGroup
-from mpifgm.runtime.site.group.follower import Follower, FollowerLink
+from mpifgm.runtime.site.group.meetings import Follower, FollowerLink
 from mpifgm.runtime.site.group.replicas import Mirrored
 from mpifgm.runtime.site.node import SiteNode
 from mpifgm.runtime.site.runner import SiteRunner
 from mpifgm.runtime.site.workload import Workload
-from mpifgm.tensors.module import Rules
 
 # It trains one batch, and gives the site's and the shared model's scores. None means that the site has no more.
 Step = Callable[[SiteRunner], tuple[Score, Score | None] | None]
@@ -58,7 +57,7 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
             "merge a rare class into another, or lower data.common at the site"
         )
     device = torch.device(node.about["device"])
-    learner = _learner(config, schema, node.rank, device, node.site_group)
+    learner = _learner(config, schema, node.rank, device, node.ranks, config.rules)
     if node.site_group and node.ranks > 1:
         learner.replica = Mirrored(learner.replica.tensors, node.site_group)
     learner.may_lag = node.may_lag
@@ -68,8 +67,8 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
     remarks = source.remarks() if node.tells_the_user or config.data.per_site else []
     del source
     if config.trains_alone and not node.gate.is_private and isinstance(stream, ShardStream):
-        assessor.alone = lambda: _learner(config, schema, node.rank, device, None, as_if_alone=True), stream.concepts
-    elm = SiteElm(learner) if isinstance(learner, ElmLearner) else None
+        assessor.alone = lambda: _learner(config, schema, node.rank, device, 1, Rules()), stream.concepts
+    elm = SiteElm(learner, lambda: stream.batch(node.batches)) if isinstance(learner, ElmLearner) else None
     objects = learner.stateful | ({"assessor": assessor} if config.local else {})
     workload = Workload(out, learner.replica, objects, stream.examples, elm, assessor, schema.as_text())
     if ledger.limits.epsilon:
@@ -77,16 +76,13 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
     else:
         step = _plain_step(node, learner, stream)
     runner = yield from open_session(node, workload)
-    if ledger.limits.epsilon:  # A launch on other sites deals its batches anew, so there only their sign counts.
-        ledger.check_covers(node.batches if node.stands_alone else min(1, node.batches))
+    if ledger.limits.epsilon:
+        ledger.check_covers(node.batches_on_record())
     for remark in remarks:
         say(remark)
 
-    while (yield from runner.until_turn()):
+    while (yield from runner.begin_batch()):
         with node.timed("compute"):
-            if elm and (batch := stream.batch(node.batches)) and (request := elm.request(batch)):
-                runner.ask(request)
-                continue
             if not (scores := step(runner)):
                 break
         runner.after_batch(*scores)
@@ -98,13 +94,14 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
 def assist(link: FollowerLink, out: Path) -> int:
     """The same at a rank that does not speak for its site."""
     site_group = link.site_group
-    table, agreed, sites, stands_alone = site_group.hear()
+    table, agreed, sites, is_guarded = site_group.hear()
     config, schema, info = configs.validate(tomllib.loads(table)), Schema.stored(agreed), site_group.info
     placement.use_threads(config.threads, info.threads)
-    source = open_source(config, info.site, sites, stands_alone)
+    source = open_source(config, info.site, sites, is_guarded)
     source.summary()  # It finds the classes that are too rare to have been named.
     stream = source.stream(schema, site_group.rank, site_group.size)
-    learner = _learner(config, schema, info.site, placement.choose_device(config.device, info.gpu), site_group)
+    device = placement.choose_device(config.device, info.gpu)
+    learner = _learner(config, schema, info.site, device, site_group.size, config.rules)
     learner.may_lag = config.timing == "free"
     follower = Follower(link, Workload(out, learner.replica, learner.stateful))
     seed = config.seed, info.site, site_group.rank
@@ -117,11 +114,11 @@ def ledger_of(node: SiteNode, config: RunConfig, out: Path) -> Ledger:
     return Ledger(node.own_file(out, "privacy"), config.privacy, node.privacy_marker())
 
 
-def open_source(config: RunConfig, site: int, sites: int, stands_alone: bool = False) -> Source:
+def open_source(config: RunConfig, site: int, sites: int, is_guarded: bool = False) -> Source:
     if config.data.name == "mnist":
         fetch_mnist(config.data)
     validates = config.can_validate and config.data.drift == "none" and not config.privacy.epsilon
-    return Source(config.data, config.seed, site, sites, validates, stands_alone and config.data.name in FILES)
+    return Source(config.data, config.seed, site, sites, validates, is_guarded)
 
 
 def offer_of(source: Source, is_private: bool) -> m.Offer:
@@ -137,15 +134,14 @@ def _agree(node: SiteNode, config: RunConfig, out: Path) -> Work[tuple[RunConfig
     node.configure(config := config.with_keys({"data.drift_at": place.drift_at}))
     device = placement.choose_device(config.device, place.local_rank)
     threads = placement.use_threads(config.threads, place.threads)
-    node.about |= {"host": placement.arrival().host, "device": str(device), "threads": threads}
+    node.about |= {"device": str(device), "threads": threads}
     with attentively(node.take_in, speaks=node.tells_the_user):
-        source = open_source(config, node.rank, node.sites, node.stands_alone)
+        source = open_source(config, node.rank, node.sites, node.guards_its_files())
         _refuse_changed_data(node, source, out)
-        if node.stands_alone:  # A folder that is shared is not written to until rank 0 has claimed it.
-            node.keep_record_in(out)
+        node.keep_record_in(out)
         node.introduce(offer_of(source, node.gate.is_private))
     agreed = (yield from node.expect(m.Agreement)).schema
-    node.tell_followers(config.toml(), agreed, node.sites, node.stands_alone)
+    node.tell_followers(config.toml(), agreed, node.sites, node.guards_its_files())
     return config, source, Schema.stored(agreed)
 
 
@@ -192,19 +188,11 @@ def _private_step(node: SiteNode, learner: Learner, stream: Stream, ledger: Ledg
     return step
 
 
-def _learner(
-    config: RunConfig,
-    schema: Schema,
-    site: int,
-    device: torch.device,
-    site_group: SiteGroup | None,
-    as_if_alone: bool = False,
-) -> Learner:
+def _learner(config: RunConfig, schema: Schema, site: int, device: torch.device, ranks: int, rules: Rules) -> Learner:
     if device.type == "cuda" and config.timing != "free":
         torch.backends.cudnn.deterministic = True
-    rules = Rules() if as_if_alone else Rules(*config.rules)
     learner = build_learner(starting_module(config, schema, site).to(device), config.model, config.optimizer, rules)
     learner.trained_loss = weighted_loss(config.data, schema, device) or learner.loss
-    if site_group and site_group.size > 1:
+    if ranks > 1:
         learner.trained = DistributedDataParallel(learner.module, find_unused_parameters=":" in config.model.name)
     return learner

@@ -1,7 +1,7 @@
 """What a site trains, as the command line or a user's loop hands it to the runtime."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from mpifgm.compression.segments import State, common_segments
@@ -30,7 +30,9 @@ class Workload:
     own_loop: bool = False  # then site 1 gives rank 0 the config and the folder
     restoring: Restoring = Restoring.CHECKPOINT
     checkpoints: Checkpoints | None = None  # These are given by whoever has had to read them already.
-    untouched: Callable[[], set[int]] = set  # the frozen segments that are as the script handed them over
+    frozen: dict[int, bytes] = field(
+        default_factory=dict
+    )  # The file leaves out segments that still have these digests.
     # These replace the shared model's at the end, such as weights that the loop loaded as its last act.
     final_values: Callable[[], State] = dict
     # A framework's last hooks run on the final model. It returns the weights that they leave.

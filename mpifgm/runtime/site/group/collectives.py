@@ -15,8 +15,8 @@ from torch import distributed
 
 from mpifgm import serial
 from mpifgm.errors import FAILED, FINISHED, RunError
+from mpifgm.records.live import say
 from mpifgm.runtime import placement
-from mpifgm.runtime.node import say
 
 _LONGEST_TEXT = 1000
 _ANSWER_SECONDS = 2.0
@@ -142,7 +142,10 @@ def start_default_group(info: RankInfo, device: torch.device, host: str, port: i
     os.environ.update({name: str(value) for name, value in variables.items()})
     if info.local_ranks == info.ranks and "lo" in psutil.net_if_addrs():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    store = store or distributed.TCPStore(host, port, info.ranks)
+    init_group(info, device, store or distributed.TCPStore(host, port, info.ranks))
+
+
+def init_group(info: RankInfo, device: torch.device, store: Any) -> None:
     backend = backend_for(info.rank, info.ranks, device, store)
     distributed.init_process_group(backend, store=store, rank=info.rank, world_size=info.ranks)
 
@@ -241,12 +244,12 @@ class SiteGroup:
         return self.answers()
 
     def answers(self) -> list[Any]:
-        frames = []
+        found = []
         for member in range(1, self.size):
             distributed.recv(_tensor(length := bytearray(8)), member, self._group)
             distributed.recv(_tensor(frame := bytearray(int.from_bytes(length))), member, self._group)
-            frames.append(frame)
-        return list(map(serial.loads, frames))
+            found.append(serial.loads(frame))
+        return found
 
     def answer(self, value: Any) -> None:
         frame = serial.dumps(value)
