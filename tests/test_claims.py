@@ -24,7 +24,7 @@ LAYOUT = [Segment("w", (SIZE,), "float32")]
 class Walker:
     def __init__(self):
         self.anchor, self.drift = np.zeros(SIZE, np.float32), np.zeros(SIZE, np.float32)
-        self.probes, self.collected = self, np.zeros(SIZE)  # since the round began
+        self.collected = np.zeros(SIZE)  # since the round began
 
     def drift_norm2(self):
         return float(self.drift @ self.drift)

@@ -86,7 +86,9 @@ def test_long_sparse_messages_combine_as_dense_ones_would(density):
 
 def test_a_part_of_a_long_sparse_message_is_picked_out_block_by_block():
     payload, sizes = SparseCodec(0.2).encode(noise(1_000_000)).payload, []
-    picked = payload.entries(lambda block: sizes.append(len(block.values)) or block.within(300_000, 700_000))
+    picked = next(
+        payload.in_pieces([10**6], lambda block: sizes.append(len(block.values)) or block.within(300_000, 700_000))
+    )
     assert all(map(np.array_equal, picked, payload.entries().within(300_000, 700_000)))
     assert max(sizes) < sum(sizes) / 3
 

@@ -238,6 +238,6 @@ def test_async_is_not_slowed_by_a_slow_site(out):
 def test_the_sketch_is_within_13_percent_in_nearly_every_draw():
     replica = TensorReplica(Tensors(model := torch.nn.Linear(100, 50)))
     model.weight.data += torch.randn(50, 100, generator=torch.Generator().manual_seed(0))
-    sketches = [replica.probes.sketch(fda.SKETCH_ROWS, fda.SKETCH_WIDTH, seed) for seed in range(400)]
+    sketches = [replica.sketch(fda.SKETCH_ROWS, fda.SKETCH_WIDTH, seed) for seed in range(400)]
     errors = np.array([np.median((sketch**2).sum(1)) for sketch in sketches]) / replica.drift_norm2() - 1
     assert (np.abs(errors) <= 0.13).mean() >= 0.97 and errors.std() > 0.02

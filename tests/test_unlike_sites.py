@@ -12,10 +12,10 @@ from torch import nn
 import mpifgm
 from mpifgm.compression.dense import Factored
 from mpifgm.compression.update import Rate, Update
+from mpifgm.runtime.site.group.replicas import ShardReplica
 from mpifgm.sync.averager import Averager
 from mpifgm.sync.base import Contribution
 from mpifgm.sync.batch_norm import SharedBatchNorm, mean_of_gradient_means
-from mpifgm.sync.shards import ShardReplica
 from mpifgm.tensors.module import Tensors
 
 SITES = 3

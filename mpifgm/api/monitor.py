@@ -15,7 +15,7 @@ from mpifgm.compression.update import AS_IT_WAS, Capture, Rate, SharedStep, Upda
 from mpifgm.errors import Refusal
 from mpifgm.messages import COORDINATOR, Send
 from mpifgm.protocols import fgm, gm, safe
-from mpifgm.protocols.base import Setting
+from mpifgm.protocols.base import Merger, Setting
 from mpifgm.protocols.pacing import Terms
 from mpifgm.protocols.rounds import RoundCoordinator
 from mpifgm.runtime.messages import Finish, Resting
@@ -29,12 +29,11 @@ _MESSAGES = (*fgm.DEFINITION.messages, Resting, Finish)
 _MONITORED, _FORWARDING = Terms(1.0, 0), Terms(math.inf, 1)
 
 
-class _Summary:
+class _Summary(Merger):
     """E and an offset from it: a site's drift, or the coordinator's balance. Nothing is ever rounded."""
 
     def __init__(self, size: int, sites: int) -> None:
         self.anchor, self.offset, self._sites = np.zeros(size), np.zeros(size), sites
-        self.probes = self
 
     def vectors(self) -> tuple[np.ndarray, np.ndarray]:
         return self.anchor, self.offset
@@ -62,12 +61,6 @@ class _Summary:
     def step(self, contributors: int, final: bool, sites: int = 1) -> SharedStep:
         self.apply(total := self._take())
         return SharedStep(total)
-
-    def rate(self, sites: int, allowance: float = math.inf) -> Rate:
-        return Rate()
-
-    def threshold_unit(self) -> float:
-        return 1.0
 
 
 class _StreamRounds(RoundCoordinator):

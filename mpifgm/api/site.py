@@ -30,12 +30,11 @@ from mpifgm.runtime.site.checkpointing import RandomState, check_storable
 from mpifgm.runtime.site.dialling import open_session
 from mpifgm.runtime.site.group.collectives import SiteGroup
 from mpifgm.runtime.site.group.meetings import Follower, FollowerLink
-from mpifgm.runtime.site.group.replicas import Mirrored, Sharded
+from mpifgm.runtime.site.group.replicas import Mirrored, Sharded, ShardReplica
 from mpifgm.runtime.site.opening import RunIsOver
 from mpifgm.runtime.site.workload import SiteModel, Workload
 from mpifgm.settings import flatten
 from mpifgm.sync.replica import TensorReplica
-from mpifgm.sync.shards import ShardReplica
 from mpifgm.tensors.module import Tensors
 
 PathLike = str | os.PathLike[str]

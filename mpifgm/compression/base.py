@@ -43,14 +43,18 @@ def _largest(magnitudes: np.ndarray, count: int) -> np.ndarray:
     rows = np.ascontiguousarray(magnitudes).reshape(-1, size).view(f"i{magnitudes.itemsize}")
     if size >= _LONG_ROW and count >= _SAMPLED and 4 * count <= size:
         return np.array([_largest_in(row, count) for row in rows]).reshape(*magnitudes.shape[:-1], count)
+    return _largest_of_each(rows, count).reshape(*magnitudes.shape[:-1], count)
+
+
+def _largest_of_each(rows: np.ndarray, count: int) -> np.ndarray:
+    size = rows.shape[1]
     least = np.partition(rows, size - count)[:, size - count, None].copy()
     is_chosen = rows >= least
     if np.count_nonzero(is_chosen) > len(rows) * count:
         for row, threshold, chosen in zip(rows, least, is_chosen, strict=True):
             if surplus := np.count_nonzero(chosen) - count:
                 chosen[np.flatnonzero(row == threshold)[-surplus:]] = False
-    places = np.flatnonzero(is_chosen).reshape(-1, count) - size * np.arange(len(rows))[:, None]
-    return places.reshape(*magnitudes.shape[:-1], count)
+    return np.flatnonzero(is_chosen).reshape(-1, count) - size * np.arange(len(rows))[:, None]
 
 
 def _largest_in(row: np.ndarray, count: int) -> np.ndarray:
@@ -60,12 +64,7 @@ def _largest_in(row: np.ndarray, count: int) -> np.ndarray:
     candidates = np.flatnonzero(row >= np.partition(sample, rank)[rank])
     if len(candidates) < count:
         candidates = np.arange(len(row))
-    values = row[candidates]
-    least = np.partition(values, len(values) - count)[len(values) - count]
-    is_chosen = values >= least
-    if surplus := np.count_nonzero(is_chosen) - count:
-        is_chosen[np.flatnonzero(values == least)[-surplus:]] = False
-    return candidates[is_chosen]
+    return candidates[_largest_of_each(row[candidates][None], count)[0]]
 
 
 class Backend(NamedTuple):

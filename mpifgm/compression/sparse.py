@@ -40,9 +40,23 @@ class Entries(NamedTuple):
         return Entries(*(np.concatenate(field) for field in zip(NO_ENTRIES, *parts, strict=True)))
 
     @staticmethod
-    def combined(parts: Iterable["Entries"]) -> "Entries":
-        """At each place, the sum of the parts that have it. The same parts in order give the same bits."""
-        return _by_stretches(list(parts))
+    def combined(terms: Iterable["Entries"]) -> "Entries":
+        """At each place, the sum of the terms that have it. The same terms in order give the same bits.
+
+        It works on a stretch of positions at a time, so that the scratch space stays small and in the cache.
+        """
+        if len(parts := list(terms)) < 2:
+            return Entries.joined(parts)
+        stride = max(_STRETCH // len(parts), _SHORTEST_PIECE)
+        edges = max((part.positions for part in parts), key=len)[stride::stride]
+        bounds = [[0, *np.searchsorted(part.positions, edges).tolist(), len(part.values)] for part in parts]
+
+        def merged(number: int) -> Entries:
+            cuts = [slice(own[number], own[number + 1]) for own in bounds]
+            pieces = [Entries(part.positions[cut], part.values[cut]) for part, cut in zip(parts, cuts, strict=True)]
+            return _merged(Entries.joined(pieces))
+
+        return Entries.joined(workers.map(merged, range(len(edges) + 1)))
 
     def scaled(self, weight: float) -> "Entries":
         return Entries(self.positions, np.float32(weight) * self.values)
@@ -62,23 +76,6 @@ class Entries(NamedTuple):
 
 
 NO_ENTRIES = Entries(np.empty(0, np.int64), np.empty(0, np.float32))
-Selection = Callable[[Entries], Entries]
-
-
-def _by_stretches(parts: list[Entries]) -> Entries:
-    """Works on a stretch of positions at a time, so that the scratch space stays small and in the cache."""
-    if len(parts) < 2:
-        return Entries.joined(parts)
-    stride = max(_STRETCH // len(parts), _SHORTEST_PIECE)
-    edges = max((part.positions for part in parts), key=len)[stride::stride]
-    bounds = [[0, *np.searchsorted(part.positions, edges).tolist(), len(part.values)] for part in parts]
-
-    def merged(number: int) -> Entries:
-        cuts = [slice(own[number], own[number + 1]) for own in bounds]
-        pieces = [Entries(part.positions[cut], part.values[cut]) for part, cut in zip(parts, cuts, strict=True)]
-        return _merged(Entries.joined(pieces))
-
-    return Entries.joined(workers.map(merged, range(len(edges) + 1)))
 
 
 def _merged(unsorted: Entries) -> Entries:
@@ -96,10 +93,6 @@ def _merged(unsorted: Entries) -> Entries:
         is_new = np.diff(positions, prepend=-1) != 0
         slots, taken, places = np.cumsum(is_new) - 1, slice(None), positions[is_new]
     return Entries(places, np.bincount(slots, values)[taken].astype(np.float32))
-
-
-def everything(entries: Entries) -> Entries:
-    return entries
 
 
 class Block(NamedTuple):
@@ -148,12 +141,11 @@ class Sparse(NamedTuple):
     def length(self) -> int:
         return sum(sum(block.runs) for block in self.blocks)
 
-    def entries(self, kept: Selection = everything) -> Entries:
-        """`kept` is applied block by block, so that a shard never holds the whole model's."""
-        return Entries.joined(map(kept, self._unpacked()))
+    def entries(self) -> Entries:
+        return Entries.joined(self._unpacked())
 
-    def in_pieces(self, ends: Iterable[int], kept: Selection = everything) -> Iterator[Entries]:
-        """The entries before each of these positions in turn, so that a dense payload is never unpacked whole."""
+    def in_pieces(self, ends: Iterable[int], kept: Callable[[Entries], Entries]) -> Iterator[Entries]:
+        """What is `kept` of the entries before each of these positions in turn. They are never all held at once."""
         blocks, rest = map(kept, self._unpacked()), NO_ENTRIES
         for end in ends:
             held = [rest]
@@ -190,8 +182,8 @@ class _Decoded(Sparse):
     def _entries(self) -> Entries:
         return Sparse.entries(self)
 
-    def entries(self, kept: Selection = everything) -> Entries:
-        return kept(self._entries)
+    def entries(self) -> Entries:
+        return self._entries
 
 
 class Relayed(NamedTuple):
@@ -212,11 +204,9 @@ class Relayed(NamedTuple):
         """The same, without the memory of any decoded entries."""
         return self._replace(parts=tuple(part and Sparse(*part) for part in self.parts))
 
-    def entries(self, own: Entries = NO_ENTRIES, kept: Selection = everything) -> Entries:
-        return Entries.combined(map(Entries.scaled, self.decoded_parts(own, kept), self.weights))
-
-    def decoded_parts(self, own: Entries = NO_ENTRIES, kept: Selection = everything) -> list[Entries]:
-        return [part.entries(kept) if part else own for part in self.parts]
+    def entries(self) -> Entries:
+        terms = zip(self.parts, self.weights, strict=True)
+        return Entries.combined(part.entries().scaled(weight) for part, weight in terms if part)
 
 
 def largest_size(size: int, count: int) -> int:
@@ -234,9 +224,8 @@ def signed(chosen: Array, backend: Backend = HOST) -> Array:
 def log_quantised(chosen: Array, backend: Backend = HOST) -> Array:
     """What each row of values is sent as, where exponents are: the nearest powers of two."""
     xp = backend.xp
-    kept = xp.asarray(
-        chosen * (xp.abs(chosen) > _NEGLIGIBLE * xp.abs(chosen).mean(-1, keepdims=True)), dtype=xp.float32
-    )
+    is_kept = xp.abs(chosen) > _NEGLIGIBLE * xp.abs(chosen).mean(-1, keepdims=True)
+    kept = xp.asarray(chosen * is_kept, dtype=xp.float32)
     return ((kept.view(xp.int32) + 0x400000) & -0x800000).view(xp.float32)
 
 
@@ -259,16 +248,14 @@ def density_for(bits: float, has_exponents: bool = False, densest: float = 0.0) 
 
 
 def pack(shape: tuple[int, ...], entries: Entries, has_exponents: bool = False, after: int = -1) -> Sparse:
-    """`entries` are from `signed` or `log_quantised`, in any order. Its blocks can follow some that end at `after`."""
-    order = np.argsort(entries.positions, kind="stable")
-    order = order if entries.values.all() else order[entries.values[order] != 0]
+    """`entries` are from `signed` or `log_quantised`. Its blocks can follow some that end at `after`."""
 
     def block(start: int) -> Block:
-        positions, values = (field[order[start : start + _BLOCK]] for field in entries)
-        steps = np.diff(positions.astype(np.int64), prepend=entries.positions[order[start - 1]] if start else after)
+        positions, values = (field[start : start + _BLOCK] for field in entries)
+        steps = np.diff(positions.astype(np.int64), prepend=entries.positions[start - 1] if start else after)
         return (_packed_with_exponents if has_exponents else _packed)(steps, values.astype(np.float32))
 
-    return Sparse(Form.SPARSE, shape, tuple(workers.map(block, range(0, len(order), _BLOCK))))
+    return Sparse(Form.SPARSE, shape, tuple(workers.map(block, range(0, len(entries.values), _BLOCK))))
 
 
 def _packed_with_exponents(steps: np.ndarray, values: np.ndarray) -> Block:

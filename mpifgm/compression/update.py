@@ -13,7 +13,7 @@ import numpy as np
 from mpifgm.compression.base import BadPayload, Form, require
 from mpifgm.compression.dense import Deflated, Factored, Quantised, Raw, inflate
 from mpifgm.compression.segments import Layout, Rule, Segment, offsets
-from mpifgm.compression.sparse import NO_ENTRIES, Entries, Relayed, Selection, Sparse, everything
+from mpifgm.compression.sparse import NO_ENTRIES, Entries, Relayed, Sparse
 
 _LARGEST_VALUE = 1e18  # Beyond it, squares and sums would not be finite.
 _NUMBER_KINDS = {Rule.TRAINED: "f", Rule.STATISTIC: "f", Rule.COUNTER: "i", Rule.SUM: "if"}
@@ -105,19 +105,15 @@ class Update(NamedTuple):
         norm2 = sum(float(np.square(values, dtype=float).sum()) for values in trained)
         return math.sqrt(norm2 + (self.sparse.norm2() if isinstance(self.sparse, Sparse) else 0.0))
 
-    def entries(self, own: Entries = NO_ENTRIES, kept: Selection = everything) -> Entries:
-        """The sparse part. `own` is what this site sent, which a relay leaves out."""
-        if (payload := self.sparse) is None:
-            return NO_ENTRIES
-        return payload.entries(own, kept) if isinstance(payload, Relayed) else payload.entries(kept)
+    def entries(self) -> Entries:
+        return NO_ENTRIES if self.sparse is None else self.sparse.entries()
 
     def with_own_part(self, sent: "Update") -> "Update":
         """Puts back what `SharedStep.for_site` left out."""
         if not (isinstance(self.sparse, Relayed) and isinstance(sent.sparse, Sparse)):
             return self
-        return self._replace(
-            sparse=self.sparse._replace(parts=tuple(part or sent.sparse for part in self.sparse.parts))
-        )
+        parts = tuple(part or sent.sparse for part in self.sparse.parts)
+        return self._replace(sparse=self.sparse._replace(parts=parts))
 
 
 def joined(updates: Sequence[Update]) -> Update:
@@ -189,9 +185,8 @@ def _check_extras(update: Update, segments: Mapping[int, Segment]) -> None:
     if update.gauges is not None:
         adaptive, signs, slow = update.gauges
         values = sum(segment.size for segment in segments.values())
-        require(
-            adaptive >= 0 and all(0 <= n <= values for n in (slow, signs.size if signs else 0)), "its gauges do not fit"
-        )
+        counts = slow, signs.size if signs else 0
+        require(adaptive >= 0 and all(0 <= count <= values for count in counts), "its gauges do not fit")
         if signs:
             inflate(signs.data, signs.size, -15)
     if update.moments is not None:

@@ -77,8 +77,8 @@ class Weights:
     def edited(self) -> list[int]:
         """The tensors that differ from what they were shown. It waits for the device."""
         with self._copies.workplace():
-            shown = {index: self._seen(index) for index in self._in_place()}
-            return [i for i, values in shown.items() if not _are_equal(values, self._base(i).to(values.dtype))]
+            bases, shown = self._copies.anchor | self._held, {index: self._seen(index) for index in self._in_place()}
+            return [i for i, values in shown.items() if not _are_equal(values, bases[i].to(values.dtype))]
 
     def are_replaced(self) -> bool:
         """Whether the script has put another model there, such as a moving average. A mask comes after every round."""
@@ -130,9 +130,6 @@ class Weights:
             self._shown[index] = self._tensors.held(index).data
         return real(self._shown[index])
 
-    def _base(self, index: int) -> torch.Tensor:
-        return self._held.get(index, self._copies.anchor[index])
-
     def _in_place(self) -> list[int]:
         """A parameter that the script has moved to another device, or given another type, is left as it is."""
         held, own = self._tensors.held, self._tensors.own
@@ -156,14 +153,15 @@ class Weights:
         copies = self._copies
         self._undo_restoring()
         indices = self._in_place() if is_accelerator(copies.device) else self.edited()
+        bases, seen = copies.anchor | self._held, {index: self._seen(index) for index in indices}
         for bucket in copies.buckets(indices):
-            base = bucket.gathered(self._base)
+            base = bucket.gathered(bases)
             if bucket.is_narrow:
                 base.copy_(base.to(self._tensors[bucket.parts[0].segment].dtype))
             # The edit is subtracted in reverse, as taking zero away changes no bit.
-            torch._foreach_sub_(reverse := bucket.views(base), bucket.of(self._seen))
+            torch._foreach_sub_(reverse := bucket.views(base), bucket.of(seen))
             for target in (copies.anchor, copies.reference, self._tensors):
-                torch._foreach_sub_(bucket.of(target.__getitem__), reverse)
+                torch._foreach_sub_(bucket.of(target), reverse)
             self._sizes[bucket] = torch.stack(torch._foreach_norm(reverse)) + self._sizes.get(bucket, 0)
         if self._is_loading:
             self._forget_recent_edits()

@@ -5,7 +5,7 @@ Under exact merging the sites sum HᵀH and HᵀY, and the coordinator adds the 
 
 import math
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from mpifgm.compression.segments import Layout, Rule, Segment, State, padded
 from mpifgm.compression.update import AS_IT_WAS, Capture, Rate, SharedStep, Update
 from mpifgm.errors import Refusal, RunError
 from mpifgm.learning.config import ModelConfig
-from mpifgm.protocols.base import Note, Stateful
+from mpifgm.protocols.base import Merger, Note, Stateful
 from mpifgm.sync.base import Absence
 from mpifgm.sync.config import Sync
 from mpifgm.tensors.devices import to_host
@@ -132,8 +132,7 @@ class SumReplica:
     """The drift is what has been summed since the last capture, and its squared length is tr ΔK = ‖H‖²."""
 
     def __init__(self, elm: ELM) -> None:
-        self.elm, self.tensors = elm, Tensors(elm)
-        self.absence, self.probes = Absence(), self
+        self.elm, self.tensors, self.absence = elm, Tensors(elm), Absence()
         self.gram = self.moment = torch.zeros(0, 0, dtype=torch.float64, device=elm.A.device)
         self.pending: list[tuple[torch.Tensor, torch.Tensor]] = []  # H and y of batches not yet in the sums
         self.examples, self.trace = 0, 0.0
@@ -239,10 +238,10 @@ class SumReplica:
             self.moment.addmm_(hidden.T, functional.one_hot(y, self.moment.shape[1]).double())
 
 
-class Solver(Stateful):
+class Solver(Stateful, Merger):
     """The coordinator's side. The ridge is added at each solve, so forgetting never touches it."""
 
-    saved: ClassVar[tuple[str, ...]] = ("anchor", "sums", "balance")
+    saved = ("anchor", "sums", "balance")
     anchor: Any  # a `State`, and never None
     steering = None
 
@@ -281,9 +280,6 @@ class Solver(Stateful):
             added[...] = 0
         self.anchor[BETA] = np.linalg.solve(self.gram(), self.sums[MOMENT]).astype(np.float32)
         return SharedStep(Update({BETA: raw(self.anchor[BETA].copy())}))
-
-    def rate(self, sites: int, allowance: float = math.inf) -> Rate:
-        return Rate()
 
     def gram(self) -> np.ndarray:
         nodes = len(self.anchor[BETA])

@@ -1,7 +1,7 @@
-"""Checkpoints of formats 1 to 4, as format 5 has them.
+"""Checkpoints of formats 1 to 5, as format 6 has them.
 
-Format 4 has other names for some parts. It lacks the last fields of a round's rate and of the steering's state, which
-take their defaults, and BatchNorm's gradient means, which start at zero.
+Formats 4 and 5 have other names for some parts. Format 4 lacks the last fields of a round's rate and of the
+steering's state, which take their defaults, and BatchNorm's gradient means, which start at zero.
 Up to format 3, a sparse step could be *relayed* so that each value was the mean of the sites that had sent it.
 Formats 1 and 2 kept a drift or a step as one dict, with the sparse payload under the key −1, and marked a late drift
 by a negative site number. Format 1 differs from format 2 only by lacking some keys.
@@ -24,7 +24,7 @@ from mpifgm.compression.segments import Rule
 from mpifgm.compression.sparse import NO_ENTRIES, Entries, Relayed, Sparse
 from mpifgm.compression.update import Update
 
-FORMAT = 5
+FORMAT = 6
 _OLD_SPARSE_KEY, _RELAYED = -1, 5
 _KEPT_RATE_FIELDS = 5
 _ENDS_WITH_AN_UPDATE = ("Drift", "Step", "Violation", "Balanced", "Push")
@@ -48,6 +48,8 @@ def upgraded(state: Stored) -> Stored:
         sites, layers = state["replica"]["batch_norm"]
         layers = [[*rows, 0 * rows[0], rows.new_zeros(3, rows.shape[-1])] for rows in layers]
         state["replica"]["batch_norm"] = sites, layers
+    if state["format"] < 6 and "merger" in state:
+        _rename(state["merger"].get("sparse", {}).get("low_rank", {}), "unsent", "residuals")
     return state
 
 
@@ -93,11 +95,8 @@ def _message_of_3(name: str, fields: tuple[Any, ...], replica: Stored | None) ->
         case "Step", (round, (threshold, patience, rate), (tensors, payload, *rest)):
             if replica and payload and payload[0] == _RELAYED:
                 payload = _summed(payload, serial.loads(replica.get("site_sent") or replica["sent"])[1])
-            return name, (
-                round,
-                (threshold, patience, rate[:_KEPT_RATE_FIELDS] if rate else None),
-                (tensors, payload, *rest),
-            )
+            terms = threshold, patience, rate[:_KEPT_RATE_FIELDS] if rate else None
+            return name, (round, terms, (tensors, payload, *rest))
     return name, fields
 
 
@@ -166,9 +165,7 @@ def _upgrade_replica(replica: Stored) -> None:
         replica["site_sent"] = serial.dumps(_update(serial.loads(bytearray(replica["sent"].numpy()))))
     own = Entries(*(field.numpy() for field in replica["own"])) if "own" in replica else NO_ENTRIES
     payload = sparse.pack((int(own.positions[-1]) + 1,), own) if len(own.values) else None
-    replica |= {
-        "sent": serial.dumps(Update(sparse=payload)),
-    }
+    replica["sent"] = serial.dumps(Update(sparse=payload))
     if is_sparse:
         replica |= {"rounding": {}, "own_weight": 1.0, "moments": serial.dumps(None)}
 

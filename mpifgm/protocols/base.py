@@ -15,27 +15,17 @@ from mpifgm.errors import ProtocolError
 from mpifgm.messages import Message, Send
 from mpifgm.settings import Section
 
-
-class Probes(Protocol):
-    def vectors(self) -> tuple[np.ndarray, np.ndarray]:
-        """Host copies of the anchor and the drift, for a user's safe function."""
-
-
-class SketchProbes(Probes, Protocol):
-    def projection(self, direction: Update) -> float:
-        """The drift's length along `direction`."""
-
-    def sketch(self, rows: int, width: int, seed: int) -> np.ndarray: ...
+Names = tuple[str, ...]
 
 
 class Replica(Protocol):
     """What a site may ask of its learner. The drift is the weights minus the site's reference."""
 
-    @property
-    def probes(self) -> Probes: ...
-
     def drift_norm2(self) -> float:
         """The squared length of the drift; raises if it is not finite."""
+
+    def vectors(self) -> tuple[np.ndarray, np.ndarray]:
+        """Host copies of the anchor and the drift, for a user's safe function."""
 
     def capture(self, batches: int = 1, rate: Rate = AS_IT_WAS) -> Capture:
         """Encode the drift of that many batches, and move the reference to the weights. Empty if nothing has moved."""
@@ -47,8 +37,10 @@ class Replica(Protocol):
 class ModelReplica(Replica, Protocol):
     """The further methods that DMS, the parameter server, FDA and consensus need."""
 
-    @property
-    def probes(self) -> SketchProbes: ...
+    def projection(self, direction: Update) -> float:
+        """The drift's length along `direction`."""
+
+    def sketch(self, rows: int, width: int, seed: int) -> np.ndarray: ...
 
     def peek(self) -> Update:
         """The exact drift, leaving the reference where it is."""
@@ -75,9 +67,11 @@ class Merger(Protocol):
 
     def rate(self, sites: int, allowance: float = math.inf) -> Rate:
         """`allowance` is the bytes that a budget leaves for each batch of the fastest site."""
+        return Rate()
 
     def threshold_unit(self) -> float:
         """What a configured threshold is multiplied by."""
+        return 1.0
 
 
 class AveragingMerger(Merger, Protocol):
@@ -131,7 +125,7 @@ class Stateful:
     An attribute that the class annotates gets that type back when it is loaded.
     """
 
-    saved: ClassVar[tuple[str, ...]] = ()
+    saved: ClassVar[Names] = ()
 
     def state_dict(self) -> dict[str, Any]:
         names = (name for cls in type(self).__mro__ for name in vars(cls).get("saved", ()))
@@ -158,7 +152,7 @@ class Machine(Stateful):
 
 
 class SiteMachine(Machine):
-    saved: ClassVar[tuple[str, ...]] = ("round", "batches", "resting")
+    saved: ClassVar[Names] = ("round", "batches", "resting")
     sent = False  # A drift has gone, and the coordinator has not answered.
 
     def __init__(self, rank: int, config: Any, setting: Setting, replica: Any) -> None:
@@ -190,7 +184,7 @@ class SiteMachine(Machine):
 
 
 class CoordinatorMachine(Machine):
-    saved: ClassVar[tuple[str, ...]] = ("round", "subrounds", "rebalances", "resting")
+    saved: ClassVar[Names] = ("round", "subrounds", "rebalances", "resting")
     rank = 0
     pacer: Any = None  # A protocol that has rounds sets their length with it.
 

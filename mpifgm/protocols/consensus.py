@@ -3,7 +3,7 @@
 Sites mix in numbered epochs. Epoch 0 finds the mean shard size; the last one is exact.
 """
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -65,7 +65,7 @@ class Agreed(Message, kind="control", code=79):
 class ConsensusSite(base.SiteMachine):
     """`round` is the current epoch, or the next while the site trains."""
 
-    saved: ClassVar[tuple[str, ...]] = ("due", "weight", "values", "stage", "inbox", "called")
+    saved = ("due", "weight", "values", "stage", "inbox", "called")
     replica: ModelReplica
 
     def __init__(self, rank: int, config: Config, setting: Setting, replica: ModelReplica) -> None:

@@ -1,6 +1,6 @@
 """Kamp's dynamic model synchronisation: average a violator with as few other sites as will do."""
 
-from typing import ClassVar, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -59,7 +59,7 @@ class DmsSite(RoundSite):
 
 
 class DmsCoordinator(RoundCoordinator):
-    saved: ClassVar[tuple[str, ...]] = ("violations", "group", "waiting", "draws", "everyone")
+    saved = ("violations", "group", "waiting", "draws", "everyone")
     merger: AveragingMerger
     waiting: dict[int, tuple[int, float, Update]]
 

@@ -1,7 +1,7 @@
 """Federated dynamic averaging: synchronise when an estimate of the models' variance passes the threshold."""
 
 import math
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 import numpy as np
 
@@ -39,7 +39,7 @@ def variance_estimate(probes: list[tuple[float, float | np.ndarray]]) -> float:
 
 
 class FdaSite(RoundSite):
-    saved: ClassVar[tuple[str, ...]] = ("due", "direction")
+    saved = ("due", "direction")
     replica: ModelReplica
     direction: Update
 
@@ -56,9 +56,9 @@ class FdaSite(RoundSite):
         self.monitored = self.replica.drift_norm2()
         summary: float | np.ndarray
         if self.config.estimate == "linear":
-            summary = self.replica.probes.projection(self.direction)
+            summary = self.replica.projection(self.direction)
         else:
-            summary = self.replica.probes.sketch(SKETCH_ROWS, SKETCH_WIDTH, self.setting.seed)
+            summary = self.replica.sketch(SKETCH_ROWS, SKETCH_WIDTH, self.setting.seed)
         return [Send(COORDINATOR, Probe(self.round, self.monitored, summary))]
 
     def handle(self, sender: int, message: Message) -> list[Send]:
@@ -80,7 +80,7 @@ class FdaSite(RoundSite):
 
 
 class FdaCoordinator(RoundCoordinator):
-    saved: ClassVar[tuple[str, ...]] = ("latest", "fresh")
+    saved = ("latest", "fresh")
 
     def __init__(self, config: Config, setting: Setting, merger: Merger) -> None:
         super().__init__(config, setting, merger)

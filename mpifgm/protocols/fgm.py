@@ -1,7 +1,7 @@
 """Functional geometric monitoring: synchronise only when ψ, the sum of the sites' ζ, is nearly spent."""
 
 import math
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
@@ -61,7 +61,7 @@ def _safe_function(config: Config, setting: Setting) -> safe.SafeFunction:
 
 
 class FgmSite(RoundSite):
-    saved: ClassVar[tuple[str, ...]] = ("subround", "theta", "reported", "counter", "halved")
+    saved = ("subround", "theta", "reported", "counter", "halved")
 
     def __init__(
         self,
@@ -117,11 +117,11 @@ class FgmSite(RoundSite):
 
     def _value(self, scale: float) -> float:
         share = 0.5 if self.halved else 1.0
-        return share * self.zeta(self.threshold, scale / share, self.replica.drift_norm2, self.replica.probes.vectors)
+        return share * self.zeta(self.threshold, scale / share, self.replica.drift_norm2, self.replica.vectors)
 
 
 class FgmCoordinator(RoundCoordinator):
-    saved: ClassVar[tuple[str, ...]] = ("subround", "counter", "polling", "answers", "own_term")
+    saved = ("subround", "counter", "polling", "answers", "own_term")
 
     def __init__(self, config: Config, setting: Setting, merger: Merger, zeta: safe.SafeFunction | None = None) -> None:
         super().__init__(config, setting, merger)

@@ -27,7 +27,7 @@ class GmSite(RoundSite):
     def test(self) -> list[Send]:
         if self.held_at is not None:
             return []
-        self.monitored = self.zeta(self.threshold, 1, self.replica.drift_norm2, self.replica.probes.vectors)
+        self.monitored = self.zeta(self.threshold, 1, self.replica.drift_norm2, self.replica.vectors)
         if self.monitored >= 0:
             return []
         self.hold()

@@ -1,7 +1,7 @@
 """Choosing each round's threshold: fixed, calibrated from the drift, or steered by a byte budget."""
 
 import math
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from mpifgm.compression.update import Rate
 from mpifgm.protocols.base import Setting, Stateful
@@ -34,7 +34,7 @@ UNMONITORED = Terms(math.inf, 0)
 
 
 class Pacer(Stateful):
-    saved: ClassVar[tuple[str, ...]] = ("calibrated", "clock", "seen", "spent", "round_began", "round_cost")
+    saved = ("calibrated", "clock", "seen", "spent", "round_began", "round_cost")
 
     def __init__(self, threshold: float | str, setting: Setting) -> None:
         self.setting = setting

@@ -1,6 +1,6 @@
 """The asynchronous parameter server: each site trades its change for the shared model, on its own."""
 
-from typing import ClassVar, Literal
+from typing import Literal
 
 from mpifgm.compression.segments import State
 from mpifgm.compression.update import Update
@@ -31,7 +31,7 @@ class Flush(Message, kind="control", code=72):
 
 
 class AsyncSite(base.SiteMachine):
-    saved: ClassVar[tuple[str, ...]] = ("pushed",)
+    saved = ("pushed",)
     replica: ModelReplica
 
     def __init__(self, rank: int, config: Config, setting: Setting, replica: ModelReplica) -> None:

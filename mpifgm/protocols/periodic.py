@@ -1,7 +1,7 @@
 """Periodic averaging (local SGD): synchronise every `period` batches a site, whatever the drift."""
 
 import math
-from typing import ClassVar, Literal
+from typing import Literal
 
 from mpifgm.messages import Message, Send
 from mpifgm.protocols import rounds
@@ -19,7 +19,7 @@ class Config(ProtocolConfig):
 class PeriodicSite(RoundSite):
     """The period comes as the round's `patience`, so that a budget can steer it."""
 
-    saved: ClassVar[tuple[str, ...]] = ("due",)
+    saved = ("due",)
 
     def __init__(self, rank: int, config: Config, setting: Setting, replica: Replica) -> None:
         super().__init__(rank, config, setting, replica)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from mpifgm.compression.update import Rate, Update
 from mpifgm.messages import COORDINATOR, Message, Send
-from mpifgm.protocols.base import CoordinatorMachine, Merger, Note, ProtocolConfig, Replica, Setting, SiteMachine
+from mpifgm.protocols.base import CoordinatorMachine, Merger, Names, Note, ProtocolConfig, Replica, Setting, SiteMachine
 from mpifgm.protocols.pacing import Pacer, Terms
 from mpifgm.settings import AnyCase, Count, Positive
 
@@ -53,7 +53,7 @@ MESSAGES = (Begin, Overdue, Collect, Drift, Step)
 
 
 class RoundSite(SiteMachine):
-    saved: ClassVar[tuple[str, ...]] = ("threshold", "patience", "rate", "began", "captured_at", "held_at", "sent")
+    saved: ClassVar[Names] = ("threshold", "patience", "rate", "began", "captured_at", "held_at", "sent")
     replica: Replica
     rate: Rate
 
@@ -146,7 +146,7 @@ class RoundSite(SiteMachine):
 
 
 class RoundCoordinator(CoordinatorMachine):
-    saved: ClassVar[tuple[str, ...]] = (
+    saved: ClassVar[Names] = (
         "pacer",
         "threshold",
         "expected",

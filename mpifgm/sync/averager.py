@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from mpifgm.compression.dense import raw
 from mpifgm.compression.segments import Layout, Rule, Segment, State, offsets
 from mpifgm.compression.sparse import NO_ENTRIES, largest_size
 from mpifgm.compression.update import Rate, SharedStep, Update, joined
-from mpifgm.protocols.base import Note, Stateful
+from mpifgm.protocols.base import Merger, Note, Stateful
 from mpifgm.sync import heterogeneity
 from mpifgm.sync.base import Contribution, Round
 from mpifgm.sync.config import Sync
@@ -48,7 +48,7 @@ class Guard(Stateful):
     is long, and far further than the other sites' have ever moved.
     """
 
-    saved: ClassVar[tuple[str, ...]] = ("longest", "broken")
+    saved = ("longest", "broken")
     longest: Length
     broken: set[int]
 
@@ -75,15 +75,13 @@ class Guard(Stateful):
         return trust
 
 
-class Averager(Stateful):
+class Averager(Stateful, Merger):
     """`anchor` is None where the coordinator was never given the weights, as most protocols need only drifts.
 
     Otherwise it may still lack frozen tensors. `checksums` has the digests of those.
     """
 
-    saved: ClassVar[tuple[str, ...]] = (
-        "anchor", "checksums", "thawed", "dense", "sparse", "weights", "guard", "steering", "waiting", "loads",
-    )  # fmt: skip
+    saved = ("anchor", "checksums", "thawed", "dense", "sparse", "weights", "guard", "steering", "waiting", "loads")
     waiting: tuple[Contribution, ...]
     loads: tuple[Update, ...]
 
@@ -131,9 +129,6 @@ class Averager(Stateful):
     def rate(self, sites: int, allowance: float = math.inf) -> Rate:
         return self.steering.rate(sites, allowance) if self.sync.sparse else Rate(length=self.sync.round_length)
 
-    def threshold_unit(self) -> float:
-        return 1.0
-
     def balance_norm2(self) -> float:
         balance = self.dense.balance
         return sum(float(np.vdot(balance[i], balance[i])) for i in sorted(balance) if self.layout[i].is_trained)
@@ -171,7 +166,7 @@ class Averager(Stateful):
             exact.add(Contribution(update, 0, 1.0), self.layout)
         self.forget_round()
         self.dense.velocity, self.dense.residuals, self.sparse.unsent = {}, {}, NO_ENTRIES
-        self.sparse.low_rank.unsent = {}
+        self.sparse.low_rank.residuals = {}
         return exact.finish(Round(self.layout, self.anchor, count, count, final=True))
 
     def _note_thawed(self, step: Update) -> None:

@@ -13,7 +13,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -43,6 +43,17 @@ def codec_for(segment: Segment, sync: Sync) -> Codec:
     return LowRankCodec(sync.low_rank, DenseCodec(sync.bits)) if sync.low_rank else DenseCodec(sync.bits)
 
 
+def factoring(rank: int) -> Sync:
+    """How the default codec sends its factors."""
+    return Sync(bits=4, low_rank=rank)
+
+
+def _codec_at_a_site(copies: Copies, index: int, sync: Sync) -> Codec:
+    segment, cut = copies.layout[index], copies.shard.cuts.get(index)
+    codec = codec_for(segment, sync)
+    return codec.for_a_shard(segment.shape, cut.shape) if cut and isinstance(codec, LowRankCodec) else codec
+
+
 def _is_exact(segment: Segment, sync: Sync) -> bool:
     """A float64 drift is sent as float32, so it is not."""
     is_plain = codec_for(segment, sync) == DenseCodec(32) and segment.anchor_dtype == "float32"
@@ -66,17 +77,16 @@ def check_finite(name: str, total: float) -> None:
 
 
 class DenseSite:
-    """It looks after the tensors that `carries` picks. Those that go exactly cross the bus a bucket at a time."""
+    """It looks after all that the sparse codec does not. Tensors that go exactly cross the bus a bucket at a time."""
 
-    def __init__(self, copies: Copies, sync: Sync, carries: Callable[[Segment], bool], in_background: bool) -> None:
-        self._copies, self._sync, self._carries, self._in_background = copies, sync, carries, in_background
+    def __init__(self, copies: Copies, sync: Sync, in_background: bool) -> None:
+        self._copies, self._sync, self._in_background = copies, sync, in_background
         self._residuals: dict[int, torch.Tensor] = {}
 
     def encode(self, batches: int, rate: Rate) -> Callable[[], Update]:
         copies = self._copies
-        indices = [
-            i for i in self._indices() if not (rate.keeps_statistics and copies.layout[i].is_statistic_or_counter)
-        ]
+        kept = {i for i, each in enumerate(copies.layout) if rate.keeps_statistics and each.is_statistic_or_counter}
+        indices = [index for index in self._indices() if index not in kept]
         exact = [index for index in indices if _is_exact(copies.layout[index], self._sync)]
         buckets = copies.buckets(exact)
         arriving = [OnTheirWay([self._take_bucket(bucket)]) for bucket in buckets]
@@ -97,7 +107,8 @@ class DenseSite:
 
     def move_anchor(self, delta: Mapping[int, Payload]) -> None:
         copies = self._copies
-        exact = [index for index in sorted(copies.anchor) if self._is_batched(index)]
+        # Buffers are many and small. A parameter's step is large enough to cross the bus alone.
+        exact = [index for index in sorted(copies.anchor) if not copies.layout[index].is_trained]
         for bucket in copies.buckets(exact) if delta.keys() & exact else ():
             # Minus zero is the one value whose addition changes no bit.
             flat = np.full(bucket.size, -0.0, copies.layout[bucket.parts[0].segment].anchor_dtype)
@@ -105,7 +116,7 @@ class DenseSite:
                 if part.segment in delta:
                     values = copies.shard.own_part(part.segment, delta[part.segment].values())
                     flat[start : start + part.size] = values[part.rows or ...].ravel()
-            torch._foreach_add_(bucket.of(copies.anchor.__getitem__), bucket.views(to_device(flat, bucket.device)))
+            torch._foreach_add_(bucket.of(copies.anchor), bucket.views(to_device(flat, bucket.device)))
         for index in delta.keys() - exact:
             values = copies.shard.own_part(index, delta[index].values())
             copies.anchor[index] += to_device(values, copies.anchor[index].device)
@@ -123,15 +134,11 @@ class DenseSite:
         self._residuals = self._copies.on_their_devices(state["residuals"])
 
     def _indices(self) -> list[int]:
-        return [index for index in self._copies.shared() if self._carries(self._copies.layout[index])]
-
-    def _is_batched(self, index: int) -> bool:
-        """Buffers are many and small. A parameter's step is large enough to cross the bus alone."""
-        return not self._copies.layout[index].is_trained
+        return [i for i in self._copies.shared() if not (self._sync.sparse and self._copies.layout[i].is_trained)]
 
     def _take_bucket(self, bucket: Bucket) -> torch.Tensor:
         drift = self._copies.drift_of(bucket)
-        torch._foreach_copy_(bucket.of(self._copies.reference.__getitem__), bucket.of(self._copies.tensors.__getitem__))
+        torch._foreach_copy_(bucket.of(self._copies.reference), bucket.of(self._copies.tensors))
         return drift
 
     def _take_each(self, indices: list[int]) -> Iterator[tuple[int, torch.Tensor]]:
@@ -156,11 +163,8 @@ class DenseSite:
         return payloads
 
     def _lossy_payload(self, index: int, values: torch.Tensor) -> Payload:
-        segment, cut = self._copies.layout[index], self._copies.shard.cuts.get(index)
+        segment, codec = self._copies.layout[index], _codec_at_a_site(self._copies, index, self._sync)
         check_finite(segment.name, values.sum().item())
-        codec = codec_for(segment, self._sync)
-        if isinstance(codec, LowRankCodec) and cut:
-            codec = codec.for_a_shard(segment.shape, cut.shape)
         payload = with_feedback(codec, values, self._residuals, index, backend(values.device))
         if self._sync.residual_bits == 16 and segment.is_trained:
             self._residuals[index] = values.bfloat16()
@@ -170,10 +174,10 @@ class DenseSite:
 class DenseMerge(Stateful):
     """The *balance* is the weighted sum of the drifts that the round has collected so far."""
 
-    saved: ClassVar[tuple[str, ...]] = ("balance", "velocity", "residuals")
+    saved = ("balance", "velocity", "residuals")
 
     def __init__(self, sync: Sync) -> None:
-        self._sync = sync
+        self.sync = sync
         self.balance: State = {}
         self.velocity: State = {}
         self.residuals: State = {}
@@ -195,7 +199,7 @@ class DenseMerge(Stateful):
 
     def finish(self, round: Round) -> SharedStep:
         trust, payloads = self._trust(), {}
-        for index in [index for index in self.residuals if _is_exact(round.layout[index], self._sync)]:
+        for index in [index for index in self.residuals if _is_exact(round.layout[index], self.sync)]:
             # An earlier start had a lossy codec, and this is what it has yet to send.
             self.balance[index] = self.balance.get(index, 0) + round.total_weight * self.residuals.pop(index)
         for index in sorted(self.balance):
@@ -206,14 +210,20 @@ class DenseMerge(Stateful):
             change = self.take_mean(index, segment, round.total_weight)
             if segment.is_trained and not round.final:
                 self._accelerate(index, change, trust)
-            if _is_exact(segment, self._sync):
+            if _is_exact(segment, self.sync):
                 payload: Payload = raw(change)
             else:
-                payload = with_feedback(codec_for(segment, self._sync), change, self.residuals, index)
+                payload = with_feedback(codec_for(segment, self.sync), change, self.residuals, index)
             if round.anchor and index in round.anchor:
                 add_to(round.anchor[index], payload)
             payloads[index] = payload
         return SharedStep(Update(payloads))
+
+    def fade(self, share: float) -> None:
+        """Of what it has held back, that share stays. None does once a round has brought nothing."""
+        self.residuals = self.residuals if self.balance else {}
+        for index in self.residuals.keys() & self.balance:
+            self.residuals[index] *= share
 
     def take_mean(self, index: int, segment: Segment, total_weight: float) -> np.ndarray:
         total = self.balance.pop(index)
@@ -232,7 +242,7 @@ class DenseMerge(Stateful):
         Sites turn away from the velocity when the learning rate is near its limit, when steps come late, and when
         there is nothing left to learn. Momentum does harm then.
         """
-        if not self._sync.cautious:
+        if not self.sync.cautious:
             return 1.0
         along = new = old = 0.0
         for index in sorted(self.balance.keys() & self.velocity):
@@ -244,18 +254,14 @@ class DenseMerge(Stateful):
 
     def _accelerate(self, index: int, change: np.ndarray, trust: float) -> None:
         """Adds Nesterov's momentum, in place."""
-        if self._sync.momentum:
+        if self.sync.momentum:
             if index not in self.velocity:
                 self.velocity[index] = np.zeros_like(change)
             velocity = self.velocity[index]
-            velocity *= self._sync.momentum
+            velocity *= self.sync.momentum
             velocity += change
-            change += trust * self._sync.momentum * velocity
-        change *= self._sync.outer_lr
-
-
-def _factoring(rank: int) -> LowRankCodec:
-    return LowRankCodec(rank, DenseCodec(4))
+            change += trust * self.sync.momentum * velocity
+        change *= self.sync.outer_lr
 
 
 def is_factored(segment: Segment, rate: Rate) -> bool:
@@ -275,7 +281,7 @@ def take_factors(copies: Copies, rounding: dict[int, torch.Tensor], rate: Rate) 
     """Takes low-rank factors out of each residual. It waits for the device."""
     payloads = {}
     for index in copies.trained():
-        segment, codec = copies.layout[index], _factoring(rate.rank)
+        segment, codec = copies.layout[index], _codec_at_a_site(copies, index, factoring(rate.rank))
         if not (is_factored(segment, rate) and segment.size):
             continue
         reference = copies.tensors.widened(index, copies.reference[index], copy=True)
@@ -285,8 +291,6 @@ def take_factors(copies: Copies, rounding: dict[int, torch.Tensor], rate: Rate) 
         check_finite(segment.name, residual.sum().item())
         if not residual.any():
             continue
-        if cut := copies.shard.cuts.get(index):
-            codec = codec.for_a_shard(segment.shape, cut.shape)
         payloads[index], sent = codec.encode(residual, backend(residual.device))
         copies.reference[index].copy_(reference.sub_(sent))
         copies.tensors[index].copy_(reference)
@@ -298,7 +302,7 @@ def take_factors(copies: Copies, rounding: dict[int, torch.Tensor], rate: Rate) 
 class Products:
     """A step's factors, multiplied out. The last is kept, as a large tensor lies in several buckets."""
 
-    def __init__(self, copies: Copies, factors: dict[int, Payload]) -> None:
+    def __init__(self, copies: Copies, factors: Mapping[int, Payload]) -> None:
         self._factors = factors
         self._of = functools.lru_cache(1)(lambda index: copies.shard.own_part(index, factors[index].values()))
 
@@ -310,27 +314,3 @@ class Products:
             if part.segment in self._factors:
                 view += to_device(self._of(part.segment)[part.rows or ...], bucket.device)
         return change
-
-
-class LowRankMerge(Stateful):
-    saved: ClassVar[tuple[str, ...]] = ("unsent",)
-
-    def __init__(self) -> None:
-        self.unsent: State = {}
-
-    def step(
-        self, updates: list[Update], weights: list[float], round: Round, rank: int, fading: float
-    ) -> dict[int, Payload]:
-        """Moves the anchor by the weighted sum, at that rank."""
-        parts, payloads = [factors_of(update, round.layout) for update in updates], {}
-        if not any(parts):
-            self.unsent = {}
-        for index in sorted(set().union(*parts)):
-            shape, pairs = round.layout[index].shape, zip(parts, weights, strict=True)
-            total = sum(weight * padded(part[index].values(), shape) for part, weight in pairs if index in part)
-            if index in self.unsent:
-                self.unsent[index] *= fading
-            payloads[index] = with_feedback(_factoring(rank), np.asarray(total, np.float32), self.unsent, index)
-            if round.anchor and index in round.anchor:
-                add_to(round.anchor[index], payloads[index])
-        return payloads

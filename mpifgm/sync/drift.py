@@ -11,22 +11,20 @@ import torch
 from mpifgm.compression.dense import raw
 from mpifgm.compression.segments import State, offsets
 from mpifgm.compression.update import Update
+from mpifgm.sync.base import Absence
 from mpifgm.sync.dense import check_finite
-from mpifgm.tensors.copies import Bucket, Copies
+from mpifgm.tensors.copies import Bucket, BySegment, Copies
 from mpifgm.tensors.devices import OnTheirWay, is_accelerator, to_device, to_host
 
 _SLICE = 1 << 18  # values subtracted at once on a CPU, which stay in its cache
 _SWEEPS = 4  # over the model on an accelerator: more would take less scratch space, and more calls
 
 
-BySegment = Callable[[int], torch.Tensor]
-
-
 def start_measuring(copies: Copies) -> Callable[[], float]:
     """The result gives the squared length of the drift, as it is now."""
     trained = copies.trained()
     if is_accelerator(copies.device):
-        return Measurement(copies.buckets(trained), copies.tensors.__getitem__, copies.reference.__getitem__).norm2
+        return _start_on_an_accelerator(copies.buckets(trained), copies.tensors, copies.reference)
     measured = norm2((copies.tensors[index], copies.reference[index]) for index in trained)
     return lambda: measured
 
@@ -38,24 +36,19 @@ def norm2(pairs: Iterable[tuple[torch.Tensor, torch.Tensor]]) -> float:
     return torch.tensor(lengths, dtype=torch.float64, device="cpu").square().sum().item()
 
 
-class Measurement:
-    """The same on an accelerator. It is started now, and can be read later."""
-
-    def __init__(self, buckets: list[Bucket], weights: BySegment, reference: BySegment) -> None:
-        by_device = []
-        for _, alike in itertools.groupby(buckets, lambda bucket: (bucket.device, bucket.dtype)):
-            lengths: list[torch.Tensor] = []
-            own = list(alike)
-            step = -(-len(own) // _SWEEPS)
-            for first in range(0, len(own), step):
-                sweep = own[first : first + step]
-                now, before = ([part for bucket in sweep for part in bucket.of(side)] for side in (weights, reference))
-                lengths += torch._foreach_norm(torch._foreach_sub(now, before), dtype=sweep[0].dtype)
-            by_device.append(torch.stack(lengths))
-        self._lengths = OnTheirWay(by_device)
-
-    def norm2(self) -> float:
-        return float(sum(np.square(lengths, dtype=np.float64).sum() for lengths in self._lengths.arrays()))
+def _start_on_an_accelerator(buckets: list[Bucket], weights: BySegment, reference: BySegment) -> Callable[[], float]:
+    by_device = []
+    for _, alike in itertools.groupby(buckets, lambda bucket: (bucket.device, bucket.dtype)):
+        lengths: list[torch.Tensor] = []
+        own = list(alike)
+        step = -(-len(own) // _SWEEPS)
+        for first in range(0, len(own), step):
+            sweep = own[first : first + step]
+            now, before = ([part for bucket in sweep for part in bucket.of(side)] for side in (weights, reference))
+            lengths += torch._foreach_norm(torch._foreach_sub(now, before), dtype=sweep[0].dtype)
+        by_device.append(torch.stack(lengths))
+    arriving = OnTheirWay(by_device)
+    return lambda: float(sum(np.square(lengths, dtype=np.float64).sum() for lengths in arriving.arrays()))
 
 
 class LateMeter:
@@ -71,22 +64,11 @@ class LateMeter:
     def after_batch(self) -> None:
         self._due = True
 
-    def read(self, start: Callable[[], Callable[[], float]]) -> float:
+    def read(self, copies: Copies) -> float:
         if self._due:
-            earlier, self._started, self._due = self._started, start(), False
+            earlier, self._started, self._due = self._started, start_measuring(copies), False
             self._value = earlier()
         return self._value
-
-
-def sketch(
-    drifts: Iterable[tuple[int, torch.Tensor]], rows: int, width: int, seed: int, device: torch.device
-) -> np.ndarray:
-    sums = torch.zeros(rows, 2 * width, device=device)
-    for index, drift in drifts:
-        for number, part in enumerate(drift.flatten().float().split(_SLICE)):
-            for row, cells in enumerate(_cells(rows, width, len(part), (seed, index, number))):
-                sums[row].index_add_(0, cells.to(device, torch.int64), part.to(device))
-    return to_host(sums[:, :width] - sums[:, width:])
 
 
 def _distance(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
@@ -111,14 +93,15 @@ class DriftProbes:
     A site that is away has no drift to show.
     """
 
-    def __init__(self, copies: Copies, is_present: Callable[[], bool]) -> None:
-        self._copies, self._is_present = copies, is_present
+    def __init__(self, copies: Copies) -> None:
+        self.copies, self.absence = copies, Absence()
+        self._placed = Update()  # This drift was given to it while it was away.
 
     def projection(self, direction: Update) -> float:
         along = length2 = 0.0
-        dense, entries, starts = direction.tensors, direction.entries(), offsets(self._copies.layout)
-        with self._copies.workplace():
-            for index, moved in self._drifts(self._copies.trained()):
+        dense, entries, starts = direction.tensors, direction.entries(), offsets(self.copies.layout)
+        with self.copies.workplace():
+            for index, moved in self._drifts(self.copies.trained()):
                 if index in dense:
                     part = to_device(dense[index].values(), moved.device)
                 else:
@@ -129,31 +112,37 @@ class DriftProbes:
         return along / math.sqrt(length2) if length2 else 0.0
 
     def sketch(self, rows: int, width: int, seed: int) -> np.ndarray:
-        with self._copies.workplace():
-            return sketch(self._drifts(self._copies.trained()), rows, width, seed, self._copies.device)
+        with self.copies.workplace():
+            sums = torch.zeros(rows, 2 * width, device=self.copies.device)
+            for index, drift in self._drifts(self.copies.trained()):
+                for number, part in enumerate(drift.flatten().float().split(_SLICE)):
+                    for row, cells in enumerate(_cells(rows, width, len(part), (seed, index, number))):
+                        sums[row].index_add_(0, cells.to(sums.device, torch.int64), part.to(sums.device))
+            return to_host(sums[:, :width] - sums[:, width:])
 
     def vectors(self) -> tuple[np.ndarray, np.ndarray]:
-        copies = self._copies
+        copies = self.copies
         watched = [index for index in copies.trained() if not copies.layout[index].frozen]
         with copies.workplace():
             anchor = np.concatenate([to_host(copies.anchor[index]) for index in watched], None)
             moved = [to_host(values) for _, values in self._drifts(watched)]
         return anchor, np.concatenate(moved, None) if moved else np.zeros_like(anchor)
 
-    def exact_drift(self) -> Update:
+    def peek(self) -> Update:
+        if not self.absence.can_give():
+            return self._placed
         payloads = {}
-        with self._copies.workplace():
-            for index, values in self._drifts(self._copies.shared()):
+        with self.copies.workplace():
+            for index, values in self._drifts(self.copies.shared()):
                 if values.any():
-                    payloads[index] = raw(
-                        self._on_host(index, values.float() if values.is_floating_point() else values)
-                    )
+                    sent = values.float() if values.is_floating_point() else values
+                    payloads[index] = raw(self._on_host(index, sent))
         return Update(payloads)
 
-    def weights(self, drift_weight: float) -> State:
+    def export(self, drift_weight: float = 1.0) -> State:
         """The reference plus that many times the drift."""
-        copies, state = self._copies, {}
-        own = set(copies.shared()) if self._is_present() else set()
+        copies, state = self.copies, {}
+        own = set(copies.shared()) if self.absence.can_give() else set()
         with copies.workplace():
             for index, segment in enumerate(copies.layout):
                 if segment.is_exchanged and not segment.frozen:
@@ -165,8 +154,8 @@ class DriftProbes:
         return state
 
     def _drifts(self, indices: list[int]) -> Iterator[tuple[int, torch.Tensor]]:
-        return ((index, self._copies.drift(index)) for index in indices if self._is_present())
+        return ((index, self.copies.drift(index)) for index in indices if not self.absence.is_away)
 
     def _on_host(self, index: int, values: torch.Tensor) -> np.ndarray:
-        check_finite(self._copies.layout[index].name, values.sum().item())
+        check_finite(self.copies.layout[index].name, values.sum().item())
         return to_host(values)

@@ -22,37 +22,34 @@ from mpifgm.compression.segments import Rule, Segment, State
 from mpifgm.compression.update import AS_IT_WAS, Capture, Rate, Update, joined
 from mpifgm.errors import NOT_FINITE, RunError
 from mpifgm.sync import drift
-from mpifgm.sync.base import Absence, SiteSync
+from mpifgm.sync.base import SiteSync
 from mpifgm.sync.batch_norm import SharedBatchNorm
 from mpifgm.sync.config import Sync
 from mpifgm.sync.dense import DenseSite
-from mpifgm.sync.drift import DriftProbes
 from mpifgm.sync.sparse import SparseSite
-from mpifgm.tensors.copies import Copies
+from mpifgm.tensors.copies import BySegment, Copies
 from mpifgm.tensors.devices import is_accelerator, to_device
 from mpifgm.tensors.module import Tensors
 from mpifgm.tensors.shard import Shard
 
-_MOST_CODING_THREADS = 8  # More would keep the interpreter's lock from the thread that feeds the device.
+_MOST_CODING_THREADS = 8  # Fewer leave a GPU waiting for its rounds. More have not been measured.
 Decoded = list[tuple[Any, Collection[int]]]  # It has each SiteSync's delta, and the tensors that this moves.
 
 
-class TensorReplica:
+class TensorReplica(drift.DriftProbes):
     def __init__(self, tensors: Tensors, shard: Shard | None = None, trains_alone: bool = True) -> None:
         """A rank that does not train alone leaves BatchNorm as it is, like the other ranks of its site."""
         self._trains_alone = trains_alone and shard is None
-        self.tensors, self.copies, self.absence = tensors, Copies(tensors, shard), Absence()
-        self.probes = DriftProbes(self.copies, lambda: not self.absence.is_away)
-        self.sync = Sync()
+        super().__init__(Copies(tensors, shard))
+        self.tensors, self.sync = tensors, Sync()
         self._configured = self.sync, False, True
-        self._halves: list[SiteSync[Any]] = [DenseSite(self.copies, self.sync, lambda _: True, False)]
+        self._halves: list[SiteSync[Any]] = [DenseSite(self.copies, self.sync, in_background=False)]
         self._helper: ThreadPoolExecutor | None = None
         self._meter = drift.LateMeter()
         self._sent: Callable[[], Update] = Update  # It gives what has been sent, and is not yet part of a step.
         self._decoding: tuple[Update, Future[Decoded]] | None = None
         self._backlog: list[Decoded] = []  # These steps need a frozen tensor's values, so they wait for the loop.
         self._weights_lag = False
-        self._placed = Update()
         self.batch_norm, self._pooled_sites = SharedBatchNorm(tensors), 0
         self.is_loaded = self._changes_codec = False
 
@@ -68,11 +65,8 @@ class TensorReplica:
         self._helper = ThreadPoolExecutor(1, "mpifgm-codec", copies.workplace.claim_thread) if in_background else None
         if in_background:  # The device trains, so the site's cores are free to pack and unpack.
             workers.use(min(_MOST_CODING_THREADS, torch.get_num_threads()))
-        self._halves = [
-            DenseSite(copies, sync, lambda segment: not (sync.sparse and segment.is_trained), in_background)
-        ]
-        if sync.sparse:
-            self._halves.append(SparseSite(copies, sync))
+        dense = DenseSite(copies, sync, in_background)
+        self._halves = [dense, SparseSite(copies, sync)] if sync.sparse else [dense]
 
     def start_over(self, tensors: Tensors) -> None:
         """Another model takes the place of this one, between two rounds."""
@@ -91,13 +85,13 @@ class TensorReplica:
         if self.absence.is_away:
             return 0.0
         with self.copies.workplace():
-            return _finite(self._meter.read(self._measure) if self._helper else self._measure()())
+            return _finite(self._meter.read(self.copies) if self._helper else drift.start_measuring(self.copies)())
 
     def capture(self, batches: int = 1, rate: Rate = AS_IT_WAS) -> Capture:
         if not self.absence.can_give():
             return Capture(0.0, Update())
         with self.copies.workplace():
-            measured = self._measure()
+            measured = drift.start_measuring(self.copies)
             self._meter.reset()
             if not self._helper:
                 _finite(measured())
@@ -130,13 +124,6 @@ class TensorReplica:
         with self.copies.workplace():
             self.copies.adopt(state, weights_too=not self.absence.is_away)
         self._sent, self._weights_lag = Update, self.absence.is_away
-
-    def peek(self) -> Update:
-        return self.probes.exact_drift() if self.absence.can_give() else self._placed
-
-    def export(self, drift_weight: float = 1.0) -> State:
-        self.absence.can_give()
-        return self.probes.weights(drift_weight)
 
     def place(self, drift: Update) -> None:
         if self.absence.is_away:
@@ -217,11 +204,8 @@ class TensorReplica:
             copies.reference[index].copy_(copies.anchor[index])
         for half in self._halves:
             half.forget()
-        pack = DenseSite(copies, Sync(), lambda _: True, self._helper is not None).encode(1, AS_IT_WAS)
+        pack = DenseSite(copies, Sync(), self._helper is not None).encode(1, AS_IT_WAS)
         return lambda: pack()._replace(is_loaded=is_loaded)
-
-    def _measure(self) -> Callable[[], float]:
-        return drift.start_measuring(self.copies)
 
     def _pack(self, packers: list[Callable[[], Update]]) -> Update:
         with self.copies.workplace():
@@ -252,7 +236,7 @@ class TensorReplica:
             self._shift(self._placed, self.tensors)
             self._weights_lag, self._placed = False, Update()
 
-    def _shift(self, drift: Update, start: Tensors | dict[int, torch.Tensor]) -> None:
+    def _shift(self, drift: Update, start: BySegment) -> None:
         """The weights become `start` plus `drift`."""
         with self.copies.workplace():
             for index, payload in drift.tensors.items():

@@ -14,8 +14,8 @@ Where the round has a rank, factors are taken out of the same residual instead. 
 
 import itertools
 import math
-from collections.abc import Callable, Collection, Iterator
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -32,12 +32,11 @@ from mpifgm.sync import dense, heterogeneity
 from mpifgm.sync.base import Contribution, Round
 from mpifgm.sync.batch_norm import mean_of_gradient_means
 from mpifgm.sync.config import SPARSE_ROUND, Sync
-from mpifgm.sync.dense import LowRankMerge
 from mpifgm.sync.moments import SiteMoments, summed
 from mpifgm.sync.rate import DOWN_MESSAGES, Allotment
 from mpifgm.sync.steering import RoundStats, Steering
 from mpifgm.sync.whitening import speeds_of, whiten_in_part
-from mpifgm.tensors.copies import Bucket, Copies, Part
+from mpifgm.tensors.copies import Bucket, BySegment, Copies, Part
 from mpifgm.tensors.devices import OnTheirWay, backend, is_accelerator, largest, to_device
 from mpifgm.tensors.module import Inputs
 
@@ -47,12 +46,14 @@ _UNSENT_MESSAGES = 32  # The coordinator keeps this many messages' worth of what
 _GAIN = 0.08  # It is divided by the root of the density. A higher one acts as a higher learning rate.
 _MOST_GAIN = 2.0  # Beyond this, the sparsest messages would overshoot.
 
+Factors = Mapping[int, Payload]
+
 
 class Pieces:
     """A step, unpacked for one stretch of the model after another.
 
     Each piece has the terms whose sum moves the anchor, and those that move the weights. The second lack the share of
-    this site's own message that the weights took when it was sent.
+    this site's own message that the weights took when it was sent. A large step is unpacked anew for each of the two.
     """
 
     def __init__(self, step: Update, sent: Update, copies: Copies, own_weight: float) -> None:
@@ -61,11 +62,8 @@ class Pieces:
             parts, weights = [part or own for part in step.sparse.parts], list(step.sparse.weights)
         if not any(part is own for part in parts):
             parts, weights = [*parts, own], [*weights, 0.0]
-        self._terms = [
-            (part, weight, weight - own_weight * (part is own))
-            for part, weight in zip(parts, weights, strict=True)
-            if isinstance(part, Sparse)
-        ]
+        terms = ((part, weight) for part, weight in zip(parts, weights, strict=True) if isinstance(part, Sparse))
+        self._terms = [(part, weight, weight - own_weight * (part is own)) for part, weight in terms]
         self._shard = copies.shard
         length, size = sum(part.length for part, _, _ in self._terms), int(offsets(copies.layout)[-1])
         # Unpacked, this many take about as much memory as the model.
@@ -86,7 +84,7 @@ class Pieces:
 
 class SparseDelta(NamedTuple):
     pieces: Pieces
-    factors: dict[int, Payload]
+    factors: Factors
     moments: tuple[SecondMoments, SecondMoments] | None
     is_whole: bool  # The step has exact values of trained tensors, which take the place of all that was held back.
 
@@ -163,7 +161,7 @@ class SparseSite:
             if not all(is_accelerator(bucket.device) for bucket in buckets):
                 terms = [Entries.combined(terms)]  # Every anchor must be rounded once, as `_summed` would have it.
             for bucket in buckets:
-                _add(bucket, terms, self._copies.anchor.__getitem__)
+                _add(bucket, terms, self._copies.anchor)
         self._is_stale |= delta.is_whole or len(self._missed) >= _MOST_MISSED
         self._missed = [] if self._is_stale else [*self._missed, delta]
         if delta.moments:
@@ -180,20 +178,20 @@ class SparseSite:
             for number, (_, others) in enumerate(delta.pieces):
                 self._move_weights_by(others, {} if number else delta.factors)
 
-    def _move_weights_by(self, others: list[Entries], factors: dict[int, Payload]) -> None:
+    def _move_weights_by(self, others: list[Entries], factors: Factors) -> None:
         copies, products = self._copies, dense.Products(self._copies, factors)
         for bucket in self._buckets():
             if not (bucket.is_narrow or factors):
-                _add(bucket, others, copies.tensors.__getitem__, copies.reference.__getitem__)
+                _add(bucket, others, copies.tensors, copies.reference)
                 continue
             change = products.added_to(_summed(bucket, others), bucket)
             if change is None:
                 continue
-            weights, reference = bucket.of(copies.tensors.__getitem__), bucket.of(copies.reference.__getitem__)
+            weights, reference = bucket.of(copies.tensors), bucket.of(copies.reference)
             if bucket.is_narrow:
                 drift = copies.drift_of(bucket)
                 self._set_reference(bucket, change.add_(self._exact_reference(bucket)))
-                torch._foreach_copy_(weights, bucket.views(drift.add_(bucket.gathered(copies.reference.__getitem__))))
+                torch._foreach_copy_(weights, bucket.views(drift.add_(bucket.gathered(copies.reference))))
             else:
                 torch._foreach_add_(weights + reference, 2 * bucket.views(change))
 
@@ -249,9 +247,7 @@ class SparseSite:
         The reference and the weights then become the anchor plus what is left. Until then the reference is scratch.
         """
         copies = self._copies
-        weights, reference, anchor = (
-            bucket.of(c.__getitem__) for c in (copies.tensors, copies.reference, copies.anchor)
-        )
+        weights, reference, anchor = bucket.of(copies.tensors), bucket.of(copies.reference), bucket.of(copies.anchor)
         parts, drifts = bucket.views(residual), bucket.stacked(residual.clone())
         if bucket.is_narrow:
             reference = bucket.views(exact := self._exact_reference(bucket))
@@ -283,9 +279,8 @@ class SparseSite:
             if not np.isfinite(values).all():
                 raise RunError(NOT_FINITE)
             ends = np.cumsum([counts.of(stack) for stack in bucket.stacks for _ in stack])[:-1]
-            found += zip(
-                [part.position for part in bucket.parts], np.split(places, ends), np.split(values, ends), strict=True
-            )
+            starts = [part.position for part in bucket.parts]
+            found += zip(starts, np.split(places, ends), np.split(values, ends), strict=True)
         found.sort(key=lambda part: part[0])
         numbers = np.cumsum([len(places) for _, places, _ in found]) // _PIECE
 
@@ -305,14 +300,14 @@ class SparseSite:
     def _exact_reference(self, bucket: Bucket) -> torch.Tensor:
         for index in {part.segment for part in bucket.parts} - self._rounding.keys():
             self._rounding[index] = torch.zeros_like(self._copies.reference[index], dtype=torch.bfloat16)
-        return bucket.gathered(self._copies.reference.__getitem__).add_(bucket.gathered(self._rounding.__getitem__))
+        return bucket.gathered(self._copies.reference).add_(bucket.gathered(self._rounding))
 
     def _set_reference(self, bucket: Bucket, exact: torch.Tensor) -> None:
         """The 16-bit reference takes what it can hold of `exact`, and `_rounding` the rest. `exact` is overwritten."""
-        reference, parts = bucket.of(self._copies.reference.__getitem__), bucket.views(exact)
+        reference, parts = bucket.of(self._copies.reference), bucket.views(exact)
         torch._foreach_copy_(reference, parts)
         torch._foreach_sub_(parts, reference)
-        torch._foreach_copy_(bucket.of(self._rounding.__getitem__), parts)
+        torch._foreach_copy_(bucket.of(self._rounding), parts)
 
 
 class _Counts(NamedTuple):
@@ -326,9 +321,8 @@ class _Counts(NamedTuple):
         """This many values are sent of each of its parts."""
         if not any(part.segment in self.indices for part in stack):
             return 0
-        return self.allotment.count(
-            max((self.layout[part.segment] for part in stack), key=lambda s: s.size), stack[0].shape
-        )
+        largest = max((self.layout[part.segment] for part in stack), key=lambda segment: segment.size)
+        return self.allotment.count(largest, stack[0].shape)
 
     def lookahead(self, stack: list[Part]) -> float:
         """The drifts that will probably come before a value is sent, in units of the last. Dense parts wait less."""
@@ -341,13 +335,13 @@ def _room_for(bucket: Bucket, counts: _Counts) -> list[torch.Tensor]:
     return [torch.empty(count, dtype=dtype, device=bucket.device) for dtype in (torch.int32, bucket.dtype)]
 
 
-def _add(bucket: Bucket, terms: list[Entries], *targets: Callable[[int], torch.Tensor]) -> None:
+def _add(bucket: Bucket, terms: list[Entries], *targets: BySegment) -> None:
     """An accelerator is charged by the call, and a CPU by the values that it touches."""
     if not is_accelerator(bucket.device):
         for part, entries in itertools.product(bucket.parts, terms):
             places, values = map(torch.from_numpy, entries.within(part.position, part.position + part.size))
             for target in targets if len(places) else ():
-                part.of(target(part.segment)).put_(places, values.to(bucket.dtype), accumulate=True)
+                part.of(target[part.segment]).put_(places, values.to(bucket.dtype), accumulate=True)
     elif (change := _summed(bucket, terms)) is not None:
         tensors = [tensor for target in targets for tensor in bucket.of(target)]
         torch._foreach_add_(tensors, len(targets) * bucket.views(change))
@@ -392,13 +386,13 @@ def _signs(heard: list[Contribution], layout: Layout) -> dict[int, np.ndarray]:
 class SparseMerge(Stateful):
     """While sites are alike, its cost follows the payloads, and not the model."""
 
-    saved: ClassVar[tuple[str, ...]] = ("heard", "unsent", "low_rank")
+    saved = ("heard", "unsent", "low_rank")
     heard: tuple[Contribution, ...]
     unsent: Entries
 
     def __init__(self, sync: Sync, steering: Steering) -> None:
         self._sync, self._steering = sync, steering
-        self.heard, self.unsent, self.low_rank = (), NO_ENTRIES, LowRankMerge()
+        self.heard, self.unsent, self.low_rank = (), NO_ENTRIES, dense.DenseMerge(dense.factoring(1))
 
     def add(self, contribution: Contribution, layout: Layout) -> None:
         if contribution.update.sparse is not None:
@@ -409,9 +403,8 @@ class SparseMerge(Stateful):
         if not heard:
             return SharedStep(Update())
         signs, batches = _signs(heard, round.layout), [each.batches for each in heard]
-        agreement, rate = self._steering.state.news.after(signs).agreement, self._steering.plan.rate
-        fading = rate.fading ** max(batches)
-        weights = self._weights(heard, agreement, round.final)
+        fading = self._steering.plan.rate.fading ** max(batches)
+        weights = self._weights(heard, self._steering.state.news.after(signs).agreement, round.final)
         sent = [each.update.sparse.decoded() for each in heard if isinstance(each.update.sparse, Sparse)]
         relayed, starts = Relayed(Form.SUMMED, tuple(sent), tuple(weights)), offsets(round.layout)
         is_empty = not any(part.blocks for part in sent)
@@ -421,21 +414,26 @@ class SparseMerge(Stateful):
             entries = payload.entries()
             for index in round.anchor.keys() & entries.segments(starts):
                 entries.within(starts[index], starts[index + 1]).add_to(round.anchor[index])
-        updates = [each.update for each in heard]
-        factors = self.low_rank.step(updates, weights, round, max(1, rate.rank), fading)
-        step = SharedStep(
-            Update(factors, payload, moments=_mean_moments(heard), gradient_means=mean_of_gradient_means(heard))
-        )
-        if is_empty:
-            step = SharedStep(step.update._replace(sparse=None))
-        elif isinstance(payload, Relayed):  # A late site has forgotten what it sent, so it is sent that too.
-            own_parts = {each.site: number for number, each in enumerate(heard) if not each.late}
-            step = SharedStep(step.update._replace(sparse=payload.coded()), own_parts)
-        own = sum(sent[number].nbytes for number in step.own_parts.values())
-        size = sum(update.nbytes for update in updates) + round.sites * step.update.nbytes - own + round.other_bytes
+        factors, own_parts = self._factors(heard, weights, round, fading), {}
+        update = Update(factors, moments=_mean_moments(heard), gradient_means=mean_of_gradient_means(heard))
+        if not is_empty:
+            update = update._replace(sparse=relayed.coded() if is_relayed else payload)
+            # A late site has forgotten what it sent, so it is sent that too.
+            own_parts = {each.site: number for number, each in enumerate(heard) if is_relayed and not each.late}
+        own = sum(sent[number].nbytes for number in own_parts.values())
+        size = sum(each.update.nbytes for each in heard) + round.sites * update.nbytes - own + round.other_bytes
         slow = float(np.mean([each.update.gauges.slow for each in heard if each.batches and each.update.gauges] or 0))
         self._steering.observe(RoundStats(round.sites, max(batches), sum(batches), size, signs, slow))
-        return step
+        return SharedStep(update, own_parts)
+
+    def _factors(self, heard: list[Contribution], weights: list[float], round: Round, fading: float) -> Factors:
+        """They are merged as the low-rank codec's are, but by these weights and at the round's rank."""
+        self.low_rank.sync = dense.factoring(max(1, self._steering.plan.rate.rank))
+        for each, weight in zip(heard, weights, strict=True):
+            factors = Update(dense.factors_of(each.update, round.layout))
+            self.low_rank.add(Contribution(factors, each.site, weight), round.layout)
+        self.low_rank.fade(fading)
+        return self.low_rank.finish(round._replace(total_weight=1.0)).update.tensors
 
     def _weights(self, heard: list[Contribution], agreement: float | None, is_final: bool) -> list[float]:
         weights = np.array([each.weight for each in heard]) / max(each.weight for each in heard)
@@ -452,7 +450,7 @@ class SparseMerge(Stateful):
 
     def _largest_of(self, relayed: Relayed, starts: np.ndarray, fading: float) -> Sparse:
         """A few times as many of each tensor's values as one site sent. The next largest wait for later rounds."""
-        parts = relayed.decoded_parts()
+        parts = [part.entries() for part in relayed.parts if part]
         counts = np.max([np.diff(np.searchsorted(part.positions, starts)) for part in parts], 0)
 
         def split(index: int) -> tuple[Entries, Entries]:

@@ -11,7 +11,7 @@ A deterministic run is told nothing that goes by the clock, so it stays determin
 """
 
 import math
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -258,7 +258,7 @@ def _bits_a_rank(limits: Limits) -> float:
 class Steering(Stateful):
     """It holds the state between rounds, and the plan of the round that is under way."""
 
-    saved: ClassVar[tuple[str, ...]] = ("state", "plan")
+    saved = ("state", "plan")
     state: State
     plan: Plan
 

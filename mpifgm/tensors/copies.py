@@ -10,7 +10,7 @@ Tensors are handled in a few flat *buckets*, so that a device is called once a b
 import contextlib
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,8 @@ from mpifgm.tensors.shard import Shard
 _SMALLEST, _LARGEST = 1 << 20, 1 << 25
 # Scratch space is a few buckets. A GPU is charged by the call, so it gets fewer and larger ones.
 _BUCKETS_ON_A_CPU, _BUCKETS_ON_AN_ACCELERATOR = 24, 7
+
+BySegment = Tensors | Mapping[int, torch.Tensor]
 
 
 class Part(NamedTuple):
@@ -54,16 +56,15 @@ class Bucket:
         self.size = int(self.starts[-1])
         self.stacks = [list(alike) for _, alike in itertools.groupby(parts, lambda part: (part.inputs, part.shape))]
 
-    def of(self, tensor: Callable[[int], torch.Tensor]) -> list[torch.Tensor]:
-        """Its parts of the tensors that `tensor` gives by segment."""
-        return [part.of(tensor(part.segment)) for part in self.parts]
+    def of(self, tensors: BySegment) -> list[torch.Tensor]:
+        return [part.of(tensors[part.segment]) for part in self.parts]
 
     def scratch(self) -> torch.Tensor:
         return torch.empty(self.size, dtype=self.dtype, device=self.device)
 
-    def gathered(self, tensor: Callable[[int], torch.Tensor]) -> torch.Tensor:
+    def gathered(self, tensors: BySegment) -> torch.Tensor:
         """A copy of those parts, end to end and in the anchor's type."""
-        torch._foreach_copy_(self.views(flat := self.scratch()), self.of(tensor))
+        torch._foreach_copy_(self.views(flat := self.scratch()), self.of(tensors))
         return flat
 
     def views(self, flat: torch.Tensor) -> list[torch.Tensor]:
@@ -77,9 +78,8 @@ class Bucket:
     def take(self, entries: Entries) -> Entries:
         """Those `entries` of the whole model that fall in this bucket, by their places in it."""
         found = (entries.within(part.position, part.position + part.size) for part in self.parts)
-        return Entries.joined(
-            Entries(own.positions + start, own.values) for own, start in zip(found, self.starts, strict=False)
-        )
+        pairs = zip(found, self.starts, strict=False)
+        return Entries.joined(Entries(own.positions + start, own.values) for own, start in pairs)
 
 
 def _buckets_for(tensors: Tensors, devices: dict[int, torch.device]) -> list[Bucket]:
@@ -93,11 +93,8 @@ def _buckets_for(tensors: Tensors, devices: dict[int, torch.device]) -> list[Buc
     for (device, _), indices in kinds.items():
         wanted = _BUCKETS_ON_AN_ACCELERATOR if is_accelerator(device) else _BUCKETS_ON_A_CPU
         limit = min(_LARGEST, max(_SMALLEST, sum(layout[index].size for index in indices) // wanted + 1))
-        parts = [
-            part
-            for index in indices
-            for part in _split(Part(index, None, layout[index].shape, int(starts[index]), tensors.inputs(index)), limit)
-        ]
+        wholes = (Part(i, None, layout[i].shape, int(starts[i]), tensors.inputs(i)) for i in indices)
+        parts = [part for whole in wholes for part in _split(whole, limit)]
         parts.sort(key=lambda part: (part.inputs.value, part.shape))
         numbers = (np.cumsum([part.size for part in parts]) - 1) // limit
         for _, members in itertools.groupby(zip(numbers, parts, strict=True), lambda pair: pair[0]):
@@ -111,14 +108,11 @@ def _split(whole: Part, limit: int) -> list[Part]:
     count, row = whole.shape[0], whole.size // whole.shape[0]
     rows = math.ceil(count / math.ceil(whole.size / limit))
     rows += -rows % 16 if rows > 16 else 0  # suits `largest`
-    return [
-        whole._replace(
-            rows=slice(first, first + rows),
-            shape=(min(rows, count - first), *whole.shape[1:]),
-            position=whole.position + first * row,
-        )
-        for first in range(0, count, rows)
-    ]
+    parts = []
+    for first in range(0, count, rows):
+        shape = min(rows, count - first), *whole.shape[1:]
+        parts.append(Part(whole.segment, slice(first, first + rows), shape, whole.position + first * row, whole.inputs))
+    return parts
 
 
 class Copies:
@@ -157,28 +151,28 @@ class Copies:
 
     def drift_of(self, bucket: Bucket) -> torch.Tensor:
         """The drift of the bucket's parts, end to end."""
-        drift = bucket.gathered(self.tensors.__getitem__)
+        drift = bucket.gathered(self.tensors)
         if not drift.is_floating_point():  # torch cannot subtract booleans.
-            return drift.sub_(bucket.gathered(self.reference.__getitem__))
-        torch._foreach_sub_(bucket.views(drift), bucket.of(self.reference.__getitem__))
+            return drift.sub_(bucket.gathered(self.reference))
+        torch._foreach_sub_(bucket.views(drift), bucket.of(self.reference))
         return drift
 
     def rebase(self, indices: Sequence[int]) -> None:
         """The weights become the anchor plus their drift, and the reference becomes the anchor."""
         statistics = [index for index in indices if self.layout[index].rule == Rule.STATISTIC]
         for bucket in self.buckets(sorted(set(indices) - set(statistics))):
-            torch._foreach_add_(bucket.views(weights := self.drift_of(bucket)), bucket.of(self.anchor.__getitem__))
+            torch._foreach_add_(bucket.views(weights := self.drift_of(bucket)), bucket.of(self.anchor))
             self._set(bucket, weights)
         # A statistic that has moved keeps no drift, because the anchor plus a drift could be a negative variance.
         for bucket in self.buckets(statistics):
-            own = bucket.gathered(self.tensors.__getitem__)
-            reference, anchor = bucket.gathered(self.reference.__getitem__), bucket.gathered(self.anchor.__getitem__)
+            own = bucket.gathered(self.tensors)
+            reference, anchor = bucket.gathered(self.reference), bucket.gathered(self.anchor)
             is_unmoved = reference == anchor.to(self.reference[bucket.parts[0].segment].dtype)
             self._set(bucket, own.where(is_unmoved, anchor))
 
     def _set(self, bucket: Bucket, weights: torch.Tensor) -> None:
-        torch._foreach_copy_(bucket.of(self.tensors.__getitem__), bucket.views(weights))
-        torch._foreach_copy_(bucket.of(self.reference.__getitem__), bucket.of(self.anchor.__getitem__))
+        torch._foreach_copy_(bucket.of(self.tensors), bucket.views(weights))
+        torch._foreach_copy_(bucket.of(self.reference), bucket.of(self.anchor))
 
     def reset(self, indices: Sequence[int]) -> None:
         """The weights and the reference become the anchor."""
@@ -202,9 +196,8 @@ class Copies:
         shared = set(self.shared())
         for index in range(len(self.layout)) if segments is None else segments:
             with self.workplace():
-                array = to_host(
-                    self.anchor[index] if index in shared else self.tensors.widened(index, self.tensors[index])
-                )
+                values = self.anchor[index] if index in shared else self.tensors.widened(index, self.tensors[index])
+                array = to_host(values)
             yield array
 
     # Showing the shared model for a while.

@@ -7,18 +7,17 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 
 from mpifgm import serial
-from mpifgm.errors import REFUSED, ProtocolError, Refusal
+from mpifgm.errors import ProtocolError, Refusal
 from mpifgm.messages import COORDINATOR, Message, Send
 from mpifgm.transport.base import Transport
 
-VERSION = 6  # rises whenever a message or a payload changes
+VERSION = 7  # rises whenever a message or a payload changes
 
 
 class Hello(Message, kind="runtime", code=24):
-    """The first frame between a site and the coordinator, each way. Wire version 1 reads it as a refusal."""
+    """The first frame between a site and the coordinator, each way."""
 
-    exit_status: int
-    text: str
+    release: str
 
 
 class TimingProbe(Message, kind="control", code=120):
@@ -29,7 +28,7 @@ class Anew(Message, kind="runtime", code=-1):
     """Never sent: a party has dialled in or restarted, and knows nothing of what was said before."""
 
 
-_HELLO = Hello(REFUSED, f"a rank speaks mpifgm wire {VERSION}; install one release on all")
+_HELLO = Hello(f"mpifgm wire {VERSION}")
 
 
 def byte_column(kind: str, sender: int, receiver: int) -> str:

@@ -26,11 +26,10 @@ from mpifgm.runtime.node import Work, explain, needs_traceback
 from mpifgm.runtime.phases import SitePhase
 from mpifgm.runtime.site.checkpointing import RankState
 from mpifgm.runtime.site.group.collectives import Agenda, ExitNotice, SiteGroup
-from mpifgm.runtime.site.group.replicas import GroupModel, mirrored
+from mpifgm.runtime.site.group.replicas import GroupModel, ShardReplica, mirrored
 from mpifgm.runtime.site.runner import SiteRunner
 from mpifgm.runtime.site.workload import Workload
 from mpifgm.sync.replica import TensorReplica
-from mpifgm.sync.shards import ShardReplica
 from mpifgm.tensors.devices import sample
 
 if TYPE_CHECKING:

@@ -1,9 +1,10 @@
-"""A site's model as its leader presents it to the protocol: replicated under DDP, or sharded under FSDP."""
+"""A site's model as its leader presents it to the protocol: sharded under FSDP, or replicated under DDP."""
 
 import io
 import math
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
@@ -11,19 +12,93 @@ import numpy as np
 import torch
 
 from mpifgm import serial
-from mpifgm.compression.segments import State
-from mpifgm.compression.update import AS_IT_WAS, Capture, Rate, Update
+from mpifgm.compression import sparse
+from mpifgm.compression.segments import State, offsets
+from mpifgm.compression.sparse import Entries, Sparse
+from mpifgm.compression.update import AS_IT_WAS, Capture, Gauges, Rate, Tiled, Update
 from mpifgm.errors import RunError
 from mpifgm.runtime.site.group.collectives import SiteGroup
+from mpifgm.sync import heterogeneity, moments
 from mpifgm.sync.base import Absence
 from mpifgm.sync.config import Sync
 from mpifgm.sync.replica import TensorReplica
-from mpifgm.sync.shards import ShardReplica
 from mpifgm.tensors.copies import Copies
 from mpifgm.tensors.devices import sample
-from mpifgm.tensors.module import Tensors
+from mpifgm.tensors.module import Tensors, plain_name
+from mpifgm.tensors.shard import Shard
 
 _ROUNDING = 0.01  # of the drift, by which replicas may differ
+
+
+class ShardReplica(TensorReplica):
+    """One rank's part of a model that FSDP2 has sharded. `Sharded` calls these methods at every rank of the site."""
+
+    def __init__(self, tensors: Tensors, ranks: int, is_first: bool, monitors: bool) -> None:
+        self.shard = Shard(tensors, ranks, is_first)
+        super().__init__(tensors, self.shard)
+        self._monitors = monitors
+        self._kept: State = {}
+
+    def note_loaded(self) -> None:
+        self.is_loaded = True
+
+    def monitored_drift(self) -> float:
+        return self.drift_norm2() if self._monitors else 0.0
+
+    def capture_tiles(self, batches: int, rate: Rate) -> list[Any]:
+        return [field.result() if isinstance(field, Future) else field for field in self.capture(batches, rate)]
+
+    def joined(self, parts: Sequence[Update]) -> Update:
+        """One drift from those of the site's ranks."""
+        payloads: dict[int, Any] = {}
+        for part in parts:
+            for index, payload in part.tensors.items():
+                if index in payloads and isinstance(payload, Tiled):
+                    payload = payload._replace(tiles=(*payloads[index].tiles, *payload.tiles))
+                payloads[index] = payload
+        entries, starts = Entries.combined(part.entries() for part in parts), offsets(self.shard.whole_layout)
+        sent = [part.sparse for part in parts if isinstance(part.sparse, Sparse)]
+        has_exponents = any(block.exponents for payload in sent for block in payload.blocks)
+        for index in (index for index, cut in self.shard.cuts.items() if cut.side and not has_exponents):
+            # Such shards alternate within each row, and so would their magnitudes, at three bytes a change.
+            if len(values := entries.within(starts[index], starts[index + 1]).values):
+                values[:] = sparse.signed(values)
+        # Even an empty sparse part tells the coordinator that the factors beside it are the default's.
+        packed = sparse.pack((int(starts[-1]),), entries, has_exponents) if sent else None
+        gauges = [part.gauges for part in parts if part.gauges]
+        summaries = [part.moments for part in parts if part.moments]
+        summary = moments.summed(summaries, [1.0] * len(summaries), 1) if summaries else None
+        return Update(payloads, packed, _joined_gauges(gauges) if gauges else None, summary, parts[0].is_loaded)
+
+    def anchor_shard(self, index: int) -> np.ndarray:
+        return next(self.anchor_arrays([index]))
+
+    def assembled(self, index: int, shards: Sequence[np.ndarray]) -> np.ndarray:
+        return np.concatenate(shards, self.shard.cuts[index].side) if index in self.shard.cuts else shards[0]
+
+    def adopt_whole(self, index: int, values: np.ndarray) -> None:
+        self.adopt({index: self.shard.own_part(index, values)})
+
+    def keep_weights(self) -> list[int]:
+        self._kept = self.copies.set_weights_aside()
+        return list(self._kept)
+
+    def adopt_kept(self) -> None:
+        self.adopt(self._kept)
+        self._kept = {}
+
+    def sharded_names(self) -> dict[str, int]:
+        """Each segment under all of its names."""
+        indices = {id(self.tensors.held(index)): index for index in self.shard.cuts}
+        named = self.tensors.module.state_dict(keep_vars=True).items()
+        return {plain_name(name): indices[id(value)] for name, value in named if id(value) in indices}
+
+
+def _joined_gauges(parts: Sequence[Gauges]) -> Gauges:
+    """Each rank has signs at its own places, and zeros at the others."""
+    signs = [heterogeneity.decoded(part.signs) for part in parts if part.signs]
+    adaptive, slow = sum(part.adaptive for part in parts), sum(part.slow for part in parts)
+    return Gauges(adaptive, heterogeneity.coded(np.sum(signs, 0)) if signs else None, slow)
 
 
 class Mirrored(TensorReplica):
@@ -46,9 +121,8 @@ class Mirrored(TensorReplica):
         ours = sample(self.tensors[index])
         moved = np.linalg.norm(ours - sample(self.copies.reference[index]))
         self._compared = bool(moved)
-        if any(
-            np.linalg.norm(ours - theirs) > _ROUNDING * moved > 0 for theirs in self._site_group.ask("sample", index)
-        ):
+        gaps = [np.linalg.norm(ours - theirs) for theirs in self._site_group.ask("sample", index)]
+        if any(gap > _ROUNDING * moved > 0 for gap in gaps):
             raise RunError(
                 "the ranks of its site hold different weights, so only one's training would count. "
                 "Wrap the model in DistributedDataParallel or fully_shard, and call it through the wrapper."
@@ -106,7 +180,7 @@ class Sharded:
         self._own, self._site_group, self._scratch = own, site_group, scratch
         self.tensors, self.copies, self.layout = own.tensors, own.copies, list(own.shard.whole_layout)
         self.after_batch, self.unshared = own.after_batch, own.unshared
-        self.absence, self.probes, self.sync = Absence(), self, Sync()
+        self.absence, self.sync = Absence(), Sync()
         # The other ranks cannot be reached while the loop is away, so steps wait for them in a file.
         self._missed: IO[bytes] = io.BytesIO()
         self._missed_sizes: list[int] = []
