@@ -22,6 +22,7 @@ from mpifgm.transport.grpc import client
 from mpifgm.transport.invitations import Invitations, checked_address
 
 
+@pytest.mark.slow
 def test_check_lists_the_ranks_and_trains_with_each_codec():
     done = cli("check", "--json")
     report = json.loads(done.stdout)

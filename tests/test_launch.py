@@ -68,7 +68,8 @@ def test_one_command_takes_the_place_of_torchrun_and_the_scripts_own_checkpoint_
 
 
 @pytest.mark.parametrize(
-    ("ranks", "does"), [(1, "alone,average,in a batch,workers"), (2, "alone,hook"), (2, "in a batch")]
+    ("ranks", "does"),
+    [(1, "alone,average,in a batch,workers"), (2, "alone,hook"), pytest.param(2, "in a batch", marks=pytest.mark.slow)],
 )
 def test_the_habits_of_real_scripts_work_and_cost_little(tmp_path, ranks, does):
     done = launch(tmp_path, SCRIPT, ".", "--does", does, ranks=ranks)
@@ -230,6 +231,7 @@ def test_the_scripts_own_error_ends_every_rank_and_is_shown_as_python_shows_it(t
     assert "rank 2 failed at its batch" in done.stderr and "a slip of the script's own" in done.stderr
 
 
+@pytest.mark.slow
 def test_dear_collectives_and_the_same_data_at_every_site_are_named(tmp_path):
     done = launch(tmp_path, SCRIPT, ".", "--epochs", 1, "--does", "dear,same data")
     line = next(n for n, text in enumerate(SCRIPT.read_text().splitlines(), 1) if "the dear line" in text)
@@ -244,6 +246,7 @@ def test_dear_collectives_and_the_same_data_at_every_site_are_named(tmp_path):
     assert page.index("same data") < page.index("would take one site") < page.index("time went") and "ψ" not in page
 
 
+@pytest.mark.slow
 def test_a_live_job_is_exported_and_ctrl_c_keeps_its_model_and_leaves_no_process(tmp_path):
     command = [*PROGRAM, "launch", "--sites", "2", "--out", "run", SCRIPT, ".", "--epochs", "999", "--pause", "0.005"]
     with subprocess.Popen(command, cwd=tmp_path, stderr=subprocess.PIPE, text=True) as job:
@@ -261,6 +264,7 @@ def test_a_live_job_is_exported_and_ctrl_c_keeps_its_model_and_leaves_no_process
     assert "interrupted" in cli("status", tmp_path / "run").stdout
 
 
+@pytest.mark.slow
 def test_sites_with_invitations_are_one_job_of_any_sizes(tmp_path):
     with Cluster(tmp_path) as cluster:
         cluster.invite("a", "b")

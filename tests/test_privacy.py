@@ -96,6 +96,7 @@ def test_a_rare_folder_and_a_files_name_stay_at_the_site_and_what_was_told_is_re
     assert MARK.encode() not in b"".join(frames) + at_the_coordinator(out)
 
 
+@pytest.mark.slow
 def test_a_site_that_dials_in_keeps_its_refusal_to_itself_and_a_dry_run_sends_nothing(cluster):  # noqa: F811
     marked().to_csv(cluster.root / f"{MARK}.csv", index=False)
     FILES["a misspelt label"][0].to_csv(cluster.root / "bad.csv", index=False)
@@ -175,6 +176,7 @@ def test_batchnorm_and_a_missing_public_sample_are_refused(tmp_path, capsys):
     assert simulator(tmp_path / "b", words, 1).run() == 2 and "data.public_path" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_a_script_that_uses_opacus_works_unchanged(tmp_path):
     done = mpirun(3, sys.executable, ROOT / "examples/private_loop.py", cwd=tmp_path)
     assert done.returncode == 0 and "warning:" not in done.stderr, done.stderr
