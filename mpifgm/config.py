@@ -4,7 +4,7 @@ import contextlib
 import copy
 import difflib
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib import resources
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -29,34 +29,12 @@ _DEEPEST = 20  # tables or lists, one inside another
 PRESETS = resources.files("mpifgm") / "presets"
 
 # Keys that name a file, or a function that may be in one.
-PATH_KEYS = (
-    "data.path",
-    "data.test_path",
-    "data.public_path",
-    "data.tokenizer",
-    "model.init",
-    "data.name",
-    "model.name",
-    "model.loss",
-    "protocol.graph",
-    "protocol.safe_function",
-)
-MAY_CHANGE = (
-    "stop.",
-    "checkpoint.",
-    "site_timeout",
-    "device",
-    "threads",
-    "save",
-    "tensorboard",
-    "sync.grace",
-    "sync.link",
-    "sync.saving",
-)
+_FILE_KEYS = ("data.path", "data.test_path", "data.public_path", "model.init", "protocol.graph")
+PATH_KEYS = (*_FILE_KEYS, "data.tokenizer", "data.name", "model.name", "model.loss", "protocol.safe_function")
+_OF_THE_MACHINES = ("device", "threads", "site_timeout", "sync.grace", "sync.link")
+MAY_CHANGE = (*_OF_THE_MACHINES, "stop.", "checkpoint.", "save", "tensorboard", "sync.saving")
 
-_IN_PLACE_OF_A_SAVING = {
-    f"sync.{key}" for key in ("codec", "density", "bits", "low_rank", "momentum", "outer_lr", "budget", "link")
-}
+_IN_PLACE_OF_A_SAVING = ("codec", "density", "bits", "low_rank", "momentum", "outer_lr", "budget", "link")
 
 Table = dict[str, Any]
 
@@ -119,72 +97,8 @@ class RunConfig(Section):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        protocol, elm = self.protocol, self.model.name == "elm"
-        own_zeta = self.rebalances or ":" in getattr(protocol, "safe_function", "")
-        conflicts = {
-            'network.delay counts ticks, so it needs timing = "lockstep"': self.network.delay
-            and self.timing != "lockstep",
-            "an ELM runs under fgm, dms, gm or periodic; change protocol.name": elm
-            and protocol.name not in ("fgm", "dms", "gm", "periodic"),
-            "lossy sync settings would break an ELM's K; remove sync.bits, low_rank, momentum and outer_lr": elm
-            and self.sync.asks_for_lossy,
-            'model.merge = "exact" has its own safe function and cannot rebalance; remove those protocol keys': (
-                self.model.sums_exactly and own_zeta
-            ),
-            f'data.drift = "{self.data.drift}" adds features, which only model.name = "elm" can take': not elm
-            and self.data.drift in ("virtual", "hybrid"),
-            "data.drift needs data.drift_at or stop.batches": self.data.drift != "none"
-            and not (self.data.drift_at or self.stop.batches),
-            "sync.budget needs a run of known length; set stop.batches": self.sync.budget is not None
-            and not (self.stop.batches or self.is_for_a_script),
-            "local and evaluation.alone need held-out data at the sites; remove data.test_path, or put {site} in it": (
-                (self.local or self.evaluation.alone) and self.data.per_site and not self.data.holds_out_at_the_sites
-            ),
-            "local is for networks; remove it": self.local and not self.model.is_network,
-            "evaluation.alone is not for an ELM or a script; remove it": self.evaluation.alone
-            and (elm or self.is_for_a_script),
-            "privacy.epsilon is not for a loop of your own; use Opacus there, as examples/private_loop.py does": (
-                self.privacy.epsilon and self.is_for_a_script
-            ),
-            "privacy.epsilon needs a network, and stop.batches to share the budget over": self.privacy.epsilon
-            and not (self.model.is_network and self.stop.batches),
-            "privacy.epsilon cannot be kept under data.drift or data.warmup; remove them": self.privacy.epsilon
-            and (self.data.drift != "none" or self.data.warmup),
-            f"sync.budget cannot steer {protocol.name}; use fgm, gm, fda or periodic": self.sync.budget is not None
-            and not self.definition.cheap_sync,
-            "sync.budget cannot foresee the messages of a model that grows; remove it": self.sync.budget is not None
-            and elm
-            and (self.model.grow_at or self.data.drift not in ("none", "relabel")),
-            "stop.accuracy needs evaluations; set evaluation.every above 0": self.stop.accuracy
-            and self.evaluation.every == 0,
-            'the sparse codec cannot rebalance; set protocol.rebalance = "off"': self.sync.asks_for_sparse
-            and self.rebalances,
-            'model.name = "gpt" learns from text; set data.name = "text"': self.model.name == "gpt"
-            and self.data.name != "text",
-            'text needs model.name = "gpt", or a function of your own': self.data.name == "text"
-            and self.model.name != "gpt"
-            and ":" not in self.model.name,
-            f'model.name = "{self.model.name}" has no gradients for a site\'s ranks to share; remove ranks_per_site': (
-                self.ranks_per_site != 1 and not self.model.is_network
-            ),
-            'sync.quorum goes by the clock, so it needs timing = "free"': self.sync.quorum < 1
-            and self.timing != "free",
-            "sync.quorum is for fgm, gm, fda and periodic, without rebalancing; remove it": self.sync.quorum < 1
-            and (self.rebalances or not self.definition.cheap_sync),
-            f"data.validation needs rounds that all sites share, which {protocol.name} lacks; remove it": (
-                self.data.validation and not self.can_validate
-            ),
-            "data.validation would keep a model from before data.drift; remove it": self.data.validation
-            and self.data.drift != "none",
-            "data.class_weights is for a network's own cross-entropy; remove it, or model.loss": (
-                self.data.class_weights != "none" and (self.model.loss or not self.model.is_network)
-            ),
-            "consensus cannot go on without a site; set fault_tolerance = false": self.fault_tolerance
-            and protocol.name == "consensus",
-        }
-        for message, found in conflicts.items():
-            if found:
-                raise ValueError(message)
+        if conflict := next(_conflicts(self), None):
+            raise ValueError(conflict)
         return self
 
     @property
@@ -263,6 +177,69 @@ class RunConfig(Section):
         return self.with_keys({"data.drift_at": drift_at or max(1, (self.stop.batches or 0) // 2)})
 
 
+def _conflicts(config: RunConfig) -> Iterator[str]:
+    data, model, sync, name, epsilon = (
+        config.data,
+        config.model,
+        config.sync,
+        config.protocol.name,
+        config.privacy.epsilon,
+    )
+    elm, has_a_budget = model.name == "elm", sync.budget is not None
+    if config.network.delay and config.timing != "lockstep":
+        yield 'network.delay counts ticks, so it needs timing = "lockstep"'
+    if elm and name not in ("fgm", "dms", "gm", "periodic"):
+        yield "an ELM runs under fgm, dms, gm or periodic; change protocol.name"
+    if elm and sync.asks_for_lossy:
+        yield "lossy sync settings would break an ELM's K; remove sync.bits, low_rank, momentum and outer_lr"
+    if model.sums_exactly and (config.rebalances or ":" in getattr(config.protocol, "safe_function", "")):
+        yield 'model.merge = "exact" has its own safe function and cannot rebalance; remove those protocol keys'
+    if not elm and data.drift in ("virtual", "hybrid"):
+        yield f'data.drift = "{data.drift}" adds features, which only model.name = "elm" can take'
+    if data.drift != "none" and not (data.drift_at or config.stop.batches):
+        yield "data.drift needs data.drift_at or stop.batches"
+    if has_a_budget and not (config.stop.batches or config.is_for_a_script):
+        yield "sync.budget needs a run of known length; set stop.batches"
+    if (config.local or config.evaluation.alone) and data.per_site and not data.holds_out_at_the_sites:
+        yield "local and evaluation.alone need held-out data at the sites; remove data.test_path, or put {site} in it"
+    if config.local and not model.is_network:
+        yield "local is for networks; remove it"
+    if config.evaluation.alone and (elm or config.is_for_a_script):
+        yield "evaluation.alone is not for an ELM or a script; remove it"
+    if epsilon and config.is_for_a_script:
+        yield "privacy.epsilon is not for a loop of your own; use Opacus there, as examples/private_loop.py does"
+    if epsilon and not (model.is_network and config.stop.batches):
+        yield "privacy.epsilon needs a network, and stop.batches to share the budget over"
+    if epsilon and (data.drift != "none" or data.warmup):
+        yield "privacy.epsilon cannot be kept under data.drift or data.warmup; remove them"
+    if has_a_budget and not config.definition.cheap_sync:
+        yield f"sync.budget cannot steer {name}; use fgm, gm, fda or periodic"
+    if has_a_budget and elm and (model.grow_at or data.drift not in ("none", "relabel")):
+        yield "sync.budget cannot foresee the messages of a model that grows; remove it"
+    if config.stop.accuracy and config.evaluation.every == 0:
+        yield "stop.accuracy needs evaluations; set evaluation.every above 0"
+    if sync.asks_for_sparse and config.rebalances:
+        yield 'the sparse codec cannot rebalance; set protocol.rebalance = "off"'
+    if model.name == "gpt" and data.name != "text":
+        yield 'model.name = "gpt" learns from text; set data.name = "text"'
+    if data.name == "text" and model.name != "gpt" and ":" not in model.name:
+        yield 'text needs model.name = "gpt", or a function of your own'
+    if config.ranks_per_site != 1 and not model.is_network:
+        yield f'model.name = "{model.name}" has no gradients for a site\'s ranks to share; remove ranks_per_site'
+    if sync.quorum < 1 and config.timing != "free":
+        yield 'sync.quorum goes by the clock, so it needs timing = "free"'
+    if sync.quorum < 1 and (config.rebalances or not config.definition.cheap_sync):
+        yield "sync.quorum is for fgm, gm, fda and periodic, without rebalancing; remove it"
+    if data.validation and not config.can_validate:
+        yield f"data.validation needs rounds that all sites share, which {name} lacks; remove it"
+    if data.validation and data.drift != "none":
+        yield "data.validation would keep a model from before data.drift; remove it"
+    if data.class_weights != "none" and (model.loss or not model.is_network):
+        yield "data.class_weights is for a network's own cross-entropy; remove it, or model.loss"
+    if config.fault_tolerance and name == "consensus":
+        yield "consensus cannot go on without a site; set fault_tolerance = false"
+
+
 def preset_names() -> list[str]:
     return sorted(entry.name.removesuffix(".toml") for entry in PRESETS.iterdir())
 
@@ -284,9 +261,8 @@ def read(source: str) -> Table:
     try:
         table = _parsed(path.read_text("utf-8-sig"), source)
     except OSError as error:
-        raise Refusal(
-            f"Cannot read {source} ({error.strerror}). Name a TOML file or a preset: {', '.join(preset_names())}."
-        ) from error
+        presets = ", ".join(preset_names())
+        raise Refusal(f"Cannot read {source} ({error.strerror}). Name a TOML file or a preset: {presets}.") from error
     except UnicodeError as error:
         raise Refusal(f"{source} is not UTF-8 text. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
@@ -315,7 +291,7 @@ def overridden(table: Table, changes: Mapping[str, Any]) -> Table:
     Another way of saying how much to send takes the place of `sync.saving`.
     """
     table = copy.deepcopy(table)
-    if isinstance(table.get("sync"), dict) and changes.keys() & _IN_PLACE_OF_A_SAVING:
+    if isinstance(table.get("sync"), dict) and any(f"sync.{key}" in changes for key in _IN_PLACE_OF_A_SAVING):
         table["sync"].pop("saving", None)
     if "protocol.name" in changes and isinstance(table.get("protocol"), dict):
         known = protocol_keys(changes["protocol.name"])
@@ -414,7 +390,7 @@ def _anchored(key: str, value: Any, base: Path) -> Any:
     if key == "data.tokenizer":
         return BYTE_TOKENS if value.strip().lower() == BYTE_TOKENS else str((base / Path(value).expanduser()).resolve())
     is_function = colon and function.isidentifier() and key in ("data.test_path", "data.public_path")
-    if key in ("data.path", "data.test_path", "data.public_path", "model.init", "protocol.graph") and not is_function:
+    if key in _FILE_KEYS and not is_function:
         return str((base / Path(value).expanduser()).resolve())
     return value
 

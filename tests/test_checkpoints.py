@@ -9,7 +9,7 @@ from test_properties import rough_conditions
 
 import mpifgm
 from mpifgm.config import MAY_CHANGE
-from mpifgm.records import claim, files
+from mpifgm.records import files, live
 from mpifgm.runtime import signals
 from mpifgm.runtime.site.runner import SiteRunner
 
@@ -134,22 +134,22 @@ def test_a_finished_run_is_only_reported_and_another_config_is_refused(out, caps
 
 
 def test_a_folder_is_claimed_once(out, capsys):
-    first = claim.Claim(out, 0)
+    first = live.Claim(out, 0)
     with pytest.raises(mpifgm.Refusal, match="in use"):
-        claim.Claim(out, 0)
+        live.Claim(out, 0)
     assert simulator(out).run() == 2 and "in use by a job" in capsys.readouterr().err
     first.release()
     simulate(out)
 
 
 def test_a_claim_from_another_host_is_live_while_it_is_renewed(out, monkeypatch):
-    held = claim.Claim(out, 0)
+    held = live.Claim(out, 0)
     monkeypatch.setattr(socket, "gethostname", lambda: "elsewhere")
     threading.Timer(0.2, held.renew).start()
     with pytest.raises(mpifgm.Refusal, match="in use"):
-        claim.next_attempt(out, -1)
-    monkeypatch.setattr(claim, "_STALE_SECONDS", 0.1)
-    assert claim.next_attempt(out, -1) == 1
+        live.next_attempt(out, -1)
+    monkeypatch.setattr(live, "_UNRENEWED_SECONDS", 0.1)
+    assert live.next_attempt(out, -1) == 1
 
 
 def test_a_users_files_are_not_overwritten(tmp_path):

@@ -10,7 +10,7 @@ import torchvision
 import toys
 from support import simulator
 
-from mpifgm.data import embedded, transforms
+from mpifgm.data import embedded, stream
 from mpifgm.data.base import Arrays, Schema
 from mpifgm.data.config import DataConfig, deal
 from mpifgm.data.source import partition
@@ -58,14 +58,14 @@ def test_an_empty_shard_is_refused(out, capsys):
 
 def test_each_augmentation_touches_half_of_the_images():
     images = torch.rand(1, 1, 28, 28).expand(2000, -1, -1, -1)
-    untouched = (transforms.augment(images, np.random.default_rng(0)) - images).abs().amax((1, 2, 3)) < 1e-3
+    untouched = (stream.augment(images, np.random.default_rng(0)) - images).abs().amax((1, 2, 3)) < 1e-3
     assert untouched.float().mean() == pytest.approx(1 / 16, abs=0.02)
 
 
 def test_hog_finds_the_direction_of_an_edge():
     image = torch.zeros(1, 1, 28, 28)
     image[..., 10:] = 1
-    vertical, horizontal = (transforms.with_hog(x)[0, 784:].view(4, 4, 9) for x in (image, image.transpose(2, 3)))
+    vertical, horizontal = (stream.with_hog(x)[0, 784:].view(4, 4, 9) for x in (image, image.transpose(2, 3)))
     assert vertical[1, 1].tolist() == [1] + [0] * 8 and horizontal[1, 1].argmax() == 4 and not vertical[1, 2].any()
 
 

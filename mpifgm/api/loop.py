@@ -153,10 +153,7 @@ class Metrics:
         self._losses: dict[str, tuple[list[float], deque[float]]] = {}
 
     def add(self, values: Mapping[str, Number], batch: int) -> None:
-        copies = [
-            local(value).to(torch.float32, copy=True) if isinstance(value, torch.Tensor) else _scalar(value)
-            for value in values.values()
-        ]
+        copies = [_copied(value) for value in values.values()]
         self._held.append((batch, list(values), OnTheirWay(copies)))
 
     def write(self, everything: bool = False) -> None:
@@ -177,7 +174,9 @@ class Metrics:
                 say(f"warning: at site {site}, {change}. Check the final model before you use it")
 
 
-def _scalar(value: float) -> torch.Tensor:
+def _copied(value: Number) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return local(value).to(torch.float32, copy=True)
     return torch.tensor(float(value), dtype=torch.float64, device="cpu")
 
 

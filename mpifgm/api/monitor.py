@@ -94,12 +94,12 @@ class _Party:
         self.wire, self.summary = Wire(transport, _MESSAGES), _Summary(size, sites)
         self.done: set[int] = set()
         config = fgm.Config(threshold=1.0, rebalance="safe" if method == "fgm-rebalance" else "off")
-        parts, adapted = (config, Setting([1 / sites] * sites), self.summary), safe.from_user(zeta)
+        parts = config, Setting([1 / sites] * sites, zeta=safe.from_user(zeta)), self.summary
         self.machine: Any
         if rank:
-            self.machine = (gm.GmSite if method == "gm" else fgm.FgmSite)(rank, *parts, adapted)
+            self.machine = (gm.GmSite if method == "gm" else fgm.FgmSite)(rank, *parts)
         else:
-            self.machine = _StreamRounds(*parts) if method == "gm" else _StreamFgm(*parts, adapted)
+            self.machine = (_StreamRounds if method == "gm" else _StreamFgm)(*parts)
             self.machine.query = zeta
         self.wire.send(self.machine.start())
 

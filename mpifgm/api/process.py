@@ -21,6 +21,7 @@ from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.run import Coordinator
 from mpifgm.runtime.drivers import launch
+from mpifgm.runtime.drivers.launch import Launcher
 from mpifgm.runtime.drivers.rank import Rank
 from mpifgm.runtime.node import Ended
 from mpifgm.runtime.site import consent
@@ -37,19 +38,9 @@ if TYPE_CHECKING:  # importing these starts MPI
 INVITATION_VARIABLE = "MPIFGM_INVITE"
 NO_INIT = "Call mpifgm.init() before each mpifgm.join()."
 # Libraries such as Hugging Face's Trainer start a distributed mode of their own when they see these.
-_LAUNCHER_VARIABLES = (
-    "OMPI_COMM_WORLD_SIZE",
-    "OMPI_COMM_WORLD_RANK",
-    "OMPI_COMM_WORLD_LOCAL_SIZE",
-    "OMPI_COMM_WORLD_LOCAL_RANK",
-    "PMI_SIZE",
-    "PMI_RANK",
-    "PMI_PORT",
-    "MPI_LOCALNRANKS",
-    "MPI_LOCALRANKID",
-    "MV2_COMM_WORLD_SIZE",
-    "MV2_COMM_WORLD_RANK",
-)
+_LAUNCHER_VARIABLES = [f"OMPI_COMM_WORLD_{name}" for name in ("SIZE", "RANK", "LOCAL_SIZE", "LOCAL_RANK")]
+_LAUNCHER_VARIABLES += ["PMI_SIZE", "PMI_RANK", "PMI_PORT", "MPI_LOCALNRANKS", "MPI_LOCALRANKID"]
+_LAUNCHER_VARIABLES += ["MV2_COMM_WORLD_SIZE", "MV2_COMM_WORLD_RANK"]
 
 
 @dataclass(frozen=True)
@@ -149,7 +140,7 @@ def init(comm: "Intracomm | None" = None, device: str = "auto", ranks_per_site: 
     return find_place(comm, device, ranks_per_site, only_own_gpu=False)
 
 
-def for_a_job(ranks_per_site: int, launcher: launch.Launcher | None) -> Place:
+def for_a_job(ranks_per_site: int, launcher: Launcher | None) -> Place:
     """The place of a rank of `mpifgm launch`. It leaves CUDA for the script to start. Rank 0 coordinates, and exits."""
     global current
     if path := os.environ.get(INVITATION_VARIABLE):
@@ -176,7 +167,7 @@ def find_place(comm: "Intracomm | None", device: str, ranks_per_site: int | str 
         if comm is None or comm.Get_size() == 1:
             current = _alone(device, ranks_per_site)
             return current.me
-    current = _under_mpi(comm, device, ranks_per_site, several_runs=is_ours)
+    current = _under_mpi(comm, device, ranks_per_site, several_runs=is_ours, launcher=None)
     return current.me
 
 
@@ -249,11 +240,7 @@ def _alone(device: str, ranks_per_site: int | str | None) -> Place:
 
 
 def _under_mpi(
-    comm: "Intracomm",
-    device: str,
-    ranks_per_site: int | str | None,
-    several_runs: bool,
-    launcher: launch.Launcher | None = None,
+    comm: "Intracomm", device: str, ranks_per_site: int | str | None, several_runs: bool, launcher: Launcher | None
 ) -> Place:
     from mpifgm.runtime.drivers.grouping import Series
     from mpifgm.transport import mpi
@@ -298,7 +285,7 @@ def _group_ranks(comm: "Intracomm", ranks_per_site: int | str, device: str) -> "
 
 
 def _coordinate(
-    comm: "Intracomm | None", grouping_bytes: int = 0, launcher: launch.Launcher | None = None
+    comm: "Intracomm | None", grouping_bytes: int = 0, launcher: Launcher | None = None
 ) -> tuple[int, set[int]]:
     """The exit status, and the sites that were lost."""
     from mpifgm.transport.mpi import MpiTransport
@@ -312,7 +299,7 @@ def _coordinate(
         signals.restore(handlers)
 
 
-def _connect(comm: "Intracomm", site_group: SiteGroup | None, launcher: launch.Launcher | None = None) -> Connection:
+def _connect(comm: "Intracomm", site_group: SiteGroup | None, launcher: Launcher | None = None) -> Connection:
     from mpifgm.transport.mpi import MpiTransport
 
     signals.listen((signal.SIGUSR1,))

@@ -22,10 +22,10 @@ class Shown(NamedTuple):
 
 @contextlib.contextmanager
 def showing_shared(
-    copies: Copies, keep_edits: bool, lock: contextlib.AbstractContextManager[object] | None = None
+    copies: Copies, keep_edits: bool, lock: contextlib.AbstractContextManager[object]
 ) -> Iterator[Shown]:
     """With `keep_edits`, a tensor that the script changes meanwhile stays as the script has left it."""
-    module, lock = copies.tensors.module, lock or contextlib.nullcontext()
+    module = copies.tensors.module
     with lock, adapters_apart(module):
         shown, frozen = Shown(copies.show_anchor(), []), _frozen_samples(copies)
         lengths = _lengths(copies, shown.own if keep_edits else ())

@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Self
 
 import torch
@@ -20,7 +19,7 @@ from mpifgm.api.hooks import Hooks, Leave
 from mpifgm.api.loop import RANDOM, Alone, Finished, Following, Loop, Number, check_metrics
 from mpifgm.config import RunConfig
 from mpifgm.errors import FINISHED, Refusal
-from mpifgm.learning.init import load_into
+from mpifgm.learning.storage import load_into
 from mpifgm.records.checkpoints import Checkpoints, Saveable
 from mpifgm.records.live import say
 from mpifgm.runtime import placement, signals
@@ -200,9 +199,7 @@ class Site:
         self._hooks = self._exits.enter_context(Hooks(self._loop, script.model, script.succession))
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> bool:
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
         in_order = isinstance(error, Leave) or (isinstance(error, SystemExit) and not error.code)
         with self._exits:
             self._hooks.close()

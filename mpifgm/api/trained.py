@@ -20,27 +20,18 @@ from torch import nn
 from mpifgm import config as configs
 from mpifgm import serial
 from mpifgm.compression.segments import Layout, Segment, common_segments
+from mpifgm.config import RunConfig
 from mpifgm.data.base import Arrays, Examples, Schema
 from mpifgm.data.config import FILES
 from mpifgm.data.hdf5 import Hdf5File
 from mpifgm.data.images import ImageFolder, find_images
-from mpifgm.data.stream import in_parts
+from mpifgm.data.stream import in_parts, with_hog
 from mpifgm.data.table.reader import Unlabelled
-from mpifgm.data.transforms import with_hog
 from mpifgm.errors import Refusal
 from mpifgm.escaping import some_of
-from mpifgm.learning.calibration import Calibration
-from mpifgm.learning.init import load_into
-from mpifgm.learning.scoring import fit_input
-from mpifgm.learning.storage import (
-    CALIBRATION,
-    LEFT_OUT,
-    MODEL_FILE,
-    digest_of_tensors,
-    left_out,
-    site_model_file,
-    write_state,
-)
+from mpifgm.learning import storage
+from mpifgm.learning.scoring import Calibration, fit_input
+from mpifgm.learning.storage import CALIBRATION, LEFT_OUT, MODEL_FILE, site_model_file
 from mpifgm.records import live
 from mpifgm.records.checkpoints import Checkpoints
 from mpifgm.records.files import CONFIG_FILE, about, last_log, last_row, open_log, replacing
@@ -55,9 +46,7 @@ _BATCH = 256
 class Trained:
     """`model` is the torch module, in evaluation mode; `classes` names its outputs, or is empty for regression."""
 
-    def __init__(
-        self, model: nn.Module, schema: Schema, config: configs.RunConfig, calibration: Calibration | None
-    ) -> None:
+    def __init__(self, model: nn.Module, schema: Schema, config: RunConfig, calibration: Calibration | None) -> None:
         self._calibration = calibration
         self.model, self.classes = model, schema.classes
         self._schema, self._config = schema, config
@@ -165,19 +154,19 @@ def load(folder: str | os.PathLike[str], site: int | None = None) -> Trained:
 
 
 def _check_the_rest(
-    model: nn.Module, saved: Collection[str], config: configs.RunConfig, schema: Schema, digest: str | None, file: Path
+    model: nn.Module, saved: Collection[str], config: RunConfig, schema: Schema, digest: str | None, file: Path
 ) -> None:
     """A file may leave out frozen parameters, which must then be built just as they were in training."""
-    rules, missing = config.rules, left_out(model, saved)
+    rules, missing = config.rules, storage.left_out(model, saved)
     if any(map(rules.is_local, missing)):
         raise Refusal(
             f"Each site of {file.parent} has its own {', '.join(config.local)}. Name a site of the run with --site or "
             "site=, counting from 1, or use the folder of a site that dialled in."
         )
     if missing and digest is None and config.model.init:  # Such a file does not say where its frozen part is from.
-        load_into(model, config.model.init, rules, 0, schema)
+        storage.load_into(model, config.model.init, rules, 0, schema)
     are_frozen = all(isinstance(tensor, nn.Parameter) and not tensor.requires_grad for tensor in missing.values())
-    if missing and (not are_frozen or digest not in (None, digest_of_tensors(missing))):
+    if missing and (not are_frozen or digest not in (None, storage.digest_of_tensors(missing))):
         raise Refusal(
             f"{file} lacks {some_of(list(missing))}, and {config.model.name} no longer builds that as it did in "
             "training. Restore the function, and any file that it reads."
@@ -200,7 +189,7 @@ def export(folder: Path, file: Path) -> None:
             shutil.copyfile(written, draft)
     else:
         layout, tensors = _from_checkpoints(folder, noted)
-        write_state(layout, tensors, file, noted.get("schema"))
+        storage.write_state(layout, tensors, file, noted.get("schema"))
         if missing := [layout[index].name for index in common_segments(layout) if index not in tensors]:
             say(f"the file lacks the frozen {some_of(missing)}, which only the sites have")
     if was_live and file.resolve() != (folder / live.EXPORTED_FILE).resolve():  # It would soon be out of date.

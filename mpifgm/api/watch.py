@@ -234,9 +234,7 @@ class FinalCheck:
         self._replica, self._speaks = replica, speaks
         tensors = replica.tensors
         self._constraints = {index: [] if tensors.are_sharded else inferred(tensors[index]) for index in edited}
-        self._own = {
-            index: sample(tensors[index]) for index, segment in enumerate(tensors.layout) if segment.is_exchanged
-        }
+        self._own = {i: sample(tensors[i]) for i, segment in enumerate(tensors.layout) if segment.is_exchanged}
 
     def constrained(self) -> State:
         """The shared model's values of the tensors that have constraints, with those put on them again."""

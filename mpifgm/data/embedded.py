@@ -16,9 +16,7 @@ from mpifgm.data.base import Arrays, Reader, Schema, Summary
 from mpifgm.data.config import DataConfig
 from mpifgm.errors import Refusal
 
-MNIST_FILES = tuple(
-    f"{part}-{content}-ubyte" for part in ("train", "t10k") for content in ("images-idx3", "labels-idx1")
-)
+MNIST_FILES = "train-images-idx3-ubyte", "train-labels-idx1-ubyte", "t10k-images-idx3-ubyte", "t10k-labels-idx1-ubyte"
 
 
 class Embedded(Reader):

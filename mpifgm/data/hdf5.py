@@ -22,11 +22,8 @@ class Hdf5File(Reader):
         with _dataset(path, "x") as x, _dataset(path, label) as y:
             if len(x) != len(y):
                 raise Refusal(f"{path} has {len(x)} rows in x but {len(y)} in {label}. Give each example one label.")
-            self.shape, self.y = (
-                _example_shape(x),
-                np.asarray(y.asstr()[:] if h5py.check_string_dtype(y.dtype) else y[:]),
-            )
-        self.y = self.y.reshape(len(self.y), -1)
+            self.shape = _example_shape(x)
+            self.y = np.asarray(y.asstr()[:] if h5py.check_string_dtype(y.dtype) else y[:]).reshape(len(y), -1)
         floats = self.y.dtype.kind == "f"
         if floats and not np.isfinite(self.y).all():
             raise Refusal(f"{path}: {label} holds NaN or infinity. Correct or remove those examples.")

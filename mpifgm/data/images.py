@@ -45,9 +45,8 @@ class ImageFolder(Reader):
         return keys.lots(keys.of_texts(file.name for file in self.files))
 
     def digest(self) -> str:
-        return checksum(
-            keys.of_texts(f"{file.relative_to(self.path)} {file.stat().st_size}" for file in self.files)
-        ).hex()
+        sizes = (f"{file.relative_to(self.path)} {file.stat().st_size}" for file in self.files)
+        return checksum(keys.of_texts(sizes)).hex()
 
     def summarize(self, rows: np.ndarray) -> Summary:
         ranges: Ranges = {}
@@ -77,9 +76,8 @@ def find_images(path: Path) -> list[Path]:
     if path.is_file():
         return [path]
     entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith((".", "__MACOSX")))
-    return [
-        file for entry in entries if entry.is_dir() or entry.suffix.lower() in _SUFFIXES for file in find_images(entry)
-    ]
+    wanted = (entry for entry in entries if entry.is_dir() or entry.suffix.lower() in _SUFFIXES)
+    return [file for entry in wanted for file in find_images(entry)]
 
 
 @contextlib.contextmanager
@@ -105,11 +103,8 @@ def _levels(image: Image.Image) -> np.ndarray:
 
 
 def _widened(ranges: Ranges, more: Ranges) -> Ranges:
-    both = {
-        kind: (min(ranges[kind][0], more[kind][0]), max(ranges[kind][1], more[kind][1]))
-        for kind in ranges.keys() & more
-    }
-    return {**ranges, **more, **both}
+    ends = {kind: [*ranges.get(kind, ()), *more.get(kind, ())] for kind in (*ranges, *more)}
+    return {kind: (min(values), max(values)) for kind, values in ends.items()}
 
 
 def _full_scale(kind: str, brightest: float) -> float:

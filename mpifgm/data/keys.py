@@ -12,9 +12,8 @@ import pandas as pd
 
 
 def of_texts(texts: Iterable[str] | np.ndarray) -> np.ndarray:
-    return pd.util.hash_array(
-        np.asarray(texts if isinstance(texts, np.ndarray) else list(texts), object), categorize=False
-    )
+    cells = texts if isinstance(texts, np.ndarray) else list(texts)
+    return pd.util.hash_array(np.asarray(cells, object), categorize=False)
 
 
 def mixed(keys: np.ndarray) -> np.ndarray:

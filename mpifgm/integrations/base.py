@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, MutableMapping
 from pathlib import Path
 from typing import Any, cast
 
@@ -42,9 +42,7 @@ class FrameworkSite:
     def writes(self) -> bool:
         return self.me.index == 0
 
-    def open(
-        self, model: nn.Module, optimizers: Sequence[Optimizer], resumed_at: int | None, total_steps: float
-    ) -> None:
+    def open(self, model: nn.Module, optimizers: list[Optimizer], resumed_at: int | None, total_steps: float) -> None:
         """`resumed_at` is the framework's step, if it has loaded a checkpoint."""
         restoring = Restoring.AFRESH if resumed_at is None else Restoring.SCRIPT
         out = Path(self._out).resolve() if self._out else None
@@ -128,11 +126,8 @@ class FrameworkSite:
 
 
 def _numbers(values: MutableMapping[str, Any]) -> list[str]:
-    return sorted(
-        name
-        for name, value in values.items()
-        if isinstance(value, int | float) or (isinstance(value, torch.Tensor) and value.numel() == 1)
-    )
+    scalars = {name for name, value in values.items() if isinstance(value, torch.Tensor) and value.numel() == 1}
+    return sorted(name for name, value in values.items() if isinstance(value, int | float) or name in scalars)
 
 
 class OwnWeights:

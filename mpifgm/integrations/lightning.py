@@ -6,8 +6,8 @@ import uuid
 from pathlib import Path
 from typing import Any
 
-import lightning
 import torch
+from lightning import Callback, LightningModule, Trainer
 from lightning.pytorch.utilities import rank_zero_only
 
 from mpifgm.api.site import DEEPSPEED, PathLike
@@ -31,7 +31,7 @@ class _OwnCheckpoints:
     def load(self, checkpoint_path: PathLike, *args: Any, **kwargs: Any) -> Any:
         return self._load(self._copies.get(Path(checkpoint_path).absolute(), checkpoint_path), *args, **kwargs)
 
-    def link(self, trainer: lightning.Trainer, filepath: PathLike, linkpath: PathLike) -> None:
+    def link(self, trainer: Trainer, filepath: PathLike, linkpath: PathLike) -> None:
         self._copies[Path(linkpath).absolute()] = self._copies[Path(filepath).absolute()]
 
     def remove(self, filepath: PathLike) -> None:
@@ -40,7 +40,7 @@ class _OwnCheckpoints:
             copy.unlink()
 
 
-class SiteCallback(lightning.Callback):
+class SiteCallback(Callback):
     """`out`, `config` and `tables` are as for `join`. `me` is what `init` returns, which this calls."""
 
     def __init__(self, out: PathLike | None = None, config: PathLike | None = None, **tables: Any) -> None:
@@ -52,7 +52,7 @@ class SiteCallback(lightning.Callback):
             os.environ.pop(name, None)
         self._silence_other_loggers()
 
-    def setup(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule, stage: str) -> None:
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._silence_other_loggers()
         if "DeepSpeed" in type(trainer.strategy).__name__:
             raise Refusal(DEEPSPEED)
@@ -66,7 +66,7 @@ class SiteCallback(lightning.Callback):
             if bar := trainer.progress_bar_callback:
                 bar.disable()
 
-    def on_train_start(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._steps = trainer.global_step
         total_steps = trainer.estimated_stepping_batches if trainer.max_epochs != -1 else trainer.max_steps
         self._site.open(pl_module, trainer.optimizers, trainer.global_step if trainer.ckpt_path else None, total_steps)
@@ -80,7 +80,7 @@ class SiteCallback(lightning.Callback):
 
         trainer.fit_loop.on_run_end = end  # type: ignore[method-assign]
 
-    def on_train_batch_start(self, trainer: lightning.Trainer, pl_module: Any, batch: Any, *args: Any) -> None:
+    def on_train_batch_start(self, trainer: Trainer, pl_module: Any, batch: Any, *args: Any) -> None:
         if not self._site.begin_batch():
             trainer.should_stop = True
         self._site.note_batch(batch)
@@ -88,20 +88,20 @@ class SiteCallback(lightning.Callback):
     def on_before_optimizer_step(self, *args: Any) -> None:
         self._site.begin_batch()  # The batch itself may have unfrozen some parameters.
 
-    def on_train_batch_end(self, trainer: lightning.Trainer, *args: Any) -> None:
+    def on_train_batch_end(self, trainer: Trainer, *args: Any) -> None:
         if trainer.global_step != self._steps:  # not while gradients accumulate
             self._steps = trainer.global_step
             self._site.end_batch()
             if self._steps % max(1, trainer.log_every_n_steps) == 0:  # type: ignore[attr-defined]
                 self._site.log(trainer.callback_metrics)
 
-    def on_validation_start(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
+    def on_validation_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._site.show_shared()
 
-    def on_validation_end(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._agree(trainer)
 
-    def on_train_epoch_end(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule) -> None:
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """The module's own hook comes after this one and before early stopping, and it may log too."""
         self._site.show_shared()
         hook, was_set = pl_module.on_train_epoch_end, vars(pl_module).get("on_train_epoch_end")
@@ -114,19 +114,17 @@ class SiteCallback(lightning.Callback):
 
         pl_module.on_train_epoch_end = then_agree  # type: ignore[method-assign]
 
-    def on_save_checkpoint(self, trainer: lightning.Trainer, *args: Any) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, *args: Any) -> None:
         self._site.keep_own_weights(trainer.global_step)
 
-    def on_exception(
-        self, trainer: lightning.Trainer, pl_module: lightning.LightningModule, exception: BaseException
-    ) -> None:
+    def on_exception(self, trainer: Trainer, pl_module: LightningModule, exception: BaseException) -> None:
         vars(trainer.fit_loop).pop("on_run_end", None)
         self._site.close(exception)
 
     def _silence_other_loggers(self) -> None:
         rank_zero_only.rank = self.me.shard  # type: ignore[attr-defined]
 
-    def _agree(self, trainer: lightning.Trainer) -> None:
+    def _agree(self, trainer: Trainer) -> None:
         """In place, because Lightning reads its metrics anew from its own store."""
         metrics = {name: value for name, value in trainer.callback_metrics.items() if value.is_floating_point()}
         with torch.inference_mode():

@@ -32,9 +32,7 @@ class SiteCallback(TrainerCallback):
             args.save_strategy = type(args.save_strategy)("no")
             state.is_world_process_zero = state.is_local_process_zero = False
 
-    def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **given: Any
-    ) -> None:
+    def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: Any, **given: Any) -> None:
         self.on_init_end(args, state, control)  # in case it came by add_callback
         self._site.open(given["model"], [given["optimizer"]], state.global_step or None, state.max_steps)
         if (devices := max(args.n_gpu, args.world_size)) != self.me.ranks and self.me.shards > 1:

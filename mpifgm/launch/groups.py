@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch import distributed
+from torch import Tensor, distributed
 from torch._C._distributed_c10d import _create_work_from_future, _register_process_group
 from torch.distributed import ProcessGroup, ReduceOp
 from torch.distributed import distributed_c10d as c10d
@@ -20,9 +20,9 @@ from mpifgm.errors import Refusal, RunError
 from mpifgm.runtime.site.group.collectives import backend_for
 
 Gather = Callable[[str, bytes], list[bytes]]
-Tensors = Sequence[torch.Tensor]
+Tensors = Sequence[Tensor]
 
-_REDUCTIONS: list[tuple[Any, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]]] = [
+_REDUCTIONS: list[tuple[Any, Callable[[Tensor, Tensor], Tensor]]] = [
     (ReduceOp.SUM, torch.add),
     (ReduceOp.AVG, torch.add),
     (ReduceOp.PRODUCT, torch.mul),
@@ -85,7 +85,7 @@ class WorldGroup(_Base):
 
     gather = allgather
 
-    def all_gather_single(self, output: torch.Tensor, input: torch.Tensor, options: Any = None) -> Any:
+    def all_gather_single(self, output: Tensor, input: Tensor, options: Any = None) -> Any:
         whole = b"".join(self._gather("all_gather", packed([input])))
         is_wanted = getattr(options, "rootRank", self.rank()) == self.rank()
         return _done(write([output], unpacked(whole, [output])) if is_wanted else [])
@@ -111,20 +111,17 @@ class WorldGroup(_Base):
         pieces = [whole.reshape(self.size(), *own.shape).unbind() for own, whole in zip(outputs, inputs, strict=True)]
         return self.reduce_scatter(outputs, pieces, options)
 
-    def reduce_scatter_single(self, output: torch.Tensor, input: torch.Tensor, options: Any = None) -> Any:
+    def reduce_scatter_single(self, output: Tensor, input: Tensor, options: Any = None) -> Any:
         return self.reduce_scatter_single_coalesced([output], [input], options)
 
     reduce_scatter_tensor_coalesced, _reduce_scatter_base = reduce_scatter_single_coalesced, reduce_scatter_single
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, options: Any = None) -> Any:
         parts = self._gather("all_to_all", bytes(serial.dumps([packed([tensor]) for tensor in inputs])))
-        return _done(
-            write(outputs, unpacked(b"".join(serial.loads(bytearray(p))[self.rank()] for p in parts), outputs))
-        )
+        own = b"".join(serial.loads(bytearray(part))[self.rank()] for part in parts)
+        return _done(write(outputs, unpacked(own, outputs)))
 
-    def all_to_all_single(
-        self, output: torch.Tensor, input: torch.Tensor, taken: list[int], given: list[int], options: Any = None
-    ) -> Any:
+    def all_to_all_single(self, output: Tensor, input: Tensor, taken: list[int], given: list[int], *_: Any) -> Any:
         size = self.size()
         self.alltoall(output.split(taken or len(output) // size), input.split(given or len(input) // size))
         return _done([output])
@@ -139,7 +136,7 @@ class WorldGroup(_Base):
 
     send = recv = recv_anysource = _refuse
 
-    def _reduced(self, operation: str, tensors: Tensors, options: Any) -> list[torch.Tensor]:
+    def _reduced(self, operation: str, tensors: Tensors, options: Any) -> list[Tensor]:
         how = getattr(options, "reduceOp", ReduceOp.SUM if options is None else options)
         function = next((function for known, function in _REDUCTIONS if how == known), None)
         if not function:
@@ -154,7 +151,7 @@ def packed(tensors: Tensors) -> bytes:
     return b"".join(tensor.view(torch.uint8).numpy().tobytes() for tensor in dense if tensor.numel())
 
 
-def unpacked(data: bytes, like: Tensors) -> list[torch.Tensor]:
+def unpacked(data: bytes, like: Tensors) -> list[Tensor]:
     sizes = [tensor.numel() * tensor.element_size() for tensor in like]
     if len(data) != sum(sizes):
         raise RunError("the ranks gave a collective tensors of different sizes. Give it the same shapes on every rank.")
@@ -174,7 +171,7 @@ def write(tensors: Tensors, values: Tensors) -> Tensors:
 
 def _done(result: Tensors) -> Any:
     devices = sorted({tensor.device for tensor in result if tensor.is_cuda}, key=str)
-    future: torch.futures.Future[list[torch.Tensor]] = torch.futures.Future(devices=list(devices))
+    future: torch.futures.Future[list[Tensor]] = torch.futures.Future(devices=list(devices))
     future.set_result(list(result))
     return _create_work_from_future(future)
 
@@ -206,9 +203,7 @@ class Groups:
         if group is None or group is self.world:
             c10d._update_default_pg(None)
 
-    def new(
-        self, ranks: Sequence[int] | None = None, timeout: Any = None, backend: Any = None, *_: Any, **__: Any
-    ) -> Any:
+    def new(self, ranks: Any = None, timeout: Any = None, backend: Any = None, *_: Any, **__: Any) -> Any:
         ranks = list(range(self.world.size())) if ranks is None else sorted(ranks)
         name, is_all = next(self._names), len(ranks) == self.world.size()
         if len(ranks) > 1 and not is_all and ranks not in map(list, self._sites):

@@ -24,8 +24,7 @@ from mpifgm.errors import FAILED, FINISHED, INTERRUPTED, REFUSED, Refusal
 from mpifgm.launch import options, probe
 from mpifgm.launch.options import Program
 from mpifgm.records import live
-from mpifgm.records.claim import next_attempt
-from mpifgm.records.live import say
+from mpifgm.records.live import next_attempt, say
 from mpifgm.runtime import signals
 from mpifgm.runtime.processes import Process, Supervisor
 from mpifgm.transport.invitations import VIA_VARIABLE, Invitations, need_grpc
@@ -137,10 +136,8 @@ class Hosts(contextlib.ExitStack):
             return INTERRUPTED
         self._has_started = True
         self._copy(hosts)
-        with ThreadPoolExecutor(len(hosts)) as pool:
-            found = list(pool.map(lambda host: _probe(host, self._program, variables), hosts))
         with contextlib.ExitStack() as exits:
-            return self._run(hosts, found, variables, exits)
+            return self._run(hosts, variables, exits)
 
     def _those_that_answer(self) -> list[Host]:
         """After a failure, a host may be booting, so too few are waited for as long as a silent site would be."""
@@ -197,15 +194,11 @@ class Hosts(contextlib.ExitStack):
                 if done.returncode:
                     raise Refusal(f"Cannot copy {path} at {host.name} ({last_line(done.stderr)}). Mend that there.")
 
-    def _run(
-        self,
-        hosts: Sequence[Host],
-        found: Sequence[dict[str, Any]],
-        variables: Mapping[str, str],
-        exits: contextlib.ExitStack,
-    ) -> int:
+    def _run(self, hosts: Sequence[Host], variables: Mapping[str, str], exits: contextlib.ExitStack) -> int:
         from mpifgm.runtime.drivers import dial
 
+        with ThreadPoolExecutor(len(hosts)) as pool:
+            found = list(pool.map(lambda host: _probe(host, self._program, variables), hosts))
         address, sites = f"127.0.0.1:{options.free_port()}", dict[Host, Process]()
         invitations = _invite(self._out, [host.name for host in hosts], address)
         supervisor = exits.enter_context(Supervisor())  # The coordinator passes a signal on to the scripts.
@@ -274,11 +267,8 @@ def _invite(out: Path, hosts: Sequence[str], address: str) -> list[str]:
     invitations = Invitations(out)
     invitations.forget_all()
     names = [re.sub(r"[^\w.@-]", "-", host)[:56] for host in hosts]
-    is_twice = [[other.casefold() for other in names].count(name.casefold()) > 1 for name in names]
-    names = [
-        f"{name}-{number}" if twice else name
-        for number, (name, twice) in enumerate(zip(names, is_twice, strict=True), 1)
-    ]
+    folded = [name.casefold() for name in names]
+    names = [f"{name}-{n}" if folded.count(name.casefold()) > 1 else name for n, name in enumerate(names, 1)]
     return [invitations.give(name, address).toml() for name in names]
 
 

@@ -134,7 +134,7 @@ class Models:
             yield
 
     @contextlib.contextmanager
-    def step(self, optimizer: Optimizer) -> Iterator[None]:
+    def step(self, optimizer: Optimizer, /, *_: Any, **__: Any) -> Iterator[None]:
         self._check_the_step(optimizer)
         training = self.training if self.training and self.training.is_trained_by(optimizer) else None
         if training:

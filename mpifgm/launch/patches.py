@@ -8,12 +8,12 @@
 - Sharding, `DeviceMesh` and `torch.multiprocessing.spawn` are refused.
 """
 
-import contextlib
 import functools
 import inspect
 import sys
 import traceback
 from collections.abc import Callable
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 import torch
@@ -151,9 +151,7 @@ def _patch_join(groups: Groups) -> None:
 def _patch_training(models: Models) -> None:
     optimizer: Any = Optimizer
     hooked = optimizer.profile_hook_step  # Every optimiser's class has its step wrapped by this.
-    optimizer.profile_hook_step = staticmethod(
-        lambda step: _within(lambda stepping, *_, **__: models.step(stepping), hooked(step))
-    )
+    optimizer.profile_hook_step = staticmethod(lambda step: _within(models.step, hooked(step)))
     _call_first(Optimizer, "_patch_step_function", models.made)
     autograd: Any = torch.autograd
     autograd.backward = _within(lambda tensors=None, *_, **__: models.backward(tensors), autograd.backward)
@@ -196,19 +194,17 @@ def _call_first(owner: Any, name: str, first: Callable[..., object]) -> None:
     setattr(owner, name, both)
 
 
-def _within(
-    block: Callable[..., contextlib.AbstractContextManager[None]], function: Callable[..., Any]
-) -> Callable[..., Any]:
+def _within(block: Callable[..., AbstractContextManager[None]], function: Callable[..., Any]) -> Callable[..., Any]:
     """`torch.compile` leaves the block alone, and still compiles the function."""
 
     @torch.compiler.disable
-    def enter(exits: contextlib.ExitStack, *arguments: Any, **named: Any) -> None:
+    def enter(exits: ExitStack, *arguments: Any, **named: Any) -> None:
         exits.enter_context(block(*arguments, **named))
 
     leave = torch.compiler.disable(lambda exits, *error: exits.__exit__(*error))
 
     def inside(*arguments: Any, **named: Any) -> Any:
-        enter(exits := contextlib.ExitStack(), *arguments, **named)
+        enter(exits := ExitStack(), *arguments, **named)
         try:
             result = function(*arguments, **named)
         except BaseException:

@@ -104,10 +104,8 @@ class LaunchedRank:
                 raise error
             error = self._as_a_fault(error)
         elif not self._world.training and re.search(_LIGHTNINGS_COUNT, str(error)):
-            counts = os.environ["LOCAL_WORLD_SIZE"], os.environ["GROUP_WORLD_SIZE"]
-            error = Refusal(
-                "Lightning must be told of every host. Give its Trainer devices={}, num_nodes={}.".format(*counts)
-            )
+            counts = "devices={LOCAL_WORLD_SIZE}, num_nodes={GROUP_WORLD_SIZE}".format_map(os.environ)
+            error = Refusal(f"Lightning must be told of every host. Give its Trainer {counts}.")
         elif not isinstance(error, Ended | Refusal | RunError):
             _print_as_python_would(error)
             error = RunError(f"{type(error).__name__}: {error}")

@@ -59,9 +59,8 @@ class Sandbox:
         self._stand_ins: dict[Path, Path] = {}
         self._made: set[Path] = set()
         caches = [Path(os.environ[name]) for name in _CACHES if os.environ.get(name)]
-        self._free = [
-            path.resolve() for path in (scratch, Path("/dev"), Path("/proc"), Path.home() / ".cache", *caches)
-        ]
+        free = scratch, Path("/dev"), Path("/proc"), Path.home() / ".cache", *caches
+        self._free = [path.resolve() for path in free]
         os.environ["TMPDIR"] = tempfile.tempdir = str(scratch)
         self._divert(builtins, "open", 0, lambda path, mode="r", *_, **__: bool(set(mode) & set("wax+")))
         io.open = builtins.open
@@ -92,9 +91,7 @@ class Sandbox:
             self._made.add(path)
         return self.takes_new_files or path not in self._made
 
-    def _divert(
-        self, owner: Any, name: str, position: int, writes: Callable[..., bool] = lambda *_, **__: True
-    ) -> None:
+    def _divert(self, owner: Any, name: str, position: int, writes: Callable[..., bool] | None = None) -> None:
         original = getattr(owner, name)
 
         @functools.wraps(original, updated=())
@@ -104,7 +101,7 @@ class Sandbox:
             before, target, after = arguments[:position], arguments[position], arguments[position + 1 :]
             if isinstance(target, str | bytes | os.PathLike):
                 path = Path(os.fsdecode(target)).absolute()
-                if writes(*arguments, **named) and self._is_kept(path):
+                if (not writes or writes(*arguments, **named)) and self._is_kept(path):
                     self._stand_ins.setdefault(path, self._scratch / f"stand-in-{len(self._stand_ins)}")
                 target = str(self._stand_ins[path]) if path in self._stand_ins else target
             return original(*before, target, *after, **named)

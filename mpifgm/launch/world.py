@@ -8,6 +8,7 @@ Every collective is an all-gather of bytes. Those of the script's further thread
 """
 
 import contextlib
+import functools
 import math
 import os
 import queue
@@ -33,6 +34,7 @@ from mpifgm.runtime.site.group.collectives import SiteGroup
 
 _WITHIN = " within the site"
 FORWARD, STEP = f"a forward pass{_WITHIN}", f"a step{_WITHIN}"
+Parts = tuple[bytes, ...]  # A site gives one for each of its ranks.
 _SIGNAL_KEY, _SIGNAL_SECONDS = "mpifgm-signal", 0.1
 
 
@@ -118,10 +120,9 @@ class World:
             raise RuntimeError(f"The job has ended, so {operation} has no other ranks. Call it before the script ends.")
         with self.at_work():
             link, gathered = self._link, None
+            take_part = functools.partial(self._lead, link) if isinstance(link, Connection) else self._follow
             while gathered is None:
-                gathered = (
-                    self._lead(link, operation, part) if isinstance(link, Connection) else self._follow(operation, part)
-                )
+                gathered = take_part(operation, part)
             return gathered
 
     def _follow(self, operation: str, part: bytes) -> Sequence[bytes] | None:
@@ -170,7 +171,7 @@ class World:
                 return gathered
         return None
 
-    def _ask(self, link: Connection, operation: str, parts: tuple[bytes, ...]) -> list[bytes] | None:
+    def _ask(self, link: Connection, operation: str, parts: Parts) -> list[bytes] | None:
         """Every rank's part, or None if the script is to go on without the collective."""
         node, began, computing = link.node, time.monotonic(), link.node.times["compute"]
         others = self._parts_of_other_sites(link, operation, parts)
@@ -178,9 +179,7 @@ class World:
             node.times["compute"] -= time.monotonic() - began
         return None if others is None else _in_order(others | {node.rank: parts})
 
-    def _parts_of_other_sites(
-        self, link: Connection, operation: str, parts: tuple[bytes, ...]
-    ) -> dict[int, tuple[bytes, ...]] | None:
+    def _parts_of_other_sites(self, link: Connection, operation: str, parts: Parts) -> dict[int, Parts] | None:
         self._give(link, operation, parts)
         if operation == m.MEET:  # Every site comes to a meeting, so rank 0 need not call for one.
             self._command(operation, "settle", False)
@@ -197,7 +196,7 @@ class World:
                     self._command(operation, "catch up", batches)
                     self._give(link, operation, parts)
 
-    def _give(self, link: Connection, operation: str, parts: tuple[bytes, ...]) -> None:
+    def _give(self, link: Connection, operation: str, parts: Parts) -> None:
         passes = self.training.passes if self.training else 0
         link.node.send(COORDINATOR, m.Given(operation, self._place(), passes, parts))
 
@@ -269,5 +268,5 @@ class World:
                     return
 
 
-def _in_order(parts: dict[int, tuple[bytes, ...]]) -> list[bytes]:
+def _in_order(parts: dict[int, Parts]) -> list[bytes]:
     return [part for site in sorted(parts) for part in parts[site]]

@@ -115,16 +115,13 @@ def _build(config: ModelConfig, shape: Sequence[int], outputs: int) -> nn.Module
 
 
 def build_optimizer(config: OptimizerConfig, model: nn.Module) -> torch.optim.Optimizer:
-    classes = {
-        name.lower(): value
-        for name, value in vars(torch.optim).items()
-        if isinstance(value, type) and issubclass(value, torch.optim.Optimizer) and name != "Optimizer"
-    }
+    named = {name.lower(): value for name, value in vars(torch.optim).items() if isinstance(value, type)}
+    classes = {name: value for name, value in named.items() if torch.optim.Optimizer in value.__mro__[1:]}
     if config.name not in classes:
         nearest = difflib.get_close_matches(config.name, classes, 1, 0)[0]
         raise Refusal(f'optimizer.name: torch.optim has no "{config.name}". Did you mean "{nearest}"?')
     try:
-        return classes[config.name](model.parameters(), lr=config.lr, **config.args)  # type: ignore[call-arg]
+        return classes[config.name](model.parameters(), lr=config.lr, **config.args)
     except (TypeError, ValueError, RuntimeError) as error:
         raise Refusal(f"optimizer: {config.name} refused this model or optimizer.args: {error}.") from error
 

@@ -32,10 +32,8 @@ def latest_loss(score: Score | None, logged: Mapping[str, float]) -> float | Non
     """The training loss, or of the values that a script has logged, the one that is most likely that."""
     if score and score.examples:
         return score.mean_loss
-    names = sorted(
-        (name for name in logged if "loss" in name.lower()), key=lambda name: ("train" not in name, len(name))
-    )
-    return logged[names[0]] if names else None
+    names = (name for name in logged if "loss" in name.lower())
+    return logged.get(min(names, key=lambda name: ("train" not in name, len(name)), default=""))
 
 
 class Gain(NamedTuple):

@@ -1,13 +1,15 @@
-"""Loss and accuracy of a model's outputs, and the counts from which its other metrics follow.
+"""Loss and accuracy of a model's outputs, the counts from which its other metrics follow, and its calibration.
 
-Those counts add up over sites, and hold no example.
+Those counts add up over sites, and hold no example. Calibrating fits the shared model's probabilities to one site,
+whose classes may be far more or less common than elsewhere.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 import numpy as np
 import torch
+from pydantic import BaseModel
 from torch import nn
 from torch.nn import functional
 
@@ -25,6 +27,8 @@ _MOST_RANKED = 100  # classes, for the AUC
 _CELLS = {True: 1 << 16, False: 1 << 11}  # of each side's histograms: for rank 0 itself, and for sending
 _LOGIT_RANGE = 4.0  # of its inverse hyperbolic sine, so that the bins are finest where the classes meet
 Loss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+# The prior that the model is right as it stands weighs as much as a few rows do.
+_OFFSET_PRIOR, _SCALE_PRIOR = 0.5, 10.0
 
 
 class Tally:
@@ -33,9 +37,7 @@ class Tally:
         ranked = 0 if not 1 < classes <= _MOST_RANKED else 1 if classes == 2 else classes
         self._by_class = np.zeros((2, classes))  # examples, and hits
         self._ranks = np.zeros((2, ranked, max(64, _CELLS[stays_here] // max(2, ranked))))  # others, and its own
-        self._errors = np.zeros(
-            5
-        )  # the count; the sums of squared and absolute errors, of labels, and of their squares
+        self._errors = np.zeros(5)  # the count; the sums of squared and absolute errors, labels and their squares
 
     def add(self, output: object, y: torch.Tensor) -> None:
         if not isinstance(output, torch.Tensor):
@@ -171,15 +173,55 @@ def fit_input(module: nn.Module, x: torch.Tensor) -> torch.Tensor:
 
 
 @torch.no_grad()
-def evaluate(module: nn.Module, loss: Loss, batches: Iterable[Batch], *tallies: Tally | None) -> Score:
+def outputs(module: nn.Module, batches: Iterable[Batch]) -> Iterator[Batch]:
+    """Each batch's, in evaluation mode, with its labels on the same device."""
     training = module.training
     module.eval()
-    total = Score()
     for x, y in batches:
-        x = fit_input(module, x)
-        output, y = module(x), y.to(x.device)
+        yield module(x := fit_input(module, x)), y.to(x.device)
+    module.train(training)
+
+
+@torch.no_grad()
+def evaluate(module: nn.Module, loss: Loss, batches: Iterable[Batch], *tallies: Tally | None) -> Score:
+    total = Score()
+    for output, y in outputs(module, batches):
         total = total.plus(score(output, y, loss(output, y)))
         for tally in filter(None, tallies):
             tally.add(output, y)
-    module.train(training)
     return total
+
+
+class Calibration(BaseModel):
+    """The logits are multiplied by `scale`, and each class's is then moved by its offset."""
+
+    scale: float
+    offsets: list[float]
+
+    def __call__(self, logits: torch.Tensor) -> torch.Tensor:
+        return self.scale * logits + logits.new_tensor(self.offsets)
+
+
+class Calibrated(nn.Module):
+    def __init__(self, module: nn.Module, calibration: Calibration) -> None:
+        super().__init__()
+        self.module, self._calibration = module, calibration
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        return self._calibration(self.module(x))
+
+
+def fit_calibration(module: nn.Module, loss: Loss, batches: Iterable[Batch]) -> Calibration:
+    logits, y = map(torch.cat, zip(*((output.float(), y) for output, y in outputs(module, batches)), strict=True))
+    log_scale, offsets = (logits.new_zeros(shape, requires_grad=True) for shape in ((), logits.shape[1:]))
+    optimizer = torch.optim.LBFGS([log_scale, offsets], max_iter=50, line_search_fn="strong_wolfe")
+
+    def closure() -> torch.Tensor:
+        optimizer.zero_grad()
+        prior = _OFFSET_PRIOR * offsets.square().sum() + _SCALE_PRIOR * log_scale.square()
+        (total := loss(log_scale.exp() * logits + offsets, y) + prior / len(y)).backward()
+        return total
+
+    optimizer.step(closure)
+    # The model has seen these rows, so they may make it less sure of itself, but never more.
+    return Calibration(scale=min(1.0, log_scale.exp().item()), offsets=offsets.tolist())

@@ -86,19 +86,13 @@ class Ledger:
 
         limit, steps = self.limits.epsilon or 0.0, max(1, steps)
         if not self._history:
+            target = {"target_epsilon": limit, "target_delta": self.limits.delta}
             try:
                 with warnings.catch_warnings(action="ignore"):
-                    noise = get_noise_multiplier(
-                        target_epsilon=limit,
-                        target_delta=self.limits.delta,
-                        sample_rate=sample_rate,
-                        steps=steps,
-                        accountant=_ACCOUNTANT,
-                    )
+                    noise = get_noise_multiplier(**target, sample_rate=sample_rate, steps=steps, accountant=_ACCOUNTANT)
             except ValueError as error:
-                raise Refusal(
-                    f"No noise keeps {steps:,} batches within privacy.epsilon = {limit:g}. Raise it."
-                ) from error
+                fault = f"No noise keeps {steps:,} batches within privacy.epsilon = {limit:g}"
+                raise Refusal(f"{fault}. Raise it.") from error
             self._history, self._steps_left = [(noise, sample_rate, 0)], steps
             return
         if self._history[-1][1] != sample_rate:

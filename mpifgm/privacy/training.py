@@ -17,8 +17,7 @@ from opacus.validators import ModuleValidator
 from torch import nn
 
 from mpifgm.data.base import Batch
-from mpifgm.data.stream import Concepts
-from mpifgm.data.transforms import augment
+from mpifgm.data.stream import Concepts, augment
 from mpifgm.errors import Refusal, RunError
 from mpifgm.learning.config import Span
 from mpifgm.learning.learners import NetworkLearner, default_generator

@@ -13,6 +13,7 @@ from mpifgm.compression.segments import Layout, State
 from mpifgm.compression.update import AS_IT_WAS, Capture, Rate, SharedStep, Update
 from mpifgm.errors import ProtocolError
 from mpifgm.messages import Message, Send
+from mpifgm.protocols.safe import SafeFunction
 from mpifgm.settings import Section
 
 Names = tuple[str, ...]
@@ -104,6 +105,7 @@ class Setting:
     rate: Rate = AS_IT_WAS  # A site uses this until a round names another.
     monitors: bool = True  # Otherwise a round ends by its length alone, and so after the same batch at every site.
     quorum: float = 1.0  # the share of the sites whose answers suffice
+    zeta: SafeFunction | None = None  # A monitor of a query gives one, in place of the protocol's own.
 
     @property
     def sites(self) -> range:

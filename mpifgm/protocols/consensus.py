@@ -29,9 +29,8 @@ class Config(ProtocolConfig):
     def build(self, sites: int, seed: int) -> Any:
         from mpifgm.protocols import graphs  # networkx is slow to import
 
-        return (
-            graphs.generate(self.graph, sites, seed) if self.graph in NAMED_GRAPHS else graphs.read(self.graph, sites)
-        )
+        is_named = self.graph in NAMED_GRAPHS
+        return graphs.generate(self.graph, sites, seed) if is_named else graphs.read(self.graph, sites)
 
 
 class Mix(Message, kind="model", code=74):
@@ -75,7 +74,8 @@ class ConsensusSite(base.SiteMachine):
         graph = config.build(len(setting.shares), setting.seed)
         exact = config.iterations == "exact"
         plan = graphs.definitive_plan(graph) if exact else [graphs.metropolis(graph)] * int(config.iterations)
-        self._usual, self._exact = graphs.stages(plan, rank), graphs.stages(graphs.tree_plan(graph), rank)
+        self._usual = [graphs.stage(matrix, rank) for matrix in plan]
+        self._exact = [graphs.stage(matrix, rank) for matrix in graphs.tree_plan(graph)]
         self._neighbours = sorted(graph[rank])
         self.due = 0.0
         self.weight = 1.0  # k·n_i/N, by which this site's updates count
@@ -198,12 +198,7 @@ class ConsensusCoordinator(base.CoordinatorMachine):
         return super().handle(sender, message)
 
 
+_MESSAGES = (Mix, Wake, Settle, Reached, Last, Agreed)
 DEFINITION = Definition(
-    Config,
-    ConsensusSite,
-    ConsensusCoordinator,
-    (Mix, Wake, Settle, Reached, Last, Agreed),
-    cheap_sync=False,
-    keeps_anchor=False,
-    has_rounds=False,
+    Config, ConsensusSite, ConsensusCoordinator, _MESSAGES, cheap_sync=False, keeps_anchor=False, has_rounds=False
 )

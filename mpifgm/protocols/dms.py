@@ -87,9 +87,7 @@ class DmsCoordinator(RoundCoordinator):
         self.contributors = set(self.group & self.live | self.contributors)  # an unmoved model counts too
         if self.group >= self.live:
             self.group, self.violations, self.everyone = set(), 0, False
-            self._final = (
-                self.concluding or self.is_flushing
-            )  # sites wait once they have sent, so no batch is left behind
+            self._final = self.concluding or self.is_flushing  # Sites wait once they have sent, so no batch is left.
             return self.end_round()
         count = max(1, len(self.contributors))
         if self.waiting or self._must_be_full() or self.merger.balance_norm2() / count**2 > self.threshold:
@@ -127,12 +125,7 @@ class DmsCoordinator(RoundCoordinator):
         return sends
 
 
+_MESSAGES = (*rounds.MESSAGES, Violation, Balanced)
 DEFINITION = Definition(
-    Config,
-    DmsSite,
-    DmsCoordinator,
-    (*rounds.MESSAGES, Violation, Balanced),
-    cheap_sync=False,
-    can_be_paced=True,
-    needs_equal_sites=True,
+    Config, DmsSite, DmsCoordinator, _MESSAGES, cheap_sync=False, can_be_paced=True, needs_equal_sites=True
 )

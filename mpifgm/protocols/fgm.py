@@ -57,22 +57,15 @@ class Zeta(Message, kind="control", code=59):
 
 def _safe_function(config: Config, setting: Setting) -> safe.SafeFunction:
     # A summed statistic reports the trace of its drift as `norm2`, so this is f·tr K/k − tr ΔK.
-    return safe.quadratic if setting.sums else safe.named(config.safe_function)
+    return setting.zeta or (safe.quadratic if setting.sums else safe.named(config.safe_function))
 
 
 class FgmSite(RoundSite):
     saved = ("subround", "theta", "reported", "counter", "halved")
 
-    def __init__(
-        self,
-        rank: int,
-        config: Config,
-        setting: Setting,
-        replica: Replica,
-        zeta: safe.SafeFunction | None = None,
-    ) -> None:
+    def __init__(self, rank: int, config: Config, setting: Setting, replica: Replica) -> None:
         super().__init__(rank, config, setting, replica)
-        self.zeta = zeta or _safe_function(config, setting)
+        self.zeta = _safe_function(config, setting)
         self.subround = self.counter = 0
         self.theta = 0.0  # 0 between subrounds
         self.reported: float | None = None  # the value that went into ψ; None if that was ζ(E)
@@ -123,9 +116,9 @@ class FgmSite(RoundSite):
 class FgmCoordinator(RoundCoordinator):
     saved = ("subround", "counter", "polling", "answers", "own_term")
 
-    def __init__(self, config: Config, setting: Setting, merger: Merger, zeta: safe.SafeFunction | None = None) -> None:
+    def __init__(self, config: Config, setting: Setting, merger: Merger) -> None:
         super().__init__(config, setting, merger)
-        self.zeta = zeta or _safe_function(config, setting)
+        self.zeta = _safe_function(config, setting)
         self.subround = self.counter = 0
         self.polling = False
         self.answers: dict[int, float] = {}
@@ -205,10 +198,8 @@ class FgmCoordinator(RoundCoordinator):
         self.notes.append(Note("subround", psi, self.threshold))
         self.pacer.charge(0, len(self.live))
         theta = psi / (2 * len(self.live))
-        return [
-            Send(site, Quantum(self.round, self.subround, theta, site in self.contributors))
-            for site in sorted(self.live)
-        ]
+        quantum = self.round, self.subround, theta
+        return [Send(site, Quantum(*quantum, site in self.contributors)) for site in sorted(self.live)]
 
     def _zeta(self, scale: float) -> float:
         return self.zeta(self.threshold, scale, self.merger.balance_norm2, self.merger.vectors)
@@ -217,6 +208,5 @@ class FgmCoordinator(RoundCoordinator):
         return len(self.live) * self._zeta(0)
 
 
-DEFINITION = Definition(
-    Config, FgmSite, FgmCoordinator, (*rounds.MESSAGES, Quantum, Increment, Poll, Zeta), can_be_paced=True
-)
+_MESSAGES = (*rounds.MESSAGES, Quantum, Increment, Poll, Zeta)
+DEFINITION = Definition(Config, FgmSite, FgmCoordinator, _MESSAGES, can_be_paced=True)

@@ -123,11 +123,6 @@ def tree_plan(graph: nx.Graph) -> Plan:
     return up[::-1] + down
 
 
-def stages(plan: Plan, site: int) -> list[Stage]:
-    return [
-        Stage(
-            tuple(int(i) + 1 for i in np.flatnonzero(matrix[:, site - 1]) if i != site - 1),
-            {int(j) + 1: float(matrix[site - 1, j]) for j in np.flatnonzero(matrix[site - 1])},
-        )
-        for matrix in plan
-    ]
+def stage(matrix: np.ndarray, site: int) -> Stage:
+    targets = tuple(int(i) + 1 for i in np.flatnonzero(matrix[:, site - 1]) if i != site - 1)
+    return Stage(targets, {int(j) + 1: float(matrix[site - 1, j]) for j in np.flatnonzero(matrix[site - 1])})

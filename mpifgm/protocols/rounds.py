@@ -146,17 +146,8 @@ class RoundSite(SiteMachine):
 
 
 class RoundCoordinator(CoordinatorMachine):
-    saved: ClassVar[Names] = (
-        "pacer",
-        "threshold",
-        "expected",
-        "arrived",
-        "collecting",
-        "contributors",
-        "lengths",
-        "norms",
-        "late",
-    )
+    saved: ClassVar[Names] = ("pacer", "threshold", "contributors", "lengths", "norms", "late")
+    saved += ("collecting", "expected", "arrived")  # These are of a collection that is under way.
     merger: Merger
     arrived: dict[int, Update]
     late: tuple[tuple[int, Update], ...]
@@ -291,9 +282,8 @@ class RoundCoordinator(CoordinatorMachine):
         self.notes.append(Note("round", self.measure(), self.threshold))
         terms = self.next_terms()
         common = Step(self.round, terms, step.update)  # The wire frames one message once, however many are sent it.
-        sends = [
-            Send(site, common if own is step.update else Step(self.round, terms, own)) for site, own in updates.items()
-        ]
+        steps = {site: common if own is step.update else Step(self.round, terms, own) for site, own in updates.items()}
+        sends = [Send(site, own) for site, own in steps.items()]
         self.round += 1
         self.threshold, self.contributors, self.lengths, self.norms = terms.threshold, set(), {}, {}
         if final:

@@ -30,13 +30,8 @@ def quadratic(threshold: float, scale: float, norm2: Callable[[], float], vector
 
 def from_user(function: Callable[..., float]) -> SafeFunction:
     """Adapts `function(x, e)` or `function(x, e, threshold)`."""
-    takes_threshold = (
-        sum(
-            name == "threshold" or parameter.default is parameter.empty
-            for name, parameter in inspect.signature(function).parameters.items()
-        )
-        > 2
-    )
+    parameters = inspect.signature(function).parameters.values()
+    takes_threshold = sum(each.name == "threshold" or each.default is each.empty for each in parameters) > 2
 
     def zeta(threshold: float, scale: float, norm2: Callable[[], float], vectors: Vectors) -> float:
         anchor, drift = vectors()

@@ -17,6 +17,8 @@ from mpifgm.records.files import replacing
 _MAGIC = b"mpifgm checkpoint\n"
 _LENGTH_AT = len(_MAGIC) + hashlib.sha256().digest_size
 _STATE_AT = _LENGTH_AT + 8
+Getter = Callable[[], Any]
+Restorer = Callable[[Any], object]
 
 
 class Saveable(Protocol):
@@ -32,15 +34,9 @@ class Registry:
 
     def __init__(self, stored: Mapping[str, Any] | None = None, is_whole: bool = False) -> None:
         self.stored, self.is_whole = stored or {}, is_whole
-        self._getters: dict[str, Callable[[], Any]] = {}
+        self._getters: dict[str, Getter] = {}
 
-    def register(
-        self,
-        name: str,
-        get: Callable[[], Any],
-        restore: Callable[[Any], object] | None = None,
-        of_the_round: bool = False,
-    ) -> None:
+    def register(self, name: str, get: Getter, restore: Restorer | None = None, of_the_round: bool = False) -> None:
         self._getters[name] = get
         if restore and name in self.stored and (self.is_whole or not of_the_round):
             restore(self.stored[name])

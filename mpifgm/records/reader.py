@@ -52,7 +52,7 @@ class Run:
             return about(file)
 
     def table(self, name: str, rank: int | None = None, most: int | None = None) -> pd.DataFrame:
-        """A table of every rank whose log is here, or of one; thinned to about `most` rows a rank if given.
+        """A table of every rank whose log is here, or of one; subsampled to about `most` rows a rank if given.
 
         Rows that a resumed run trained again appear once. `messages` keeps every attempt's, as all were sent.
         """
@@ -156,17 +156,11 @@ class Run:
             values = {name: v for name, v in zip(own["name"], own["value"], strict=True) if math.isfinite(v)}
             counts = {name: int(values.pop(name)) if name in values else None for name in ("examples", "batches")}
             alone = {name[6:]: values.pop(name) for name in list(values) if name.startswith("alone.")}
-            found.append(
-                {
-                    "site": (number := int(cast(int, site))),
-                    "name": about.get("names", {}).get(str(number), f"site {number}"),
-                    **counts,
-                    "bytes": int(sizes.get(number, 0)),
-                    **{name: values.pop(name, None) for name in ("epsilon", TRAINING_LOSS)},
-                    **_scores(values, classes),
-                    "alone": _scores(alone, classes) if alone else None,
-                }
-            )
+            number = int(cast(int, site))
+            row = {"site": number, "name": about.get("names", {}).get(str(number), f"site {number}"), **counts}
+            row["bytes"] = int(sizes.get(number, 0))
+            row |= {name: values.pop(name, None) for name in ("epsilon", TRAINING_LOSS)}
+            found.append(row | _scores(values, classes) | {"alone": _scores(alone, classes) if alone else None})
         return found
 
     def _metrics(self, evaluation: dict[str, Any]) -> dict[str, Any]:
@@ -174,9 +168,8 @@ class Run:
         loss = evaluation.get("loss", math.nan)
         metrics = {"perplexity": math.exp(loss)} if predicts_tokens and loss < _LARGEST_EXPONENT else {}
         latest = self.table("metrics", 0).drop_duplicates(["name", "site"], keep="last")
-        metrics |= {
-            str(name): float(np.mean(rows["value"].to_numpy())) for name, rows in latest.groupby("name", sort=False)
-        }
+        for name, rows in latest.groupby("name", sort=False):
+            metrics[str(name)] = float(np.mean(rows["value"].to_numpy()))
         found: dict[str, Any] = {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         classes = json.loads(self._abouts[self._attempt].get("schema", "{}")).get("classes", ())
         return _with_class_names(found, classes)

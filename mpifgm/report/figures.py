@@ -1,4 +1,4 @@
-"""The figures of a report. Long tables are thinned first, so a figure's size does not grow with its run."""
+"""The figures of a report. Long tables are subsampled first, so a figure's size does not grow with its run."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from mpifgm.records.files import BYTE_COLUMNS, TIME_COLUMNS
 from mpifgm.records.reader import Run
-from mpifgm.report.summary import differing_keys, has_repeated_rows, measure_of, name_of, results_of
+from mpifgm.report.summary import differing_keys, has_repeated_rows, in_plain_words, measure_of, name_of, results_of
 from mpifgm.settings import EXTERNAL
 
 Named = tuple[str, Figure]
@@ -23,10 +23,6 @@ _MOST_LINES, _MOST_RANKS = 12, 64
 _LONGEST_LABEL = 90
 _TIME_COLOURS = np.array([(0.20, 0.45, 0.70), (0.95, 0.60, 0.15), (0.90, 0.90, 0.90)])
 _TIME_NAMES = ("computing", "exchanging", "waiting")
-_KINDS = {
-    "up": "updates from the sites", "down": "steps to the sites", "peer": "models between sites",
-    "control": "monitoring, and a script's own exchanges", "runtime": "start-up, progress and scores",
-}  # fmt: skip
 _BYTES = EngFormatter(unit="B")
 STYLE: dict[Any, Any] = {
     "text.parse_math": False,  # a dollar sign in a user's value is a dollar sign
@@ -94,7 +90,7 @@ def of_one_run(run: Run) -> Iterator[Named]:
 
     axes = new_axes("batches, all sites", "bytes so far")
     if kinds := [column for column in BYTE_COLUMNS if progress[column].any()]:
-        labels = [_KINDS[kind.removeprefix("bytes_")] for kind in kinds]
+        labels = [in_plain_words(kind).lower() for kind in kinds]
         # The last round comes after the last batch, so each count is drawn from the row before it.
         by_batch = progress.groupby("batches")[kinds].last()
         axes.stackplot(by_batch.index, by_batch.T, labels=labels, step="pre")
@@ -223,9 +219,8 @@ def of_many_runs(runs: Sequence[Run], summaries: Sequence[dict[str, Any]]) -> It
         axes = new_axes("batches, all sites", y)
         for number, (index, label) in enumerate(zip(distinct.index[:_MOST_LINES], distinct, strict=False)):
             rows = runs[index].table(table, most=_POINTS)
-            axes.plot(
-                rows["batches"], rows[y], marker="." * (len(rows) < 30), linewidth=1.2, label=label, **_style(number)
-            )
+            marker = "." * (len(rows) < 30)
+            axes.plot(rows["batches"], rows[y], marker=marker, linewidth=1.2, label=label, **_style(number))
         for point in {run.config["data"].get("drift_at") for run in runs} - {None}:
             axes.axvline(point, color="0.5", linestyle=":")
         yield _done(title + _first_of(len(distinct)), axes, beside=True)

@@ -1,7 +1,9 @@
 """Writing a report: one self-contained HTML page, one PDF, or a PNG for each figure."""
 
 import base64
+import functools
 import io
+import operator
 import re
 from collections.abc import Sequence
 from importlib import resources
@@ -16,10 +18,9 @@ from matplotlib.figure import Figure
 from mpifgm.errors import Refusal
 from mpifgm.records.reader import Run
 from mpifgm.report import figures
-from mpifgm.report.summary import differing_keys, headline, in_plain_words, results, shown, table_of_sites
+from mpifgm.report.summary import RESULTS, differing_keys, headline, in_plain_words, results, shown, table_of_sites
 
 _DPI = 130
-_RESULTS = ("status", "batches", "rounds", "bytes_total", "accuracy", "train_seconds")
 
 
 def write_report(runs: Sequence[Run], out: Path) -> list[Path]:
@@ -52,33 +53,20 @@ def _write_png(title: str, figure: Figure, out: Path) -> Path:
 
 
 def _page(summaries: Sequence[dict[str, Any]], drawn: Sequence[figures.Named]) -> str:
-    if len(summaries) == 1:
-        title, columns = summaries[0]["path"], []
-        rows = [
-            [in_plain_words(field), shown(field, value)] for field, value in results(summaries[0]) if field != "path"
-        ]
-    else:
-        settings = differing_keys(summaries)
-        title, columns = f"{len(summaries)} runs", [*settings[0], *_RESULTS, "path"]
-        rows = [
-            [shown(key, (setting | s)[key]) for key in columns] for setting, s in zip(settings, summaries, strict=True)
-        ]
     template = jinja2.Template((resources.files("mpifgm.report") / "page.html").read_text("utf-8"), autoescape=True)
     images = [(name, _base64(figure)) for name, figure in drawn]
     unfinished = sum(summary["status"] != "finished" for summary in summaries)
-    one = summaries[0] if len(summaries) == 1 else None
-    site_heads, site_rows = table_of_sites(one["by_site"] if one else [])
-    return template.render(
-        headline=one and headline(one),
-        warnings=list(dict.fromkeys(warning for summary in summaries for warning in summary["warnings"])),
-        site_heads=site_heads,
-        site_rows=site_rows,
-        title=title,
-        columns=columns,
-        rows=rows,
-        images=images,
-        unfinished=unfinished,
-    )
+    warnings = list(dict.fromkeys(warning for summary in summaries for warning in summary["warnings"]))
+    render = functools.partial(template.render, images=images, unfinished=unfinished, warnings=warnings)
+    if len(summaries) > 1:
+        settings = differing_keys(summaries)
+        columns = [*settings[0], "status", *RESULTS, "path"]
+        rows = [[shown(key, own[key]) for key in columns] for own in map(operator.or_, settings, summaries)]
+        return render(title=f"{len(summaries)} runs", columns=columns, rows=rows)
+    (one,) = summaries
+    rows = [[in_plain_words(field), shown(field, value)] for field, value in results(one) if field != "path"]
+    site_heads, site_rows = table_of_sites(one["by_site"])
+    return render(title=one["path"], headline=headline(one), rows=rows, site_heads=site_heads, site_rows=site_rows)
 
 
 def _base64(figure: Figure) -> str:

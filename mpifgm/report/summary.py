@@ -32,6 +32,7 @@ _WORDS = {
     "sync.starved": "Starved of bytes",
 }  # fmt: skip
 _SHOWN_APART = ("config", "by_site", "time", "warnings")
+RESULTS = ("batches", "rounds", "bytes_total", "accuracy", "train_seconds")  # A table of several runs has these.
 _MOST_SITES = 40
 _MOST_CLASSES = 10  # of the worst, whose recall is shown
 Site = Mapping[str, Any]
@@ -84,9 +85,7 @@ def in_plain_words(field: str) -> str:
 def has_repeated_rows(summary: Summary) -> bool:
     """A score from before each batch is learnt says little once the model has seen those rows before."""
     data = summary["config"]["data"]
-    passes = [
-        site["batches"] * data["batch_size"] / site["examples"] for site in summary["by_site"] if site["examples"]
-    ]
+    passes = [own["batches"] * data["batch_size"] / own["examples"] for own in summary["by_site"] if own["examples"]]
     return max(passes, default=0) > 1 and not data.get("augment") and data.get("drift", "none") == "none"
 
 
@@ -139,17 +138,7 @@ def _one(summary: Summary) -> Iterator[Text | Table]:
 
 
 def _many(summaries: Sequence[Summary]) -> Table:
-    fields = (
-        "path",
-        "status",
-        "protocol",
-        "sites",
-        "batches",
-        "rounds",
-        "bytes_total",
-        "accuracy",
-        "train_seconds",
-    )
+    fields = "path", "status", "protocol", "sites", *RESULTS
     table = Table(box=None, pad_edge=False)
     for position, field in enumerate(fields):
         table.add_column(field, justify="left" if position < 3 else "right", overflow="fold")
@@ -168,9 +157,8 @@ def results_of(scores: Site | None) -> dict[str, Any]:
 
 def measure_of(sites: list[Site]) -> str | None:
     """The measure that most says how the sites did."""
-    return leading_measure(
-        {name: value for site in sites for name, value in results_of(site).items() if value is not None}
-    )
+    scores = (pair for site in sites for pair in results_of(site).items())
+    return leading_measure({name: value for name, value in scores if value is not None})
 
 
 def name_of(measure: str) -> str:
@@ -187,25 +175,16 @@ def table_of_sites(sites: list[Site]) -> tuple[list[str], list[list[str]]]:
 
 def _row_of_a_site(site: Site, measure: str | None) -> dict[str, str | None]:
     together, alone = results_of(site), results_of(site["alone"])
-    row = {
-        "site": site["name"],
-        "examples": _formatted(site["examples"], ","),
-        "batches": _formatted(site["batches"], ","),
-    }
+    row = {"site": site["name"]} | {name: _formatted(site[name], ",") for name in ("examples", "batches")}
     row["scored on"] = _formatted(together.get("rows"), ",.0f")
     for name in dict.fromkeys(filter(None, (measure, "accuracy", "loss" * (measure != "rmse")))):
         form = ".1%" if name == "accuracy" else ".3f" if name == "auc" else ".4g"
-        row |= {
-            name_of(name): _formatted(together.get(name), form),
-            f"{name_of(name)} alone": _formatted(alone.get(name), form),
-        }
+        row[name_of(name)] = _formatted(together.get(name), form)
+        row[f"{name_of(name)} alone"] = _formatted(alone.get(name), form)
     both = together | {f"alone.{name}": value for name, value in alone.items()}
     gain = gain_of({name: value for name, value in both.items() if value is not None})
-    return row | {
-        f"verdict by {'RMSE' if measure == 'rmse' else 'loss'}": gain.verdict if gain else None,
-        "epsilon": _formatted(site["epsilon"], ".3g"),
-        "bytes": site["bytes"] and decimal(site["bytes"]),
-    }
+    row[f"verdict by {'RMSE' if measure == 'rmse' else 'loss'}"] = gain.verdict if gain else None
+    return row | {"epsilon": _formatted(site["epsilon"], ".3g"), "bytes": site["bytes"] and decimal(site["bytes"])}
 
 
 def _formatted(value: float | None, form: str) -> str | None:

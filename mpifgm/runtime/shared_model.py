@@ -13,11 +13,10 @@ from mpifgm.data.base import Schema
 from mpifgm.data.source import Source
 from mpifgm.data.stream import concept_at, held_out_batches
 from mpifgm.learning.elm import Solver, SumReplica
-from mpifgm.learning.init import load_into
 from mpifgm.learning.learners import build_learner, build_module
 from mpifgm.learning.score import Score
 from mpifgm.learning.scoring import Tally, evaluate, loss_for
-from mpifgm.learning.storage import LEFT_OUT, digest_of_tensors, left_out, write_model
+from mpifgm.learning.storage import LEFT_OUT, digest_of_tensors, left_out, load_into, write_model
 from mpifgm.sync.averager import Averager
 from mpifgm.tensors.module import Tensors
 

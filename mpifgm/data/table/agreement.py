@@ -39,13 +39,9 @@ def agreed_schema(parts: list[Summary], config: DataConfig, is_new: bool) -> Sch
         raise Refusal(
             f"{first['path']} makes {width:,} inputs; the limit is {MAX_INPUTS:,}. Add columns to data.ignore."
         )
-    described: dict[str, Any] = {key: first[key] for key in ("label", "header", "decimal")} | {
-        "split_by": config.split_by
-    }
-    unhashed = [name for name in dropped if name in counters or NAMED_LIKE_AN_ID.search(name)]
-    return Schema(
-        shape=[width], columns=columns, dropped=dropped, unhashed=unhashed, **described, **_agree_label(parts)
-    )
+    described = {key: first[key] for key in ("label", "header", "decimal")} | _agree_label(parts)
+    described["unhashed"] = [name for name in dropped if name in counters or NAMED_LIKE_AN_ID.search(name)]
+    return Schema(shape=[width], columns=columns, dropped=dropped, split_by=config.split_by, **described)
 
 
 def _ask_about_doubts(parts: list[Summary], unread_dates: list[str], config: DataConfig) -> None:
@@ -105,9 +101,8 @@ def _check_same_columns(first: Summary, other: Summary) -> None:
 
 def _agree_column(name: str, found: list[Summary], parts: list[Summary], config: DataConfig) -> Column | None:
     """None for one that only identifies its rows."""
-    filled = [
-        (own, part) for own, part in zip(found, parts, strict=True) if own["kind"] != "number" or own["moments"][0]
-    ]
+    pairs = zip(found, parts, strict=True)
+    filled = [(own, part) for own, part in pairs if own["kind"] != "number" or own["moments"][0]]
     kinds = {own["kind"]: part["path"] for own, part in filled}
     if len(kinds) > 1:
         first, second = (f"{_KIND_NAMES[kind]} in {path}" for kind, path in list(kinds.items())[:2])
@@ -124,11 +119,8 @@ def _agree_words(name: str, found: list[Summary]) -> Column | None:
     counts = sum((Counter(own["counts"]) for own in found), Counter[str]())
     kept = sorted(counts, key=lambda word: (-counts[word], word))[:MAX_CATEGORIES]
     rows = counts.total() + sum(own["rest"] for own in found)
-    return (
-        Column(name=name, categories=sorted(kept), pooled=1 - sum(map(counts.__getitem__, kept)) / rows)
-        if kept
-        else None
-    )
+    covered = sum(counts[word] for word in kept)
+    return Column(name=name, categories=sorted(kept), pooled=1 - covered / rows) if kept else None
 
 
 def _agree_times(name: str, found: list[Summary], config: DataConfig) -> Column:

@@ -22,16 +22,8 @@ from pyarrow import csv as arrow_csv
 from mpifgm.data.base import key_of
 from mpifgm.data.config import DataConfig
 from mpifgm.data.loading import report_reading
-from mpifgm.data.table.values import (
-    MISSING,
-    Parsed,
-    Words,
-    looks_like_a_date,
-    looks_like_a_number,
-    moments_in_time,
-    numbers,
-    shows_grouping,
-)
+from mpifgm.data.table import values
+from mpifgm.data.table.values import MISSING, Parsed, Words
 from mpifgm.errors import Refusal
 
 LONGEST_ROW = 1 << 20  # bytes
@@ -73,7 +65,8 @@ class Dialect:
         self.width = _usual_width(body)[0] if body else len(first)
         self.decimal = config.decimal or self._decimal_mark(body, usual_decimal)
         # One cell that can only be in thousands shows how the file writes them.
-        self.is_grouped = bool(config.decimal) or any(shows_grouping(c, self.decimal) for r in body for c in r.cells)
+        cells = (cell for row in body for cell in row.cells)
+        self.is_grouped = bool(config.decimal) or any(values.shows_grouping(cell, self.decimal) for cell in cells)
         used = {position for row in rows for position, cell in enumerate(row.cells) if cell}
         if not self.has_header:
             self.names = [f"column {number + 1}" for number in range(width if is_bare else min(width, max(used) + 1))]
@@ -136,9 +129,8 @@ class Dialect:
             return True  # pandas' default names
         columns = list(zip(*(row.cells for row in rest if len(row.cells) >= len(first)), strict=False))
         below = list(zip(first, columns, strict=False))
-        tops = [
-            top for top, cells in below if 2 * sum(map(_is_value, cells)) > len(cells) and top.lower() not in MISSING
-        ]
+        above_values = [top for top, cells in below if 2 * sum(map(_is_value, cells)) > len(cells)]
+        tops = [top for top in above_values if top.lower() not in MISSING]
         if not all(map(_is_value, tops)):
             return True
         unseen = [top for top, cells in below if top and key_of(top) not in map(key_of, cells)]
@@ -152,9 +144,10 @@ class Dialect:
         return False
 
     def _decimal_mark(self, rows: list[Row], usual: str | None) -> str:
-        marked = [(row.line, c) for row in rows for c in row.cells if _ONE_MARK.fullmatch(c) and looks_like_a_number(c)]
+        cells = [(row.line, cell) for row in rows for cell in row.cells]
+        marked = [(line, c) for line, c in cells if _ONE_MARK.fullmatch(c) and values.looks_like_a_number(c)]
         certain = Counter(max(",.", key=cell.rfind) for _, cell in marked if not _THOUSANDS.fullmatch(cell))
-        certain.update(mark for mark in ",." for row in rows for cell in row.cells if shows_grouping(cell, mark))
+        certain.update(mark for mark in ",." for _, cell in cells if values.shows_grouping(cell, mark))
         if certain:
             return certain.most_common(1)[0][0]
         for line, cell in marked:
@@ -167,7 +160,7 @@ class Dialect:
 
 
 def _is_value(cell: str) -> bool:
-    return looks_like_a_number(cell) or looks_like_a_date(cell)
+    return values.looks_like_a_number(cell) or values.looks_like_a_date(cell)
 
 
 def _usual_width(rows: list[Row]) -> tuple[int, float]:
@@ -180,7 +173,8 @@ def _usual_width(rows: list[Row]) -> tuple[int, float]:
 def _is_title(cells: list[str], width: int) -> bool:
     filled = [cell for cell in cells if cell]
     sparse = width > 1 and (len(filled) == 1 or 2 * len(filled) < width or 2 * len(cells) == width)
-    return sparse and not looks_like_a_number(filled[0]) and not (len(cells) == width and any(map(_is_value, filled)))
+    is_a_row = len(cells) == width and any(map(_is_value, filled))
+    return sparse and not (is_a_row or values.looks_like_a_number(filled[0]))
 
 
 class Chunk(NamedTuple):
@@ -202,16 +196,13 @@ class TableFile:
 
     def __init__(self, path: Path, config: DataConfig, every_row: bool = False, decimal: str | None = None) -> None:
         self.path, self._config, self._every_row = path, config, every_row
-        self._dialect = (
-            None if path.suffix.lower() in (".parquet", ".pq") else Dialect(path, config, every_row, decimal)
-        )
+        is_parquet = path.suffix.lower() in (".parquet", ".pq")
+        self._dialect = dialect = None if is_parquet else Dialect(path, config, every_row, decimal)
         self._tidied: IO[str] | None = None
         self._has_blank_rows = False
         self.indices: set[int] = set()  # columns that pandas kept as an index
         self.names = self._dialect.names if self._dialect else self._parquet_names()
-        self.decimal, self.has_header = (
-            (self._dialect.decimal, self._dialect.has_header) if self._dialect else (".", True)
-        )
+        self.decimal, self.has_header = (dialect.decimal, dialect.has_header) if dialect else (".", True)
         if len(self.names) > MAX_COLUMNS:
             raise Refusal(
                 f'{path} has {len(self.names):,} columns; the limit is {MAX_COLUMNS:,}. Use data.name = "hdf5".'
@@ -247,12 +238,11 @@ class TableFile:
 
     def numbers(self, batch: Chunk, position: int) -> Parsed:
         column, dialect = batch.columns[position], self._dialect
-        parsed = numbers(column, self.decimal, grouped=bool(dialect and dialect.is_grouped))
+        parsed = values.numbers(column, self.decimal, grouped=bool(dialect and dialect.is_grouped))
         if dialect and not dialect.is_grouped and len(parsed.odd):  # The first rows may have had only small numbers.
-            dialect.is_grouped = any(
-                shows_grouping(c, self.decimal) for c in Words.of(column.take(parsed.odd)).distinct
-            )
-            parsed = numbers(column, self.decimal, grouped=True) if dialect.is_grouped else parsed
+            odd = Words.of(column.take(parsed.odd)).distinct
+            dialect.is_grouped = any(values.shows_grouping(cell, self.decimal) for cell in odd)
+            parsed = values.numbers(column, self.decimal, grouped=True) if dialect.is_grouped else parsed
         if np.fmax.reduce(np.abs(parsed.values), initial=0) <= LARGEST_NUMBER:
             return parsed
         large = np.abs(parsed.values) > LARGEST_NUMBER
@@ -265,7 +255,7 @@ class TableFile:
         return parsed.values
 
     def seconds(self, batch: Chunk, position: int, day_first: bool) -> np.ndarray:
-        parsed = moments_in_time(batch.columns[position], day_first)
+        parsed = values.moments_in_time(batch.columns[position], day_first)
         if len(parsed.odd):
             raise self.not_a_date(position, *self.first_odd(batch, position, parsed))
         return parsed.values
@@ -323,9 +313,8 @@ class TableFile:
         reading = arrow_csv.ReadOptions(use_threads=False, block_size=LONGEST_ROW, column_names=names)
         if not self._tidied:
             reading.skip_rows, reading.encoding = dialect.lines_above, self._config.encoding
-        parsing = arrow_csv.ParseOptions(
-            delimiter=dialect.delimiter, newlines_in_values=bool(self._tidied or not plain)
-        )
+        parsing = arrow_csv.ParseOptions(delimiter=dialect.delimiter)
+        parsing.newlines_in_values = bool(self._tidied or not plain)
         parsing.ignore_empty_lines = not (self._every_row and width == 1)
         types = dict.fromkeys(names, pa.string()) | {names[position]: pa.float64() for position in plain}
         converting = arrow_csv.ConvertOptions(column_types=types)

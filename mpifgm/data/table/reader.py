@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -25,7 +24,6 @@ from mpifgm.errors import Refusal
 
 _YEAR = 365.2425 * DAY
 _NONE = -1  # a code that sets no input
-T = TypeVar("T")
 
 _VALIDATION = 0.12
 
@@ -61,9 +59,7 @@ class Encoder:
     def __init__(self, file: TableFile, schema: Schema, orders: Mapping[int, set[bool | None]]) -> None:
         self._file, self._orders = file, orders
         self._columns = {file.position(column.name, "the training data"): column for column in schema.columns}
-        self._codes = {
-            p: {word: code for code, word in enumerate(c.categories or ())} for p, c in self._columns.items()
-        }
+        self._codes = {p: {word: n for n, word in enumerate(c.categories or ())} for p, c in self._columns.items()}
         self._filled, self._unseen = Counter[int](), Counter[int]()
         self._numeric = sum(c.categories is None and not c.time and not c.is_unused for c in schema.columns)
         self.widths = [width for column in schema.columns for width in column.widths]
@@ -131,9 +127,7 @@ def _or_zero(values: np.ndarray) -> np.ndarray:
 class Table(Reader):
     def __init__(self, path: Path, config: DataConfig) -> None:
         self.file, self.config = TableFile(path, config), config
-        named = [
-            position for position, name in enumerate(self.file.names) if name and position not in self.file.indices
-        ]
+        named = [place for place, name in enumerate(self.file.names) if name and place not in self.file.indices]
         self._label = self._find(config.label, "data.label") if config.label else max(named, default=0)
         ignored = {self._find(name, "data.ignore") for name in config.ignore}
         if self._label in ignored:
@@ -177,9 +171,8 @@ class Table(Reader):
         remarks = classes.doubts(self._labels.summary()["classes"] or {})
         if wild := self._wild_rows:
             more = f", and so are {len(wild) - 1:,} more" if wild[1:] else ""
-            remarks.append(
-                f"{self.file.place(min(wild))} is left out, as it is far beyond the rest, like a total{more}"
-            )
+            first = self.file.place(min(wild))
+            remarks.append(f"{first} is left out, as it is far beyond the rest, like a total{more}")
         return remarks
 
     def usual_validation(self) -> float:
@@ -313,11 +306,9 @@ class Unlabelled:
     def __init__(self, path: Path, config: DataConfig, schema: Schema, id_column: str | None) -> None:
         config = config.model_copy(update={"header": schema.header, "label": schema.label})
         self.file = file = TableFile(path, config, every_row=True, decimal=schema.decimal)
-        inputs = sorted(
-            [*(column.name for column in schema.columns), *schema.dropped], key=lambda name: (len(name), name)
-        )
+        inputs = [*(column.name for column in schema.columns), *schema.dropped]
         if not schema.header and len(file.names) == len(inputs):  # the label's column is absent
-            file.rename(inputs)
+            file.rename(sorted(inputs, key=lambda name: (len(name), name)))
         self._carried = None if id_column is None else file.position(id_column, "--id")
         _again_if_tidied(lambda: self._read(schema))
 
@@ -336,14 +327,12 @@ class Unlabelled:
                 words = Words.of(batch.columns[self._carried])
                 self.ids += [words.distinct[code] for code in words.codes]
         values = np.concatenate(parts)
-        self.examples, self.doubts = (
-            TableRows(values, np.zeros(len(values)), encoder.widths, np.ones(len(values), bool)),
-            encoder.doubts(),
-        )
+        self.examples = TableRows(values, np.zeros(len(values)), encoder.widths, np.ones(len(values), bool))
+        self.doubts = encoder.doubts()
 
 
-def _again_if_tidied(read: Callable[[], T]) -> T:
+def _again_if_tidied(read: Callable[[], None]) -> None:
     try:
-        return read()
+        read()
     except Untidy:
-        return read()
+        read()

@@ -11,25 +11,11 @@ import pyarrow as pa
 from mpifgm.data.base import MAX_CLASSES, check_class_count, key_of
 from mpifgm.data.config import DataConfig
 from mpifgm.data.keys import mixed
+from mpifgm.data.table import values
 from mpifgm.data.table.agreement import MAX_CATEGORIES
 from mpifgm.data.table.file import Chunk, TableFile
 from mpifgm.data.table.spread import Spread
-from mpifgm.data.table.values import (
-    DAY,
-    MAY_BE_A_DATE,
-    MISSING,
-    NAMED_LIKE_AN_ID,
-    Parsed,
-    Words,
-    category_key,
-    counts_rows,
-    day_orders,
-    looks_like_a_date,
-    looks_like_a_number,
-    moments_in_time,
-    without_zero_decimals,
-    word_keys,
-)
+from mpifgm.data.table.values import DAY, MAY_BE_A_DATE, MISSING, NAMED_LIKE_AN_ID, Parsed, Words
 from mpifgm.errors import Refusal
 
 Kind = Literal["number", "word", "time"]
@@ -70,7 +56,7 @@ class Survey:
             self._note(batch, parsed := self._file.numbers(batch, self._position), False)
             self.is_plain &= parsed.is_plain
             if self.counts_rows is None:
-                self.counts_rows = counts_rows(parsed.values, self.is_named_like_an_id)
+                self.counts_rows = values.counts_rows(parsed.values, self.is_named_like_an_id)
             return parsed
         elif column.null_count < len(column):
             self._count(Words.of(column))  # all empty so far, which is a category if the column turns out to be words
@@ -79,7 +65,7 @@ class Survey:
     def keys(self, batch: Chunk, parsed: Parsed | None) -> np.ndarray:
         """A hash of each cell, however it is written. An empty cell's is 0."""
         if parsed is None:
-            return word_keys(batch.columns[self._position])
+            return values.word_keys(batch.columns[self._position])
         exact = parsed.values if self.kind == "time" else parsed.values.astype(np.float32)
         bits = (exact + exact.dtype.type(0)).view(f"u{exact.itemsize}").astype(np.uint64) + np.uint64(1)
         return np.where(np.isnan(exact), np.uint64(0), mixed(bits) if self.kind == "time" else bits)
@@ -104,9 +90,8 @@ class Survey:
             present = self._rows - sum(self._words[word] for word in MISSING)
             common = common if least_rows == 1 or sum(filled.values()) >= _LEAST_COVER * present else {}
             first = [word for word in itertools.islice(self._words, _FIRST_CELLS) if word not in MISSING]
-            doubt = not (common or self._is_settled) and 2 * sum(map(bool, map(MAY_BE_A_DATE.fullmatch, first))) > len(
-                first
-            )
+            dated = sum(bool(MAY_BE_A_DATE.fullmatch(word)) for word in first)
+            doubt = not (common or self._is_settled) and 2 * dated > len(first)
             return {"kind": "word", "counts": common, "rest": self._rows - sum(common.values()), "may_be_dates": doubt}
         if self.kind == "time":  # A trend is not carried on beyond the dates that were seen.
             by_order = [spread.summary(least_rows, margin=1.0) for spread in self._spreads.values()]
@@ -123,9 +108,9 @@ class Survey:
         return None
 
     def _kind_of(self, cell: str) -> Kind:
-        if looks_like_a_date(cell) and self._reads_dates:
+        if values.looks_like_a_date(cell) and self._reads_dates:
             return "time"
-        return "number" if looks_like_a_number(cell) else "word"
+        return "number" if values.looks_like_a_number(cell) else "word"
 
     def _tally(self, cells: Iterable[tuple[str, int]]) -> None:
         for cell, count in cells:
@@ -139,7 +124,7 @@ class Survey:
         if not self._is_settled:
             self._tally(cells)
         for cell, count in cells:
-            if (key := category_key(cell)) in self._words or len(self._words) < _MOST_TRACKED:
+            if (key := values.category_key(cell)) in self._words or len(self._words) < _MOST_TRACKED:
                 self._words[key] += count
 
     def _is_identifier(self) -> bool:
@@ -154,11 +139,12 @@ class Survey:
             self._tally(zip(odd.distinct, odd.counts().tolist(), strict=True))
 
     def _add_times(self, batch: Chunk, column: pa.Array) -> Parsed:
-        self.orders |= (orders := day_orders(column))
+        self.orders |= (orders := values.day_orders(column))
         day_first = True in orders or (False not in orders and self.day_first)
-        self._note(batch, parsed := moments_in_time(column, day_first), day_first)
+        self._note(batch, parsed := values.moments_in_time(column, day_first), day_first)
         undecided = None in orders and not {True, False} & orders
-        self._spreads[not day_first].add((moments_in_time(column, not day_first) if undecided else parsed).values)
+        otherwise = values.moments_in_time(column, not day_first) if undecided else parsed
+        self._spreads[not day_first].add(otherwise.values)
         self.guesses |= {day_first} if undecided else set()
         known = parsed.values[~np.isnan(parsed.values)]
         self._has_days |= bool(((known < 0) | (known >= DAY)).any())
@@ -173,7 +159,7 @@ def _is_filled(cell: str) -> bool:
 def label_words(batch: Chunk, position: int) -> Words:
     """1 and 1.0 are one class."""
     words = Words.of(batch.columns[position])
-    return words._replace(distinct=list(map(without_zero_decimals, words.distinct)))
+    return words._replace(distinct=list(map(values.without_zero_decimals, words.distinct)))
 
 
 class Labels:
@@ -211,12 +197,9 @@ class Labels:
 
     def summary(self) -> dict[str, Any]:
         if self._is_regression():
-            return {"classes": None, "target": self._target()}
+            return {"classes": None, "target": {key: self.survey.summary(1)[key] for key in ("moments", "bounds")}}
         # The mean of numbered classes is not told, as it would show the rare ones.
         return {"classes": {text: self._counts[key] for key, (_, text) in self._spellings.items()}, "target": None}
-
-    def _target(self) -> dict[str, Any]:
-        return {key: value for key, value in self.survey.summary(1).items() if key in ("moments", "bounds")}
 
     def _codes(self, words: Words) -> list[int]:
         codes = []

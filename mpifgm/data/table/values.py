@@ -109,9 +109,8 @@ class Parsed(NamedTuple):
 def shows_grouping(cell: str, decimal: str) -> bool:
     """Whether the other mark can only group thousands in this cell, as it comes twice or before the decimal mark."""
     other, mark = re.escape("," if decimal == "." else "."), re.escape(decimal)
-    return bool(
-        re.fullmatch(rf"[+\-]?[1-9]\d{{0,2}}{other}\d{{3}}(({other}\d{{3}})+|({other}\d{{3}})*{mark}\d+)", cell)
-    )
+    grouped = rf"[+\-]?[1-9]\d{{0,2}}{other}\d{{3}}(({other}\d{{3}})+|({other}\d{{3}})*{mark}\d+)"
+    return bool(re.fullmatch(grouped, cell))
 
 
 def numbers(column: pa.Array, decimal: str, grouped: bool) -> Parsed:
@@ -122,9 +121,8 @@ def numbers(column: pa.Array, decimal: str, grouped: bool) -> Parsed:
     text = _as_text(column)
     if grouped:
         other = "," if decimal == "." else "."
-        is_grouped = compute.match_substring_regex(
-            text, rf"^\s*[+\-]?[1-9]\d{{0,2}}(\{other}\d{{3}})+(\{decimal}\d*)?\s*$"
-        )
+        in_thousands = rf"^\s*[+\-]?[1-9]\d{{0,2}}(\{other}\d{{3}})+(\{decimal}\d*)?\s*$"
+        is_grouped = compute.match_substring_regex(text, in_thousands)
         text = compute.if_else(is_grouped, compute.replace_substring(text, other, ""), text)
     if decimal == ",":
         text = compute.replace_substring(compute.replace_substring(text, ".", "!"), ",", ".")

@@ -13,14 +13,16 @@ import torch
 from mpifgm.data.base import Batch, Reader, Schema, Summary
 from mpifgm.data.config import DataConfig
 from mpifgm.data.loading import report_reading
-from mpifgm.data.text import cache, documents, tokenizers
-from mpifgm.data.text.tokenizers import id_type
+from mpifgm.data.text import cache, documents
+from mpifgm.data.text.cache import id_type
 from mpifgm.errors import Refusal
 
 HELD_OUT_SHARE, HELD_OUT_TOKENS = 0.05, 1 << 16  # The smaller is held out, so that an evaluation stays quick.
 _DIGESTED = 256  # This many tokens, spread evenly, stand for a corpus that may be too large to read at each start.
 _DESCRIPTIONS = (".json", ".md", ".pkl", ".idx", ".yaml", ".yml", "")  # Such files come with shards of ids.
 _OF_IDS = (".npy", ".bin")
+_READ = {"files": "file", "documents": "document"}  # Each plural has its singular.
+_PASSED_OVER = {"other files": "other file", "rows without text": "row without text"}
 _CHUNK = 1 << 20
 _MOST_OPEN = 128
 
@@ -45,7 +47,7 @@ class Windows:
 class Text(Reader):
     def __init__(self, path: Path, config: DataConfig) -> None:
         self._path, self.context = path, config.context
-        self.vocabulary = config.vocabulary or tokenizers.named(config.tokenizer).size
+        self.vocabulary = config.vocabulary or cache.tokenizer_named(config.tokenizer).size
         try:
             listed = list(documents.listed(path))
         except OSError as error:
@@ -72,10 +74,7 @@ class Text(Reader):
         return f"{len(self.tokens)} {zlib.crc32(self.tokens[sample].astype(np.int64).tobytes())}"
 
     def remarks(self) -> list[str]:
-        read = [_counted(self._counts[what], what) for what in ("files", "documents") if self._counts[what]]
-        left = [
-            _counted(self._counts[what], what) for what in ("other files", "rows without text") if self._counts[what]
-        ]
+        read, left = _counted(self._counts, _READ), _counted(self._counts, _PASSED_OVER)
         passed_over = f"; passed over {' and '.join(left)}" if left else ""
         return [f"read {', '.join(read)} and {len(self.tokens):,} tokens from {self._path}{passed_over}"]
 
@@ -91,9 +90,8 @@ class Text(Reader):
         return Windows(self.tokens, rows, self.context)
 
 
-def _counted(count: int, plural: str) -> str:
-    singular = plural.replace("files", "file").replace("documents", "document").replace("rows", "row")
-    return f"{count:,} {singular if count == 1 else plural}"
+def _counted(counts: Counter[str], nouns: dict[str, str]) -> list[str]:
+    return [f"{counts[many]:,} {one if counts[many] == 1 else many}" for many, one in nouns.items() if counts[many]]
 
 
 class Shards:

@@ -11,9 +11,8 @@ from mpifgm.errors import FOLDER_MOVED, RunError
 from mpifgm.escaping import some_of
 from mpifgm.messages import M, Message, Send
 from mpifgm.records.checkpoints import Registry
-from mpifgm.records.claim import RENEWAL_SECONDS, Claim
 from mpifgm.records.files import BYTE_COLUMNS
-from mpifgm.records.live import say
+from mpifgm.records.live import RENEWAL_SECONDS, Claim, say
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.node import Ended, Node, Work
 from mpifgm.runtime.phases import RUN_MOVES, Phases

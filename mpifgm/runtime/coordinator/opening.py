@@ -13,12 +13,11 @@ from mpifgm.data.embedded import fetch_mnist, forget_files
 from mpifgm.data.source import Source, reader_class
 from mpifgm.errors import Refusal
 from mpifgm.learning.elm import Solver
-from mpifgm.learning.init import extended, saved_schema
+from mpifgm.learning.storage import extended, saved_schema
 from mpifgm.protocols.base import Setting
 from mpifgm.records.checkpoints import Registry
-from mpifgm.records.claim import Claim
 from mpifgm.records.files import CONFIG_FILE, write_whole
-from mpifgm.records.live import EXPORTED_FILE, say
+from mpifgm.records.live import EXPORTED_FILE, Claim, say
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
 from mpifgm.runtime.coordinator.admission import Admission

@@ -15,9 +15,8 @@ from mpifgm.data.config import deal
 from mpifgm.errors import FINISHED, Refusal
 from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.records.checkpoints import Checkpoints, Registry
-from mpifgm.records.claim import next_attempt
 from mpifgm.records.files import BYTE_COLUMNS, CONFIG_FILE, about, find_logs, last_row, open_log
-from mpifgm.records.live import EXPORTED_FILE, say
+from mpifgm.records.live import EXPORTED_FILE, next_attempt, say
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.job import Job
 from mpifgm.runtime.coordinator.roster import Roster

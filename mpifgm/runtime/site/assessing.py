@@ -10,10 +10,9 @@ import torch
 
 from mpifgm.compression.segments import Rule
 from mpifgm.data.stream import Concepts, ShardStream, held_out_batches
-from mpifgm.learning.calibration import Calibrated, Calibration, fitted
 from mpifgm.learning.learners import Learner
 from mpifgm.learning.score import Score
-from mpifgm.learning.scoring import Tally, evaluate
+from mpifgm.learning.scoring import Calibrated, Calibration, Tally, evaluate, fit_calibration
 from mpifgm.learning.storage import CALIBRATION
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.site.node import SiteNode
@@ -98,7 +97,7 @@ class Assessor:
         examples = self.calibrates_on.source
         rows = np.random.default_rng(0).permutation(len(examples))[:_MOST_CALIBRATED]
         batches = map(examples.take, np.array_split(rows, -(-len(rows) // self._node.config.data.batch_size)))
-        return fitted(learner.module, learner.trained_loss, batches)
+        return fit_calibration(learner.module, learner.trained_loss, batches)
 
     def _results(self, learner: Learner, held_out: Concepts, batches: int) -> dict[str, float]:
         """These are of the model as the site will use it, and come from finer counts than those that it sends."""

@@ -8,9 +8,8 @@ from mpifgm.errors import FINISHED, Refusal
 from mpifgm.messages import COORDINATOR, Message
 from mpifgm.protocols.base import Setting, SiteMachine
 from mpifgm.protocols.rounds import Drift
-from mpifgm.records.claim import is_shared
 from mpifgm.records.files import log_path
-from mpifgm.records.live import say
+from mpifgm.records.live import is_shared, say
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.node import Ended, Work, fingerprint
 from mpifgm.runtime.site.checkpointing import Checkpointer

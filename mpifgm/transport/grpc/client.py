@@ -84,9 +84,8 @@ class Client(End):
             pause, said = (_SHORTEST_PAUSE, False) if got_through else (min(_LONGEST_PAUSE, 2 * pause + 0.01), said)
             gone = time.monotonic() - (self._conduit.broken_at or time.monotonic())
             if gone > self.patience():
-                self._fault = RunError(
-                    f"nothing has answered at {address} for {gone:.0f} s ({self._cause}). Start it again later."
-                )
+                silence = f"nothing has answered at {address} for {gone:.0f} s ({self._cause})"
+                self._fault = RunError(f"{silence}. Start it again later.")
             elif gone > _WORTH_SAYING and not said:
                 said = True
                 self._say(f"waiting for the coordinator at {address} ({self._cause})")

@@ -40,9 +40,8 @@ class Server(End):
         self._largest_frame = _OPENING_FRAME
         self._entering = threading.Lock()
         service, method = METHOD[1:].split("/")
-        handler = grpc.method_handlers_generic_handler(
-            service, {method: grpc.stream_stream_rpc_method_handler(self._talk)}
-        )
+        talk = grpc.stream_stream_rpc_method_handler(self._talk)
+        handler = grpc.method_handlers_generic_handler(service, {method: talk})
         threads = ThreadPoolExecutor(2 * MOST_SITES, "mpifgm-stream")
         self._server = grpc.server(threads, [handler], options=list(_SERVER_OPTIONS.items()))
         try:
