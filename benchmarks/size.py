@@ -23,9 +23,8 @@ from mpifgm.compression import sparse, update, workers
 from mpifgm.compression.segments import Segment
 from mpifgm.compression.update import Update
 from mpifgm.sync.averager import Averager
-from mpifgm.sync.config import SPARSE_ROUND, SyncConfig, Task
-from mpifgm.sync.forecast import forecast
-from mpifgm.sync.rate import Size
+from mpifgm.sync.config import SPARSE_ROUND, Size, SyncConfig, Task
+from mpifgm.sync.forecast import Costs, forecast
 from mpifgm.sync.steering import Limits, State, need
 
 LEDGER = Ledger("size")
@@ -114,7 +113,7 @@ def merge(sites: int, layers: int, threads: int) -> Result:
 def planned(layers: int, rounds: int, sites: int) -> Result:
     measured = measure(layers, 1, ALLOCATORS[", in use"], rounds, sites)
     size, steps = measured["parameters"], rounds * SPARSE_ROUND + 1
-    plan = forecast(size, sites, 1.0, steps, SyncConfig().resolve(Task(size)), None)
+    plan = forecast(size, sites, Costs(1.0), steps, SyncConfig().resolve(Task(size)), None)
     memory = measured["extra_copies_training"] * 4 * size
     return measured | {
         "planned_bytes": plan["bytes_total"] / measured["bytes_total"],

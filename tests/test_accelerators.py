@@ -17,7 +17,7 @@ from mpifgm.compression.update import Rate, Update
 from mpifgm.errors import RunError
 from mpifgm.messages import Send
 from mpifgm.protocols import rounds
-from mpifgm.sync import drift, replica, sparse, whitening
+from mpifgm.sync import replica, sparse, whitening
 from mpifgm.sync.averager import Averager
 from mpifgm.sync.whitening import speeds_of, whiten, whiten_in_part
 from mpifgm.tensors import copies
@@ -60,7 +60,7 @@ class Copying(TorchFunctionMode):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    for module in (replica, copies, whitening, drift, sparse):
+    for module in (replica, copies, whitening, sparse):
         monkeypatch.setattr(module, "is_accelerator", lambda device: True)
 
 

@@ -90,7 +90,7 @@ def test_every_key_is_documented():
 
 def test_importing_help_and_analysis_load_neither_mpi_nor_torch():
     script = """
-import sys, mpifgm, mpifgm.cli, mpifgm.report.page, mpifgm.cli.grid
+import sys, mpifgm, mpifgm.cli, mpifgm.report.page, mpifgm.cli.run
 mpifgm.Run, mpifgm.SimulatedMonitor, mpifgm.cli.main(["run", "demo", "--dry-run"])
 assert not {"torch", "mpi4py"} & sys.modules.keys()
 """

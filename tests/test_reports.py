@@ -14,7 +14,7 @@ from support import ROOT, SMALL, python, simulate
 
 import mpifgm
 from mpifgm import cli
-from mpifgm.cli.grid import plan, split_values
+from mpifgm.cli.run import plan, split_values
 
 HOSTILE = "=<script>$x^{$"
 

@@ -11,13 +11,13 @@ from test_properties import check_every_batch_arrives
 from mpifgm import Refusal, serial
 from mpifgm.messages import Send
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.coordinator.alerts import advice
-from mpifgm.runtime.coordinator.hub import StallWatch
+from mpifgm.runtime.coordinator import recording
+from mpifgm.runtime.coordinator.hub import Hub, StallWatch
 from mpifgm.runtime.drivers.simulator import Conditions
 from mpifgm.runtime.node import Node, fingerprint
 from mpifgm.sync.averager import Averager
 from mpifgm.transport import wire
-from mpifgm.transport.base import MemoryTransport
+from mpifgm.transport.base import MemoryTransport, instant_network
 
 
 def test_another_release_is_refused_at_its_first_frame():
@@ -108,6 +108,11 @@ def test_a_run_that_gets_nowhere_ends_and_says_what_it_waits_for(monkeypatch):
 
 
 def test_a_slow_run_names_its_largest_cause():
+    def advice(sites, merging, chose_to_wait=False, given_up=0):
+        hub = Hub(instant_network(1 + len(sites))[0])
+        hub.times["transfer"], hub.seconds_given_up = merging, given_up
+        return recording.advice(hub, sites, chose_to_wait)
+
     assert advice({1: (9, 0.5, 0.5), 2: (9, 0.5, 0.5)}, 0) is None
     assert "site 2 is a straggler" in advice({1: (2, 0, 8), 2: (10, 0, 0), 3: (2, 0, 8)}, 0)
     assert "the link is slow" in advice({1: (5, 0, 5), 2: (5, 0, 5)}, 0.5)

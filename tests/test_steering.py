@@ -20,8 +20,7 @@ from mpifgm.runtime.coordinator import job, limits
 from mpifgm.runtime.drivers.simulator import Simulator
 from mpifgm.sync import heterogeneity
 from mpifgm.sync.averager import Averager
-from mpifgm.sync.config import SyncConfig, Task
-from mpifgm.sync.rate import size_of
+from mpifgm.sync.config import SyncConfig, Task, size_of
 from mpifgm.sync.replica import TensorReplica
 from mpifgm.sync.sparse import step_length
 from mpifgm.sync.steering import RoundStats, State, Steering, plan
@@ -301,7 +300,7 @@ def test_the_mean_is_stretched_by_the_sites_disagreement_under_adam_alone(agreem
     assert step_length(agreement, 4, adaptive, density=math.inf) == pytest.approx(stretch)
 
 
-def test_graded_values_arrive_as_they_were_chosen():
+def test_values_with_exponents_arrive_as_they_were_chosen():
     values = np.random.default_rng(0).normal(size=70_000).astype(np.float32)
     log_quantised = sparse.log_quantised(values)
     assert np.array_equal(

@@ -17,8 +17,7 @@ from torch.optim import Optimizer
 
 from mpifgm.api import process
 from mpifgm.api.hooks import FirstBatch, refuse_second_copies
-from mpifgm.api.loop import InARun
-from mpifgm.api.showing import adapters_apart, ending
+from mpifgm.api.loop import InARun, adapters_apart, ending
 from mpifgm.api.watch import Edits, FinalCheck, Watch
 from mpifgm.compression.segments import State
 from mpifgm.errors import FINISHED, INTERRUPTED, Refusal, RunError

@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 from mpifgm.api.loop import Batches
 from mpifgm.errors import Refusal
 from mpifgm.records.checkpoints import Saveable
-from mpifgm.tensors.module import local
+from mpifgm.tensors.module import local, optimised_by
 
 _MOST_REPEATS = 16  # steps of one optimiser, after which the others are taken to be out of use
 _MOST_REPLAYS = 16
@@ -56,7 +56,7 @@ class Succession:
         """Returns those that it replaces."""
         if self._is_settled or stepping(new) != [new]:
             return []
-        replaced = [old for old in self.current if _identities(old) & _identities(new)]
+        replaced = [old for old in self.current if optimised_by(old).keys() & optimised_by(new)]
         if replaced:
             refuse_second_copies([new])
             self.current[:] = [*(old for old in self.current if old not in replaced), new]
@@ -67,8 +67,8 @@ class Succession:
         return replaced
 
     def trains_the_model(self, other: Optimizer, model: nn.Module) -> bool:
-        is_a_wrapper = stepping(other) != [other]
-        return not (self._is_settled or is_a_wrapper or _identities(other).isdisjoint(map(id, model.parameters())))
+        wraps = stepping(other) != [other]
+        return not (self._is_settled or wraps or optimised_by(other).keys().isdisjoint(map(id, model.parameters())))
 
 
 class Hooks(contextlib.ExitStack):
@@ -239,10 +239,6 @@ class _Latest:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._optimizers[self._number].load_state_dict(state)
-
-
-def _identities(optimizer: Optimizer) -> set[int]:
-    return {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def _are_alike(old: Optimizer, new: Optimizer) -> bool:

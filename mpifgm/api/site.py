@@ -164,7 +164,7 @@ class Script:
         self._load_init(config)
         for name, part in self.state.items():
             check_storable(name, part)
-        return Tensors(model, config.rules, self.succession.current, order)
+        return Tensors(model, config.rules, self.succession.current, order or ())
 
     def _load_init(self, config: configs.RunConfig) -> None:
         if config.model.init and self.restoring is not Restoring.SCRIPT:

@@ -79,7 +79,7 @@ def _run_and_sweep(commands: Any) -> None:
     run = _add(commands, "run:run", "Train, or resume the run in --out.", example, _STATUSES).add_argument
     summary = "Run a grid of configs; start it again to resume."
     example = "mpifgm sweep demo protocol.name=fgm,dms --sites 2,4 --simulate --out runs/grid"
-    sweep = _add(commands, "grid:sweep", summary, example, _STATUSES).add_argument
+    sweep = _add(commands, "run:sweep", summary, example, _STATUSES).add_argument
     for option, value, names in ((run, "VALUE", "dms"), (sweep, "V1,V2", "fgm,dms")):
         option("config", metavar="CONFIG", help=f"a TOML file, or a preset: {presets}")
         option("overrides", metavar=f"KEY={value}", nargs="*", default=[], help=f"such as protocol.name={names}")

@@ -11,8 +11,7 @@ from mpifgm import config as configs
 from mpifgm.cli.parser import PLAN_EXAMPLE, USUAL_STEPS
 from mpifgm.errors import Refusal
 from mpifgm.launch.options import Program, rehearsed
-from mpifgm.sync.config import Task
-from mpifgm.sync.rate import within_budget
+from mpifgm.sync.config import Task, within_budget
 
 
 def plan_command(options: argparse.Namespace) -> int:
@@ -43,7 +42,7 @@ def _planned(options: argparse.Namespace) -> dict[str, Any]:
     parameters, costs = known["parameters"], Costs(**{key: known[key] for key in Costs._fields if key in known})
     sync = config.sync.resolve(Task(parameters, rebalances=config.rebalances))
     sync = within_budget(sync, config.sync.budget_bytes, steps * sites, sites, parameters)
-    plan = forecast(parameters, sites, costs.step_seconds, steps, sync, link, costs.round_seconds)
+    plan = forecast(parameters, sites, costs, steps, sync, link)
     about = {"parameters": parameters, "sites": sites, "link_bits_a_second": link}
     return about | plan | times(plan, parameters, sites, costs, link)
 

@@ -61,6 +61,9 @@ class Entries(NamedTuple):
     def scaled(self, weight: float) -> "Entries":
         return Entries(self.positions, np.float32(weight) * self.values)
 
+    def without_zeros(self) -> "Entries":
+        return self if self.values.all() else Entries(*(field[self.values != 0] for field in self))
+
     def within(self, start: int, stop: int) -> "Entries":
         """Those from `start` up to `stop`, counted from `start`."""
         low, high = np.searchsorted(self.positions, (start, stop))
@@ -249,6 +252,7 @@ def density_for(bits: float, has_exponents: bool = False, densest: float = 0.0) 
 
 def pack(shape: tuple[int, ...], entries: Entries, has_exponents: bool = False, after: int = -1) -> Sparse:
     """`entries` are from `signed` or `log_quantised`. Its blocks can follow some that end at `after`."""
+    entries = entries.without_zeros()  # A block has a sign for each value, and so no room for a zero.
 
     def block(start: int) -> Block:
         positions, values = (field[start : start + _BLOCK] for field in entries)

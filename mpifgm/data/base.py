@@ -1,10 +1,12 @@
-"""What every source of examples offers, and the schema that all ranks agree on."""
+"""What every source of examples offers, the schema that all ranks agree on, and the rules for classes' names."""
 
+import difflib
 import json
+import re
 import unicodedata
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
@@ -22,6 +24,9 @@ _MOST_NAMED = 30
 
 Batch = tuple[torch.Tensor, torch.Tensor]
 Summary = dict[str, Any]
+_STRAY = " .,;:'\"`´“”‘’"
+_JOINERS = re.compile(r"(?<=[^\W\d_])[ _-]+(?=[^\W\d_])")
+_MOST_COMPARED, _ALIKE, _FEW = 200, 0.85, 0.05
 
 
 class Column(BaseModel):
@@ -164,12 +169,7 @@ class Reader(ABC):
 
     labels: np.ndarray  # one a row, equal for rows of one class
     is_private = False
-
-    def usual_holdout(self) -> float:
-        return 0.2
-
-    def usual_validation(self) -> float:
-        return 0.0
+    usual_holdout, usual_validation = 0.2, 0.0  # These shares of the rows are set aside, unless the config says.
 
     def lots(self) -> np.ndarray | None:
         """Each row's lot, if the rows have keys that outlast changes to the others."""
@@ -247,3 +247,38 @@ def class_indices(labels: Iterable[str], schema: Schema, where: object) -> np.nd
         raise Refusal(
             f"{where} has the label {error}, which the training data lacks. Correct or remove those examples."
         ) from None
+
+
+def check_spellings(names: Collection[str]) -> None:
+    """Refuses two classes that differ only by a stray mark, as they could be one class or two."""
+    seen: dict[str, str] = {}
+    for name in names:
+        bare = _JOINERS.sub("", key_of(name).rstrip(_STRAY).lstrip(_STRAY.replace(".", "").replace(",", "")))
+        other = seen.setdefault(bare, name)
+        if bare and key_of(other) != key_of(name):
+            raise Refusal(
+                f"The labels {other!r} and {name!r} differ only in punctuation. Spell them alike if they are one "
+                "class, or give them clearly different names."
+            )
+
+
+def doubts_of_classes(counts: Mapping[str, int]) -> list[str]:
+    """A class with few rows and nearly another's name may be a slip of the keyboard."""
+    words = {name: count for name, count in counts.items() if not re.search(r"\d", name)}
+    found = []
+    for name, count in words.items() if len(words) <= _MOST_COMPARED else ():
+        larger = [other for other, more in words.items() if count < _FEW * more]
+        for other in difflib.get_close_matches(name, larger, 1, _ALIKE):
+            found.append(f"warning: the label {name!r} has {count:,} rows, and may be a slip for {other!r}")
+    return found
+
+
+def common_classes(counts: Mapping[str, int], least: int, where: object) -> dict[str, int]:
+    """Refuses a label whose values are mostly rare, as an identifier's or a free text's are."""
+    common = {name: count for name, count in counts.items() if count >= least}
+    if 2 * sum(common.values()) < sum(counts.values()):
+        raise Refusal(
+            f"{where}: most rows have a label that fewer than {least} share, as if it were an identifier or free text, "
+            "so none has been sent. Name the right column in data.label, set data.task, or lower data.common."
+        )
+    return common

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mpifgm.data import classes, embedded
+from mpifgm.data import base, embedded
 from mpifgm.data.base import Examples, Reader, Schema, Subset, Summary, key_of, labels_of
 from mpifgm.data.config import EMBEDDED, SITE_MARK, DataConfig
 from mpifgm.data.stream import Concepts, ShardStream, shuffled
@@ -53,7 +53,7 @@ class Source:
         self.rows_left_out = 0
         self.holdout, self._split_by = 0.0, config.split_by
         if self._reader and not self._has_test_set:
-            self.holdout = self._reader.usual_holdout() if config.holdout is None else config.holdout
+            self.holdout = self._reader.usual_holdout if config.holdout is None else config.holdout
         self._split()
 
     @property
@@ -68,10 +68,10 @@ class Source:
         assert self._reader
         summary = self._reader.summarize(self._rows)
         if isinstance(counts := summary.get("classes"), dict):
-            classes.check_spellings(counts)
+            base.check_spellings(counts)
             if self._is_guarded:
                 where = summary.get("path", self.config.path)
-                summary["classes"] = classes.common_ones(counts, self.config.common, where)
+                summary["classes"] = base.common_classes(counts, self.config.common, where)
                 self._rare_classes = [name for name in counts if name not in summary["classes"]]
                 self._named_classes = set(map(key_of, summary["classes"]))
         goes_by_lots = self.config.split_by == "content" and self._reader.lots() is not None
@@ -157,7 +157,7 @@ class Source:
             shards = partition(reader.labels[self._rows], self.sites, self.config, self.seed)
             self._rows = np.sort(self._rows[shards[self.rank - 1]])
         if self.rank and self._validates and everyones:
-            share = reader.usual_validation() if self.config.validation is None else self.config.validation
+            share = reader.usual_validation if self.config.validation is None else self.config.validation
             share = min(share, _MOST_VALIDATED / max(1, len(self._rows)))
             if lots is None:
                 self._validating = hold_out(len(self._rows), share)[1] if share else np.arange(0)

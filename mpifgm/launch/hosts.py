@@ -26,7 +26,7 @@ from mpifgm.launch.options import Program
 from mpifgm.records import live
 from mpifgm.records.live import next_attempt, say
 from mpifgm.runtime import signals
-from mpifgm.runtime.processes import Process, Supervisor
+from mpifgm.runtime.signals import Process, Supervisor
 from mpifgm.transport.invitations import VIA_VARIABLE, Invitations, need_grpc
 from mpifgm.version import VERSION
 

@@ -30,7 +30,7 @@ from mpifgm.records.live import say
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement, signals
 from mpifgm.tensors.devices import spread
-from mpifgm.tensors.module import plain_name
+from mpifgm.tensors.module import optimised_by, plain_name
 
 _SAMPLE = 64
 _MOST_IN_A_STEP = 4096  # An optimiser's collective of more bytes than this carries weights or gradients.
@@ -165,7 +165,7 @@ class Models:
                 "that it needs under torchrun, or call mpifgm.join in it and start it with mpirun."
             )
         reduced, self._reduced = self._reduced, 0
-        if not self._has_wrapped and 0 < sum(p.numel() for p in _parameters_of(optimizer)) <= reduced:
+        if not self._has_wrapped and 0 < sum(map(torch.numel, optimised_by(optimizer).values())) <= reduced:
             raise Refusal(
                 "The script averages its gradients itself, which sends as much as DDP does. Wrap the model in "
                 "DistributedDataParallel instead, and mpifgm's rounds take the place of that."
@@ -215,12 +215,12 @@ class Models:
         places = {id(parameter): number for number, parameter in enumerate(model.parameters())}
         found = {}
         for optimizer in stepping(list(self._optimizers)):
-            if own := [places[id(p)] for p in _parameters_of(optimizer) if id(p) in places]:
+            if own := [places[key] for key in optimised_by(optimizer) if key in places]:
                 found[optimizer] = min(own)
         return sorted(found, key=found.__getitem__)
 
     def _optimised_in(self, model: nn.Module) -> bytes:
-        optimised = {id(p) for optimizer in self._optimizers for p in _parameters_of(optimizer)}
+        optimised = optimised_by(*self._optimizers)
         return digest([torch.tensor([id(p) in optimised for p in model.parameters()], device="cpu").numpy()])
 
     def _check_untrained(self, wrapper: DistributedDataParallel) -> None:
@@ -236,10 +236,6 @@ class Models:
                 else "The script changes its weights with no torch.optim.Optimizer, so its batches cannot be counted. "
                 "Use one, or call mpifgm.join with site.step()."
             )
-
-
-def _parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
-    return [parameter for group in vars(optimizer).get("param_groups", ()) for parameter in group["params"]]
 
 
 def start_alike(wrapper: DistributedDataParallel, world: World, rules: Rules, is_first: bool) -> None:

@@ -19,7 +19,7 @@ import psutil
 from mpifgm import config as configs
 from mpifgm.errors import FAILED, FINISHED, INTERRUPTED, Refusal
 from mpifgm.runtime import signals
-from mpifgm.runtime.processes import Process, Supervisor
+from mpifgm.runtime.signals import Process, Supervisor
 from mpifgm.settings import flatten
 from mpifgm.transport.invitations import Invitation
 

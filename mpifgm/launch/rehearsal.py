@@ -42,7 +42,7 @@ from mpifgm.runtime.site.group.collectives import start_alone
 from mpifgm.sync.averager import Averager
 from mpifgm.sync.config import SPARSE_ROUND, Task
 from mpifgm.sync.replica import TensorReplica
-from mpifgm.tensors.module import Tensors
+from mpifgm.tensors.module import Tensors, optimised_by
 
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _CACHES = ("XDG_CACHE_HOME", "HF_HOME", "TORCH_HOME")
@@ -150,7 +150,7 @@ class Rehearsal:
 
     def _model(self) -> nn.Module:
         """Of the modules that were called, the one with the most of what is optimised."""
-        optimised = {id(p) for each in self._optimizers for group in each.param_groups for p in group["params"]}
+        optimised = optimised_by(*self._optimizers)
 
         def share(module: nn.Module) -> int:
             return sum(p.numel() for p in module.parameters() if id(p) in optimised)

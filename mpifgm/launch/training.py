@@ -30,7 +30,7 @@ from mpifgm.launch.weights import Weights
 from mpifgm.records.files import TRAINING_LOSS
 from mpifgm.runtime import messages as m
 from mpifgm.sync.replica import TensorReplica
-from mpifgm.tensors.module import Tensors
+from mpifgm.tensors.module import Tensors, optimised_by
 
 _REPEATS = 4  # A call that was made at this many batches in a row is part of the training.
 _FIRST_CHECK, _CHECKS_GROW = 4, 2  # The sites compare their shared models after these batches.
@@ -62,7 +62,7 @@ class LaunchedLoop(Batches):
         return all(self._kinds.get(id(p)) == (p.device, p.dtype) for p in module.parameters())
 
     def is_trained_by(self, optimizer: Optimizer) -> bool:
-        return any(id(p) in self._kinds for group in optimizer.param_groups for p in group["params"])
+        return not self._kinds.keys().isdisjoint(optimised_by(optimizer))
 
     def start_over(self, model: nn.Module, optimizers: Sequence[Optimizer], is_first: bool) -> None:
         """The script trains another model from here on."""

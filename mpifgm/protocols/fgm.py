@@ -69,11 +69,7 @@ class FgmSite(RoundSite):
         self.subround = self.counter = 0
         self.theta = 0.0  # 0 between subrounds
         self.reported: float | None = None  # the value that went into ψ; None if that was ζ(E)
-        self.halved = False
-
-    @property
-    def sends_unasked(self) -> bool:
-        return self.config.rebalance == "off"
+        self.halved, self.sends_unasked = False, config.rebalance == "off"
 
     def begin_round(self) -> list[Send]:
         self.theta, self.reported = 0.0, None

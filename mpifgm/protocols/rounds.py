@@ -56,6 +56,7 @@ class RoundSite(SiteMachine):
     saved: ClassVar[Names] = ("threshold", "patience", "rate", "began", "captured_at", "held_at", "sent")
     replica: Replica
     rate: Rate
+    sends_unasked = True  # It must not, if the coordinator may answer a drift with anything but the round's step.
 
     def __init__(self, rank: int, config: Any, setting: Setting, replica: Replica) -> None:
         super().__init__(rank, config, setting, replica)
@@ -73,11 +74,6 @@ class RoundSite(SiteMachine):
     def may_exchange(self) -> bool:
         is_last = 0 < self.patience <= self.batches + 1 - self.began
         return is_last or self.held_at is not None or not self._max_lag or math.isnan(self.threshold)
-
-    @property
-    def sends_unasked(self) -> bool:
-        """It must not, if the coordinator may answer a drift with something other than the round's step."""
-        return True
 
     @property
     def _max_lag(self) -> int:

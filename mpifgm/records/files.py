@@ -1,4 +1,8 @@
-"""A run's files: version 3 of the log format, which docs/logs.md explains, and writing a file whole or not at all."""
+"""A run's files: version 3 of the log format, which docs/logs.md explains, and writing a file whole or not at all.
+
+A site that dialled in is given an *excerpt* of rank 0's log at the end, so that its own folder is a run's. It has the
+run's course and its pooled results, and of the results by site only that site's own.
+"""
 
 import errno
 import json
@@ -6,7 +10,7 @@ import os
 import re
 import shutil
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -27,6 +31,10 @@ TIME_EVENTS = ("computing", "exchanging", "idle")  # Rank 0 notes each site's to
 _FLUSH_SECONDS = 2.0
 _FLUSH_ROWS = 4096
 _HEADROOM = 1 << 20
+Excerpt = dict[str, bytes]
+
+_EXCERPT_ROWS = 40
+_EXCERPT_EVENTS = (b"joined", b"lost", b"kept", b"validation", b"waiting", b"starved", b"fed")
 
 
 def _table(**columns: str) -> np.dtype:
@@ -187,3 +195,30 @@ class Log:
         """HDF5 cannot undo a write that fails half-way, so stop before the disk is quite full."""
         if shutil.disk_usage(self._folder).free < _HEADROOM:
             raise OSError(errno.ENOSPC, "No space left on device", str(self._folder))
+
+
+def excerpt_for(site: int, table: Callable[[str], np.ndarray]) -> Excerpt:
+    progress, events, metrics, by_site = map(table, ("progress", "events", "metrics", "by_site"))
+    savings = np.cumsum(events["kind"] == b"saving")
+    is_saving = (events["kind"] == b"saving") & (savings % max(1, savings.max(initial=0) // _EXCERPT_ROWS) == 0)
+    rows = {
+        "progress": progress[:: -max(1, len(progress) // _EXCERPT_ROWS)][::-1],
+        "evaluations": table("evaluations")[-_EXCERPT_ROWS:],
+        "events": events[
+            is_saving | np.isin(events["kind"], _EXCERPT_EVENTS) | np.char.startswith(events["kind"], b"by ")
+        ],
+        "metrics": metrics[metrics["site"] == 0],
+        "by_site": by_site[by_site["site"] == site],
+    }
+    return {name: part.astype(TABLES[name]).tobytes() for name, part in rows.items()}
+
+
+def write_excerpt(
+    folder: Path, excerpt: Excerpt, about: dict[str, Any], own: dict[str, list[Any]], reason: str
+) -> None:
+    """`own` has rows that the site adds itself, such as scores that it has kept private."""
+    log = Log(folder, 0, 0, about)
+    for name, dtype in TABLES.items():
+        for row in (*np.frombuffer(excerpt.get(name, b""), dtype).tolist(), *own.get(name, ())):
+            log.add(name, *row)
+    log.close(0.0, "finished", reason)

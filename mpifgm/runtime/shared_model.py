@@ -8,7 +8,7 @@ from torch import nn
 
 from mpifgm.compression.segments import State, local_segments
 from mpifgm.config import RunConfig
-from mpifgm.data import classes
+from mpifgm.data import base
 from mpifgm.data.base import Schema
 from mpifgm.data.source import Source
 from mpifgm.data.stream import concept_at, held_out_batches
@@ -55,7 +55,7 @@ class SharedModel:
     def remarks(self) -> list[str]:
         """What was made of the data, where a user might not expect it."""
         schema, remarks = self.schema, self.schema.remarks()
-        remarks += classes.doubts(dict(zip(schema.classes, schema.class_counts, strict=False)))
+        remarks += base.doubts_of_classes(dict(zip(schema.classes, schema.class_counts, strict=False)))
         if schema.label and not self.config.data.label:
             task = f"{len(schema.classes)} classes" if schema.classes else "regression"
             return [f"learning the last column, {schema.label!r} ({task}); data.label names another", *remarks]

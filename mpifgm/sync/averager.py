@@ -13,9 +13,8 @@ from mpifgm.compression.update import Rate, SharedStep, Update, joined
 from mpifgm.protocols.base import Merger, Note, Stateful
 from mpifgm.sync import heterogeneity
 from mpifgm.sync.base import Contribution, Round
-from mpifgm.sync.config import Sync
+from mpifgm.sync.config import Allotment, Size, Sync, messages_a_site, size_of
 from mpifgm.sync.dense import DenseMerge, codec_for, factors_of
-from mpifgm.sync.rate import Allotment, Size, messages_a_site, size_of
 from mpifgm.sync.sparse import SparseMerge
 from mpifgm.sync.steering import State as SteeringState
 from mpifgm.sync.steering import Steering

@@ -17,7 +17,7 @@ from typing import Any, cast
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from mpifgm.compression.dense import DenseCodec, Quantised
@@ -35,23 +35,14 @@ class _Normalisation(torch.autograd.Function):
     """The gradient of `tally` is the two gradient means of each channel, and a row that counts them."""
 
     @staticmethod
-    def forward(
-        context: Any,
-        input: torch.Tensor,
-        weight: torch.Tensor,
-        bias: torch.Tensor,
-        tally: torch.Tensor,
-        mean: torch.Tensor,
-        inverse: torch.Tensor,
-        others: torch.Tensor,
-        share: torch.Tensor,
-    ) -> torch.Tensor:
+    def forward(context: Any, input: Tensor, weight: Tensor, bias: Tensor, tally: Tensor, *pooled: Tensor) -> Tensor:
+        mean, inverse, others, share = pooled
         context.save_for_backward(input, weight, mean, inverse, others, share)
         scale, shape = inverse * weight, (-1, *[1] * (input.ndim - 2))
         return torch.addcmul((bias - mean * scale).view(shape), input.float(), scale.view(shape)).to(input.dtype)
 
     @staticmethod
-    def backward(context: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor | None, ...]:
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         input, weight, mean, inverse, others, share = context.saved_tensors
         outer, shape, batch = gradients[0].float(), (-1, *[1] * (input.ndim - 2)), (0, *range(2, input.ndim))
         centred, inner = input.float() - mean.view(shape), outer * weight.view(shape)
@@ -89,7 +80,7 @@ class _Layer:
         """A copy of the model normalises as torch does, and needs no mpifgm."""
         return functools.partial, (_BatchNorm.forward, self._module)
 
-    def __call__(self, input: torch.Tensor) -> torch.Tensor:
+    def __call__(self, input: Tensor) -> Tensor:
         module = self._module
         if not (module.training and input.numel()):
             return _BatchNorm.forward(module, input)
@@ -116,23 +107,23 @@ class _Layer:
         self.others.copy_(self.shared - self.own / sites)
         self._share.fill_(1 / sites)
 
-    def take_gradient_means(self) -> torch.Tensor:
+    def take_gradient_means(self) -> Tensor:
         sums = self._sums()
         means = (sums[:2] / sums[2].clamp(min=1)).flatten()
         sums.zero_()
         return means
 
-    def state(self) -> list[torch.Tensor]:
+    def state(self) -> list[Tensor]:
         return [self.own, self.shared, self.others, self.running, self.others_gradients, self._sums()]
 
     def remove(self) -> None:
         del self._module.forward
 
-    def _sums(self) -> torch.Tensor:
+    def _sums(self) -> Tensor:
         """Autograd adds each pass's gradient means up here."""
-        return cast(torch.Tensor, self._tally.grad)
+        return cast(Tensor, self._tally.grad)
 
-    def _read(self) -> torch.Tensor:
+    def _read(self) -> Tensor:
         return torch.stack([self._module.running_mean, self._module.running_var]).float()
 
 

@@ -10,9 +10,8 @@ from mpifgm.compression.segments import Layout, Segment, ddp_bytes
 from mpifgm.compression.sparse import density_for, most_bits
 from mpifgm.protocols.base import Setting
 from mpifgm.protocols.pacing import Pacer
-from mpifgm.sync.config import Sync
+from mpifgm.sync.config import Size, Sync, messages_a_site
 from mpifgm.sync.dense import codec_for
-from mpifgm.sync.rate import Size, messages_a_site
 from mpifgm.sync.steering import LINK_SHARE, Limits, Plan, State, flush, need, plan
 
 _SITE_COPIES = {"sparse": 2.2, "low_rank": 4.0, "dense": 4.5}  # These are in float32, beyond what training needs.
@@ -26,23 +25,16 @@ _UNMEASURED_ROUNDS = 1  # Its messages are sent before the link has been timed.
 
 class Costs(NamedTuple):
     step_seconds: float
-    round_seconds: float = 0.0
+    round_seconds: float = 0.0  # This is a site's own work on a round.
     start_seconds: float = 0.0
 
 
-def forecast(
-    parameters: int,
-    sites: int,
-    step_seconds: float,
-    steps: int,
-    sync: Sync,
-    link: float | None,
-    round_seconds: float = 0.0,
-) -> dict[str, Any]:
-    """`steps` are each site's batches. `link` is in bits a second. `round_seconds` is a site's work on a round."""
+def forecast(parameters: int, sites: int, costs: Costs, steps: int, sync: Sync, link: float | None) -> dict[str, Any]:
+    """`steps` are each site's batches. `link` is in bits a second."""
+    step_seconds = costs.step_seconds
     if sync.sparse:
         limits = Limits(sync, Size(parameters), sites, link * step_seconds if link else None)
-        limits = limits._replace(round_cost=round_seconds / step_seconds, batch_seconds=step_seconds)
+        limits = limits._replace(round_cost=costs.round_seconds / step_seconds, batch_seconds=step_seconds)
         states = [State(batches=steps * number // _POINTS) for number in range(_POINTS)]
         plans = [plan(state, limits) for state in states]
         plans = [plan(state, _with_exchange(limits, each)) for state, each in zip(states, plans, strict=True)]
@@ -104,24 +96,14 @@ def times(plan: dict[str, Any], parameters: int, sites: int, costs: Costs, link:
         beyond = crossing * plan["first_message_bytes"] - plan["round_steps"] * step["mpifgm"]
         unhidden = _UNMEASURED_ROUNDS * max(0.0, beyond) + crossing * plan["last_message_bytes"]
     whole = {name: costs.start_seconds + plan["steps"] * seconds for name, seconds in step.items()}
-    return {
-        "start_seconds": costs.start_seconds,
-        "step_seconds": {"batch": costs.step_seconds} | step,
-        "time": {
-            "seconds": whole["mpifgm"] + unhidden,
-            "one_site_seconds": whole["one_site"],
-            "ddp_seconds": whole.get("ddp"),
-        },
-    }
+    ours = whole["mpifgm"] + unhidden
+    time = {"seconds": ours, "one_site_seconds": whole["one_site"], "ddp_seconds": whole.get("ddp")}
+    return {"start_seconds": costs.start_seconds, "step_seconds": {"batch": costs.step_seconds} | step, "time": time}
 
 
 def _with_exchange(limits: Limits, planned: Plan) -> Limits:
-    bits = (
-        planned.rate.bit_rate
-        * planned.rate.length
-        * limits.size.parameters
-        * messages_a_site(limits.sync, limits.sites)
-    )
+    message = planned.rate.bit_rate * planned.rate.length * limits.size.parameters
+    bits = message * messages_a_site(limits.sync, limits.sites)
     return limits._replace(exchange=bits / (limits.link_bits or math.inf))
 
 

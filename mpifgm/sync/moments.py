@@ -20,7 +20,7 @@ from mpifgm.compression.segments import Layout
 from mpifgm.compression.update import SecondMoments
 from mpifgm.tensors.copies import Bucket, Copies, Part
 from mpifgm.tensors.devices import to_device
-from mpifgm.tensors.module import local
+from mpifgm.tensors.module import local, optimised_by
 
 _STATE_KEYS = ("exp_avg_sq", "square_avg", "sum")  # These are Adam's, RMSprop's and Adagrad's names for it.
 _NORMALISING = re.compile("adam|adafactor|muon|lion|dion|scion", re.IGNORECASE)
@@ -78,17 +78,14 @@ class SiteMoments:
     def count_normalised(self, found: Collection[int]) -> int:
         """The values whose step is as long whatever the gradient's size. Some such optimisers keep no second moment."""
         tensors = self._copies.tensors
-        normalising = (each for each in tensors.optimizers if _NORMALISING.search(type(each).__name__))
-        theirs = {id(p) for each in normalising for group in each.param_groups for p in group["params"]}
+        theirs = optimised_by(*(each for each in tensors.optimizers if _NORMALISING.search(type(each).__name__)))
         return sum(tensors[i].numel() for i in self._copies.trained() if i in found or id(tensors.held(i)) in theirs)
 
     def rescale(self, bucket: Bucket, drift: torch.Tensor, found: dict[int, torch.Tensor]) -> torch.Tensor:
         """Changes `drift` in place. Returns the bucket's own means, for `packed`."""
         flat = bucket.scratch().zero_()
-        own = [
-            (view, part) for view, part in zip(bucket.views(flat), bucket.parts, strict=True) if part.segment in found
-        ]
-        if own:
+        pairs = zip(bucket.views(flat), bucket.parts, strict=True)
+        if own := [(view, part) for view, part in pairs if part.segment in found]:
             torch._foreach_copy_([view for view, _ in own], [part.of(found[part.segment]) for _, part in own])
         flat += _TINY
         means, shared = [], iter(self._shared_in(bucket) if self.agreed else ())

@@ -31,9 +31,8 @@ from mpifgm.protocols.base import Stateful
 from mpifgm.sync import dense, heterogeneity
 from mpifgm.sync.base import Contribution, Round
 from mpifgm.sync.batch_norm import mean_of_gradient_means
-from mpifgm.sync.config import SPARSE_ROUND, Sync
+from mpifgm.sync.config import DOWN_MESSAGES, SPARSE_ROUND, Allotment, Sync
 from mpifgm.sync.moments import SiteMoments, summed
-from mpifgm.sync.rate import DOWN_MESSAGES, Allotment
 from mpifgm.sync.steering import RoundStats, Steering
 from mpifgm.sync.whitening import speeds_of, whiten_in_part
 from mpifgm.tensors.copies import Bucket, BySegment, Copies, Part
@@ -288,8 +287,7 @@ class SparseSite:
             piece = itertools.compress(found, numbers == number)
             positions, values = Entries.joined(Entries(own + np.int64(start), sent) for start, own, sent in piece)
             order = np.argsort(positions, kind="stable")  # It is quick on runs that are in order, as a CPU's are.
-            order = order if values.all() else order[values[order] != 0]
-            return shard.outward(Entries(positions[order], values[order]))
+            return shard.outward(Entries(positions[order], values[order]).without_zeros())
 
         shape, blocks, last = (int(offsets(shard.whole_layout)[-1]),), list[sparse.Block](), -1
         for entries in workers.map(in_order, np.unique(numbers).tolist()):
@@ -465,7 +463,7 @@ class SparseMerge(Stateful):
             values -= sent
             kept = np.zeros(len(values), bool)
             kept[HOST.largest(np.abs(values), min(len(values), _UNSENT_MESSAGES * counts[index]))] = True
-            return Entries(start + places[sent != 0], sent[sent != 0]), Entries(start + places[kept], values[kept])
+            return Entries(start + places, sent).without_zeros(), Entries(start + places[kept], values[kept])
 
         sent, unsent = zip(*workers.map(split, np.flatnonzero(counts).tolist()), strict=True)
         self.unsent = Entries.joined(unsent)

@@ -21,9 +21,8 @@ from mpifgm.compression.update import Rate
 from mpifgm.protocols.base import Note, Stateful
 from mpifgm.protocols.pacing import SHORTEST_ROUND
 from mpifgm.sync import heterogeneity
-from mpifgm.sync.config import SPARSE_ROUND, Sync
+from mpifgm.sync.config import ROUND_OVERHEAD, SPARSE_ROUND, START_OVERHEAD, Size, Sync, messages_a_site
 from mpifgm.sync.heterogeneity import Sample
-from mpifgm.sync.rate import ROUND_OVERHEAD, START_OVERHEAD, Size, messages_a_site
 
 _LEAST_SAVING = 33  # Unless the user asks for more, a run stays under a thirtieth of DDP's bytes.
 LINK_SHARE = 0.55  # An exchange may take this share of a round. More would risk waiting for the link.

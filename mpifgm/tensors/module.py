@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from mpifgm.compression.segments import Layout, Rule, Rules, Segment, State, digest
 from mpifgm.errors import Refusal
@@ -18,14 +19,12 @@ from mpifgm.tensors.devices import to_device, to_host
 
 def remarks(layout: Layout) -> list[str]:
     """What happens to the tensors whose rule a user might not expect."""
+    named = [s.name for s in layout if s.rule == Rule.STATISTIC and "running_" not in s.name]
+    kept, states = ([s.name for s in layout if s.rule == rule] for rule in (Rule.LOCAL, Rule.STATE))
     found = {
-        "stay at each site": [s.name for s in layout if s.rule == Rule.LOCAL],
-        "are averaged as statistics, going by their names": [
-            s.name for s in layout if s.rule == Rule.STATISTIC and "running_" not in s.name
-        ],
-        "are not averaged, and end with one site's values (the key statistics names buffers to average)": [
-            s.name for s in layout if s.rule == Rule.STATE
-        ],
+        "stay at each site": kept,
+        "are averaged as statistics, going by their names": named,
+        "are not averaged, and end with one site's values (the key statistics names buffers to average)": states,
     }
     return [f"these tensors {what}: {some_of(names)}" for what, names in found.items() if names]
 
@@ -48,6 +47,11 @@ def plain_name(name: str) -> str:
     return name.replace("_orig_mod.", "")
 
 
+def optimised_by(*optimizers: Optimizer) -> dict[int, torch.Tensor]:
+    """Their parameters, in order and by identity. One that is still being built has none."""
+    return {id(p): p for each in optimizers for group in getattr(each, "param_groups", ()) for p in group["params"]}
+
+
 class Tensors:
     """Tied tensors count once. `order` has the names of a run that is being resumed."""
 
@@ -55,8 +59,8 @@ class Tensors:
         self,
         module: nn.Module,
         rules: Rules | None = None,
-        optimizers: Sequence[torch.optim.Optimizer] = (),
-        order: Sequence[str] | None = None,
+        optimizers: Sequence[Optimizer] = (),
+        order: Sequence[str] = (),
     ) -> None:
         self.module, self.optimizers, self._rules = module, optimizers, rules or Rules()
         # Under `launch` the site's weights are here, wherever the module points.
@@ -66,8 +70,8 @@ class Tensors:
         self._slots = list(_slots_in(module))
         self._stand_ins: dict[str, int] = {}  # for parameters that other sites have added, and this one has yet to
         self._optimised: list[int] = []
-        self._slots += [slot for slot in self.additions() if order is None or slot.name in order]
-        position = {name: number for number, name in enumerate(order or ())}
+        self._slots += [slot for slot in self.additions() if not order or slot.name in order]
+        position = {name: number for number, name in enumerate(order)}
         self._slots.sort(key=lambda slot: position.get(slot.name, len(position)))
         self._optimised = []
         self.layout = self.describe()
@@ -136,11 +140,10 @@ class Tensors:
 
     def additions(self) -> list[Slot]:
         """Parameters that an optimiser has gained. Until it gains more, asking again is quick."""
-        optimised = [p for optimizer in self.optimizers for group in optimizer.param_groups for p in group["params"]]
-        if self._optimised == (identities := list(map(id, optimised))):
+        if self._optimised == list(optimised := optimised_by(*self.optimizers)):
             return []
         known = {id(slot.tensor) for slot in self._slots}
-        new = {id(parameter): parameter for parameter in optimised if id(parameter) not in known}
+        new = {key: parameter for key, parameter in optimised.items() if key not in known}
         in_module = {id(slot.tensor): slot for slot in _slots_in(self.module)} if new else {}
         taken = {slot.name for slot in self._slots} - self._stand_ins.keys()
         slots = []
@@ -149,7 +152,7 @@ class Tensors:
             names = itertools.chain([slot.name], (f"{slot.name} ({count})" for count in itertools.count(2)))
             taken.add(name := next(name for name in names if name not in taken))
             slots.append(slot._replace(name=name))
-        self._optimised = [] if slots else identities
+        self._optimised = [] if slots else list(optimised)
         return slots
 
     def stand_in(self, segment: Segment, values: torch.Tensor) -> None:
@@ -173,10 +176,10 @@ class Tensors:
 
     def gained_buffers(self, names: Collection[str]) -> dict[str, np.ndarray]:
         slots = (slot for slot in self._gained() if slot.buffer and slot.name in names)
-        return {
-            slot.name: to_host(real(slot.tensor).to(getattr(torch, self.segment_of(slot).anchor_dtype)))
-            for slot in slots
-        }
+        return {slot.name: to_host(self.in_anchor_type(slot)) for slot in slots}
+
+    def in_anchor_type(self, slot: Slot) -> torch.Tensor:
+        return real(slot.tensor).to(getattr(torch, self.segment_of(slot).anchor_dtype))
 
     def write_gained_buffers(self, values: Mapping[str, np.ndarray]) -> None:
         for name, array in values.items():
@@ -219,9 +222,8 @@ class Tensors:
         else:
             frozen = not slot.tensor.requires_grad
         embedding = not slot.buffer and isinstance(slot.owner, nn.Embedding | nn.EmbeddingBag)
-        return Segment(
-            slot.name, tuple(tensor.shape), str(tensor.dtype).removeprefix("torch."), rule, frozen, embedding
-        )
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        return Segment(slot.name, tuple(tensor.shape), dtype, rule, frozen, embedding)
 
 
 def is_sharded(value: object) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from mpifgm.compression.segments import checksum
-from mpifgm.data import base, classes, keys
+from mpifgm.data import base, keys
 from mpifgm.data.base import Column, Reader, Schema, Summary, class_indices, key_of
 from mpifgm.data.config import DataConfig
 from mpifgm.data.table.agreement import agreed_schema
@@ -24,8 +24,6 @@ from mpifgm.errors import Refusal
 
 _YEAR = 365.2425 * DAY
 _NONE = -1  # a code that sets no input
-
-_VALIDATION = 0.12
 
 
 @dataclass
@@ -125,6 +123,8 @@ def _or_zero(values: np.ndarray) -> np.ndarray:
 
 
 class Table(Reader):
+    usual_validation = 0.12
+
     def __init__(self, path: Path, config: DataConfig) -> None:
         self.file, self.config = TableFile(path, config), config
         named = [place for place, name in enumerate(self.file.names) if name and place not in self.file.indices]
@@ -168,15 +168,12 @@ class Table(Reader):
         return self._digest
 
     def remarks(self) -> list[str]:
-        remarks = classes.doubts(self._labels.summary()["classes"] or {})
+        remarks = base.doubts_of_classes(self._labels.summary()["classes"] or {})
         if wild := self._wild_rows:
             more = f", and so are {len(wild) - 1:,} more" if wild[1:] else ""
             first = self.file.place(min(wild))
             remarks.append(f"{first} is left out, as it is far beyond the rest, like a total{more}")
         return remarks
-
-    def usual_validation(self) -> float:
-        return _VALIDATION
 
     def summarize(self, rows: np.ndarray) -> Summary:
         """Of the whole file, so that sites which share one agree at once."""

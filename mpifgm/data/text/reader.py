@@ -65,9 +65,7 @@ class Text(Reader):
                 f"{path} has the id {largest}, beyond the vocabulary of {self.vocabulary:,}. Remove data.vocabulary."
             )
         self.labels = np.zeros(max(0, len(self.tokens) - 1) // self.context, np.int8)
-
-    def usual_holdout(self) -> float:
-        return min(HELD_OUT_SHARE, HELD_OUT_TOKENS / max(1, len(self.tokens)))
+        self.usual_holdout = min(HELD_OUT_SHARE, HELD_OUT_TOKENS / max(1, len(self.tokens)))
 
     def digest(self) -> str:
         sample = np.linspace(0, len(self.tokens) - 1, min(len(self.tokens), _DIGESTED), dtype=np.int64)

@@ -16,7 +16,7 @@ from mpifgm.compression.segments import Rule, State, checksum, digest_of
 from mpifgm.errors import FINISHED, INTERRUPTED, ProtocolError, RunError
 from mpifgm.learning.storage import MODEL_FILE
 from mpifgm.protocols.base import Note
-from mpifgm.records import excerpts
+from mpifgm.records import files
 from mpifgm.records.files import about, find_logs, open_log, replacing, write_whole
 from mpifgm.records.live import say
 from mpifgm.runtime import messages as m
@@ -147,7 +147,7 @@ def _dismiss(run: TrainingStage, status: str, reason: str) -> Work[None]:
         tables = functools.cache(hub.log.rows)
         for site in sorted(hub.live):
             told = about_for(site, hub.about, hub.sites)
-            hub.send(site, m.Finish(status, reason, excerpts.excerpt_for(site, tables), told))
+            hub.send(site, m.Finish(status, reason, files.excerpt_for(site, tables), told))
     else:
         hub.broadcast(m.Finish(status, reason))
     yield from hub.gather(m.Farewell, "save the model and end")
@@ -251,7 +251,7 @@ def serve_the_final_model(roster: Roster, admission: Admission, finished: HasFin
         raise finished
     with open_log(logs[max(logs)]) as log:
         logged, reason = about(log), log["outcome"][-1]["reason"].decode(errors="replace")
-        rows = {site: excerpts.excerpt_for(site, lambda name: log[name][:]) for site in range(1, hub.sites + 1)}
+        rows = {site: files.excerpt_for(site, lambda name: log[name][:]) for site in range(1, hub.sites + 1)}
         counts = (row for row in log["by_site"][:] if row["name"] == b"batches") if "by_site" in log else ()
         batches = {int(row["site"]): int(row["value"]) for row in counts}
     hub.about["schema"] = logged.get("schema")

@@ -12,9 +12,8 @@ from mpifgm.messages import Send
 from mpifgm.protocols.base import Note
 from mpifgm.records.live import say
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.coordinator.alerts import verdict
 from mpifgm.runtime.coordinator.hub import Hub
-from mpifgm.runtime.coordinator.recording import Moment, Recorder
+from mpifgm.runtime.coordinator.recording import Moment, Recorder, verdict
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.setup import Setup
 from mpifgm.runtime.node import Work

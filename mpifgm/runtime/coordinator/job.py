@@ -119,11 +119,8 @@ class Job:
                 continue
             # A site that has skipped some steps has made their backward passes all the same.
             if place // 2 > given.passes and given.operation != m.UNEVEN_END and self._deadline is None:
-                raise Ended(
-                    FAILED,
-                    f"the script is at {given.operation[:40]} after {given.place // 2:,} batches at site {site}, and "
-                    f"has trained on at site {foremost}. {LED_APART}",
-                )
+                behind = f"at {given.operation[:40]} after {given.place // 2:,} batches at site {site}"
+                raise Ended(FAILED, f"the script is {behind}, and has trained on at site {foremost}. {LED_APART}")
             self._release(site, place // 2)
 
     def _answer_readers(self) -> None:
@@ -181,11 +178,9 @@ class Job:
         may_differ = ours.operation in (m.UNEVEN_END, m.COMPARISON) or self._deadline is not None
         for site, theirs in others:
             if theirs.operation != ours.operation or (theirs.passes != ours.passes and not may_differ):
-                raise Ended(
-                    FAILED,
-                    f"the script is at {ours.operation[:40]} after {ours.passes:,} backward passes at site {first}, "
-                    f"and at {theirs.operation[:40]} after {theirs.passes:,} at site {site}. {LED_APART}",
-                )
+                here = f"at {ours.operation[:40]} after {ours.passes:,} backward passes at site {first}"
+                there = f"at {theirs.operation[:40]} after {theirs.passes:,} at site {site}"
+                raise Ended(FAILED, f"the script is {here}, and {there}. {LED_APART}")
         for receiver in sorted(given):
             parts = {site: each.parts for site, each in given.items() if site != receiver}
             self._hub.send(receiver, m.Gathered(parts, is_background=given is self._background))

@@ -136,14 +136,12 @@ class Allowance:
     It is a fixed estimate, so that deterministic runs stay so. The true count takes over if it is larger.
     """
 
-    def __init__(
-        self, hub: Hub, layout: Layout, largest_message: int, sends_model_file: bool, batches: int | None
-    ) -> None:
+    def __init__(self, hub: Hub, layout: Layout, largest: int, batches: int | None, sends_model_file: bool) -> None:
         self._hub, self._layout, self.sends_model_file = hub, layout, sends_model_file
         total, self._batches = hub.config.sync.budget_bytes, batches or 0
         if total is not None and not batches:
             raise Refusal("sync.budget needs a run of known length. Give join total_steps, or set stop.batches.")
-        self.budget = None if total is None else Budget(total, largest_message, _PER_MESSAGE, self._runtime_bytes)
+        self.budget = None if total is None else Budget(total, largest, _PER_MESSAGE, self._runtime_bytes)
         self.pacer: Pacer | None = None  # the coordinator's, which is built from `budget`
 
     def check(self) -> None:

@@ -6,38 +6,35 @@ from pathlib import Path
 
 from mpifgm.compression.segments import Layout, anchor_bytes, trained_size
 from mpifgm.config import RunConfig
-from mpifgm.data import classes
+from mpifgm.data import base
 from mpifgm.data.base import Schema, Summary
 from mpifgm.data.config import FILES
 from mpifgm.data.embedded import fetch_mnist, forget_files
 from mpifgm.data.source import Source, reader_class
 from mpifgm.errors import Refusal
-from mpifgm.learning.elm import Solver
 from mpifgm.learning.storage import extended, saved_schema
-from mpifgm.protocols.base import Setting
 from mpifgm.records.checkpoints import Registry
 from mpifgm.records.files import CONFIG_FILE, write_whole
 from mpifgm.records.live import EXPORTED_FILE, Claim, say
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import placement
 from mpifgm.runtime.coordinator.admission import Admission
-from mpifgm.runtime.coordinator.alerts import opening_line
 from mpifgm.runtime.coordinator.hub import Hub, sites_named
 from mpifgm.runtime.coordinator.job import Job
 from mpifgm.runtime.coordinator.limits import Allowance, limits_at_first
 from mpifgm.runtime.coordinator.quotas import Quotas
+from mpifgm.runtime.coordinator.recording import opening_line
 from mpifgm.runtime.coordinator.recovery import History, Recovery, recovery_of, register_counts, register_model
 from mpifgm.runtime.coordinator.roster import Roster
-from mpifgm.runtime.coordinator.setup import Resume, Setup
-from mpifgm.runtime.growth import SharedAdditions, SharedElm
+from mpifgm.runtime.coordinator.setup import Setup
 from mpifgm.runtime.node import Work, attentively
-from mpifgm.runtime.shared_model import SharedModel, SharedState
-from mpifgm.sync.averager import Averager, largest_message
-from mpifgm.sync.config import Sync, Task
-from mpifgm.sync.rate import within_budget
+from mpifgm.runtime.shared_model import SharedModel
+from mpifgm.sync.averager import largest_message
+from mpifgm.sync.config import Sync, Task, within_budget
 from mpifgm.tensors import module
 
 _EARLIER = "earlier"
+Readies = dict[int, m.Ready]
 
 
 def open_run(
@@ -66,7 +63,17 @@ def open_run(
         with roster.blame(site, Exception):
             admission.check(site, ready, layout, f"rank {owner}")
     resume = resume or recovery.resume_with(history, {site: ready.checkpoints for site, ready in readies.items()})
-    admission.setup, allowance = _set_up(roster, recovery, history, resume, model, layout, readies)
+    quotas = Quotas(hub, recovery.awaits_returns)
+    for site, ready in readies.items():
+        quotas.enrol(site, ready)
+    if hub.config.stop.accuracy and not (model and (model.held_out or hub.config.sites_score) and model.schema.classes):
+        raise Refusal("stop.accuracy needs classes and held-out data. Set data.test_path, or remove it.")
+    sync = _choose_sync(hub, layout, quotas.total(), history)
+    setup = Setup(hub, history.out, history.attempt, history.carried, list(layout), sync, quotas, model, resume)
+    allowance = _restore(setup, roster, recovery, history, readies)
+    _claim(hub, history, recovery.set_aside)
+    _say_how_it_begins(setup, readies)
+    admission.setup = setup
     yield from roster.gather(admission.digests, "load its checkpoint")
     allowance.sends_model_file &= not admission.digests[min(admission.digests)].shares_folder
     admission.may_catch_up = True
@@ -74,7 +81,7 @@ def open_run(
     if not hub.registry.is_whole:
         allowance.check()
     admission.let_in_the_first()
-    return admission.setup, recovery
+    return setup, recovery
 
 
 def _read_history(roster: Roster, config: RunConfig, out: Path, how: m.Restoring) -> History:
@@ -124,7 +131,7 @@ def _schema_from(summaries: dict[int, Summary], source: Source, is_new: bool) ->
             )
         summaries = {0: public} | {site: summary for site, summary in summaries.items() if summary}
     schema = reader_class(config).agree(summaries, config, is_new)
-    classes.check_spellings(schema.classes)
+    base.check_spellings(schema.classes)
     return schema
 
 
@@ -148,73 +155,29 @@ def _with_init(found: Schema, config: RunConfig, summaries: dict[int, Summary]) 
     return schema.model_copy(update={"held_out_share": min(share, unseen), "unseen_share": unseen})
 
 
-def _set_up(
-    roster: Roster,
-    recovery: Recovery,
-    history: History,
-    resume: Resume | None,
-    model: SharedModel | None,
-    layout: Layout,
-    readies: dict[int, m.Ready],
-) -> tuple[Setup, Allowance]:
-    """Builds rank 0's side of the protocol, and claims the folder."""
-    hub, config = roster.hub, roster.hub.config
-    quotas = Quotas(hub, recovery.awaits_returns)
-    for site, ready in readies.items():
-        quotas.enrol(site, ready)
-    if config.stop.accuracy and not (model and (model.held_out or config.sites_score) and model.schema.classes):
-        raise Refusal("stop.accuracy needs classes and held-out data. Set data.test_path, or remove it.")
-    sync, anchor = _choose_sync(hub, layout, quotas.total(), history), model.state() if model else None
-    merger: SharedState = Averager(layout, sync, anchor)
-    if config.model.sums_exactly and anchor:
-        merger = Solver(config.model, hub.sites, layout, anchor)
+def _restore(setup: Setup, roster: Roster, recovery: Recovery, history: History, readies: Readies) -> Allowance:
+    """Builds rank 0's side of the protocol, with whatever a checkpoint has of it."""
+    hub, merger, quotas, layout, sync = setup.hub, setup.merger, setup.quotas, setup.layout, setup.sync
     if merger.steering:
         merger.steering.set_limits(**limits_at_first(hub))
     largest = largest_message(list(merger.sent_segments.values()), sync, hub.sites)
-    allowance = Allowance(hub, layout, largest, sends_model_file=model is None, batches=quotas.total())
-    hub.registry = Registry(resume.state, resume.whole) if resume else Registry()
-    register_model(hub.registry, merger, model, history)
-    if model and not resume:
-        model.warm_up(merger)
-    setting = Setting(
-        shares=quotas.shares(),
-        seed=config.seed,
-        max_lag=sync.max_lag,
-        batches=quotas.total(),
-        sums=config.model.sums_exactly,
-        budget=allowance.budget,
-        rate=merger.rate(len(readies)),
-        monitors=hub.loops.need_monitoring or not config.may_go_by_length,
-        quorum=config.sync.quorum,
-    )
-    machine = config.definition.coordinator(config.protocol, setting, merger)
-    setup = Setup(
-        hub=hub,
-        out=history.out,
-        attempt=history.attempt,
-        layout=list(layout),
-        sync=sync,
-        machine=machine,
-        merger=merger,
-        growth=SharedElm(model, merger) if model and config.model.grows else SharedAdditions(merger),
-        validates=any(ready.validates for ready in readies.values()),
-        quotas=quotas,
-        model=model,
-        resume=resume,
-        carried=history.carried,
-        keeps_model=recovery.awaits_returns or config.needs_the_model,
-        knows_model=merger.anchor is not None and (config.definition.keeps_anchor or not resume),
-    )
+    allowance = Allowance(hub, merger.layout, largest, quotas.total(), sends_model_file=setup.model is None)
+    hub.registry = Registry(setup.resume.state, setup.resume.whole) if setup.resume else Registry()
+    register_model(hub.registry, merger, setup.model, history)
+    if setup.model and not setup.resume:
+        setup.model.warm_up(merger)
+    setup.start_the_protocol(allowance.budget, len(readies))
+    setup.validates = any(ready.validates for ready in readies.values())
     for site, ready in readies.items():
         with roster.blame(site, Refusal):
             setup.enrol(site, ready)
     register_counts(hub, history, functools.partial(recovery.site_batches, quotas.shares()))
-    allowance.pacer = machine.pacer
+    allowance.pacer = setup.machine.pacer
     if history.finished or not hub.registry.is_whole:  # Otherwise the last round's bytes are set aside already.
         allowance.check()
     roster.learn_model(merger.layout, merger.sent_segments)
     if recovery.awaits_returns:
-        machine.journal.model_bytes = anchor_bytes(merger.layout)
+        setup.keeps_model, setup.machine.journal.model_bytes = True, anchor_bytes(merger.layout)
     hub.about |= {
         "parameters": sum(segment.size for segment in layout if segment.is_trained),
         "trained_parameters": trained_size(layout),
@@ -222,7 +185,11 @@ def _set_up(
         "speakers": None if roster.is_served else [ready.number for ready in readies.values()],
         "served": roster.is_served,
     }
-    _claim(hub, history, recovery.set_aside)
+    return allowance
+
+
+def _say_how_it_begins(setup: Setup, readies: Readies) -> None:
+    config, sync, model = setup.hub.config, setup.sync, setup.model
     needs_more = config.sync.saving != "auto" or (config.sync.link and not sync.round_length)
     if needs_more and not sync.sparse:
         say("sync.saving and sync.link steer only the sparse codec, which this run cannot use, so they are left out")
@@ -230,9 +197,8 @@ def _set_up(
         say(opening_line(sync, config.sync))
     for sharing in placement.sharers({site: ready.gpu for site, ready in readies.items()}):
         say(f"warning: {sites_named(sharing)} share one GPU. If that is not meant, run mpifgm check in the same way")
-    for remark in () if resume else (*(model.remarks() if model else ()), *module.remarks(layout)):
+    for remark in () if setup.resume else (*(model.remarks() if model else ()), *module.remarks(setup.layout)):
         say(remark)
-    return setup, allowance
 
 
 def _choose_sync(hub: Hub, layout: Layout, batches: int | None, history: History) -> Sync:

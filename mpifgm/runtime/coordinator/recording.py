@@ -1,23 +1,51 @@
-"""What rank 0 logs and shows while the run goes, and what it tells `mpifgm status`."""
+"""What rank 0 logs and shows while the run goes, what it tells `mpifgm status`, and what it tells the user.
+
+That last is how the run begins, what goes wrong with it, who has gained, and why it was slow. All of it only watches.
+"""
 
 import math
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from statistics import median
 from typing import Any, NamedTuple
 
 from mpifgm import serial
-from mpifgm.learning.score import Score, latest_loss
+from mpifgm.learning.score import Score, gain_of, latest_loss
 from mpifgm.protocols.base import CoordinatorMachine, Note
 from mpifgm.records import live
 from mpifgm.records.files import LONGEST_METRIC_NAME, TIME_EVENTS, TRAINING_LOSS
+from mpifgm.records.live import say
 from mpifgm.runtime import messages as m
-from mpifgm.runtime.coordinator.alerts import Seconds, advice, waiting_share
 from mpifgm.runtime.coordinator.hub import Hub, Status
 from mpifgm.runtime.coordinator.setup import Setup
 from mpifgm.runtime.display import Board, ProgressBar
+from mpifgm.sync.config import Sync, SyncConfig
+from mpifgm.sync.heterogeneity import differ_from_the_start
+from mpifgm.sync.steering import Steering
 
 _ROW_SECONDS = 1.0
+GOOD_MODEL_FILE = "last-good-model.safetensors"
+_REMEDIES = {
+    "saving": "lower sync.saving, or remove it",
+    "link": "use a faster link or fewer sites, or put more examples into each batch",
+    "budget": "raise sync.budget",
+    "setting": "raise sync.density, or remove it",
+}
+_MOST_LINES = 20
+_LATE_BATCHES, _LATE_SHARE = 32, 0.25
+Seconds = tuple[float, float, float]  # computing, synchronising and waiting
+_WORTH_SAYING = 0.2  # The user is told why, once the sites have lost this share of their time.
+_HAS_THE_MOST = "site {site} has the most batches, so the others wait to finish with it; that is as it should be"
+_IS_SLOW = (
+    "site {site} is a straggler, computing for {own:.1f} s against {others:.1f} s; "
+    "give it a faster device, or {less_work}"
+)
+_ARE_UNLIKE = "their data is unlike, so the run has them send more and wait for each step; sync.max_lag overrides that"
+_IS_BUSY = "the coordinator is busy merging; give rank 0 a core of its own, or use fewer sites"
+_IS_CROWDED = "ranks share cores, or the link is slow; give each a core, or raise sync.max_lag"
+_ARE_SHORT = "batches are short beside the work of a round; use larger ones"
+_WAS_LOST = "they waited for a site that was lost; lower site_timeout"
 
 
 class Moment(NamedTuple):
@@ -38,10 +66,9 @@ class Recorder:
         self._began = self._row_at = self._updated_at = time.monotonic()
         self._ended_at: float | None = None
         self._earlier = (0, 0, 0)  # rounds, subrounds and rebalances of attempts whose protocol state is gone
-        self._bar = ProgressBar(
-            hub.config.stop.batches, hub.members.batches, not hub.simulated, hub.loops.leave_the_terminal
-        )
-        self._board = Board(out if hub.config.tensorboard else None, hub.members.batches)
+        total, first = hub.config.stop.batches, hub.members.batches
+        self._bar = ProgressBar(total, first, not hub.simulated, hub.loops.leave_the_terminal)
+        self._board = Board(out if hub.config.tensorboard else None, first)
         self.scores: dict[int, dict[str, float]] = {}  # These are each site's latest, for `mpifgm status`.
         if carried:
             self._began -= carried["train_seconds"]
@@ -105,9 +132,7 @@ class Recorder:
         if link_bits:
             self.note(Note("link", link_bits))
         self.note(Note("waiting", waiting_share(sites)))
-        hub = self._hub
-        batches, less_work = hub.members.site_batches, hub.loops.less_work
-        return advice(sites, hub.times["transfer"], hub.seconds_given_up, batches, chose_to_wait, less_work)
+        return advice(self._hub, sites, chose_to_wait)
 
     def row(self) -> None:
         hub, self._row_at = self._hub, time.monotonic()
@@ -134,14 +159,8 @@ class Recorder:
         self.row()
 
     def _state(self) -> dict[str, Any]:
-        return {
-            "train_seconds": self.train_seconds,
-            "counters": self.counters(),
-            "earlier": self._earlier,
-            "own": tuple(self._own),
-            "shared": tuple(self._shared),
-            "site_round": self._site_round,
-        }
+        counts = {"counters": self.counters(), "earlier": self._earlier, "site_round": self._site_round}
+        return counts | {"train_seconds": self.train_seconds, "own": tuple(self._own), "shared": tuple(self._shared)}
 
     def _restore(self, state: dict[str, Any]) -> None:
         whole = self._hub.registry.is_whole
@@ -181,17 +200,12 @@ class StatusFile:
         if not self.folder or time.monotonic() - self._written_at < live.STATUS_SECONDS:
             return
         self._written_at = time.monotonic()
-        sites = [
-            {
-                "site": site,
-                "name": members.names.get(site),
-                "state": state.name.lower() if (state := members.status(site)) else "not yet come",
-                "batches": members.site_batches.get(site, 0),
-                "silent_seconds": round(hub.silence(site), 1) if state else None,
-                **(run[1].scores.get(site, {}) if run else {}),
-            }
-            for site in sorted(members.names.keys() | members.site_batches.keys())
-        ]
+        sites = []
+        for site in sorted(members.names.keys() | members.site_batches.keys()):
+            row = {"site": site, "name": members.names.get(site), "batches": members.site_batches.get(site, 0)}
+            row["state"] = state.name.lower() if (state := members.status(site)) else "not yet come"
+            silence = round(hub.silence(site), 1) if state else None
+            sites.append(row | {"silent_seconds": silence} | (run[1].scores.get(site, {}) if run else {}))
         live.write_status(self.folder, {"doing": hub.doing(), "sites": sites} | (self._progress(*run) if run else {}))
 
     def remove(self) -> None:
@@ -204,7 +218,140 @@ class StatusFile:
         first, began = self._start = self._start or (batches, seconds)
         left = [live.seconds_left(batches, setup.quotas.total(), first, seconds - began)]
         left.append(max(0.0, limit - seconds) if (limit := self._hub.config.stop.seconds) else None)
-        return {
-            "seconds_left": min((each for each in left if each is not None), default=None),
-            "is_starved": bool(setup.shortfall()),
-        }
+        soonest = min((each for each in left if each is not None), default=None)
+        return {"seconds_left": soonest, "is_starved": bool(setup.shortfall())}
+
+
+def opening_line(sync: Sync, config: SyncConfig) -> str:
+    if not sync.sparse:
+        rank = f" at rank {sync.low_rank}" if sync.low_rank else ""
+        how = f"sending whole updates{rank}, in {sync.bits} bits a value"
+    elif sync.saving:
+        how = f"sending sparse updates, {sync.saving:,.0f} times fewer bytes than DDP"
+    elif sync.density:
+        how = f"sending sparse updates of up to {sync.density:.2%} of the values"
+    elif config.link:
+        how = f"sending sparse updates, as large as a link of {config.link} allows"
+    else:
+        how = "sending sparse updates, as large as the link and the processor allow"
+    return f"{how}, within {config.budget}" if config.budget is not None else how
+
+
+class Alerts:
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._hub = setup, setup.hub
+        self._has_warned = self._has_said_unlike = self._has_said_same = False
+        self._finished_at: dict[int, int] = {}
+        self._named: set[int] = set()
+        self._first_with: dict[bytes, int] = {}
+        self._held_back: set[int] = set()
+
+    def take(self, note: Note) -> None:
+        if not (steering := self._setup.merger.steering):
+            return
+        if note.kind == "starved" and not self._has_warned:
+            limit, self._has_warned = steering.plan.limited_by, True
+            unless = "" if self._setup.planned_batches() else ", unless the run lasts for thousands of batches"
+            say(
+                f"warning: training is starved by the {limit}. It needs at least {note.value:.0f} times the bytes that "
+                f"it is sent, so the model will probably end well behind DDP's{unless}. To mend that, "
+                f"{_REMEDIES[limit]}"
+            )
+        elif note.kind == "unlike" and not self._has_said_unlike:
+            self._say_unlike(steering)
+        elif note.kind == "held back" and note.site not in self._held_back and not note.value:
+            kept = "" if self._held_back else self._keep_the_model()
+            self._held_back.add(note.site)
+            say(
+                f"warning: the updates of {self._hub.name_of(note.site)} are far larger than any data explains, so "
+                f"they are left out for as long as that lasts. Check its learning rate and its units{kept}"
+            )
+
+    def name_early_finishers(self) -> None:
+        """A model forgets what it is no longer shown, so a site that stops long before the others is named."""
+        config, members = self._hub.config, self._hub.members
+        if config.model.sums_exactly or not config.sites_may_differ:
+            return
+        for site in members.those(Status.DONE) - self._named:
+            at = self._finished_at.setdefault(site, members.batches)
+            if members.batches - at >= max(_LATE_BATCHES, _LATE_SHARE * at):
+                self._named |= members.those(Status.DONE)
+                remedy = "give join total_steps" if config.is_for_a_script else "use fgm, with no sync.quorum"
+                say(
+                    f"warning: {self._hub.name_of(site)} finished after {members.site_batches[site]:,} batches, and "
+                    f"the others have trained {members.batches - at:,} since. If its data is unlike theirs, the "
+                    f"model is forgetting it; to make the sites finish together, {remedy}"
+                )
+                return
+
+    def take_first_batch(self, site: int, digest: bytes) -> None:
+        """Scripts may train on the very same batches at several sites."""
+        if self._has_said_same or not digest or len(self._first_with) > 2 * self._hub.sites:
+            return
+        if (other := self._first_with.setdefault(digest, site)) != site:
+            self._has_said_same = True
+            say(
+                f"warning: sites {min(site, other)} and {max(site, other)} train on the same data in the same order, "
+                "so together they learn no more than one would. Give each its own batches, with a DistributedSampler. "
+                "Under mpifgm.join, that needs num_replicas=me.shards, rank=me.shard"
+            )
+
+    def _say_unlike(self, steering: Steering) -> None:
+        self._has_said_unlike = True
+        finding = "the sites' data differs"
+        if not differ_from_the_start(steering.state.batches, steering.state.agreement):
+            finding = (
+                "each site has begun to pull its own way, as it does on new data or once it knows its rows by heart"
+            )
+        if steering.limits.sync.densest:
+            say(f"warning: {finding}, so the model may end well behind DDP's. Remove sync.budget and sync.density")
+            return
+        waits = " and wait for each step (sync.max_lag overrides that)" if steering.limits.sync.may_wait else ""
+        say(f"{finding}. While that lasts, the sites exchange more often{waits}")
+
+    def _keep_the_model(self) -> str:
+        merger = self._setup.merger
+        if not merger.anchor:
+            return ""
+        self._setup.write_model(merger.anchor, path := self._setup.out / GOOD_MODEL_FILE)
+        return f". The model as it is now has been kept as {path}, for model.init"
+
+
+def verdict(results: Mapping[str, Mapping[str, float]]) -> list[str]:
+    gains = {name: gain for name, own in results.items() if (gain := gain_of(own))}
+    if not gains:
+        return []
+    worst_first = sorted(gains, key=lambda name: gains[name].verdict == "gained")
+    lines = [
+        f"{name}: {gains[name].verdict}, with {gains[name].measure} {gains[name].together:#.4g} together and "
+        f"{gains[name].alone:#.4g} alone"
+        for name in worst_first[:_MOST_LINES]
+    ]
+    gained = sum(gain.verdict == "gained" for gain in gains.values())
+    return [f"{gained} of {len(gains)} sites gained by training together, on their own held-out data", *lines]
+
+
+def waiting_share(sites: dict[int, Seconds]) -> float:
+    return 1 - sum(own[0] for own in sites.values()) / max(1e-9, sum(map(sum, sites.values())))
+
+
+def advice(hub: Hub, sites: dict[int, Seconds], chose_to_wait: bool = False) -> str | None:
+    """Names whichever accounts for the most of an average site's lost time."""
+    if (share := waiting_share(sites)) <= _WORTH_SAYING:
+        return None
+    computing, synchronising, waiting = (sum(column) / len(sites) for column in zip(*sites.values(), strict=True))
+    slowest = max(sites, key=lambda site: sites[site][0])
+    others = median([own[0] for site, own in sites.items() if site != slowest] or [computing])
+    stalled = min(waiting, hub.seconds_given_up)
+    waiting -= stalled
+    behind = min(waiting, sites[slowest][0] - computing)
+    merging = min(waiting - behind, hub.times["transfer"])
+    batches, less_work = {site: hub.members.site_batches.get(site, 0) for site in sites}, hub.loops.less_work
+    straggler = _HAS_THE_MOST if batches[slowest] > 1.2 * median(batches.values()) else _IS_SLOW
+    causes = {straggler.format(site=slowest, own=sites[slowest][0], others=others, less_work=less_work): behind}
+    if chose_to_wait:
+        causes[_ARE_UNLIKE] = synchronising + waiting - behind
+    else:
+        causes |= {_IS_BUSY: merging, _IS_CROWDED: waiting - behind - merging, _ARE_SHORT: synchronising}
+    causes[_WAS_LOST] = stalled
+    return f"the sites spent {share:.0%} of their time not training: {max(causes, key=causes.__getitem__)}"

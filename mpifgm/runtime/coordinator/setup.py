@@ -1,6 +1,6 @@
 """What rank 0 has put together by the time that the sites are told to start."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -8,13 +8,15 @@ import torch
 
 from mpifgm.compression.segments import Layout, State
 from mpifgm.errors import Refusal
+from mpifgm.learning.elm import Solver
 from mpifgm.learning.storage import write_state
-from mpifgm.protocols.base import CoordinatorMachine
+from mpifgm.protocols.base import Budget, Setting
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.hub import Hub
 from mpifgm.runtime.coordinator.quotas import Quotas
 from mpifgm.runtime.growth import SharedAdditions, SharedElm
 from mpifgm.runtime.shared_model import SharedModel, SharedState
+from mpifgm.sync.averager import Averager
 from mpifgm.sync.config import Sync
 from mpifgm.sync.steering import shortfall
 
@@ -32,18 +34,32 @@ class Setup:
     hub: Hub
     out: Path
     attempt: int
+    carried: dict[str, Any]  # This is an earlier attempt's progress, if the script resumes from its own checkpoint.
     layout: Layout  # This is the model as the sites build it, before any growth.
     sync: Sync
-    machine: CoordinatorMachine
-    merger: SharedState
-    growth: SharedAdditions | SharedElm
-    validates: bool  # Some site has rows set aside for that.
     quotas: Quotas
     model: SharedModel | None
     resume: Resume | None
-    carried: dict[str, Any]  # This is an earlier attempt's progress, if the script resumes from its own checkpoint.
-    keeps_model: bool  # Rank 0 must hold all that is trained.
-    knows_model: bool  # The merger's anchor is the model that the sites are to start from.
+
+    def __post_init__(self) -> None:
+        config, model = self.hub.config, self.model
+        anchor, layout = model.state() if model else None, list(self.layout)
+        self.merger: SharedState = Averager(layout, self.sync, anchor)
+        if config.model.sums_exactly and anchor:
+            self.merger = Solver(config.model, self.hub.sites, layout, anchor)
+        self.growth = SharedElm(model, self.merger) if model and config.model.grows else SharedAdditions(self.merger)
+        self.validates = False  # Some site has rows set aside for that.
+        self.keeps_model = config.needs_the_model  # Rank 0 must hold all that is trained.
+
+    def start_the_protocol(self, budget: Budget | None, sites: int) -> None:
+        """Call this once the merger has been restored."""
+        config, quotas, rate = self.hub.config, self.quotas, self.merger.rate(sites)
+        monitors = self.hub.loops.need_monitoring or not config.may_go_by_length
+        setting = Setting(quotas.shares(), config.seed, self.sync.max_lag, quotas.total(), config.model.sums_exactly)
+        setting = replace(setting, budget=budget, rate=rate, monitors=monitors, quorum=config.sync.quorum)
+        self.machine = config.definition.coordinator(config.protocol, setting, self.merger)
+        # The merger's anchor is then the model that the sites are to start from.
+        self.knows_model = self.merger.anchor is not None and (config.definition.keeps_anchor or not self.resume)
 
     def enrol(self, site: int, ready: m.Ready) -> None:
         self.quotas.enrol(site, ready)

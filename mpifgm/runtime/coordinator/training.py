@@ -22,15 +22,14 @@ from mpifgm.protocols.base import Note
 from mpifgm.records import live
 from mpifgm.runtime import messages as m
 from mpifgm.runtime import signals
-from mpifgm.runtime.coordinator.alerts import Alerts
 from mpifgm.runtime.coordinator.evaluation import Evaluator, Validator
 from mpifgm.runtime.coordinator.hub import Hub, Status, sites_named
 from mpifgm.runtime.coordinator.job import Job
 from mpifgm.runtime.coordinator.limits import LinkWatch
 from mpifgm.runtime.coordinator.quotas import Pace, Quotas
-from mpifgm.runtime.coordinator.recording import Recorder
+from mpifgm.runtime.coordinator.recording import Alerts, Recorder
+from mpifgm.runtime.coordinator.recovery import Saver
 from mpifgm.runtime.coordinator.roster import Roster
-from mpifgm.runtime.coordinator.saving import Saver
 from mpifgm.runtime.coordinator.setup import Setup
 from mpifgm.runtime.node import Work
 from mpifgm.runtime.phases import RunPhase

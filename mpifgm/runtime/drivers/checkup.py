@@ -47,11 +47,10 @@ def problems(ranks: list[Report], codecs: list[Report]) -> list[str]:
     for sharing in placement.sharers({site["rank"]: site["uuid"] for site in sites}):
         neighbours = [site for site in sites if site["host"] == ranks[sharing[0]]["host"]]
         if len({site["uuid"] for site in neighbours}) < max(rank["gpus"] for rank in [*neighbours, ranks[sharing[0]]]):
-            found.append(
-                f"Ranks {sharing} share a GPU while another on their host is idle. Check CUDA_VISIBLE_DEVICES."
-            )
+            problem = "share a GPU while another on their host is idle. Check CUDA_VISIBLE_DEVICES."
         else:
-            found.append(f"Ranks {sharing} share a GPU. Ask for one for each site, or start fewer ranks on that host.")
+            problem = "share a GPU. Ask for one for each site, or start fewer ranks on that host."
+        found.append(f"Ranks {sharing} {problem}")
     if any(site["uuid"] for site in sites) and (without := [site["rank"] for site in sites if not site["uuid"]]):
         found.append(f"Ranks {without} see no GPU, though others do. Ask for a GPU for each site.")
     if len({rank["mpifgm"] for rank in ranks}) > 1:

@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from torch import distributed
 
-from mpifgm.config import RunConfig
+from mpifgm.config import RunConfig, Table
 from mpifgm.data.config import FILES
 from mpifgm.errors import FINISHED, INTERRUPTED, Refusal, RunError
 from mpifgm.escaping import printable
@@ -33,6 +33,7 @@ from mpifgm.runtime.site.worker import ledger_of, offer_of, open_source, work
 from mpifgm.transport.invitations import MOST_SITES, Invitation, Invitations
 
 _DRY_RUN_SECONDS = 3.0
+Gone = Callable[[], str | None]  # Whoever has started the sites tells by it if one's process has ended badly.
 
 
 class DialledRank(Rank):
@@ -56,14 +57,8 @@ class DialledRank(Rank):
 
 
 def serve(
-    config: RunConfig | None,
-    overrides: Mapping[str, Any],
-    out: Path,
-    address: str,
-    sites: int | None,
-    gone: Callable[[], str | None] | None = None,
+    config: RunConfig | None, overrides: Table, out: Path, address: str, sites: int | None, gone: Gone | None = None
 ) -> int:
-    """`gone` is for whoever has started the sites, and tells if one of their processes has ended badly."""
     from mpifgm.transport.grpc.server import Server
 
     invitations = Invitations(out)

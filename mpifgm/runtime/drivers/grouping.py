@@ -94,9 +94,8 @@ def describe_ranks(sites: list[list[int]], arrivals: dict[int, Arrival]) -> dict
         on_host, seen = Counter(arrivals[rank].host for rank in ranks), Counter[str]()
         for member, rank in enumerate(ranks):
             host, among_all = arrivals[rank].host, (len(found), sum(map(len, sites)))
-            found[rank] = RankInfo(
-                number, len(sites), member, len(ranks), *among_all, rank, seen[host], on_host[host], *places[rank]
-            )
+            on_its_host = seen[host], on_host[host], *places[rank]
+            found[rank] = RankInfo(number, len(sites), member, len(ranks), *among_all, rank, *on_its_host)
             seen[host] += 1
     return found
 

@@ -22,7 +22,7 @@ import psutil
 from mpifgm.errors import FAILED, INTERRUPTED, Refusal
 from mpifgm.records.live import say
 from mpifgm.runtime import signals
-from mpifgm.runtime.processes import Process, Supervisor
+from mpifgm.runtime.signals import Process, Supervisor
 
 _SIZE_VARIABLES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS")
 _RANK_VARIABLES = ("OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMI_ID", "SLURM_PROCID")

@@ -221,10 +221,8 @@ class Rank:
             self._abort(FAILED)
 
 
-def run_rank(
-    load: Callable[[], RunConfig], out: Path, launcher: Launcher | None = None, **transport_options: Any
-) -> int:
-    """This process's part in a run of the command line."""
+def run_rank(load: Callable[[], RunConfig], out: Path, launcher: Launcher | None = None, **options: Any) -> int:
+    """This process's part in a run of the command line. The `options` are the transport's."""
     from mpifgm.runtime.drivers import grouping
     from mpifgm.transport import mpi
 
@@ -237,11 +235,11 @@ def run_rank(
     with contextlib.suppress(Refusal):  # it comes again below, where rank 0 alone says it
         if (config := checked()).ranks_per_site != 1:
             grouped = grouping.group_ranks(mpi.world(), config.ranks_per_site, config.device)
-            transport_options["comm"] = grouped.leaders
+            options["comm"] = grouped.leaders
     site_group = grouped.site_group if grouped else None
     if site_group and site_group.rank:
         return run_follower(FollowerLink(site_group, mpi.finalize, status_is_reported=bool(launcher)), out)
-    transport = mpi.MpiTransport(**transport_options)
+    transport = mpi.MpiTransport(**options)
     node = SiteNode(transport, site_group=site_group) if transport.rank else Hub(transport)
 
     def steps() -> Work[int]:

@@ -22,6 +22,7 @@ from mpifgm.runtime.site.worker import work
 from mpifgm.transport.base import MemoryTransport
 
 _ATTENTION_SECONDS = 0.1  # rank 0 looks at the real clock this often, even if no message wakes it
+SiteWork = Callable[[SiteNode, RunConfig, Path], Work[int]]
 
 
 @dataclass
@@ -37,12 +38,7 @@ class Simulator:
     """`site_work` is what each site does, which is to train the config's model unless it is given."""
 
     def __init__(
-        self,
-        config: RunConfig,
-        out: Path,
-        sites: int,
-        conditions: Conditions | None = None,
-        site_work: Callable[[SiteNode, RunConfig, Path], Work[int]] = work,
+        self, config: RunConfig, out: Path, sites: int, conditions: Conditions | None = None, site_work: SiteWork = work
     ) -> None:
         self.conditions = conditions or Conditions()
         self.now = 0.0

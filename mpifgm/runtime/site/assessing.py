@@ -28,14 +28,11 @@ class Assessor:
     ) -> None:
         self._node, self._learner, self._held_out, self._validation = node, learner, held_out, validation
         self.alone: tuple[Callable[[], Learner], Concepts] | None = None  # These are a new learner, and its examples.
+        self.validates = validation is not None
         self.calibrates_on: Concepts | None = None
         self.epsilon: Callable[[], float | None] = lambda: None
         self._local = [index for index, segment in enumerate(learner.replica.layout) if segment.rule == Rule.LOCAL]
         self._kept: dict[int, dict[int, torch.Tensor]] = {}
-
-    @property
-    def validates(self) -> bool:
-        return self._validation is not None
 
     def answer(self, request: m.Assess) -> Score | None:
         if not request.validation:
@@ -67,9 +64,8 @@ class Assessor:
         score, tally, results = Score(), None, dict[str, float]()
         if self._held_out:
             tally, held_out = Tally(self._held_out.schema, stays_here=False), self._held_out
-            score = evaluate(
-                self._learner.module, self._learner.loss, held_out_batches(held_out, max(0, batches - 1)), tally
-            )
+            examples = held_out_batches(held_out, max(0, batches - 1))
+            score = evaluate(self._learner.module, self._learner.loss, examples, tally)
             results = self._results(self._learner, self._held_out, batches)
         if self._held_out and self.alone:
             alone = self._results(self._trained_alone(*self.alone), self._held_out, batches)

@@ -8,7 +8,7 @@ from mpifgm.compression.segments import checksum, common_segments, digest, local
 from mpifgm.errors import ProtocolError
 from mpifgm.learning.storage import MODEL_FILE, model_bytes, site_model_file, write_model
 from mpifgm.messages import COORDINATOR, Message
-from mpifgm.records import excerpts
+from mpifgm.records import files
 from mpifgm.records.files import CONFIG_FILE, last_about, write_whole
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.site.node import SiteNode
@@ -115,4 +115,4 @@ def describe_the_run(node: SiteNode, workload: Workload, finish: m.Finish) -> No
             "by_site": node.log.rows("by_site").tolist() if node.log and node.gate.is_private else [],
             "messages": [(node.rank, not sent, *rest) for _, sent, *rest in node.wire.rows()],
         }
-        excerpts.write(workload.out, finish.excerpt, about, own, finish.reason)
+        files.write_excerpt(workload.out, finish.excerpt, about, own, finish.reason)

@@ -129,12 +129,8 @@ def without_a_coordinator(own: Mapping[str, Any]) -> RunConfig:
     if "data.path" not in own and "data.name" not in own:
         raise Refusal("The coordinator does not answer, so the data is not known. Add data.path=YOUR_FILE.")
     name = own.get("data.name", "images" if Path(own.get("data.path", "")).is_dir() else "table")
-    assumed = {
-        "data.name": name,
-        "data.split": False,
-        "model.name": "gpt" if name == "text" else "mlp",
-        "stop.batches": 1,
-    }
+    model = "gpt" if name == "text" else "mlp"
+    assumed = {"data.name": name, "data.split": False, "model.name": model, "stop.batches": 1}
     return configs.validate(configs.overridden({}, assumed | dict(own)))
 
 

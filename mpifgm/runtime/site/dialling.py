@@ -29,7 +29,7 @@ class DiallingNode(SiteNode):
 
     def __init__(self, transport: Transport, run: str, site_group: SiteGroup | None = None) -> None:
         super().__init__(transport, site_group=site_group)
-        self.about["run"], self.gate.hides_paths = run, True
+        self.about["run"], self.gate.hides_paths, self.tells_the_user = run, True, True
         self.forgotten = False  # and yet to enter again
         self.halted: BaseException | None = None  # It is raised between two batches, once the site has been saved.
         self.leaving: str | None = None
@@ -42,10 +42,6 @@ class DiallingNode(SiteNode):
     @property
     def has_own_folder(self) -> bool:
         return not self.shares_folder
-
-    @property
-    def tells_the_user(self) -> bool:
-        return True
 
     def guards_its_files(self) -> bool:
         return self.config.data.name in FILES

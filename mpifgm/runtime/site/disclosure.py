@@ -39,13 +39,13 @@ _TYPES = {"number": "numbers", "word": "categories", "time": "dates or times"}
 
 class Category(NamedTuple):
     words: str
-    fields: str  # Each is written Message.field, and a message with no field by its name alone.
+    fields: str  # They are written Message.field,field, and a message with no field by its name alone.
     under_privacy: bool = True  # Otherwise a private site sends the fields empty.
     record: Callable[[Any], Any] | None = None  # It picks from the message what is noted in place of the words.
 
-
-def _of(message: str, fields: str) -> str:
-    return "".join(f" {message}.{field} " for field in fields.split())
+    def names(self) -> Iterator[str]:
+        for message, dot, fields in (each.partition(".") for each in self.fields.split()):
+            yield from (message + dot + field for field in fields.split(","))
 
 
 BEFORE_TRAINING = {
@@ -57,7 +57,7 @@ BEFORE_TRAINING = {
     ),
     "settings": Category(
         "A digest of its config, its number of ranks, and which checkpoints it has. A script tells its whole config.",
-        _of("Ready", "fingerprint checkpoints config out restoring validates ranks number total_steps"),
+        "Ready.fingerprint,checkpoints,config,out,restoring,validates,ranks,number,total_steps",
     ),
     "training_examples": Category(
         "The number of examples that it trains on.", "Ready.examples", False, lambda message: message.examples
@@ -67,23 +67,12 @@ BEFORE_TRAINING = {
 IN_TRAINING = {
     "progress": Category(
         "The number of batches trained, its time in all, and when it pauses, saves or ends.",
-        _of("Progress", "batches round peer_bytes peer_control_bytes")
-        + _of("Digest", "keeps_state shares_folder attempt round batches")
-        + _of("Heartbeat", "batches pieces")
-        + _of("Report", "sent_to trained ready")
-        + _of("Resting", "resting done")
-        + _of("Request", "reason interrupt")
-        + _of("Saved", "number rows")
-        + _of("Drift", "round batches")
-        + _of("Violation", "round batches")
-        + _of("Increment", "round subround")
-        + _of("Zeta", "round subround")
-        + _of("Push", "version last")
-        + _of("Mix", "epoch stage")
-        + _of("Assessed", "batches validation")
-        + _of("Trouble", "exit_status site_says_why")
-        + "Overdue.round Probe.round Wake.epoch Reached.epoch Paused.sent Digests.seconds Leaving.means_to_return "
-        + "Given.place Given.passes Agreed Farewell Gone",
+        "Progress.batches,round,peer_bytes,peer_control_bytes Digest.keeps_state,shares_folder,attempt,round,batches "
+        "Heartbeat.batches,pieces Report.sent_to,trained,ready Resting.resting,done Request.reason,interrupt "
+        "Saved.number,rows Drift.round,batches Violation.round,batches Increment.round,subround Zeta.round,subround "
+        "Push.version,last Mix.epoch,stage Assessed.batches,validation Trouble.exit_status,site_says_why "
+        "Overdue.round Probe.round Wake.epoch Reached.epoch Paused.sent Digests.seconds Leaving.means_to_return "
+        "Given.place,passes Agreed Farewell Gone",
     ),
     # A private batch has a secret size, which its time would show.
     "pace": Category("The time that its latest batches took.", "Progress.batch_seconds Progress.overheads", False),
@@ -108,9 +97,7 @@ IN_TRAINING = {
         "Digest.checksums Digests.digests Adopted.digest Adopted.unregistered Adopted.has_hooks Weights.state "
         "Snapshot.state ModelSaved.file Gained.buffers Added.segments Added.values",
     ),
-    "growth": Category(
-        "For an ELM that grows, how many inputs and classes it has met.", _of("Wider", "features classes")
-    ),
+    "growth": Category("For an ELM that grows, how many inputs and classes it has met.", "Wider.features,classes"),
     "training_scores": Category(
         "The loss and accuracy of its batches, summed between reports.", "Progress.own Progress.shared", False
     ),
@@ -154,7 +141,7 @@ IN_TRAINING = {
     ),
 }
 CATEGORIES = BEFORE_TRAINING | IN_TRAINING
-CATEGORY_OF = {field: name for name, category in CATEGORIES.items() for field in category.fields.split()}
+CATEGORY_OF = {field: name for name, category in CATEGORIES.items() for field in category.names()}
 
 
 class Gate:

@@ -90,6 +90,7 @@ class SiteNode(Node):
         self.shown: dict[str, float | None] = {}  # This is for `mpifgm status`.
         self.shares_folder = False  # It writes into the very folder that rank 0 has.
         self.shows_progress = False  # Under a launcher, rank 0's bar shows the whole run.
+        self.tells_the_user = self.rank == 1  # It says what holds at every site, as those share one terminal.
         self.attempt = -1  # the coordinator's, which its rounds are counted in
 
     def configure(self, config: RunConfig) -> None:
@@ -222,11 +223,6 @@ class SiteNode(Node):
         if not (self.gate.is_private or self.config.data.is_at_the_sites):
             return ended.text
         return f"site {self.rank} has ended with status {ended.exit_status}; its own output says why"
-
-    @property
-    def tells_the_user(self) -> bool:
-        """Whether it says what holds at every site. Sites that are launched together share one terminal."""
-        return self.rank == 1
 
     def whereabouts(self) -> str:
         return " in set-up" if self.phase.now is SitePhase.OPENING else f" at its batch {self.batches + 1}"

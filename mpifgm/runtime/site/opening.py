@@ -145,14 +145,8 @@ class Session:
             shares = [(1 - start.share) / max(1, node.sites - 1)] * node.sites
             shares[node.rank - 1] = start.share
         node.wire.timed = (Drift,) if start.sync.sparse and node.may_lag else ()
-        setting = Setting(
-            shares=shares,
-            seed=config.seed,
-            max_lag=start.sync.max_lag,
-            sums=config.model.sums_exactly,
-            examples=workload.examples,
-            rate=start.rate,
-        )
+        sums, examples = config.model.sums_exactly, workload.examples
+        setting = Setting(shares, config.seed, start.sync.max_lag, sums=sums, examples=examples, rate=start.rate)
         return config.definition.site(node.rank, config.protocol, setting, workload.replica)
 
     def _digest(self, start: m.Start) -> m.Digest:

@@ -30,9 +30,7 @@ class Workload:
     own_loop: bool = False  # then site 1 gives rank 0 the config and the folder
     restoring: Restoring = Restoring.CHECKPOINT
     checkpoints: Checkpoints | None = None  # These are given by whoever has had to read them already.
-    frozen: dict[int, bytes] = field(
-        default_factory=dict
-    )  # The file leaves out segments that still have these digests.
+    frozen: dict[int, bytes] = field(default_factory=dict)  # The file leaves out what still has these digests.
     # These replace the shared model's at the end, such as weights that the loop loaded as its last act.
     final_values: Callable[[], State] = dict
     # A framework's last hooks run on the final model. It returns the weights that they leave.

@@ -1,1 +1,1 @@
-"""The ranks inside one site. The first speaks for the site, and the other members follow it. Start at `leader.py`."""
+"""The ranks inside one site. The first speaks for the site, and the others follow it. Start at `meetings.py`."""

@@ -42,19 +42,15 @@ class Watchdog:
         self._group = group
         self._peers = [0] if group.rank() else range(1, group.size())
         self._threads: list[threading.Thread] = []
-        self._spoken = True
+        self.is_held = False
         self._heard = threading.Event()
         self._bad_news: ExitNotice | None = None
         self.on_bad_news: Callable[[ExitNotice], None] = lambda word: None
 
-    @property
-    def is_held(self) -> bool:
-        return not self._spoken
-
     def hold(self) -> None:
         """For one run."""
-        if self._spoken:
-            self._spoken = False
+        if not self.is_held:
+            self.is_held = True
             self._threads = [threading.Thread(target=self._listen, args=[peer], daemon=True) for peer in self._peers]
             for thread in self._threads:
                 thread.start()
@@ -64,9 +60,9 @@ class Watchdog:
         return self._bad_news
 
     def let_go(self, exit_status: int = FINISHED, text: str = "") -> None:
-        if self._spoken:
+        if not self.is_held:
             return
-        self._spoken = True
+        self.is_held = False
         word = bytearray([exit_status]) + text.encode()[:_LONGEST_TEXT].ljust(_LONGEST_TEXT, b"\0")
         for peer in self._peers:
             with contextlib.suppress(RuntimeError):  # that one has died
@@ -129,16 +125,9 @@ def open_store(info: RankInfo, port: int = 0) -> tuple[distributed.Store, str, i
 
 def start_default_group(info: RankInfo, device: torch.device, host: str, port: int, store: Any = None) -> None:
     """As under torchrun, with the site for the world."""
-    variables = {
-        "MASTER_ADDR": host,
-        "MASTER_PORT": port,
-        "RANK": info.rank,
-        "WORLD_SIZE": info.ranks,
-        "LOCAL_RANK": info.local_rank,
-        "LOCAL_WORLD_SIZE": info.local_ranks,
-        "GROUP_RANK": info.rank // info.local_ranks,
-        "TORCHELASTIC_RUN_ID": f"site-{info.site}",
-    }
+    variables = {"MASTER_ADDR": host, "MASTER_PORT": port, "TORCHELASTIC_RUN_ID": f"site-{info.site}"}
+    variables |= {"RANK": info.rank, "WORLD_SIZE": info.ranks, "GROUP_RANK": info.rank // info.local_ranks}
+    variables |= {"LOCAL_RANK": info.local_rank, "LOCAL_WORLD_SIZE": info.local_ranks}
     os.environ.update({name: str(value) for name, value in variables.items()})
     if info.local_ranks == info.ranks and "lo" in psutil.net_if_addrs():
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")

@@ -103,11 +103,9 @@ class Leader(SiteRunner):
         return self.machine.may_exchange or any(self.node.batches + 1 >= end for end in ends)
 
     def _needs_a_meeting(self) -> bool:
-        node = self.node
+        node, is_training = self.node, self.node.phase.now is SitePhase.TRAINING
         waiting = self.uncounted or node.orders or node.mail.next_sender() is not None
-        return bool(
-            waiting or self.session.is_due or self._exchange_is_near() or node.phase.now is not SitePhase.TRAINING
-        )
+        return bool(waiting or self.session.is_due or self._exchange_is_near()) or not is_training
 
     def _adjourn(self, going_on: bool, meet_next: bool) -> None:
         self._model.end_meeting()
@@ -116,9 +114,8 @@ class Leader(SiteRunner):
         self._propose(meet_next)
 
     def _propose(self, meet: bool) -> None:
-        self._site_group.propose(
-            Agenda(meet or not self.node.turns.goes_by_the_clock, drift_norm2=self._model.own_part_of_the_drift())
-        )
+        meet = meet or not self.node.turns.goes_by_the_clock
+        self._site_group.propose(Agenda(meet, drift_norm2=self._model.own_part_of_the_drift()))
 
 
 def to_pool(values: Sequence[float], weight: float) -> list[float]:

@@ -22,10 +22,9 @@ from mpifgm.sync import heterogeneity, moments
 from mpifgm.sync.base import Absence
 from mpifgm.sync.config import Sync
 from mpifgm.sync.replica import TensorReplica
-from mpifgm.tensors.copies import Copies
+from mpifgm.tensors.copies import Copies, Shard
 from mpifgm.tensors.devices import sample
 from mpifgm.tensors.module import Tensors, plain_name
-from mpifgm.tensors.shard import Shard
 
 _ROUNDING = 0.01  # of the drift, by which replicas may differ
 
