@@ -94,27 +94,23 @@ class Rounds:
         anchor = {index: array.copy() for index, array in enumerate(self.sites[0].anchor_arrays())}
         self.merger = Averager(layout, self.sync, anchor)
 
-    def exchange(self, batches=8):
-        rate = self.merger.rate(len(self.sites))._replace(flush=0.0)
+    def exchange(self, batches=8, before_a_step=lambda site: None, **changes):
+        rate = self.merger.rate(len(self.sites))._replace(flush=0.0, **changes)
         for number, site in enumerate(self.sites, 1):
             self.merger.add(over_the_wire(site.capture(batches, rate).update), number, batches=batches)
         step = self.merger.step(len(self.sites), final=False, sites=len(self.sites))
         for number, site in enumerate(self.sites, 1):
+            before_a_step(number)
             site.apply(over_the_wire(step.for_site(number)))
 
 
 def anchors_after_rounds(rounds, before_a_step=lambda site: None):
     """The digests of the sites' anchors and of rank 0's, after dense messages that overlap in most places."""
     for _ in range(3):
-        rate = rounds.merger.rate(len(rounds.sites))._replace(bit_rate=1.0, flush=0.0)
-        for number, site in enumerate(rounds.sites, 1):
+        for site in rounds.sites:
             for index in site.copies.trained():
                 site.tensors[index].data += 0.01 * torch.randn_like(site.tensors[index])
-            rounds.merger.add(over_the_wire(site.capture(2, rate).update), number, batches=2)
-        step = rounds.merger.step(len(rounds.sites), final=False, sites=len(rounds.sites))
-        for number, site in enumerate(rounds.sites, 1):
-            before_a_step(number)
-            site.apply(over_the_wire(step.for_site(number)))
+        rounds.exchange(2, before_a_step, bit_rate=1.0)
     return [*map(anchor_digest, rounds.sites), digest(rounds.merger.anchor.values())]
 
 

@@ -200,6 +200,7 @@ def test_a_thin_matrix_is_whitened_as_if_it_were_padded_to_a_square():
     assert torch.allclose(thin, padded[:, :8], atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_message_that_is_handled_in_pieces_gives_the_same_bits(monkeypatch):
     def after_a_flush():
         exchange(sites := [trained(seed) for seed in (1, 2, 3)], RATE._replace(flush=2.0))

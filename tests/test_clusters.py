@@ -14,6 +14,7 @@ from torch import nn
 import mpifgm
 from mpifgm.api import hooks, site
 from mpifgm.api.loop import Alone
+from mpifgm.cli import main
 from mpifgm.config import StopConfig
 from mpifgm.runtime import placement
 from mpifgm.runtime.drivers.checkup import problems
@@ -41,11 +42,10 @@ def test_check_names_a_shared_gpu_a_slow_link_and_copies_that_differ():
     assert "[1, 2] share a GPU while another" in shared and "rank 3 is slow" in slow and "copies differ" in differing
 
 
-def test_plan_follows_the_keys():
+def test_plan_follows_the_keys(capsys):
     def plan(*keys):
-        return json.loads(
-            cli(*["plan", "--parameters", "1B", "--sites", "8", "--step-seconds", "1", "--json"], *keys).stdout
-        )
+        assert main(["plan", "--parameters", "1B", "--sites", "8", "--step-seconds", "1", "--json", *keys]) == 0
+        return json.loads(capsys.readouterr().out)
 
     assert plan("sync.saving=1000")["saving"] == pytest.approx(1000, rel=0.1)
     assert plan("sync.link=10Mbit")["site_link_bits_a_second"] <= 10e6 < plan()["site_link_bits_a_second"]

@@ -37,6 +37,7 @@ def trust(guard, *lengths):
     return list(guard.trust({site: Length(value, 8) for site, value in enumerate(lengths, 1)}, MODEL_LENGTH).values())
 
 
+@pytest.mark.slow
 def test_a_site_that_begins_to_see_new_classes_is_heard(out):
     sites = [digits_site(n, digits=lambda batch, n=n: range(10 if n == 2 and batch >= 400 else 8)) for n in range(3)]
     assert hits(together(out, sites, 650))[Y[1500:] >= 8].mean() > 0.5

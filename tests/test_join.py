@@ -50,6 +50,7 @@ def test_failures_are_named(loops):
     assert "rank 2 failed at its batch 6: KeyError: 'a bug'" in said and not (loops / "mismatched").exists()
 
 
+@pytest.mark.slow
 def test_the_example_differs_in_five_lines_and_runs_either_way(tmp_path):
     plain, joined = ((ROOT / "examples" / name).read_text().splitlines()[1:] for name in ("plain.py", "joined.py"))
     assert sum(line.startswith("+ ") and len(line) > 2 for line in difflib.ndiff(plain, joined)) == 5

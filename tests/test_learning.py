@@ -179,6 +179,7 @@ def test_a_users_safe_function(out):
 
 
 @pytest.mark.parametrize("protocol", ["fgm", "dms", "fda"])
+@pytest.mark.slow
 def test_auto_finds_a_like_number_of_rounds_at_any_learning_rate_and_schedule(tmp_path, protocol):
     cases = ["optimizer.lr=1e-5", "optimizer.lr=1e-2", "optimizer.warmup=0.5", "model.hidden=24"]
     words = f"stop.batches=600 protocol.name={protocol}"

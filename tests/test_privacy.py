@@ -206,6 +206,7 @@ def test_privacy_cannot_be_turned_on_half_way(tmp_path, out, capsys):
     assert sim.run() == 2 and "no epsilon would be true" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_one_file_is_no_public_sample(tmp_path, out, capsys):
     marked().to_csv(tmp_path / "all.csv", index=False)
     marked(100)[5:].replace(MARK, "public", regex=True).to_csv(tmp_path / "public.csv", index=False)

@@ -249,6 +249,7 @@ def test_a_starved_run_warns_early_and_one_with_nothing_set_does_not(tmp_path, c
     assert summary["sync"]["limited_by"] == "need" and "starved" not in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_sites_with_their_own_classes_learn_with_nothing_set_and_resume_to_the_bit(tmp_path, capsys):
     words = "model.hidden=64 data.partition=by-label stop.batches=900 timing=lockstep"
     assert simulate(tmp_path / "whole", words, 5).summary()["accuracy"] > 0.9
@@ -318,6 +319,7 @@ def test_an_optimiser_that_normalises_its_step_with_no_second_moment_is_stretche
     assert site.capture(2, Rate(1.0)).update.gauges.adaptive == normalised
 
 
+@pytest.mark.slow
 def test_like_sites_that_have_learnt_their_rows_are_not_told_that_their_data_differs(out, capsys):
     config = configs.load("demo", ["timing=lockstep", "stop.batches=1400", "evaluation.every=0"])
     assert Simulator(config, out, 2).run() == 0

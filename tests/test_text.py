@@ -98,6 +98,7 @@ def test_bad_text_is_refused_before_training(tmp_path, out, capsys, name, conten
 
 
 @pytest.mark.parametrize("sites", [3, 9])
+@pytest.mark.slow
 def test_the_preset_learns_on_a_thousandth_of_ddps_bytes_if_asked(book, out, sites):
     words = f"data.path={book} data.context=16 model.depth=1 stop.batches={sites * 100} threads=1 evaluation.every=0"
     assert Simulator(configs.load("gpt", [*words.split(), "sync.saving=1000"]), out, sites).run() == 0
