@@ -13,7 +13,10 @@ from relay import Relay, free_port
 from support import TESTS, wait_until
 
 import mpifgm
+from mpifgm.messages import Send
 from mpifgm.runtime import messages
+from mpifgm.runtime.site.dialling import DiallingNode
+from mpifgm.transport.base import instant_network
 from mpifgm.transport.grpc.client import Client
 from mpifgm.transport.grpc.conduit import METHOD
 from mpifgm.transport.grpc.server import Server
@@ -131,3 +134,11 @@ def test_a_name_is_invited_once_and_gets_its_number_back_after_a_revocation(out)
 def test_an_invitation_of_format_1_still_opens():
     invitation = Invitation.read(TESTS / "samples/invitations/format-1.invite")
     assert (invitation.name, invitation.site, invitation.address) == ("north", 1, "127.0.0.1:7700")
+
+
+def test_a_coordinator_cannot_choose_the_folder_of_a_site_that_dials_in():
+    hub, site = instant_network(2)
+    Wire(hub, messages.ALL).send([Send(1, messages.Placement(0, 1, None, "/etc", 1, ""))])
+    with pytest.raises(StopIteration) as arrived:
+        next(DiallingNode(site, "a run").arrive())
+    assert arrived.value.value.default_out == "runs/site"

@@ -1,5 +1,6 @@
 """A site that dials in. It saves on its own clock, may leave, and enters again after a restart."""
 
+import dataclasses
 import time
 from pathlib import Path
 from typing import Any
@@ -90,6 +91,10 @@ class DiallingNode(SiteNode):
     def introduce(self, message: m.Arrival | m.Offer | m.Ready) -> None:
         self._introduction.append(message)
         super().introduce(message)
+
+    def arrive(self) -> Work[m.Placement]:
+        """Where a site reads and writes is not for its coordinator to say."""
+        return dataclasses.replace((yield from super().arrive()), default_out="runs/site")
 
     def expect(self, *kinds: type[M]) -> Work[M]:
         self.take_in()
