@@ -17,6 +17,7 @@ from mpifgm.migrations import checkpoints
 from mpifgm.records.checkpoints import Checkpoints
 from mpifgm.runtime.site.checkpointing import read_tensors
 from mpifgm.runtime.site.runner import SiteRunner
+from mpifgm.tensors.module import Tensors
 
 SAMPLES = sorted((TESTS / "samples").glob("format-*/*"))
 
@@ -86,3 +87,10 @@ def test_a_run_of_format_1_keeps_its_held_out_rows_under_the_command_that_began_
     words = "model.hidden=56 stop.batches=100 timing=lockstep network.delay=2 evaluation.every=0"
     assert simulate(out, words, 2).summary()["accuracy"] > 0.85
     assert json.loads(mpifgm.Run(out).about()["schema"])["split_by"] == "position"
+
+
+def test_a_script_of_format_1_keeps_its_layout_though_its_optimiser_has_a_parameter_outside_the_model():
+    model = torch.nn.Linear(2, 2)
+    optimizer = torch.optim.SGD([*model.parameters(), torch.nn.Parameter(torch.ones(1))])
+    names = Checkpoints(TESTS / "samples/format-1/fgm", 1).newest["names"]
+    assert [segment.name for segment in Tensors(model, None, [optimizer], names).layout] == ["weight", "bias"]

@@ -73,7 +73,7 @@ class Leading(InARun):
         if digest := self.first_batch.end():
             self._node.send(COORDINATOR, m.FirstBatch(digest))
 
-    def meet(self) -> None:
+    def settle(self) -> None:
         self._rank.drive(self._runner.settle())
 
     def close(self, error: BaseException | None, last_hooks: Callable[[], None] | None = None) -> None:

@@ -216,7 +216,7 @@ class InARun(Loop):
 
 
 class Following(InARun):
-    """It reaches the boundary wherever the leader's `Boundary` does, as both run the same script."""
+    """It reaches the boundary wherever the leader's loop does, as both run the same script."""
 
     def __init__(self, link: FollowerLink, follower: Follower) -> None:
         super().__init__(follower.workload, follower, follower.batches)
@@ -247,7 +247,7 @@ class Following(InARun):
         self._site_group.add(to_pool(values, weight))
         return self._site_group.hear()
 
-    def meet(self) -> None:
+    def settle(self) -> None:
         """The leader does its part in the rounds, though no batch begins."""
         self._metrics.write()
         self._follower.meet()

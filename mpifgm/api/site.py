@@ -113,7 +113,7 @@ class Script:
         return configs.for_a_script(table)
 
     def _join_the_others(self, connection: process.Connection) -> Loop:
-        node, out = connection.node, Path(self.out or connection.placement.default_out or "runs/site").resolve()
+        node, out = connection.node, Path(self.out or connection.placement.default_out).resolve()
         self._place.use_once(out)
         node.configure(self._read_config())
         if node.config.threads:
@@ -164,7 +164,7 @@ class Script:
         self._load_init(config)
         for name, part in self.state.items():
             check_storable(name, part)
-        return Tensors(model, config.rules, self.succession.current, order or ())
+        return Tensors(model, config.rules, self.succession.current, order)
 
     def _load_init(self, config: configs.RunConfig) -> None:
         if config.model.init and self.restoring is not Restoring.SCRIPT:

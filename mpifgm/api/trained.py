@@ -25,7 +25,7 @@ from mpifgm.data.base import Arrays, Examples, Schema
 from mpifgm.data.config import FILES
 from mpifgm.data.hdf5 import Hdf5File
 from mpifgm.data.images import ImageFolder, find_images
-from mpifgm.data.stream import in_parts, with_hog
+from mpifgm.data.stream import with_hog
 from mpifgm.data.table.reader import Unlabelled
 from mpifgm.errors import Refusal
 from mpifgm.escaping import some_of
@@ -68,7 +68,8 @@ class Trained:
         if not len(examples):
             raise Refusal("There are no examples to predict. Check the path.")
         hog = self._config.data.drift in ("virtual", "hybrid")
-        batches = (examples.take(rows)[0] for rows in in_parts(np.arange(len(examples)), _BATCH))
+        parts = np.array_split(np.arange(len(examples)), -(-len(examples) // _BATCH))  # No row is left on its own.
+        batches = (examples.take(rows)[0] for rows in parts)
         inputs = (fit_input(self.model, with_hog(x) if hog else x) for x in batches)
         outputs = torch.cat([self.model(x).float().cpu() for x in inputs])
         if len(wild := (~outputs.reshape(len(outputs), -1).isfinite().all(1)).nonzero()):

@@ -142,7 +142,7 @@ class Rate(NamedTuple):
 
     bit_rate: float = 0.0
     length: int = 0
-    flush: float = 0.0  # The run's last message has this many more bits for each parameter.
+    flush: float = 0.0  # A flush, such as the run's last message, has this many more bits for each parameter.
     own_weight: float = 1.0  # A site counts this much of its own message at once, before the step has come.
     whitens: bool = True
     waits: bool = False  # A site does not train on while its drift is under way.

@@ -40,6 +40,7 @@ _DEALT_OUT = (
 )
 _OPERATION = "DistributedDataParallel"
 _PART_BYTES = 32 << 20
+_UNTIL_IT_TRAINS = 0  # Among the threads that save, this stands for a script that has taken a `state_dict`.
 
 
 class Models:
@@ -73,7 +74,7 @@ class Models:
         if self.training:
             self.training.read(call, module)
             if call == "state_dict":  # A save of several files may follow, until the next forward pass.
-                self._world.saves.add(0)
+                self._world.saves.add(_UNTIL_IT_TRAINS)
 
     def scaled(self, loss: Any) -> None:
         self._unscaled = loss
@@ -100,7 +101,7 @@ class Models:
 
     @contextlib.contextmanager
     def forward(self, wrapper: DistributedDataParallel) -> Iterator[None]:
-        self._world.saves.discard(0)
+        self._world.saves.discard(_UNTIL_IT_TRAINS)
         if signals.received and signal.getsignal(signal.SIGTERM) is signals.note:
             self._world.is_stopping = True
             sys.exit()  # The script has no handler of its own, and is not in the midst of a save.

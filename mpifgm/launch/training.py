@@ -72,7 +72,8 @@ class LaunchedLoop(Batches):
         self._world.gather(m.NEW_MODEL, bytes(serial.dumps(tensors.layout)) if is_first else b"")
         self._hooks.close()
         self._replica.start_over(tensors)
-        self._loop.workload.frozen = tensors.frozen_digests() if self._config.save == "trained" else {}
+        if isinstance(self._loop, Leading) and self._config.save == "trained":
+            self._loop.workload.frozen = tensors.frozen_digests()
         self._watch(succession)
 
     def close(self) -> None:
@@ -247,7 +248,7 @@ class LaunchedLoop(Batches):
 
     def settle(self, is_for_a_reader: bool) -> None:
         with self._weights.flushing() if is_for_a_reader else contextlib.nullcontext():
-            self._loop.meet()
+            self._loop.settle()
         self._round = self._loop.round if is_for_a_reader else self._round
 
     def catch_up(self, batches: int) -> None:

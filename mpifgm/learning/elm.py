@@ -163,7 +163,7 @@ class SumReplica:
     def ready_for(self, step: Update) -> bool:
         return True
 
-    def settle(self) -> None:
+    def reset_to_anchor(self) -> None:
         """β is the shared one already."""
 
     def forget_drift(self) -> None:

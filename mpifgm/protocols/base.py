@@ -1,4 +1,4 @@
-"""What a protocol is: a `Site` and a `Coordinator` that turn events into messages, with no I/O or clock."""
+"""A protocol is a `SiteMachine` and a `CoordinatorMachine` that turn events into messages, with no I/O or clock."""
 
 import math
 from collections import deque

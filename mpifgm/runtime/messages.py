@@ -71,7 +71,7 @@ class Start(Message, kind="runtime", code=6):
     rate: Rate
     share: float  # This is the site's share of all batches.
     checkpoint: int | None
-    whole: bool  # everything is restored from it; otherwise only the shared model
+    whole: bool  # Everything is restored from it. Otherwise the round and the drift are not.
     batches: int
 
 

@@ -286,7 +286,7 @@ class TensorReplica(DriftProbes):
         self.absence.come_back()
         self._catch_up()
 
-    def settle(self) -> None:
+    def reset_to_anchor(self) -> None:
         """The weights become the anchor."""
         self.attach()
         with self.copies.workplace():
@@ -295,7 +295,7 @@ class TensorReplica(DriftProbes):
 
     def forget_drift(self) -> None:
         """Also forgets whatever was held back or under way, which may have been sent since."""
-        self.settle()
+        self.reset_to_anchor()
         self._sent, self._decoding = Update, None
         self.is_loaded = self._changes_codec = False
         for half in self._halves:

@@ -152,7 +152,7 @@ def need(state: State, limits: Limits) -> float:
 
 
 def flush(state: State, limited_by: str) -> float:
-    """The further bits of the run's last message, for each parameter. A density or a budget leaves no room for any."""
+    """The further bits of a flush's message, for each parameter. A density or a budget leaves no room for any."""
     if limited_by in ("saving", "link"):
         return min(most_bits(), _FLUSH_SHARE * state.bits_sent)
     return most_bits() if limited_by == "need" else 0.0

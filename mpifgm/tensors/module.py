@@ -53,14 +53,14 @@ def optimised_by(*optimizers: Optimizer) -> dict[int, torch.Tensor]:
 
 
 class Tensors:
-    """Tied tensors count once. `order` has the names of a run that is being resumed."""
+    """Tied tensors count once. `order` has the names of a run that is being resumed, and is empty in format 1."""
 
     def __init__(
         self,
         module: nn.Module,
         rules: Rules | None = None,
         optimizers: Sequence[Optimizer] = (),
-        order: Sequence[str] = (),
+        order: Sequence[str] | None = None,
     ) -> None:
         self.module, self.optimizers, self._rules = module, optimizers, rules or Rules()
         # Under `launch` the site's weights are here, wherever the module points.
@@ -70,8 +70,8 @@ class Tensors:
         self._slots = list(_slots_in(module))
         self._stand_ins: dict[str, int] = {}  # for parameters that other sites have added, and this one has yet to
         self._optimised: list[int] = []
-        self._slots += [slot for slot in self.additions() if not order or slot.name in order]
-        position = {name: number for number, name in enumerate(order)}
+        self._slots += [slot for slot in self.additions() if order is None or slot.name in order]
+        position = {name: number for number, name in enumerate(order or ())}
         self._slots.sort(key=lambda slot: position.get(slot.name, len(position)))
         self._optimised = []
         self.layout = self.describe()

@@ -21,6 +21,7 @@ from mpifgm.messages import M, Message
 from mpifgm.records.live import say
 from mpifgm.runtime import messages as m
 from mpifgm.runtime.coordinator.hub import Status
+from mpifgm.runtime.coordinator.job import Job
 from mpifgm.runtime.coordinator.roster import Roster
 from mpifgm.runtime.coordinator.setup import Setup
 from mpifgm.runtime.node import T, Work
@@ -38,8 +39,8 @@ class _TooLate(Refusal):
 
 
 class Admission:
-    def __init__(self, roster: Roster, for_scripts: bool) -> None:
-        self._roster, self._hub, self._for_scripts = roster, roster.hub, for_scripts
+    def __init__(self, roster: Roster, job: Job, for_scripts: bool) -> None:
+        self._roster, self._hub, self._job, self._for_scripts = roster, roster.hub, job, for_scripts
         # These hold what the sites that are now entering have said so far.
         self.arrivals: dict[int, m.Arrival] = {}
         self.offers: dict[int, m.Offer] = {}
@@ -123,6 +124,8 @@ class Admission:
             self.offers[site] = yield from self._hear(site, m.Offer)
             hub.send(site, m.Agreement((yield from self._until(lambda: hub.about.get("schema")))))
         self.readies[site] = ready = yield from self._hear(site, m.Ready)
+        if self._job.sites and site not in self._job.sites:
+            raise Refusal("The other sites of this run were started by mpifgm launch. Start all in the same way.")
         yield from self._until(lambda: self.final_model_for or self.setup)
         if self.final_model_for:
             hub.send(site, self.final_model_for(site))

@@ -10,7 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from mpifgm.config import RunConfig
-from mpifgm.errors import INTERRUPTED, ProtocolError, Refusal
+from mpifgm.errors import INTERRUPTED, ProtocolError
 from mpifgm.messages import Message
 from mpifgm.protocols.base import Note
 from mpifgm.records import live
@@ -37,9 +37,9 @@ _LONGEST_TEXT = 500
 class Coordinator:
     def __init__(self, roster: Roster, config: RunConfig | None, out: Path | None) -> None:
         self._roster, self._hub, self._config, self._out = roster, roster.hub, config, out
-        self._admission = Admission(roster, for_scripts=config is None)
-        self._status = StatusFile(roster.hub, out if roster.is_served else None)
         self._job = Job(roster)
+        self._admission = Admission(roster, self._job, for_scripts=config is None)
+        self._status = StatusFile(roster.hub, out if roster.is_served else None)
         self._training: TrainingStage | None = None
         self._watched_at = time.monotonic()
 
@@ -138,8 +138,6 @@ class Coordinator:
                 raise Ended(exit_status, text, site_says_why)
             case m.Given():
                 self._job.take(site, message, has_joined=bool(self._training or self._admission.readies))
-            case m.Ready() if self._job.sites and site not in self._job.sites:
-                raise Refusal("The other sites of this run were started by mpifgm launch. Start all in one way.")
             case m.Request() if site in hub.live or site in self._job.sites:
                 hub.request = hub.request or message
             case _ if status is Status.JOINING:

@@ -25,7 +25,7 @@ from mpifgm.sync.steering import shortfall
 class Resume:
     number: int
     state: dict[str, Any]
-    whole: bool  # Every rank goes on exactly where it was. Otherwise only the shared model and the counts come back.
+    whole: bool  # Every rank goes on exactly where it was. Otherwise the round and the unsent drifts are lost.
     source: int = 1  # Where rank 0 has no model, this site's counts.
 
 

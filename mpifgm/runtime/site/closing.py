@@ -31,7 +31,7 @@ class Closing:
 
     def adopt(self) -> None:
         workload, replica = self._workload, self._workload.replica
-        replica.settle()
+        replica.reset_to_anchor()
         hooks, workload.last_hooks = workload.last_hooks, None
         workload.final_values = hooks or dict
         validation = workload.assessor.validate() if workload.assessor else None

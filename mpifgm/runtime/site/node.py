@@ -166,7 +166,7 @@ class SiteNode(Node):
             self.orders.append(message)
 
     def answer_fetches(self) -> None:
-        """A job's script never touches the shared model, so that can be sent wherever the script is."""
+        """A job's script is shown only a copy of the shared model, so that can be sent wherever the script is."""
         for order in list(self.orders):
             if isinstance(order, m.Fetch) and self.shared_state and self.is_in_a_job:
                 self.orders.remove(order)

@@ -68,7 +68,8 @@ def work(node: SiteNode, config: RunConfig, out: Path) -> Work[int]:
     del source
     if config.trains_alone and not node.gate.is_private and isinstance(stream, ShardStream):
         assessor.alone = lambda: _learner(config, schema, node.rank, device, 1, Rules()), stream.concepts
-    elm = SiteElm(learner, lambda: stream.batch(node.batches)) if isinstance(learner, ElmLearner) else None
+    next_batch = node.timed("compute")(lambda: stream.batch(node.batches))
+    elm = SiteElm(learner, next_batch) if isinstance(learner, ElmLearner) else None
     objects = learner.stateful | ({"assessor": assessor} if config.local else {})
     workload = Workload(out, learner.replica, objects, stream.examples, elm, assessor, schema.as_text())
     if ledger.limits.epsilon:

@@ -159,8 +159,8 @@ class Mirrored(TensorReplica):
             self._changed()
         super().attach()
 
-    def settle(self) -> None:
-        super().settle()
+    def reset_to_anchor(self) -> None:
+        super().reset_to_anchor()
         self._changed()
 
     def _changed(self, also: Iterable[int] = ()) -> None:
@@ -246,8 +246,8 @@ class Sharded:
         self._set_aside = dict.fromkeys(self._everywhere("keep_weights")[0], np.empty(0))
         return self._set_aside
 
-    def settle(self) -> None:
-        self._everywhere("settle")
+    def reset_to_anchor(self) -> None:
+        self._everywhere("reset_to_anchor")
 
     def forget_drift(self) -> None:
         self._everywhere("forget_drift")
