@@ -178,13 +178,8 @@ class RunConfig(Section):
 
 
 def _conflicts(config: RunConfig) -> Iterator[str]:
-    data, model, sync, name, epsilon = (
-        config.data,
-        config.model,
-        config.sync,
-        config.protocol.name,
-        config.privacy.epsilon,
-    )
+    data, model, sync = config.data, config.model, config.sync
+    name, epsilon = config.protocol.name, config.privacy.epsilon
     elm, has_a_budget = model.name == "elm", sync.budget is not None
     if config.network.delay and config.timing != "lockstep":
         yield 'network.delay counts ticks, so it needs timing = "lockstep"'

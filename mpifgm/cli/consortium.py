@@ -5,9 +5,7 @@ import os
 import stat
 from pathlib import Path
 
-from mpifgm import config as configs
 from mpifgm.cli import summed_up
-from mpifgm.data.config import FILES, SITE_MARK
 from mpifgm.errors import Refusal
 from mpifgm.transport.invitations import Invitation, Invitations, checked_address, need_grpc
 
@@ -26,6 +24,8 @@ def invite_command(options: argparse.Namespace) -> int:
 def serve_command(options: argparse.Namespace) -> int:
     need_grpc()
     address, words = checked_address(options.listen), options.overrides
+    from mpifgm import config as configs
+    from mpifgm.data.config import FILES, SITE_MARK
     from mpifgm.runtime.coordinator.roster import check_servable
     from mpifgm.runtime.drivers import dial
 
@@ -48,6 +48,7 @@ def connect_command(options: argparse.Namespace) -> int:
     if not (options.out or options.dry_run):
         raise Refusal("A site needs a folder for its logs and its model. Add --out DIR.")
     invitation = Invitation.to_dial(options.invitation, options.via)
+    from mpifgm import config as configs
     from mpifgm.runtime.drivers import dial, launch
     from mpifgm.runtime.site.consent import check_own_keys
 

@@ -17,8 +17,6 @@ from mpifgm.escaping import printable, write_csv
 from mpifgm.records import live
 from mpifgm.records.files import find_logs, last_log, last_row, open_log
 from mpifgm.records.live import say
-from mpifgm.records.reader import Run, read_runs
-from mpifgm.report.summary import print_summaries
 
 _LONGEST_SECONDS = 120
 
@@ -40,6 +38,8 @@ def status_command(options: argparse.Namespace) -> int:
 
 def how_it_ended(folder: Path) -> str:
     if not (log := last_log(folder)) or last_log(folder, 0):
+        from mpifgm.records.reader import Run  # It loads pandas, which a look at a live run need not wait for.
+
         summary = Run(folder).summary()
         return f"{summary['status']} at batch {summary['batches']:,}"
     with open_log(log) as file:
@@ -82,11 +82,15 @@ def export_command(options: argparse.Namespace) -> int:
 
 
 def summary_command(options: argparse.Namespace) -> int:
+    from mpifgm.records.reader import read_runs
+    from mpifgm.report.summary import print_summaries
+
     print_summaries([run.summary() for run in read_runs(options.folders)], options.form)
     return 0
 
 
 def report_command(options: argparse.Namespace) -> int:
+    from mpifgm.records.reader import read_runs
     from mpifgm.report.page import write_report
 
     for path in write_report(read_runs(options.folders), options.out):

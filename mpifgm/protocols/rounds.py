@@ -278,8 +278,9 @@ class RoundCoordinator(CoordinatorMachine):
         self.notes.append(Note("round", self.measure(), self.threshold))
         terms = self.next_terms()
         common = Step(self.round, terms, step.update)  # The wire frames one message once, however many are sent it.
-        steps = {site: common if own is step.update else Step(self.round, terms, own) for site, own in updates.items()}
-        sends = [Send(site, own) for site, own in steps.items()]
+        sends = []
+        for site, own in updates.items():
+            sends.append(Send(site, common if own is step.update else Step(self.round, terms, own)))
         self.round += 1
         self.threshold, self.contributors, self.lengths, self.norms = terms.threshold, set(), {}, {}
         if final:

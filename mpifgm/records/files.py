@@ -201,12 +201,11 @@ def excerpt_for(site: int, table: Callable[[str], np.ndarray]) -> Excerpt:
     progress, events, metrics, by_site = map(table, ("progress", "events", "metrics", "by_site"))
     savings = np.cumsum(events["kind"] == b"saving")
     is_saving = (events["kind"] == b"saving") & (savings % max(1, savings.max(initial=0) // _EXCERPT_ROWS) == 0)
+    is_of_note = np.isin(events["kind"], _EXCERPT_EVENTS) | np.char.startswith(events["kind"], b"by ")
     rows = {
         "progress": progress[:: -max(1, len(progress) // _EXCERPT_ROWS)][::-1],
         "evaluations": table("evaluations")[-_EXCERPT_ROWS:],
-        "events": events[
-            is_saving | np.isin(events["kind"], _EXCERPT_EVENTS) | np.char.startswith(events["kind"], b"by ")
-        ],
+        "events": events[is_saving | is_of_note],
         "metrics": metrics[metrics["site"] == 0],
         "by_site": by_site[by_site["site"] == site],
     }

@@ -197,7 +197,8 @@ class Labels:
 
     def summary(self) -> dict[str, Any]:
         if self._is_regression():
-            return {"classes": None, "target": {key: self.survey.summary(1)[key] for key in ("moments", "bounds")}}
+            target = self.survey.summary(1)
+            return {"classes": None, "target": {"moments": target["moments"], "bounds": target["bounds"]}}
         # The mean of numbered classes is not told, as it would show the rare ones.
         return {"classes": {text: self._counts[key] for key, (_, text) in self._spellings.items()}, "target": None}
 

@@ -1,6 +1,6 @@
 """What rank 0 has put together by the time that the sites are told to start."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -53,10 +53,18 @@ class Setup:
 
     def start_the_protocol(self, budget: Budget | None, sites: int) -> None:
         """Call this once the merger has been restored."""
-        config, quotas, rate = self.hub.config, self.quotas, self.merger.rate(sites)
-        monitors = self.hub.loops.need_monitoring or not config.may_go_by_length
-        setting = Setting(quotas.shares(), config.seed, self.sync.max_lag, quotas.total(), config.model.sums_exactly)
-        setting = replace(setting, budget=budget, rate=rate, monitors=monitors, quorum=config.sync.quorum)
+        config = self.hub.config
+        setting = Setting(
+            self.quotas.shares(),
+            config.seed,
+            self.sync.max_lag,
+            self.quotas.total(),
+            config.model.sums_exactly,
+            budget=budget,
+            rate=self.merger.rate(sites),
+            monitors=self.hub.loops.need_monitoring or not config.may_go_by_length,
+            quorum=config.sync.quorum,
+        )
         self.machine = config.definition.coordinator(config.protocol, setting, self.merger)
         # The merger's anchor is then the model that the sites are to start from.
         self.knows_model = self.merger.anchor is not None and (config.definition.keeps_anchor or not self.resume)

@@ -43,8 +43,7 @@ class DialledRank(Rank):
         """The site's user sees only this side. The cause might quote its data, so it is not sent."""
         say(ended.text)
         if node.is_in_a_job and not isinstance(error, Ended):
-            text = f"site {node.rank} has ended with status {ended.exit_status}; its own output says why"
-            node.send(COORDINATOR, m.Trouble(ended.exit_status, text))
+            node.send(COORDINATOR, m.Trouble(ended.exit_status, node.that_it_has_ended(ended)))
             with contextlib.suppress(RunError):
                 self._await(m.Halt, {COORDINATOR}, grace)
         elif not isinstance(error, Ended) or ended.exit_status == INTERRUPTED:

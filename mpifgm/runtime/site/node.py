@@ -220,8 +220,10 @@ class SiteNode(Node):
 
     def words_for_rank_0(self, ended: Ended) -> str:
         """A message may quote the site's data, so a site that has its own files tells only that it has ended."""
-        if not (self.gate.is_private or self.config.data.is_at_the_sites):
-            return ended.text
+        has_own_files = self.gate.is_private or self.config.data.is_at_the_sites
+        return self.that_it_has_ended(ended) if has_own_files else ended.text
+
+    def that_it_has_ended(self, ended: Ended) -> str:
         return f"site {self.rank} has ended with status {ended.exit_status}; its own output says why"
 
     def whereabouts(self) -> str:
